@@ -1,0 +1,61 @@
+"""The spec run on NumPy: the plainest executor, and the parity kit's baseline."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dualadam import spec
+from dualadam.spec.namespace import NumPy, numpy_dtype
+from dualadam.spec.rounding import host_noise_key
+
+
+class Reference:
+    """Trains a copy of one table with one rule.
+
+    >>> from dualadam.spec import Adam
+    >>> run = Reference(Adam(), np.zeros((3, 1)))
+    >>> run.step([2, 2], [[1.0], [3.0]], lr=0.1)
+    >>> run.table.round(3).tolist()
+    [[0.0], [0.0], [-0.1]]
+    """
+
+    def __init__(self, rule: spec.Rule, table: NDArray[Any]) -> None:
+        self.rule = rule
+        self.table = np.array(table, order="C")
+        self.steps = 0
+        self._plan = rule.plan(self.table.dtype.name, self.table.ndim)
+        self.slots = {
+            slot.name: np.full(
+                slot.shape(self.table.shape), rule.initial_value(slot), numpy_dtype(slot.dtype)
+            )
+            for slot in self._plan.slots
+        }
+
+    def step(self, ids: ArrayLike | None, values: ArrayLike, lr: float) -> None:
+        """Apply one gradient: a vector of `values` for each id, or for every row if `ids` is None."""
+        plan, lr = self._plan, spec.check_learning_rate(lr)
+        height = len(self.table) if self.table.ndim else 1
+        width = math.prod(self.table.shape[1:])
+        listed = np.arange(height) if ids is None else np.asarray(ids, np.int64)
+        rows, inverse = np.unique(listed, return_inverse=True)
+        if rows.size and not 0 <= rows[0] <= rows[-1] < height:
+            raise IndexError(f"Ids span {rows[0]} to {rows[-1]}, but the table has {height} rows.")
+        grad = np.zeros((len(rows), width), plan.compute_dtype)
+        np.add.at(grad, inverse, np.asarray(values, grad.dtype).reshape(len(listed), width))
+
+        self.steps += 1
+        buffers = [x.reshape(height, -1) for x in (self.table, *self.slots.values())]
+        with np.errstate(invalid="ignore", over="ignore"):
+            results = spec.step_rows(
+                NumPy,
+                plan,
+                [buffer[rows] for buffer in buffers],
+                grad,
+                self.rule.coefficients(plan, lr, self.steps),
+                (rows[:, None] * width + np.arange(width)).astype(np.int32),
+                np.array([host_noise_key(self.rule.seed, 0, self.steps)], np.int32),
+            )
+        for buffer, result in zip(buffers, results, strict=True):
+            buffer[rows] = result

@@ -1,0 +1,68 @@
+"""How one formula runs on every executor.
+
+Formulas reach array functions through the module global `xp`. `bind` gives a formula another
+`xp`, so the same code object runs on NumPy, torch, TensorFlow, LLVM vectors and Triton blocks.
+(Passing `xp` as an argument would be plainer, but Triton 3.6 cannot compile that.)
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Array = Any
+Formula = Callable[..., Any]
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """NumPy's dtype of that name. Only bfloat16 needs a package beyond NumPy."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+class NumPy:
+    """The functions that formulas may call. Every executor has a namespace like this one."""
+
+    abs = np.abs
+    expm1 = np.expm1
+    maximum = np.maximum
+    sqrt = np.sqrt
+    where = np.where
+    static_range = range
+
+    @staticmethod
+    def to_bits(x: Array) -> Array:
+        return x.view(np.int32)
+
+    @staticmethod
+    def from_bits(x: Array) -> Array:
+        return x.view(np.float32)
+
+    @staticmethod
+    def shift_right(x: Array, bits: int) -> Array:
+        """Shift int32 values right, filling with zeros."""
+        return (x.view(np.uint32) >> bits).view(np.int32)
+
+    # The rest serves `step_rows`, so only executors that work on whole arrays have it.
+
+    @staticmethod
+    def cast(x: Array, dtype: str) -> Array:
+        return x.astype(numpy_dtype(dtype), copy=False)
+
+    @staticmethod
+    def row_mean(x: Array) -> Array:
+        return x.mean(axis=1, keepdims=True)
+
+
+xp: Any = NumPy
+
+
+@functools.cache
+def bind(formula: Formula, namespace: Any) -> Formula:
+    """Return `formula` with `namespace` as its `xp`."""
+    return types.FunctionType(formula.__code__, {**formula.__globals__, "xp": namespace})
