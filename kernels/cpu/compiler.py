@@ -1,0 +1,89 @@
+"""Compiling to C functions that are cached on disk, and raw memory access from numba."""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import pathlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+import dualadam.spec
+
+OPTIONS = {"error_model": "numpy", "boundscheck": False}
+inline = numba.njit(inline="always", **OPTIONS)
+
+
+@functools.cache
+def _source_digest() -> bytes:
+    folders = pathlib.Path(__file__).parent, pathlib.Path(dualadam.spec.__file__).parent
+    files = sorted(file for folder in folders for file in folder.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+
+
+def _describe(value: Any) -> str:
+    if inspect.isfunction(value):
+        code = value.__code__
+        return repr((code.co_name, code.co_code, code.co_names, code.co_consts))
+    if isinstance(value, dualadam.spec.Plan):
+        formulas = value.decay, value.update, value.debias
+        return repr((list(map(_describe, formulas)), value.buffers))
+    return repr(value)
+
+
+def compile_function(function: Callable[..., None], *variant: Any, **names: Any) -> Any:
+    """Compile `function`, whose arguments are all int64, and return it as a ctypes function.
+
+    Args:
+        function: The code. It sees `names` as globals. (A closure would do, but numba would
+            pickle its contents into the cache key, and those differ between processes.)
+        *variant: Everything that `names` were made from.
+        **names: The helpers and constants of this variant.
+    """
+    copy = type(function)(function.__code__, {**function.__globals__, **names})
+    # numba keys its cache on the function's own file alone, and would serve a stale kernel after
+    # a change to a formula. So the name carries a digest of everything that shapes the code.
+    digest = hashlib.sha256(_source_digest() + "".join(map(_describe, variant)).encode())
+    copy.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:20]}"
+    arity = function.__code__.co_argcount
+    signature = types.void(*[types.int64] * arity)
+    try:
+        compiled = numba.cfunc(signature, cache=True, **OPTIONS)(copy)
+    except (OSError, RuntimeError):
+        compiled = numba.cfunc(signature, **OPTIONS)(copy)
+        warnings.warn(
+            "dualadam cannot write its kernel cache, so every process compiles again. "
+            "Set NUMBA_CACHE_DIR to a writable folder.",
+            stacklevel=1,
+        )
+    entry: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arity)(compiled.address)
+    entry.owner = compiled  # keeps the machine code alive
+    return entry
+
+
+@intrinsic
+def pointer(typing_context: Any, address: Any) -> Any:
+    """An integer as a pointer, for `numba.carray`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def claim(typing_context: Any, address: Any) -> Any:
+    """Take the next task: atomically count up the int64 at `address`, and return its old value."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], args[0].type.as_pointer())
+        return builder.atomic_rmw("add", counter, args[0].type(1), "monotonic")
+
+    return types.int64(types.int64), generate

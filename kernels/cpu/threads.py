@@ -1,0 +1,61 @@
+"""Running a worker on several threads.
+
+numba's own thread pool is not used: starting it resets torch's thread count, and it kills a
+forked child. Workers run on torch's OpenMP threads instead, which are already awake after a
+backward pass. Where those cannot be reached, and in a forked child, where OpenMP hangs, a pool
+of Python threads takes over. Workers run without the GIL either way.
+"""
+
+import ctypes
+import functools
+import os
+import pathlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the process flags of Linux
+
+
+def run(worker: Any, job: int, threads: int) -> None:
+    """Call `worker(job)` on `threads` threads, this one among them, and wait for all."""
+    if threads <= 1:
+        worker(job)
+    elif parallel := _openmp():
+        parallel(worker, job, threads, 0)
+    else:
+        helpers = [_pool().submit(worker, job) for _ in range(threads - 1)]
+        try:
+            worker(job)
+        finally:
+            for helper in helpers:
+                if not helper.cancel():  # one that has not started would find no task left
+                    helper.result()
+
+
+@functools.cache
+def _openmp() -> Any:
+    """`GOMP_parallel` of the runtime that torch links to, if it is safe to call."""
+    try:
+        # This module may first be imported in the child, too late for a fork handler.
+        flags = pathlib.Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    if int(flags) & _FORKED_WITHOUT_EXEC or os.getpid() != _IMPORTED_BY:
+        return None
+    parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    parallel.restype = None
+    return parallel
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="dualadam")
+
+
+_IMPORTED_BY = os.getpid()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_openmp.cache_clear)
+    os.register_at_fork(after_in_child=_pool.cache_clear)

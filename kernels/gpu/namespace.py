@@ -1,0 +1,48 @@
+"""`xp` for Triton. This is a module because Triton looks up attributes on nothing else."""
+
+import triton
+import triton.language as tl
+
+static_range = tl.static_range
+
+
+@triton.jit
+def sqrt(x: tl.tensor) -> tl.tensor:
+    # In float32, `tl.sqrt` is approximate.
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    # libdevice's would not run in the interpreter. This runs once a row.
+    return (tl.exp(x.to(tl.float64)) - 1).to(x.dtype)
+
+
+@triton.jit
+def where(condition: tl.tensor, x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where(condition, x, y)
+
+
+@triton.jit
+def to_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def shift_right(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    return (x.to(tl.uint32, bitcast=True) >> bits).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
