@@ -1,0 +1,27 @@
+"""Lazy optimizers for PyTorch."""
+
+from dualadam._frameworks import require
+
+require("torch", extra="torch")
+
+from dualadam.torch.clipping import clip_grad_norm_, clip_grad_value_, enable_sparse_clipping
+from dualadam.torch.optimizers import (
+    LazyAdagrad,
+    LazyAdam,
+    LazyAdamax,
+    LazyAdamW,
+    LazyMomentum,
+    LazyQHM,
+)
+
+__all__ = [
+    "LazyAdagrad",
+    "LazyAdam",
+    "LazyAdamW",
+    "LazyAdamax",
+    "LazyMomentum",
+    "LazyQHM",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "enable_sparse_clipping",
+]

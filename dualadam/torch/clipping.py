@@ -1,0 +1,118 @@
+"""Gradient clipping for any mix of sparse and dense gradients."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from dualadam.spec import checks
+from dualadam.torch.sparse import flat_ids, sum_duplicates, summed
+
+Parameters = torch.Tensor | Iterable[torch.Tensor]
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Parameters,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, for sparse gradients too.
+
+    The norm is that of the equivalent dense gradients, so duplicates are summed first. They
+    stay summed, which spares the optimizer that work.
+
+    Returns:
+        The total norm before clipping.
+    """
+    if max_norm != math.inf:  # the usual way to ask for the norm alone
+        checks.number("max_norm", max_norm, "[0, inf)")
+    params = _with_gradients(parameters)
+    grads = [summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
+    entries = [_entries(grad) for grad in grads]
+    measured = [
+        _for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
+    ]
+    total = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
+    scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for param, grad, values in zip(params, grads, entries, strict=True):
+        values.mul_(scale.to(values.device))
+        param.grad = grad
+    return total
+
+
+@torch.no_grad()
+def clip_grad_value_(
+    parameters: Parameters, clip_value: float, foreach: bool | None = None
+) -> None:
+    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too. Duplicates are summed first."""
+    if clip_value != math.inf:
+        checks.number("clip_value", clip_value, "[0, inf)")
+    params = _with_gradients(parameters)
+    if dense := [param for param in params if not param.grad.is_sparse]:
+        torch.nn.utils.clip_grad_value_(dense, clip_value, foreach)
+    for param in params:
+        if param.grad.is_sparse:
+            param.grad = summed(param.grad)
+            param.grad._values().clamp_(-clip_value, clip_value)
+
+
+def enable_sparse_clipping() -> None:
+    """Make torch's own `clip_grad_norm_` and `get_total_norm` take sparse gradients.
+
+    Trainers such as Lightning, accelerate and Transformers call those. This registers a vector
+    norm for sparse tensors in the whole process, which is why it is not done on import.
+    Calling it again does nothing.
+    """
+    _register_sparse_norm()
+
+
+@functools.cache
+def _register_sparse_norm() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")  # the registration lasts while this is held
+    for backend in ("SparseCPU", "SparseCUDA"):
+        library.impl("linalg_vector_norm", _sparse_vector_norm, backend)
+    return library
+
+
+def _sparse_vector_norm(
+    tensor: torch.Tensor,
+    ord: float = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    if dim is not None or keepdim:
+        raise NotImplementedError(
+            "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
+            "`keepdim`, call `.to_dense()` first."
+        )
+    _, sums = sum_duplicates(flat_ids(tensor), tensor._values())
+    norm: torch.Tensor = torch.linalg.vector_norm(_for_norm(sums, tensor.numel(), ord), ord)
+    return (
+        norm.to(dtype)
+        if dtype
+        else norm.to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
+    )
+
+
+def _with_gradients(parameters: Parameters) -> list[Any]:
+    params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    return [param for param in params if param.grad is not None]
+
+
+def _entries(grad: torch.Tensor) -> torch.Tensor:
+    return grad._values() if grad.is_sparse else grad
+
+
+def _for_norm(entries: torch.Tensor, size: int, norm_type: float) -> torch.Tensor:
+    """A tensor with the norm of one that has `size` elements: `entries`, and zeros."""
+    # Unlisted zeros matter to negative orders, and an empty tensor has no largest element.
+    if entries.numel() < size and (norm_type < 0 or not entries.numel()):
+        return entries.new_zeros(1)
+    return entries

@@ -1,0 +1,89 @@
+"""Param groups, read as rules of the spec."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from dualadam import spec
+from dualadam.kernels.layout import dtype_name
+from dualadam.spec import checks
+from dualadam.torch.dispatch import KERNELS
+
+_SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
+
+
+@functools.cache
+def option_names(rule_type: type[spec.Rule]) -> tuple[str, ...]:
+    """The keys of a group that make up a rule."""
+    names = (field.name for field in dataclasses.fields(rule_type) if field.name != "beta2")
+    return tuple("betas" if name == "beta1" else name for name in names)
+
+
+def to_options(rule: spec.Rule) -> dict[str, Any]:
+    """`rule` in the words of a group."""
+    options = dataclasses.asdict(rule)
+    if "beta1" in options:
+        options["betas"] = options.pop("beta1"), options.pop("beta2")
+    options["state_dtype"] = rule.state_dtype and getattr(torch, rule.state_dtype)
+    return options
+
+
+def read_rule(rule_type: type[spec.Rule], group: Mapping[str, Any]) -> spec.Rule:
+    """The group's rule as it stands now. Schedulers and users may rewrite a group at any time."""
+    values = _getter(rule_type)(group)
+    try:
+        return _cached_rule(rule_type, *values)
+    except (TypeError, _MutableOption):
+        return _make_rule(rule_type, values)
+
+
+def check_group(rule_type: type[spec.Rule], group: Mapping[str, Any], owner: str) -> spec.Rule:
+    """Validate all that a group holds, and return its rule."""
+    spec.check_learning_rate(group["lr"])
+    checks.choice("kernel", group["kernel"], KERNELS)
+    # Groups may carry keys of the user's own, so only those that mean something to another
+    # optimizer are refused.
+    known = {name for other in spec.RULES.values() for name in option_names(other)}
+    known |= {"dampening", "lr_decay", "capturable", "differentiable"}
+    for name in sorted(known.difference(option_names(rule_type))):
+        if group.get(name):
+            raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
+    return read_rule(rule_type, group)
+
+
+class _MutableOption(Exception):
+    """An option is a tensor, which can change while its hash does not."""
+
+
+@functools.cache
+def _getter(rule_type: type[spec.Rule]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    return itemgetter(*option_names(rule_type))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _cached_rule(rule_type: type[spec.Rule], *values: Any) -> spec.Rule:
+    parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
+    if any(isinstance(part, torch.Tensor) for part in parts):
+        raise _MutableOption
+    return _make_rule(rule_type, values)
+
+
+def _make_rule(rule_type: type[spec.Rule], values: tuple[Any, ...]) -> spec.Rule:
+    options = dict(zip(option_names(rule_type), values, strict=True))
+    if "betas" in options:
+        betas = options.pop("betas")
+        try:
+            options["beta1"], options["beta2"] = betas
+        except (TypeError, ValueError):
+            problem = f"must be a pair of numbers, but is {betas!r}."
+            raise spec.HyperparameterError("betas", problem) from None
+    if isinstance(options["state_dtype"], torch.dtype):
+        options["state_dtype"] = dtype_name(options["state_dtype"])
+    try:
+        return rule_type(**options)
+    except spec.HyperparameterError as error:
+        raise error.renamed(_SPELLING) from None

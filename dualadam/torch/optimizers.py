@@ -1,0 +1,221 @@
+"""The public optimizers. Each is a signature and a rule of the spec."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from dualadam import spec
+from dualadam.torch.base import LazyOptimizer
+
+
+def _options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of a param group, from a constructor's `locals()`."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
+class LazyAdam(LazyOptimizer):
+    """Adam that updates only the rows a gradient lists. A drop-in for `torch.optim.SparseAdam`.
+
+    With `g` the sum of a listed row's gradient vectors, at step `t`:
+
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g^2
+        w -= lr sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + eps)
+
+    Other rows and their state are not touched. A dense gradient lists every row, so one
+    optimizer serves a whole model. See Kingma and Ba, "Adam" (arXiv:1412.6980).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyAdam(table.parameters(), lr=1e-3)
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    Args:
+        params: Parameters, named parameters or param groups. Any option can be set per group.
+        lr: The learning rate.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator. Must be positive.
+        maximize: Climb the gradient.
+        weight_decay: Decay of the listed rows.
+        decoupled_weight_decay: Apply `w *= 1 - lr wd` before the update, and not `g += wd w`.
+        amsgrad: Divide by the largest `v` so far.
+        eps_mode: "tensorflow" is the formula above, which is also SparseAdam's. "torch" scales
+            `eps` by `sqrt(1 - b2^t)`, as `torch.optim.Adam` does.
+        bias_correction: With "row", `t` counts the steps that listed this row.
+        rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
+        state_dtype: `torch.bfloat16` halves the state. By default it is float32, or float64
+            for float64 parameters.
+        seed: Keys the stochastic rounding of half-precision weights and state.
+        kernel: "auto", or "triton", "numba" or "eager" to insist on one.
+    """
+
+    rule_type = spec.Adam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        amsgrad: bool = False,
+        eps_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        rowwise: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyAdamW(LazyOptimizer):
+    """`LazyAdam` with the defaults of `torch.optim.AdamW`: decoupled weight decay of 0.01.
+
+    Only listed rows decay. See Loshchilov and Hutter, "Decoupled Weight Decay Regularization"
+    (arXiv:1711.05101).
+    """
+
+    rule_type = spec.Adam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        weight_decay: float = 1e-2,
+        decoupled_weight_decay: bool = True,
+        amsgrad: bool = False,
+        eps_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        rowwise: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyAdamax(LazyOptimizer):
+    """Adamax on the listed rows.
+
+        m = b1 m + (1 - b1) g
+        u = max(b2 u, |g|)
+        w -= lr / (1 - b1^t) * m / (u + eps)
+
+    With `eps_mode="torch"`, `eps` is added to `|g|` and not to `u`, as in `torch.optim.Adamax`.
+    The arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Adamax
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        eps_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyMomentum(LazyOptimizer):
+    """SGD with momentum on the listed rows.
+
+        a = momentum a + g
+        w -= lr a                    # or, with `nesterov`: w -= lr (g + momentum a)
+
+    The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Momentum
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        momentum: float = 0.9,
+        nesterov: bool = False,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyQHM(LazyOptimizer):
+    """Quasi-hyperbolic momentum on the listed rows: a mix of the gradient and its average.
+
+        a = momentum a + g
+        w -= lr ((1 - nu) g + nu (1 - momentum) a)
+
+    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum
+    and Adam for deep learning" (arXiv:1810.06801).
+    """
+
+    rule_type = spec.QHM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        momentum: float = 0.999,
+        nu: float = 0.7,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyAdagrad(LazyOptimizer):
+    """Adagrad on the listed rows.
+
+        s += g^2
+        w -= lr g / (sqrt(s) + eps)
+
+    `s` starts at `initial_accumulator_value`. The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Adagrad
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-2,
+        eps: float = 1e-10,
+        *,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        initial_accumulator_value: float = 0.0,
+        maximize: bool = False,
+        rowwise: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__(params, _options(locals()))

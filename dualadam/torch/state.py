@@ -1,0 +1,114 @@
+"""A parameter's state: making it, checking it, and converting what was saved."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dualadam import spec
+from dualadam.kernels.layout import dtype_name
+
+_HUGE_PAGE = 2 << 20
+
+
+def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
+    """The plan for `param`, if it is a tensor that can be updated in place."""
+    if hasattr(param, "device_mesh"):
+        raise TypeError(
+            f"The {label} is a DTensor, which lazy optimizers do not take. Keep the tables out of "
+            "the sharded module, and give the sharded parameters a torch optimizer."
+        )
+    if param.layout != torch.strided:
+        raise TypeError(
+            f"The {label} has layout {param.layout}. Parameters must be dense, though their "
+            "gradients may be sparse; call `.to_dense()` on it."
+        )
+    return rule.plan(dtype_name(param.dtype), param.dim())
+
+
+def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str, Any]:
+    slots = {
+        slot.name: _allocate(slot, param).fill_(rule.initial_value(slot)) for slot in plan.slots
+    }
+    return {"step": 0, **slots}
+
+
+def check_state(plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], label: str) -> None:
+    """The kernels write through raw pointers, so nothing may be other than they expect."""
+    if any(
+        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
+    ):
+        raise ValueError(f"The {label} is expanded, so its elements share memory. Clone it.")
+    for slot in plan.slots:
+        tensor, shape = state.get(slot.name), slot.shape(param.shape)
+        if tensor is None or tensor.dim() != len(shape):
+            raise ValueError(
+                f"The state of the {label} has no `{slot.name}` of shape {shape}. An option that "
+                "shapes the state was changed after the first step: make a new optimizer, and "
+                "load this one's `state_dict()` into it."
+            )
+        if tensor.shape != shape:
+            raise ValueError(
+                f"The {label} was resized after its state was made: `{slot.name}` has shape "
+                f"{tuple(tensor.shape)}, not {shape}. Resize the tensors in "
+                "`optimizer.state[param]` too, or delete that entry to start afresh."
+            )
+        if (dtype_name(tensor.dtype), tensor.device) != (slot.dtype, param.device):
+            raise ValueError(
+                f"`{slot.name}` of the {label} is {tensor.dtype} on {tensor.device}, but must be "
+                f"{slot.dtype} on {param.device}. After moving or casting a model, run "
+                "`optimizer.load_state_dict(optimizer.state_dict())`."
+            )
+
+
+def convert_state(
+    plan: spec.Plan, param: torch.Tensor, saved: Mapping[str, Any], label: str
+) -> dict[str, Any]:
+    """A copy of `saved` in the layout of `plan`. It may come from one of torch's optimizers."""
+    state: dict[str, Any] = {"step": int(saved.get("step", 0))}  # SGD keeps no count
+    if "row_step" in saved and not plan.debias:
+        raise ValueError(
+            f"The saved state of the {label} counts steps per row. Load it into an optimizer "
+            'with bias_correction="row".'
+        )
+    for slot in plan.slots:
+        source, shape = saved.get(slot.name), slot.shape(param.shape)
+        if source is None and slot.name == "max_exp_avg_sq":
+            source = saved.get("exp_avg_sq")
+        if source is None:
+            cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
+            raise ValueError(
+                f"The saved state of the {label} has no `{slot.name}`, only {sorted(saved)}. "
+                f"Load it into an optimizer with {cure}."
+            )
+        source = source.detach().to_dense()  # SGD's buffer for a sparse gradient is sparse
+        if slot.per_row and source.shape == param.shape != shape:
+            source = source.flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
+        if source.shape != shape:
+            rowwise = source.shape == param.shape[:1]
+            raise ValueError(
+                f"The saved `{slot.name}` of the {label} has shape {tuple(source.shape)}, not "
+                f"{shape}. Load it into an optimizer "
+                + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
+            )
+        state[slot.name] = _allocate(slot, param).copy_(source)
+    return state
+
+
+def _allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:
+    dtype = getattr(torch, slot.dtype)
+    if slot.per_row:
+        tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=param.device)
+    else:
+        tensor = torch.empty_like(param, dtype=dtype)
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Rows are visited at random, so with small pages nearly each one misses the TLB.
+        # This is only advice, and it must come before the memory is first written.
+        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = tensor.data_ptr() + tensor.nbytes - start
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
+        )
+    return tensor
