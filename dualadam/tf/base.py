@@ -1,0 +1,283 @@
+"""The Keras optimizer protocol: building, applying, saving."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dualadam import spec
+from dualadam.spec.rounding import noise_key
+from dualadam.tf import arguments, executor, gradients
+from dualadam.tf.accumulation import Accumulator, Mean
+from dualadam.tf.internals import KerasOptimizer
+from dualadam.tf.loss_scale import mend_stock_wrapper
+from dualadam.tf.variables import (
+    Variable,
+    dtype_name,
+    enable_sparse_reads,
+    on_each_copy,
+    path,
+    read,
+    write,
+)
+
+_EXCLUDED = "excluded_from_weight_decay"
+
+
+@dataclasses.dataclass
+class Table:
+    """A variable, and what the optimizer keeps for it."""
+
+    variable: Variable
+    position: int
+    decays: bool
+    layout: tuple[spec.Slot, ...]
+    slots: list[Variable]
+    accumulator: Accumulator | None
+    warned: bool = False
+
+
+class LazyOptimizer(KerasOptimizer):
+    """Runs one rule of the spec on sparse and dense gradients."""
+
+    rule_type: ClassVar[type[spec.Rule]]
+
+    def __init__(
+        self, learning_rate: Any, name: str | None, kwargs: dict[str, Any], **options: Any
+    ) -> None:
+        rule = arguments.make_rule(self.rule_type, options)
+        super().__init__(
+            learning_rate=arguments.check_learning_rate(learning_rate),
+            name=name,
+            **arguments.check_keras_options(kwargs),
+        )
+        for option, value in arguments.to_options(rule).items():
+            setattr(self, option, value)
+        self._traced = False  # whether the hyperparameters are constants of some graph
+        object.__setattr__(self, "_tables", [])  # hidden from Keras's and TensorFlow's tracking
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "loss_scale_factor" and hasattr(self, "_tables"):
+            mend_stock_wrapper()
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in arguments.option_names(self.rule_type)}
+
+    def _rule(self) -> spec.Rule:
+        return arguments.make_rule(self.rule_type, self._options())
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        return {**super().get_config(), **self._options()}
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        """Make all state. Its order is the file format: see docs/formats.md."""
+        if self.built:
+            return
+        variables, rule = list(variables), self._rule()
+        plans = [rule.plan(dtype_name(x), len(x.shape)) for x in variables]
+        self._build_without_accumulators(variables)
+        for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
+            enable_sparse_reads(variable)
+            add = functools.partial(self._add_state, position, variable)
+            slots = [
+                add(slot.name, slot.shape(variable.shape), slot.dtype, rule.initial_value(slot))
+                for slot in plan.slots
+            ]
+            accumulator = None
+            if self.gradient_accumulation_steps:
+                rows = tuple(variable.shape[:1]) or (1,)
+                accumulator = Accumulator(
+                    add("gradient_total", variable.shape, plan.compute_dtype),
+                    add("listed_rows", rows, "int64"),
+                    add("row_places", rows, "int64"),
+                    add("listed_count", (), "int64"),
+                )
+            decays = self._decays(variable)
+            self._tables.append(Table(variable, position, decays, plan.slots, slots, accumulator))
+        self._share_accumulators([t.accumulator.total for t in self._tables if t.accumulator])
+
+    def _add_state(
+        self, position: int, owner: Variable, name: str, shape: Any, dtype: str, value: float = 0
+    ) -> Variable:
+        label = path(owner).replace("/", "_").replace(":", "_")
+        with tf.init_scope(), self._beside(owner):
+            variable = self.add_variable(
+                tuple(shape),
+                keras.initializers.Constant(value) if value else "zeros",
+                "int64" if dtype == "int32" else dtype,  # TensorFlow keeps int32 on the host
+                name=f"{label}_{name}",
+            )
+            # As an attribute, it is restored from a tf.train.Checkpoint that was read earlier.
+            setattr(self, f"_{name}_{position}", variable)
+        return variable
+
+    def apply(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        """Update the rows that the gradients list."""
+        if not len(grads):
+            return
+        self._traced |= not tf.executing_eagerly()
+        grads, variables = self._pair_up(grads, trainable_variables)
+        tables = [self._tables[self._position(variable)] for variable in variables]
+        grads = [gradients.prepare(*pair) for pair in zip(grads, variables, strict=True)]
+        for table, grad in zip(tables, grads, strict=True):
+            self._warn_if_not_lazy(table, isinstance(grad, tf.IndexedSlices))
+        if self.loss_scale_factor:
+            grads = [gradients.divide(grad, self.loss_scale_factor) for grad in grads]
+
+        def step(strategy: tf.distribute.Strategy, *grads: Any) -> None:
+            # Every replica holds the same sums, so the first one's serve all.
+            self._step(tables, [strategy.experimental_local_results(grad)[0] for grad in grads])
+
+        with tf.name_scope("lazy_update"):
+            if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+                tf.__internal__.distribute.interim.maybe_merge_call(
+                    step, tf.distribute.get_strategy(), *gradients.all_reduce(grads)
+                )
+            else:
+                self._step(tables, grads)
+
+    def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
+        """Update one variable, without clipping and without counting a step."""
+        summed = gradients.sum_duplicates(gradients.prepare(gradient, variable), variable)
+        table = self._tables[self._position(variable)]
+        with tf.control_dependencies(gradients.check_ids(summed, variable)):
+            self._updater(learning_rate)(table, tf.identity)(summed)
+
+    def _step(self, tables: list[Table], grads: list[Any]) -> None:
+        summed, checks = [], []
+        for table, grad in zip(tables, grads, strict=True):
+            summed.append(gradients.sum_duplicates(grad, table.variable))
+            checks += gradients.check_ids(summed[-1], table.variable)
+        with tf.control_dependencies(checks):
+            if self.gradient_accumulation_steps:
+                self._accumulate(tables, summed)
+            else:
+                self._clip_and_update(tables, summed)
+            self._finish_densely(tables)
+            self._calls.assign_add(1)
+
+    def _accumulate(self, tables: list[Table], summed: list[gradients.Summed]) -> None:
+        steps = self.gradient_accumulation_steps
+        due = tf.equal((self._calls + 1) % steps, 0)
+        dense = set()
+        for table, grad in zip(tables, summed, strict=True):
+            assert table.accumulator
+            on_each_copy(table.variable, functools.partial(table.accumulator.add, grad))
+            if grad.rows is None:
+                dense.add(table.position)
+        # A variable that has no gradient now may have had one earlier in this round.
+        means = [
+            Mean(t.accumulator, steps, due, t.position in dense or not t.variable.shape.rank)
+            for t in self._tables
+            if t.accumulator
+        ]
+        self._clip_and_update(self._tables, means)
+        for table, mean in zip(self._tables, means, strict=True):
+            on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
+
+    def _clip_and_update(self, tables: list[Table], grads: Sequence[gradients.Gradient]) -> None:
+        pairs = list(zip(tables, grads, strict=True))
+        norms = [functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in pairs]
+        update = self._updater(self.learning_rate)
+        for (table, grad), clip in zip(pairs, gradients.clippers(self, norms), strict=True):
+            on_each_copy(table.variable, functools.partial(grad.visit, update(table, clip)))
+
+    def _updater(self, lr: Any) -> Callable[..., Callable[[gradients.Summed], None]]:
+        """`updater(table, clip)` is the function that applies this step's gradient to `table`."""
+        lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
+        step = tf.convert_to_tensor(self.iterations) + 1
+        decaying = self._rule()
+        exempt = dataclasses.replace(decaying, weight_decay=0.0) if self.weight_decay else decaying
+        coefficients = functools.cache(
+            lambda rule, plan: executor.coefficients(rule, plan, lr, step)
+        )
+
+        def updater(
+            table: Table, clip: Callable[[tf.Tensor], tf.Tensor]
+        ) -> Callable[[gradients.Summed], None]:
+            variable, rule = table.variable, decaying if table.decays else exempt
+            plan = rule.plan(dtype_name(variable), len(variable.shape))
+            if plan.slots != table.layout:
+                raise ValueError(
+                    "An option that shapes the state was changed after the optimizer was built. "
+                    "Make a new optimizer."
+                )
+            scalars, key = coefficients(rule, plan), None
+            if plan.rounds:
+                parts = (tf.cast(x, tf.int32) for x in (rule.seed, table.position, step))
+                key = noise_key(executor.Namespace, *parts)
+            return lambda grad: executor.apply_rows(
+                plan,
+                [variable, *table.slots],
+                grad._replace(values=clip(grad.values)),
+                scalars,
+                key,
+            )
+
+        return updater
+
+    def _finish_densely(self, tables: list[Table]) -> None:
+        """The features that visit whole variables, in Keras's order."""
+        if self.use_ema:
+            self._update_averages()
+        for variable in (table.variable for table in tables):
+            if variable.constraint:
+                on_each_copy(variable, lambda x=variable: write(x, None, x.constraint(read(x))))
+
+    def _warn_if_not_lazy(self, table: Table, sparse: bool) -> None:
+        variable = table.variable
+        if table.warned:
+            return
+        if sparse and self.use_ema:
+            cause = "`use_ema` averages it whole. Average checkpoints instead"
+        elif sparse and variable.constraint:
+            cause = "its constraint applies to it whole. Constrain the looked-up vectors instead"
+        elif sparse or "embeddings" not in path(variable).rpartition("/")[2]:
+            return
+        elif getattr(variable, "regularizer", None):
+            cause = (
+                "its regularizer makes its gradient dense. Use the optimizer's `weight_decay`, or "
+                "an `activity_regularizer`"
+            )
+        else:
+            cause = (
+                "its gradient is dense, as it is with tied weights or LoRA. Reach the table by "
+                "lookups only"
+            )
+        table.warned = True
+        warnings.warn(f"Each step visits all of {path(variable)!r}: {cause}.", stacklevel=1)
+
+    def save_own_variables(self, store: Any) -> None:
+        """Save the state, and the exclusions from weight decay, which Keras would forget."""
+        super().save_own_variables(store)
+        if excluded := [table.position for table in self._tables if not table.decays]:
+            store[_EXCLUDED] = np.array(excluded)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Load the state. Where Keras would drop state of another layout, this raises."""
+        keys = [key for key in store.keys() if key != _EXCLUDED]  # noqa: SIM118 (not a dict)
+        unbuilt = len(self.variables) - sum(len(table.slots) for table in self._tables)
+        if not self.built or len(keys) <= min(unbuilt, 2) < len(self.variables):
+            super().load_own_variables({key: store[key] for key in keys})  # no state to lose
+            return
+        saved = [tuple(store[str(i)].shape) for i in range(len(keys))]
+        if saved != (own := [tuple(variable.shape) for variable in self.variables]):
+            raise ValueError(
+                f"The saved optimizer state has shapes {saved}, but {self.name!r} keeps {own}. "
+                "Compile with the optimizer and options that saved it. For the weights alone, "
+                "load them before compiling."
+            )
+        super().load_own_variables({key: store[key] for key in keys})
+        if len(keys) != len(store.keys()):
+            excluded = set(np.asarray(store[_EXCLUDED]).tolist())
+            for table in self._tables:
+                table.decays = table.position not in excluded

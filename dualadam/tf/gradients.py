@@ -1,0 +1,135 @@
+"""Gradients on their way to the executor: reduced, checked, summed and clipped."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import tensorflow as tf
+
+from dualadam.spec.plan import compute_dtype
+from dualadam.tf.variables import Variable, dtype_name, in_xla, path
+
+Raw = Any  # a tf.Tensor or tf.IndexedSlices
+
+
+class Summed(NamedTuple):
+    """One vector for each of the distinct `rows`, or for every row if that is None."""
+
+    rows: tf.Tensor | None
+    values: tf.Tensor
+    due: tf.Tensor | None = None  # if given and false, a dense gradient is not to be applied
+
+    def squared_norm(self) -> tf.Tensor:
+        return tf.reduce_sum(tf.square(self.values))
+
+    def visit(self, function: Callable[["Summed"], None]) -> None:
+        function(self)
+
+
+class Gradient(Protocol):
+    """A summed gradient, which may come in several parts."""
+
+    def squared_norm(self) -> tf.Tensor: ...
+
+    def visit(self, function: Callable[[Summed], None]) -> None: ...
+
+
+def prepare(grad: Any, variable: Variable) -> Raw:
+    """`grad` in the compute dtype, with its shape checked and with one dimension of ids."""
+    dtype = compute_dtype(dtype_name(variable))
+    if isinstance(grad, tf.SparseTensor | tf.RaggedTensor):
+        raise TypeError(
+            f"The gradient of {path(variable)!r} is a {type(grad).__name__}. Pass a tensor or "
+            "tf.IndexedSlices."
+        )
+    sparse = isinstance(grad, tf.IndexedSlices)
+    values = tf.convert_to_tensor(grad.values if sparse else grad, dtype_hint=dtype)
+    shape = tf.TensorShape(variable.shape)
+    if sparse:
+        ids = tf.convert_to_tensor(grad.indices, dtype_hint=tf.int64)
+        shape = ids.shape.concatenate(shape[1:])
+    if not values.shape.is_compatible_with(shape):
+        raise ValueError(
+            f"The gradient of {path(variable)!r} has values of shape {values.shape}, not {shape}. "
+            "Pass gradients and variables in the same order."
+        )
+    values = tf.cast(values, dtype)
+    if not sparse:
+        return values if values.shape.is_fully_defined() else tf.ensure_shape(values, shape)
+    if ids.shape.rank != 1:
+        ids = tf.reshape(ids, [-1])
+        values = tf.reshape(values, [tf.size(ids), *variable.shape[1:]])
+    return tf.IndexedSlices(values, ids, tf.constant(tuple(variable.shape), tf.int64))
+
+
+def divide(grad: Raw, divisor: float) -> Raw:
+    if isinstance(grad, tf.IndexedSlices):
+        return tf.IndexedSlices(divide(grad.values, divisor), grad.indices, grad.dense_shape)
+    return grad / divisor
+
+
+def all_reduce(grads: list[Raw]) -> list[Raw]:
+    """The sum over replicas. Sparse gradients are concatenated, so they stay sparse."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return grads
+    return list(context.all_reduce(tf.distribute.ReduceOp.SUM, grads))
+
+
+def check_ids(grad: Summed, variable: Variable) -> list[tf.Operation]:
+    """Ops that raise on an id out of range. XLA cannot raise: see `sum_duplicates`."""
+    if grad.rows is None or in_xla():
+        return []
+    low, high = tf.reduce_min(grad.rows), tf.reduce_max(grad.rows)
+    height = variable.shape[0]
+    message = (
+        f"The gradient of {path(variable)!r} lists an id out of range for its {height} rows. "
+        "Check the ids against the table's size. Nothing was updated. The ids span"
+    )
+    # `tf.debugging.Assert` would wrap this in a conditional.
+    fine = (low >= 0) & (high <= min(height - 1, high.dtype.max))
+    return [tf.raw_ops.Assert(condition=fine, data=[message, low, high])]
+
+
+def sum_duplicates(grad: Raw, variable: Variable) -> Summed:
+    if not isinstance(grad, tf.IndexedSlices):
+        return Summed(None, grad)
+    ids, values = grad.indices, grad.values
+    if not in_xla():
+        rows, segments = tf.unique(ids)
+        return Summed(rows, tf.math.unsorted_segment_sum(values, segments, tf.size(rows)))
+
+    # Under XLA, `tf.unique` is silently wrong on dynamically sized input, so sort instead.
+    # Bad ids join the padding, whose sum is zero and whose rows are never written.
+    height, count = variable.shape[0], tf.size(ids)
+    if ids.shape[0] == 0:
+        return Summed(ids, values)
+    ids = tf.cast(ids, tf.int64)
+    ids = tf.where((ids >= 0) & (ids < height), ids, height)
+    if height < 2**31:
+        ids = tf.cast(ids, tf.int32)
+    order = tf.argsort(ids, stable=True)
+    ids = tf.gather(ids, order)
+    is_first = ids != tf.pad(ids, [[1, 0]], constant_values=-1)[:-1]
+    segments = tf.where(ids < height, tf.cumsum(tf.cast(is_first, tf.int32)) - 1, -1)
+    rows = tf.minimum(tf.math.unsorted_segment_min(ids, segments, count), height)
+    return Summed(rows, tf.math.unsorted_segment_sum(tf.gather(values, order), segments, count))
+
+
+def clippers(
+    optimizer: Any, squared_norms: Sequence[Callable[[], tf.Tensor]]
+) -> list[Callable[[tf.Tensor], tf.Tensor]]:
+    """For each gradient, the function that clips its summed values as `optimizer` asks."""
+    if limit := optimizer.clipvalue:
+        return [lambda values: tf.clip_by_value(values, -limit, limit)] * len(squared_norms)
+    if limit := optimizer.clipnorm or optimizer.global_clipnorm:
+        squares = [tf.cast(squared_norm(), tf.float64) for squared_norm in squared_norms]
+        if optimizer.global_clipnorm:
+            squares = [tf.add_n(squares)] * len(squares)
+        scales = [limit / tf.maximum(tf.sqrt(square), limit) for square in squares]
+        return [functools.partial(_scale, scale) for scale in scales]
+    return [lambda values: values] * len(squared_norms)
+
+
+def _scale(scale: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return values * tf.cast(scale, values.dtype)

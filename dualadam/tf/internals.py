@@ -1,0 +1,75 @@
+"""Every use of Keras's private optimizer interface. A test fails if any of it goes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dualadam.tf.variables import Variable, unwrap
+
+
+class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+    """`keras.optimizers.Optimizer`, with names for the parts that its `apply` is made of."""
+
+    @property
+    def _calls(self) -> Variable:
+        """How often `apply` has run. Under accumulation, `iterations` counts only updates."""
+        return self._iterations
+
+    @property
+    def _built_for(self) -> list[Variable]:
+        return list(self._trainable_variables)
+
+    def _position(self, variable: Variable) -> int:
+        return int(self._get_variable_index(variable))
+
+    def _decays(self, variable: Variable) -> bool:
+        return bool(self._use_weight_decay(variable))
+
+    def _beside(self, variable: Variable) -> Any:
+        """A scope in which new variables live where `variable` does, and are not sharded."""
+        return self._distribution_strategy.extended.colocate_vars_with(unwrap(variable))
+
+    def _build_without_accumulators(self, variables: Sequence[Variable]) -> None:
+        steps, self.gradient_accumulation_steps = self.gradient_accumulation_steps, None
+        try:
+            super().build(variables)
+        finally:
+            self.gradient_accumulation_steps = steps
+
+    def _share_accumulators(self, totals: list[Variable]) -> None:
+        """Keras accumulates the variables that it overwrites (float8 scales) by itself."""
+        object.__setattr__(self, "_accumulated_gradients", totals)
+
+    def _pair_up(
+        self, grads: Sequence[Any], variables: Sequence[Variable] | None
+    ) -> tuple[list[Any], list[Variable]]:
+        """Build if need be, and return the gradients that are to be applied, with their variables."""
+        if variables is None and not self.built:
+            raise ValueError("Pass the variables too, or call `optimizer.build(variables)` first.")
+        variables = self._built_for if variables is None else list(variables)
+        if len(grads) != len(variables):
+            raise ValueError(
+                f"Got {len(grads)} gradients for {len(variables)} variables. Pass one for each, "
+                "with None where there is none."
+            )
+        if not self.built:
+            with keras.name_scope(self.name, caller=self):
+                self.build(variables)
+        self._check_variables_are_known(variables)
+        if len(set(map(self._position, variables))) != len(variables):
+            raise ValueError("A variable is listed twice. List it once, with its total gradient.")
+        grads, variables = self._filter_empty_gradients(grads, variables)
+        grads, variables = self._overwrite_variables_directly_with_gradients(grads, variables)
+        return list(grads), list(variables)
+
+    def _update_averages(self) -> None:
+        """The stock EMA."""
+        self._update_model_variables_moving_average(self._trainable_variables)
+        if frequency := self.ema_overwrite_frequency:
+            tf.cond(
+                (self.iterations + 1) % frequency == 0,
+                lambda: self._overwrite_model_variables_with_average_value(self._built_for),
+                lambda: None,
+            )

@@ -1,0 +1,51 @@
+"""Dynamic loss scaling that understands sparse gradients."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dualadam.tf import gradients
+
+
+def all_finite(grads: Sequence[Any]) -> tf.Tensor:
+    """Whether every gradient is finite on every replica."""
+    values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads if g is not None]
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
+    (overflows,) = gradients.all_reduce([tf.cast(~finite, tf.float32)])
+    return tf.equal(overflows, 0)
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):  # type: ignore[misc]
+    """`keras.optimizers.LossScaleOptimizer` at a cost that follows the batch. Same arguments.
+
+    An overflow on any replica skips the step on all, and halves the scale.
+
+    >>> from dualadam.tf import LazyAdam
+    >>> optimizer = LossScaleOptimizer(LazyAdam())
+    """
+
+    def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
+        """Whether every gradient is finite on every replica."""
+        return all_finite(grads)
+
+
+def mend_stock_wrapper() -> None:
+    """If Keras's own wrapper is taking hold of a lazy optimizer, give it a sound overflow check.
+
+    Its check builds a table-sized mask, and misses an overflow among duplicate ids or on a later
+    replica. `compile` adds that
+    wrapper unasked under mixed_float16, and the only sign that the inner optimizer gets is the
+    reset of its `loss_scale_factor`, so the wrapper has to be found among the callers.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = (
+            frame.f_locals.get("self") if frame.f_code.co_name in ("__init__", "build") else None
+        )
+        if isinstance(caller, keras.optimizers.LossScaleOptimizer):
+            caller.check_finite = all_finite
+            return

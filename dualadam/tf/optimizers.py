@@ -1,0 +1,224 @@
+"""The public optimizers. Each is a signature and a rule of the spec."""
+
+from typing import Any
+
+import keras
+
+from dualadam import spec
+from dualadam.tf.base import LazyOptimizer
+
+
+def _options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from its `locals()`."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyAdam(LazyOptimizer):
+    """Adam that updates only the rows a gradient lists. A drop-in for Addons' `LazyAdam`.
+
+    With `g` the sum of a listed row's gradient vectors, at step `t`:
+
+        m = beta_1 m + (1 - beta_1) g
+        v = beta_2 v + (1 - beta_2) g^2
+        w -= learning_rate sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
+
+    Other rows and their state are not touched. A dense gradient lists every row.
+    See Kingma and Ba, "Adam" (arXiv:1412.6980).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdam(learning_rate=1e-3), loss="mse")
+
+    Args:
+        learning_rate: A number, a `LearningRateSchedule` or a function without arguments.
+        beta_1: The decay rate of the first moment.
+        beta_2: The decay rate of the second moment.
+        epsilon: Added to the denominator. Must be positive.
+        amsgrad: Divide by the largest `v` so far.
+        name: The optimizer's name.
+        weight_decay: Decay of the listed rows.
+        decoupled_weight_decay: Apply `w *= 1 - lr wd` before the update, and not `g += wd w`.
+        epsilon_mode: "tensorflow" is the formula above. "torch" scales `epsilon` by
+            `sqrt(1 - beta_2^t)`, as `torch.optim.Adam` does.
+        bias_correction: With "row", `t` counts the steps that listed this row.
+        rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
+        state_dtype: "bfloat16" halves the state. By default it is float32, or float64 for
+            float64 variables.
+        seed: Keys the stochastic rounding of half-precision weights and state.
+        **kwargs: The arguments of every Keras optimizer, such as `clipnorm`. They see the
+            gradient after duplicates and replicas are summed.
+    """
+
+    rule_type = spec.Adam
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        epsilon_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        rowwise: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyAdamW(LazyOptimizer):
+    """`LazyAdam` with the default of `keras.optimizers.AdamW`: decoupled weight decay of 0.004.
+
+    Only listed rows decay. See Loshchilov and Hutter, "Decoupled Weight Decay Regularization"
+    (arXiv:1711.05101).
+    """
+
+    rule_type = spec.Adam
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = 0.004,
+        decoupled_weight_decay: bool = True,
+        epsilon_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        rowwise: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyAdamax(LazyOptimizer):
+    """Adamax on the listed rows.
+
+        m = beta_1 m + (1 - beta_1) g
+        u = max(beta_2 u, |g|)
+        w -= learning_rate / (1 - beta_1^t) * m / (u + epsilon)
+
+    With `epsilon_mode="torch"`, `epsilon` is added to `|g|` and not to `u`, as in
+    `torch.optim.Adamax`. The arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Adamax
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        epsilon_mode: str = "tensorflow",
+        bias_correction: str = "global",
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyMomentum(LazyOptimizer):
+    """SGD with momentum on the listed rows.
+
+        a = momentum a + g
+        w -= learning_rate a         # or, with `nesterov`: w -= learning_rate (g + momentum a)
+
+    `keras.optimizers.SGD` folds the learning rate into `a`, which is the same while the rate is
+    constant. The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Momentum
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: float = 0.9,
+        nesterov: bool = False,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyQHM(LazyOptimizer):
+    """Quasi-hyperbolic momentum on the listed rows: a mix of the gradient and its average.
+
+        a = momentum a + g
+        w -= learning_rate ((1 - nu) g + nu (1 - momentum) a)
+
+    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum
+    and Adam for deep learning" (arXiv:1810.06801).
+    """
+
+    rule_type = spec.QHM
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: float = 0.999,
+        nu: float = 0.7,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyAdagrad(LazyOptimizer):
+    """Adagrad on the listed rows.
+
+        s += g^2
+        w -= learning_rate g / (sqrt(s) + epsilon)
+
+    `s` starts at `initial_accumulator_value`. (`keras.optimizers.Adagrad` starts it at 0.1, and
+    puts `epsilon` under the root.) The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.Adagrad
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        initial_accumulator_value: float = 0.0,
+        epsilon: float = 1e-7,
+        name: str | None = None,
+        *,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        rowwise: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))

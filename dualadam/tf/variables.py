@@ -1,0 +1,84 @@
+"""Reading and writing rows of variables without copying them.
+
+A gather or scatter on a variable puts it in *copy-on-read* mode, where any plain read copies it
+whole. Stock Keras layers read tables plainly, so this module switches that mode off after each
+write and teaches Keras variables to read sparsely.
+
+Under XLA, shapes are static: lists of rows are padded with the table's height, which a gather
+clamps and a scatter drops.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
+
+
+def in_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def unwrap(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def path(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name.removesuffix(":0"))
+
+
+def dtype_name(variable: Variable) -> str:
+    return str(tf.as_dtype(variable.dtype).name)
+
+
+def read(variable: Variable, rows: tf.Tensor | None = None) -> tf.Tensor:
+    """Some rows, or the whole value."""
+    if rows is None:
+        return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+    return tf.raw_ops.ResourceGather(resource=variable.handle, indices=rows, dtype=variable.dtype)
+
+
+def write(variable: Variable, rows: tf.Tensor | None, value: tf.Tensor) -> None:
+    """Replace some distinct rows, or the whole value."""
+    if rows is None:
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+    else:
+        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=value)
+
+
+def allow_plain_reads(variable: Variable) -> None:
+    if not in_xla():  # XLA has no such mode, and no kernel for this op
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+def look_up(variable: Variable, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+    """`tf.gather` on a variable, with a sparse gradient."""
+    value = unwrap(variable)
+    # In a training graph, a plain read could still be alive at the scatter, which would then
+    # copy the table. Elsewhere a plain read is free, and leaves copy-on-read mode off for eager
+    # Keras, which reads a table just to learn its shape.
+    if not tf.executing_eagerly() and record.could_possibly_record():
+        return value.sparse_read(indices, name=name)
+    return tf.raw_ops.GatherV2(params=value, indices=indices, axis=0, name=name)
+
+
+def enable_sparse_reads(variable: Variable) -> None:
+    """`tf.gather` calls `sparse_read` if there is one. Keras variables have none."""
+    if not hasattr(variable, "sparse_read"):
+        variable.sparse_read = functools.partial(look_up, variable)
+
+
+def on_each_copy(variable: Variable, function: Callable[[], Any]) -> Any:
+    """Call `function` beside each replica's copy of `variable`, and return the first result.
+
+    Within it, the `handle` of a distributed variable is that of the local copy.
+    """
+    if not tf.distribute.has_strategy():
+        return function()
+    extended = tf.distribute.get_strategy().extended
+    results = extended.update(unwrap(variable), lambda _: function(), group=False)
+    return results[0] if results else None
