@@ -1,0 +1,53 @@
+"""`python -m dualadam check`."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from dualadam.parity import check
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m dualadam")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "show what this machine can run, and compare every rule with the NumPy reference"
+    command = commands.add_parser("check", help=about, description=about)
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    as_json = parser.parse_args().json
+
+    def say(line: str = "") -> None:
+        if not as_json:
+            print(line, flush=True)
+
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # torch shares the card
+    versions, executors = check.versions(), check.executors()
+    say(", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items()))
+    say()
+    for name, obstacle in executors.items():
+        say(f"{name:<13}{f'unavailable: {obstacle}' if obstacle else 'available'}")
+
+    names = [name for name, obstacle in executors.items() if not obstacle]
+    results: list[dict[str, Any]] = []
+    if names:
+        say("\nError against the reference, relative to the distance moved:")
+        say(f"{'':<20}" + "".join(f"{name:>13}" for name in names))
+        for row in check.results(names):
+            cells = (f"{x['error']:.1e}" if x["ok"] else "MISMATCH" for x in row)
+            say(f"{row[0]['case']:<20}" + "".join(f"{cell:>13}" for cell in cells))
+            results += row
+    failures = [result for result in results if not result["ok"]]
+    for failure in failures:
+        say(f"\n{failure['case']}: {failure['report']}")
+    ok = bool(names) and not failures
+    say("\nAll agree." if ok else f"\n{len(failures)} mismatches." if names else "\nNothing ran.")
+    if as_json:
+        status = {name: {"available": not why, "reason": why} for name, why in executors.items()}
+        print(json.dumps({"ok": ok, "versions": versions, "executors": status, "parity": results}))
+    return 0 if ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

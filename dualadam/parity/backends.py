@@ -1,0 +1,129 @@
+"""Things that a trace can be replayed on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from dualadam import spec
+from dualadam.parity.trace import Step, Trace
+from dualadam.reference import Reference
+
+BACKENDS = ("reference", "numba", "triton", "torch-ops", "keras-eager", "keras-graph", "keras-xla")
+CLASS_NAMES = {
+    "adam": "LazyAdam",
+    "adamax": "LazyAdamax",
+    "momentum": "LazyMomentum",
+    "qhm": "LazyQHM",
+    "adagrad": "LazyAdagrad",
+}
+
+
+class Run(NamedTuple):
+    """An optimizer at work on one table."""
+
+    step: Callable[[Step], None]
+    table: Callable[[], NDArray[Any]]  # a copy of the current weights
+    epsilon: float | None  # as the optimizer declares it
+    state_dtype: str | None
+
+
+class Backend(NamedTuple):
+    """A named way to start runs."""
+
+    name: str
+    start: Callable[[NDArray[Any]], Run]
+
+
+def backend(name: str, rule: str = "adam", lr: float = 1e-2, **options: Any) -> Backend:
+    """One of dualadam's own executors.
+
+    Args:
+        name: One of `BACKENDS`.
+        rule: "adam", "adamax", "momentum", "qhm" or "adagrad".
+        lr: The learning rate.
+        **options: The rule's hyperparameters, in PyTorch's spelling and with its defaults, but
+            with `beta1` and `beta2` for `betas`, and `state_dtype` as a string.
+    """
+    spec.checks.choice("name", name, BACKENDS)
+    rule_type = spec.RULES[spec.checks.choice("rule", rule, tuple(spec.RULES))]
+    known = [field.name for field in dataclasses.fields(rule_type)]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(f"The rule {rule!r} has no option {unknown}. It has {known}.")
+    made, lr = rule_type(**options), spec.check_learning_rate(lr)
+    if name == "reference":
+        return Backend(name, functools.partial(_start_reference, made, lr))
+    if name.startswith("keras"):
+        from dualadam.parity import keras_glue
+
+        factory = functools.partial(keras_glue.make_optimizer, made, lr)
+        return keras_optimizer(factory, mode=name.removeprefix("keras-"), name=name)
+    from dualadam.parity import torch_glue
+
+    kernel = "eager" if name == "torch-ops" else name
+    device = torch_glue.triton_device() if name == "triton" else "cpu"
+    make = functools.partial(torch_glue.make_optimizer, made, lr, kernel)
+    return torch_optimizer(make, dense=False, device=device, name=name)
+
+
+def torch_optimizer(
+    factory: Callable[[list[Any]], Any],
+    *,
+    dense: bool | None = None,
+    device: str = "cpu",
+    name: str | None = None,
+) -> Backend:
+    """Any torch optimizer.
+
+    Args:
+        factory: Makes the optimizer from a list of parameters: `torch.optim.Adam`, for one.
+        dense: Whether to make gradients dense first. By default, only if it refuses sparse ones.
+        device: Where the table lives.
+        name: What reports call it.
+    """
+    from dualadam.parity import torch_glue
+
+    if dense is None:
+        dense = not torch_glue.takes_sparse(factory, device)
+    start = functools.partial(torch_glue.start, factory, dense, device)
+    return Backend(name or torch_glue.describe(factory, device), start)
+
+
+def keras_optimizer(
+    factory: Callable[[], Any], *, dense: bool = False, mode: str = "eager", name: str | None = None
+) -> Backend:
+    """Any Keras optimizer.
+
+    Args:
+        factory: Makes a fresh optimizer: `keras.optimizers.Adam`, for one.
+        dense: Whether to make gradients dense first.
+        mode: "eager", "graph" or "xla".
+        name: What reports call it.
+    """
+    from dualadam.parity import keras_glue
+
+    spec.checks.choice("mode", mode, ("eager", "graph", "xla"))
+    if not callable(factory):
+        raise TypeError("Each run needs a fresh optimizer, so pass a function that makes one.")
+    start = functools.partial(keras_glue.start, factory, dense, mode)
+    return Backend(name or f"Keras {type(factory()).__name__}", start)
+
+
+def replay(trace: Trace, backend: Backend) -> NDArray[Any]:
+    """The table after every step of `trace`."""
+    run = backend.start(trace.table)
+    for step in trace.steps:
+        run.step(step)
+    return run.table()
+
+
+def _start_reference(rule: spec.Rule, lr: float, table: NDArray[Any]) -> Run:
+    reference = Reference(rule, table)
+    return Run(
+        lambda step: reference.step(step.ids, step.values, lr * step.lr_scale),
+        reference.table.copy,
+        getattr(rule, "eps", None),
+        rule.state_dtype,
+    )

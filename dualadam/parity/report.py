@@ -1,0 +1,133 @@
+"""Comparing two backends step by step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualadam._frameworks import require
+from dualadam.parity.backends import Backend
+from dualadam.parity.causes import explain
+from dualadam.parity.files import Path
+from dualadam.parity.trace import Trace
+from dualadam.spec import checks
+
+TOLERANCE = 2e-5
+# Executors share their random bits, but a last-bit difference can still tip one rounding.
+_HALF_TOLERANCES = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The outcome of `compare`. Print it.
+
+    Attributes:
+        names: The expected backend, and the actual one.
+        errors: After each step, the largest difference between the two tables, over the largest
+            distance that an expected weight has moved so far.
+        tolerance: The largest error that counts as agreement.
+        first_step: The first step, counted from 1, whose error is above that. None if they agree.
+        first_row: The row that differed most at that step.
+        causes: The differences between the backends that could be shown.
+    """
+
+    names: tuple[str, str]
+    errors: NDArray[np.float64]
+    tolerance: float
+    first_step: int | None
+    first_row: int | None
+    causes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.first_step is None
+
+    @property
+    def max_error(self) -> float:
+        return float(self.errors.max())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        pair, count = " and ".join(self.names), len(self.errors)
+        worst = f"{self.max_error:.1e} of the distance moved (tolerance {self.tolerance:.0e})"
+        if self.first_step is None:
+            return f"{pair} agree over {count} steps: the error is at most {worst}."
+        shown = sorted({*np.geomspace(1, count, 6).round().astype(int), self.first_step})
+        lines = [
+            f"{pair} diverge at step {self.first_step}, row {self.first_row}.",
+            f"The error reaches {worst}.",
+            "  step " + "".join(f"{step:>9}" for step in shown),
+            "  error" + "".join(f"{self.errors[step - 1]:>9.1e}" for step in shown),
+            "Causes:" if self.causes else "None of the usual causes shows.",
+            *(f"  - {cause}" for cause in self.causes),
+        ]
+        return "\n".join(lines)
+
+    def plot(self, path: Path | None = None) -> Any:
+        """The error over steps, as a matplotlib figure, saved to `path` if one is given."""
+        figure = require("matplotlib.figure", extra="dev").Figure((7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(np.arange(1, len(self.errors) + 1), self.errors, label="error")
+        axes.axhline(self.tolerance, color="gray", linestyle="--", label="tolerance")
+        axes.set_yscale("symlog", linthresh=1e-9)  # exact agreement has no logarithm
+        axes.set(xlabel="step", ylabel="error / distance moved", title=" against ".join(self.names))
+        axes.set_ylim(bottom=0)
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+def compare(
+    trace: Trace, expected: Backend, actual: Backend, tolerance: float | None = None
+) -> Report:
+    """Replay `trace` on two backends, and report where and why they differ.
+
+    The default tolerance is 2e-5, or a few rounding steps if anything is in half precision.
+    """
+    if not trace.steps:
+        raise ValueError("The trace has no steps, so there is nothing to compare. Record some.")
+    runs = expected.start(trace.table), actual.start(trace.table)
+    if tolerance is None:
+        dtypes = trace.table.dtype.name, *(run.state_dtype or "" for run in runs)
+        tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes)
+    tolerance = checks.number("tolerance", tolerance, "[0, inf)")
+
+    initial = trace.table.astype(np.float64)
+    errors, distance = np.zeros(len(trace.steps)), 0.0
+    first_step = first_row = None
+    causes: list[str] = []
+    for index, step in enumerate(trace.steps):
+        for run in runs:
+            run.step(step)
+        want, got = (run.table().astype(np.float64) for run in runs)
+        finite = np.isfinite(want), np.isfinite(got)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            gaps = np.where(finite[0] & finite[1], np.abs(want - got), 0)
+            gaps[finite[0] != finite[1]] = np.inf
+            moves = np.abs(want - initial)
+            distance = np.max(moves, where=np.isfinite(moves), initial=distance)
+            errors[index] = gaps.max() / distance if gaps.any() else 0
+        if first_step is None and errors[index] > tolerance:
+            first_step, first_row = index + 1, int(gaps.argmax() // gaps[0].size)
+    if first_step is not None:
+        causes = explain(trace, expected, actual)
+        if not causes and gaps.max() <= 4 * np.spacing(np.abs(trace.table).max()):
+            causes = ["rounding: the weights are large beside their moves; raise the tolerance"]
+    names = expected.name, actual.name
+    return Report(names, errors, tolerance, first_step, first_row, tuple(causes))
+
+
+def assert_parity(
+    trace: Trace, expected: Backend, *actual: Backend, tolerance: float | None = None
+) -> None:
+    """Raise an `AssertionError` with the report of each backend that differs from `expected`."""
+    __tracebackhide__ = True
+    if not actual:
+        raise TypeError("assert_parity needs at least two backends.")
+    reports = [compare(trace, expected, other, tolerance) for other in actual]
+    if failures := [repr(report) for report in reports if not report.ok]:
+        raise AssertionError("\n\n".join(failures))
