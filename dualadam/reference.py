@@ -34,7 +34,7 @@ class Reference:
         }
 
     def step(self, ids: ArrayLike | None, values: ArrayLike, lr: float) -> None:
-        """Apply one gradient: a vector of `values` for each id, or for every row if `ids` is None."""
+        """Apply one gradient: a vector of `values` per id, or per row if `ids` is None."""
         plan, lr = self._plan, spec.check_learning_rate(lr)
         height = len(self.table) if self.table.ndim else 1
         width = math.prod(self.table.shape[1:])

@@ -7,6 +7,9 @@ and hold no float literals; constants arrive as coefficients.
 A listed row passes through a *decay*, then an *update*. An update is given `square`, which is
 `grad * grad`, or its mean over the row when the second moment is row-wise. The moment then
 broadcasts, so one formula serves both layouts.
+
+Averages are written `(x - rate * x) + rate * new`, with `rate = 1 - beta`. In float32,
+`beta * x` is inaccurate for a beta near one, and `x + rate * (new - x)` for a beta near zero.
 """
 
 from dualadam.spec.namespace import Array, xp
@@ -33,8 +36,8 @@ def adam(
 ) -> "Array":
     m, v = slots
     rate1, rate2, eps, step_size = coefficients
-    m = m + rate1 * (grad - m)
-    v = v + rate2 * (square - v)
+    m = (m - rate1 * m) + rate1 * grad
+    v = (v - rate2 * v) + rate2 * square
     return weight - step_size * (m / (xp.sqrt(v) + eps)), (m, v)
 
 
@@ -43,8 +46,8 @@ def amsgrad(
 ) -> "Array":
     m, v, v_max = slots
     rate1, rate2, eps, step_size = coefficients
-    m = m + rate1 * (grad - m)
-    v = v + rate2 * (square - v)
+    m = (m - rate1 * m) + rate1 * grad
+    v = (v - rate2 * v) + rate2 * square
     v_max = xp.maximum(v_max, v)
     return weight - step_size * (m / (xp.sqrt(v_max) + eps)), (m, v, v_max)
 
@@ -61,7 +64,7 @@ def adamax(
 ) -> "Array":
     m, u = slots
     rate1, beta2, inner_eps, outer_eps, step_size = coefficients
-    m = m + rate1 * (grad - m)
+    m = (m - rate1 * m) + rate1 * grad
     u = xp.maximum(beta2 * u, xp.abs(grad) + inner_eps)
     return weight - step_size * (m / (u + outer_eps)), (m, u)
 

@@ -57,8 +57,8 @@ def check_keras_options(options: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"`lr` is not an argument. Write `learning_rate={options['lr']!r}`.")
     if decay := options.pop("decay", None):
         raise TypeError(
-            "`decay` is not an argument. For the same effect, write `learning_rate="
-            f"keras.optimizers.schedules.InverseTimeDecay(rate, decay_steps=1, decay_rate={decay})`."
+            "`decay` is not an argument. For the same effect, write `learning_rate=keras."
+            f"optimizers.schedules.InverseTimeDecay(rate, decay_steps=1, decay_rate={decay})`."
         )
     for name in ("clipnorm", "clipvalue", "global_clipnorm", "loss_scale_factor"):
         if options.get(name) is not None:

@@ -118,6 +118,7 @@ class LazyOptimizer(KerasOptimizer):
             setattr(self, f"_{name}_{position}", variable)
         return variable
 
+    @tf.autograph.experimental.do_not_convert
     def apply(
         self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
@@ -145,6 +146,7 @@ class LazyOptimizer(KerasOptimizer):
             else:
                 self._step(tables, grads)
 
+    @tf.autograph.experimental.do_not_convert
     def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
         """Update one variable, without clipping and without counting a step."""
         summed = gradients.sum_duplicates(gradients.prepare(gradient, variable), variable)
@@ -231,7 +233,7 @@ class LazyOptimizer(KerasOptimizer):
             self._update_averages()
         for variable in (table.variable for table in tables):
             if variable.constraint:
-                on_each_copy(variable, lambda x=variable: write(x, None, x.constraint(read(x))))
+                on_each_copy(variable, functools.partial(_constrain, variable))
 
     def _warn_if_not_lazy(self, table: Table, sparse: bool) -> None:
         variable = table.variable
@@ -281,3 +283,7 @@ class LazyOptimizer(KerasOptimizer):
             excluded = set(np.asarray(store[_EXCLUDED]).tolist())
             for table in self._tables:
                 table.decays = table.position not in excluded
+
+
+def _constrain(variable: Variable) -> None:
+    write(variable, None, variable.constraint(read(variable)))

@@ -12,6 +12,8 @@ from dualadam.tf.variables import Variable, unwrap
 class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """`keras.optimizers.Optimizer`, with names for the parts that its `apply` is made of."""
 
+    gradient_accumulation_steps: Any
+
     @property
     def _calls(self) -> Variable:
         """How often `apply` has run. Under accumulation, `iterations` counts only updates."""
@@ -45,7 +47,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _pair_up(
         self, grads: Sequence[Any], variables: Sequence[Variable] | None
     ) -> tuple[list[Any], list[Variable]]:
-        """Build if need be, and return the gradients that are to be applied, with their variables."""
+        """Build if need be, and return the gradients to apply, with their variables."""
         if variables is None and not self.built:
             raise ValueError("Pass the variables too, or call `optimizer.build(variables)` first.")
         variables = self._built_for if variables is None else list(variables)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from dualadam.tf import gradients
 
 
+@tf.autograph.experimental.do_not_convert
 def all_finite(grads: Sequence[Any]) -> tf.Tensor:
     """Whether every gradient is finite on every replica."""
     values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads if g is not None]

@@ -13,11 +13,12 @@ from dualadam.kernels.layout import dtype_name
 from dualadam.spec import checks
 from dualadam.torch.dispatch import KERNELS
 
+RuleType = Any  # a subclass of spec.Rule, which mypy would not accept as a cache key
 _SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
 
 
 @functools.cache
-def option_names(rule_type: type[spec.Rule]) -> tuple[str, ...]:
+def option_names(rule_type: RuleType) -> tuple[str, ...]:
     """The keys of a group that make up a rule."""
     names = (field.name for field in dataclasses.fields(rule_type) if field.name != "beta2")
     return tuple("betas" if name == "beta1" else name for name in names)
@@ -32,7 +33,7 @@ def to_options(rule: spec.Rule) -> dict[str, Any]:
     return options
 
 
-def read_rule(rule_type: type[spec.Rule], group: Mapping[str, Any]) -> spec.Rule:
+def read_rule(rule_type: RuleType, group: Mapping[str, Any]) -> spec.Rule:
     """The group's rule as it stands now. Schedulers and users may rewrite a group at any time."""
     values = _getter(rule_type)(group)
     try:
@@ -41,7 +42,7 @@ def read_rule(rule_type: type[spec.Rule], group: Mapping[str, Any]) -> spec.Rule
         return _make_rule(rule_type, values)
 
 
-def check_group(rule_type: type[spec.Rule], group: Mapping[str, Any], owner: str) -> spec.Rule:
+def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> spec.Rule:
     """Validate all that a group holds, and return its rule."""
     spec.check_learning_rate(group["lr"])
     checks.choice("kernel", group["kernel"], KERNELS)
@@ -60,19 +61,19 @@ class _MutableOption(Exception):
 
 
 @functools.cache
-def _getter(rule_type: type[spec.Rule]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
     return itemgetter(*option_names(rule_type))
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _cached_rule(rule_type: type[spec.Rule], *values: Any) -> spec.Rule:
+def _cached_rule(rule_type: RuleType, *values: Any) -> spec.Rule:
     parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
     if any(isinstance(part, torch.Tensor) for part in parts):
         raise _MutableOption
     return _make_rule(rule_type, values)
 
 
-def _make_rule(rule_type: type[spec.Rule], values: tuple[Any, ...]) -> spec.Rule:
+def _make_rule(rule_type: RuleType, values: tuple[Any, ...]) -> spec.Rule:
     options = dict(zip(option_names(rule_type), values, strict=True))
     if "betas" in options:
         betas = options.pop("betas")

@@ -7,6 +7,7 @@ import inspect
 import pathlib
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -47,7 +48,7 @@ def compile_function(function: Callable[..., None], *variant: Any, **names: Any)
         *variant: Everything that `names` were made from.
         **names: The helpers and constants of this variant.
     """
-    copy = type(function)(function.__code__, {**function.__globals__, **names})
+    copy = FunctionType(function.__code__, {**function.__globals__, **names})
     # numba keys its cache on the function's own file alone, and would serve a stale kernel after
     # a change to a formula. So the name carries a digest of everything that shapes the code.
     digest = hashlib.sha256(_source_digest() + "".join(map(_describe, variant)).encode())

@@ -7,7 +7,7 @@ id does not fall to one thread. That order depends on the ids alone, never on th
 
 import functools
 import struct
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numba import carray
@@ -29,16 +29,8 @@ DENSE_FIELDS = (*FIELDS, "size")
 _SPARSE, _DENSE = len(SPARSE_FIELDS), len(DENSE_FIELDS)
 
 # What differs between variants. `compile_function` supplies these as globals.
-PLACES: int
-SCALARS: int
-GRAD_ITEM: int
-SUM_ITEM: int
-copy_vector: Any
-add_vector: Any
-add_sum: Any
-prefetch_vector: Any
-prefetch_row: Any
-update_row: Any
+PLACES = SCALARS = GRAD_ITEM = SUM_ITEM = 0
+copy_vector = add_vector = add_sum = prefetch_vector = prefetch_row = update_row = cast(Any, None)
 
 
 def job_format(sparse: bool, plan: Plan, scalars: int) -> struct.Struct:

@@ -58,7 +58,9 @@ def shape_of(plan: Plan, layout: Layout) -> Shape:
 
 def launch_options(shape: Shape) -> dict[str, Any]:
     # Without fused multiply-adds, results do not depend on how the compiler pairs operations.
-    return {"num_warps": min(max(shape.columns // 256, 4), 16), "enable_fp_fusion": False}
+    options = {"num_warps": min(max(shape.columns // 256, 4), 16), "enable_fp_fusion": False}
+    # Given no register limit, ptxas picks a low one of its own and spills to meet it.
+    return options if torch.version.hip else options | {"maxnreg": 128}
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -92,7 +94,9 @@ def launcher(plan: Plan, layout: Layout) -> Apply:
     column_tiles = triton.cdiv(shape.width, shape.columns)
     options = launch_options(shape)
     debias = jit_formula(plan.debias) if plan.debias else None
-    constants = jit_formula(plan.decay), jit_formula(plan.update), debias, shape
+    # Triton 3.6 does not make constants of a constant's fields.
+    fixed = Shape(*map(tl.constexpr, shape))
+    constants = jit_formula(plan.decay), jit_formula(plan.update), debias, fixed
 
     def apply(
         buffers: Sequence[torch.Tensor],
@@ -119,7 +123,7 @@ def launcher(plan: Plan, layout: Layout) -> Apply:
             block_sums = values.new_empty((max(blocks, 1), shape.width), dtype=compute_dtype)
             entries = ids, order, values, block_sums
             if blocks:
-                programs.sum_blocks[blocks, column_tiles](*entries, shape, **options)
+                programs.sum_blocks[blocks, column_tiles](*entries, fixed, **options)
             scouts = -(-count // programs.LONG.value)
             programs.update_sparse[scouts + tiles, column_tiles](
                 tuple(buffers), *entries, count, layout.rows, *scalars, *constants, **options

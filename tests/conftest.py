@@ -1,0 +1,74 @@
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+ROOT = pathlib.Path(__file__).parent.parent
+# Triton reads this when a kernel is defined, so interpreted tests need a process of their own.
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("interpreter") and not INTERPRETING:
+        pytest.skip("needs TRITON_INTERPRET=1")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if INTERPRETING or not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+class Executor(NamedTuple):
+    kernel: str
+    device: str
+
+
+TRITON = [
+    pytest.param(Executor("triton", "cpu"), id="interpreter", marks=pytest.mark.interpreter),
+    pytest.param(Executor("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Executor("numba", "cpu"), id="numba"),
+        pytest.param(Executor("eager", "cpu"), id="eager"),
+        pytest.param(Executor("eager", "cuda"), id="eager-cuda", marks=pytest.mark.gpu),
+        *TRITON,
+    ]
+)
+def executor(request):
+    """Each executor of the PyTorch backend."""
+    return request.param
+
+
+@pytest.fixture(params=TRITON)
+def triton_device(request):
+    return request.param.device
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def mode(request):
+    """Each way in which Keras runs a step."""
+    return request.param
+
+
+def run_python(*arguments, check=True, timeout=240, **env):
+    """Run a fresh interpreter on the checkout. A single argument is taken as code."""
+    if len(arguments) == 1:
+        arguments = "-c", textwrap.dedent(arguments[0])
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **{k: str(v) for k, v in env.items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result

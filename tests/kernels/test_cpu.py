@@ -1,0 +1,140 @@
+"""What is particular to the numba kernel: threads, forks and its cache."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from dualadam.torch import LazyAdam, LazyMomentum
+from tests.conftest import ROOT, run_python
+from tests.torch_backend.helpers import assert_same, sparse, table
+
+
+def large_run():
+    """Enough work for several threads, with one id making up half the batch."""
+    param, generator = table(5000, 40), torch.Generator().manual_seed(0)
+    optimizer = LazyAdam([param], kernel="numba")
+    for seed in range(3):
+        ids = torch.randint(10_000, (20_000,), generator=generator).clamp(2500, 7499) - 2500
+        param.grad = sparse(param, ids, seed=seed)
+        optimizer.step()
+    param.grad = table(5000, 40, seed=1).detach()
+    optimizer.step()
+    return param.detach()
+
+
+def test_the_bits_do_not_depend_on_the_threads():
+    original, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(large_run())
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(original)
+    assert_same(results[1:], results[:2])
+
+
+@pytest.mark.parametrize("rows", [1, 300, 70_000, 20_000_000])
+@pytest.mark.parametrize("count", [100, 200_000])
+def test_sums_are_exact_for_every_number_of_sorting_passes(rows, count):
+    generator = torch.Generator().manual_seed(0)
+    ids = (rows * torch.rand(count, generator=generator, dtype=torch.float64) ** 8).long()
+    param = torch.nn.Parameter(torch.zeros(rows))
+    param.grad = sparse(param, ids, torch.randint(1, 9, (count,), generator=generator))
+    LazyMomentum([param], lr=1, kernel="numba").step()
+    assert param.detach().equal(-param.grad.to_dense())
+
+
+def test_two_threads_step_at_once():
+    with ThreadPoolExecutor(2) as pool:
+        results = [pool.submit(large_run) for _ in range(4)]
+    assert_same([result.result() for result in results], [large_run()] * 4)
+
+
+@pytest.mark.parametrize("parent_steps", [True, False])
+def test_a_forked_child_steps(parent_steps):
+    run_python(
+        f"""
+        import os, torch
+        from dualadam.torch import LazyMomentum
+        torch.set_num_threads(2)
+        param = torch.nn.Parameter(torch.zeros(4000, 64))  # OpenMP's threads now exist
+        param.grad = torch.ones(4000, 64).to_sparse(1)
+        optimizer = LazyMomentum([param], 1, 0, kernel="numba")
+        optimizer.state[param] = dict(step=1, momentum_buffer=torch.zeros(4000, 64))
+        if {parent_steps}:
+            optimizer.step()
+        if not os.fork():
+            optimizer.step()
+            os._exit(0 if (param.detach().numpy() == -1 - {parent_steps}).all() else 1)
+        assert os.wait()[1] == 0
+        """,
+        timeout=90,
+    )
+
+
+def test_two_processes_train_one_shared_table():
+    run_python("""
+        import torch, torch.multiprocessing as mp
+        from dualadam.torch import LazyAdam
+        torch.set_num_threads(1)
+        def work(lookup, rows):
+            optimizer = LazyAdam(lookup.parameters(), 0.01)
+            for _ in range(50):
+                optimizer.zero_grad()
+                (lookup(torch.tensor(rows)) - 1).square().sum().backward()
+                optimizer.step()
+        shared, alone = (torch.nn.Embedding.from_pretrained(torch.zeros(5, 8), False, sparse=True)
+                         for _ in range(2))
+        shared.share_memory()
+        jobs = [0, 2], [1, 3]
+        for rows in jobs:
+            work(alone, rows)
+        workers = [mp.get_context("fork").Process(target=work, args=(shared, x)) for x in jobs]
+        for action in ("start", "join"):
+            for worker in workers:
+                getattr(worker, action)()
+        assert shared.weight.equal(alone.weight) and shared.weight[:4].min() > 0.3
+    """)
+
+
+ONE_STEP = """
+    import torch
+    from dualadam.torch import LazyAdagrad
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    LazyAdagrad([param], 1, kernel="numba").step()
+    print("weight", param.item())
+"""
+
+
+def test_the_cache_serves_a_new_process_but_never_a_changed_formula(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "dualadam", tmp_path / "dualadam", ignore=lambda *_: ["__pycache__"])
+    monkeypatch.chdir(tmp_path)
+    env = {"NUMBA_DEBUG_CACHE": 1, "NUMBA_CACHE_DIR": tmp_path / "cache"}
+    assert "data saved" in run_python(ONE_STEP, **env).stdout
+    warm = run_python(ONE_STEP, **env).stdout
+    assert ("data loaded" in warm, "data saved" in warm, "weight -1.0" in warm) == (1, 0, 1)
+    formulas = tmp_path / "dualadam/spec/formulas.py"
+    formulas.write_text(formulas.read_text().replace("weight - lr *", "weight  + lr *"))
+    assert "weight 1.0" in run_python(ONE_STEP, **env).stdout
+
+
+def test_a_step_allocates_nothing_of_the_tables_size():
+    result = run_python("""
+        import resource, torch
+        from dualadam.torch import LazyAdam
+        from tests.torch_backend.helpers import train
+        for kernel in ("numba", "eager"):
+            optimizer = LazyAdam([torch.nn.Parameter(torch.ones(500_000, 64))], kernel=kernel)
+            train(optimizer, [0])
+            with open("/proc/self/clear_refs", "w") as file:
+                file.write("5")  # resets the peak
+            peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+            before = peak()
+            train(optimizer, range(5))
+            print(peak() - before)
+    """)
+    assert max(map(int, result.stdout.split())) < 12_500  # in kB: a tenth of the table

@@ -1,0 +1,85 @@
+"""What is particular to the Triton kernel. Its results are tested with the other executors."""
+
+import pytest
+import torch
+
+from dualadam import spec
+from dualadam.kernels.layout import describe
+from dualadam.torch import LazyAdam, LazyMomentum
+from tests.torch_backend.helpers import assert_same, sparse, table, train
+
+
+def test_ids_out_of_range_are_skipped(triton_device):
+    """On a GPU nothing checks the ids beforehand, so this goes to the launcher directly."""
+    from dualadam.kernels import gpu
+
+    rule = spec.Momentum()
+    plan = rule.plan("float32", 2)
+    memory = torch.zeros(2, 12, 4, device=triton_device)
+    buffers = list(memory[:, 4:8])
+    ids = torch.tensor([-1, 4, 2, 2**32 + 1, -(2**32) + 1] + [5, -3] * 150, device=triton_device)
+    values = torch.ones(len(ids), 4, device=triton_device)
+    apply = gpu.launcher(plan, describe(plan, buffers, 1, torch.float32))
+    apply(buffers, ids, values, rule.coefficients(plan, 1.0, 1), 0)
+    assert memory.sum(2).nonzero().tolist() == [[0, 6], [1, 6]]
+    assert memory[:, 6, 0].tolist() == [-1, 1]
+
+
+def test_offsets_pass_32_bits(triton_device):
+    # Only the pages that are touched take up memory on the CPU.
+    memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=triton_device)
+    param = torch.nn.Parameter(memory.as_strided((3, 16), (2**30 + 16, 1)).zero_())
+    param.grad = sparse(param, [2], torch.ones(1, 16))
+    LazyMomentum([param], lr=1, kernel="triton").step()
+    assert param[:, 0].tolist() == [0, 0, -1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_a_step_never_waits_for_the_device(dtype):
+    param = table(1000, 64, device="cuda", dtype=dtype)
+    optimizer = LazyAdam([param])
+    param.grad = sparse(param, torch.randint(1000, (10_000,)))
+    optimizer.step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert optimizer.kernel_used(param) == "triton"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [16, 100, 512])
+def test_large_skewed_batches_are_right_and_repeat_exactly(width):
+    generator = torch.Generator().manual_seed(0)
+    ids = (50_000 * torch.rand(100_000, generator=generator) ** 12).long().clamp(max=49_999)
+
+    def run(kernel):
+        param = table(50_000, width, device="cuda")
+        optimizer = LazyAdam([param], rowwise=True, bias_correction="row", kernel=kernel)
+        param.grad = sparse(param, ids)
+        for _ in range(3):
+            optimizer.step()
+        return param
+
+    assert_same(run("triton"), run("triton"))
+    torch.testing.assert_close(run("triton"), run("eager"), rtol=0, atol=2e-5 * 3e-3)
+
+
+@pytest.mark.gpu
+def test_runs_on_the_current_stream_of_the_tables_device():
+    device = f"cuda:{torch.cuda.device_count() - 1}"
+    param, expected = table(100, 8, device=device), table(100, 8, device=device)
+    train(LazyAdam([expected]), [0])
+    optimizer, grad = LazyAdam([param]), expected.grad.clone()
+    grad._values().zero_()
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        torch.cuda._sleep(200_000_000)  # on another stream, the kernel would read the zeros
+        grad._values().copy_(expected.grad._values())
+        param.grad = grad
+        with torch.cuda.device(0):
+            optimizer.step()
+    torch.cuda.synchronize(device)
+    assert_same(param, expected)
