@@ -108,7 +108,8 @@ def keras_optimizer(
     if not callable(factory):
         raise TypeError("Each run needs a fresh optimizer, so pass a function that makes one.")
     start = functools.partial(keras_glue.start, factory, dense, mode)
-    return Backend(name or f"Keras {type(factory()).__name__}", start)
+    trial = factory()
+    return Backend(name or f"Keras {type(trial).__name__}", start)
 
 
 def replay(trace: Trace, backend: Backend) -> NDArray[Any]:

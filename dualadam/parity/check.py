@@ -43,17 +43,17 @@ def versions() -> dict[str, str | None]:
 def obstacle(name: str) -> str | None:
     """Why the backend `name` cannot run here, or None if it can."""
     try:
-        if name.startswith("keras"):
-            importlib.import_module("dualadam.tf")
-            return None
-        # isort: split
-        import torch
-
-        from dualadam.kernels.layout import UnsupportedError
-        from dualadam.parity.torch_glue import triton_device
-        from dualadam.torch.dispatch import load
+        importlib.import_module("dualadam.tf" if name.startswith("keras") else "dualadam.torch")
     except ImportError as error:
         return str(error)
+    if name.startswith("keras"):
+        return None
+    import torch
+
+    from dualadam.kernels.layout import UnsupportedError
+    from dualadam.parity.torch_glue import triton_device
+    from dualadam.torch.dispatch import load
+
     device = triton_device() if name == "triton" else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         return "torch finds no CUDA device"

@@ -1,0 +1,169 @@
+"""Traces, reports and the `check` command."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+from dualadam import parity
+from tests.cases import LR, TOLERANCE, cases
+from tests.conftest import run_python
+from tests.oracles import relative_error, textbook_result
+
+TRACE = parity.Trace.generate(steps=20)
+
+
+@cases()
+def test_the_reference_matches_the_textbook(case):
+    trace = parity.Trace.generate()
+    result = parity.replay(trace, parity.backend("reference", **case.spec_options()))
+    expected = textbook_result(trace, case.rule, LR, **case.options)
+    assert relative_error(result, expected, trace.table) <= TOLERANCE
+
+
+def test_every_executor_agrees_with_sparse_adam_and_with_each_other():
+    trace = parity.Trace.generate(steps=120)
+    ours = [parity.backend(name, lr=1e-3) for name in parity.BACKENDS if name != "triton"]
+    parity.assert_parity(trace, parity.torch_optimizer(torch.optim.SparseAdam), *ours)
+    parity.assert_parity(trace, ours[1], *ours[2:])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_rounds_alike_everywhere(dtype):
+    trace = parity.Trace.generate(steps=10, dtype=dtype)
+    tables = [
+        parity.replay(trace, parity.backend(name, state_dtype="bfloat16", seed=7))
+        for name in parity.BACKENDS
+        if name != "triton"
+    ]
+    assert (tables[0] != trace.table).mean() > 0.2
+    assert all((table == tables[0]).mean() > 0.99 for table in tables[1:])
+
+
+def causes(first, second, trace=TRACE):
+    return [cause.partition(":")[0] for cause in parity.compare(trace, first, second).causes]
+
+
+def test_names_why_torch_adam_and_keras_adam_differ():
+    torch_adam = parity.torch_optimizer(torch.optim.Adam)
+    keras_adam = parity.keras_optimizer(keras.optimizers.Adam)
+    assert causes(torch_adam, keras_adam) == [
+        "duplicates not summed",
+        "epsilon's value",
+        "epsilon's placement",
+    ]
+    with pytest.raises(AssertionError, match=r"(?s)diverge at step 1, row \d+.*Keras Adam treats"):
+        parity.assert_parity(TRACE, torch_adam, keras_adam)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"eps": 1e-6}, ["epsilon's value"]),
+        ({"eps_mode": "torch"}, ["epsilon's placement"]),
+        ({"lr": 0.02}, ["learning rate or rule"]),
+        ({"beta1": 0.8}, []),
+    ],
+)
+def test_names_only_the_cause_that_is_there(options, expected):
+    other = parity.backend("reference", **options)
+    assert not parity.compare(TRACE, parity.backend("reference"), other)
+    assert causes(parity.backend("reference"), other) == expected
+
+
+def test_finds_the_step_and_row_where_dense_adam_parts_from_lazy(tmp_path):
+    steps = [parity.Step(ids, np.ones((len(ids), 1))) for ids in ([2, 1], [2, 1], [1], [1])]
+    report = parity.compare(
+        parity.Trace(np.zeros((4, 1), "float32"), steps),
+        parity.backend("numba", lr=1e-3, eps_mode="torch"),
+        parity.torch_optimizer(torch.optim.Adam),
+    )
+    assert (report.first_step, report.first_row) == (3, 2)
+    assert (report.errors > TOLERANCE).tolist() == [False, False, True, True]
+    assert report.causes == (
+        "untouched rows move: torch Adam changes rows that a step does not list",
+    )
+    figure = report.plot(tmp_path / "error.png")
+    assert figure.axes[0].lines[0].get_ydata().tolist() == report.errors.tolist()
+    assert (tmp_path / "error.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_nan_on_one_side_is_a_mismatch():
+    def poisoned(params):
+        optimizer = torch.optim.SparseAdam(params)
+        optimizer.register_step_post_hook(lambda *_: params[0].data[-1].fill_(np.nan))
+        return optimizer
+
+    sides = map(parity.torch_optimizer, (torch.optim.SparseAdam, poisoned))
+    report = parity.compare(TRACE, *sides)
+    assert (report.first_step, report.first_row, report.max_error) == (1, 199, np.inf)
+
+
+def test_records_from_both_frameworks_and_survives_a_file(tmp_path):
+    lookup = torch.nn.Embedding(5, 2, sparse=True)
+    trace = parity.Trace(lookup.weight)
+    lookup(torch.tensor([3, 3])).sum().backward()
+    trace.record(lookup.weight.grad, lr_scale=0.5)
+    lookup.weight.grad._values().zero_()
+    trace.record(tf.IndexedSlices(tf.ones((1, 2)), tf.constant([4])))
+    trace.record(tf.ones((5, 2)))
+    trace.save(tmp_path / "trace.safetensors")
+    loaded = parity.Trace.load(tmp_path / "trace.safetensors")
+    assert loaded.table.tolist() == lookup.weight.tolist()
+    assert [
+        (x.ids is None or x.ids.tolist(), x.values.sum(), x.lr_scale) for x in loaded.steps
+    ] == [
+        ([3, 3], 4, 0.5),
+        ([4], 2, 1),
+        (True, 10, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: parity.Trace(np.zeros((2, 1)), [parity.Step([2], [[1]])]), "out of range"),
+        (lambda: parity.Trace(np.zeros((2, 1)), [parity.Step([0], [[1, 2]])]), "shape"),
+        (lambda: parity.Trace(np.zeros((2, 1))).record(None), "is None"),
+        (lambda: parity.backend("cuda"), "must be one of"),
+        (lambda: parity.backend("numba", betas=(0.9, 0.9)), "no option"),
+        (lambda: parity.backend("keras-xla", maximize=True), "Negate the loss"),
+        (lambda: parity.keras_optimizer(keras.optimizers.Adam()), "pass a function"),
+        (lambda: parity.assert_parity(TRACE, parity.backend("numba")), "two backends"),
+        (
+            lambda: parity.compare(parity.Trace(np.ones(2)), *[parity.backend("numba")] * 2),
+            "no steps",
+        ),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+        call()
+
+
+def check(setup, *flags):
+    code = f"import sys, runpy; {setup}; runpy.run_module('dualadam', run_name='__main__')"
+    return run_python("-c", code, "check", *flags, check=False)
+
+
+def test_check_with_only_keras():
+    result = check("sys.modules['torch'] = None", "--json")
+    found = json.loads(result.stdout)
+    assert (result.returncode, found["ok"]) == (0, True)
+    assert "needs `torch`" in found["executors"]["numba"]["reason"]
+    assert {x["executor"] for x in found["parity"]} == {"keras-eager", "keras-graph", "keras-xla"}
+
+
+def test_check_with_only_torch_reports_a_broken_executor():
+    result = check(
+        "sys.modules['tensorflow'] = None; import dualadam.torch.eager as e, torch; "
+        "e.Namespace.sqrt = torch.abs"
+    )
+    assert result.returncode == 1
+    (adam,) = (line.split() for line in result.stdout.splitlines() if line.startswith("AdamW "))
+    assert float(adam[1]) <= TOLERANCE
+    assert adam[-1] == "MISMATCH"
+    assert "needs `tensorflow`" in result.stdout
