@@ -1,0 +1,1 @@
+"""The benchmarks. Run `python -m benchmarks --help`."""

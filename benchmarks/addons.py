@@ -1,0 +1,48 @@
+"""The optimizer step alone, against TensorFlow Addons."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Addons is built on Keras 2
+
+import tensorflow as tf
+
+from benchmarks.harness import Record, alternate, draw_ids, timed
+from dualadam.tf import LazyAdam
+
+ROWS, WIDTH = 2_000_000, 64
+
+
+def stepper(optimizer: Any) -> Callable[[str, int], float]:
+    table = tf.Variable(tf.random.uniform((ROWS, WIDTH)))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, WIDTH])])
+    def step(ids: tf.Tensor, values: tf.Tensor) -> None:
+        optimizer.apply_gradients(
+            [(tf.IndexedSlices(values, ids, tf.constant([ROWS, WIDTH])), table)]
+        )
+
+    return lambda pattern, count: timed(
+        step, tf.constant(draw_ids(pattern, ROWS, count)), tf.random.uniform((count, WIDTH))
+    )
+
+
+def addons() -> Iterator[Record]:
+    """`apply_gradients` in a graph, against Addons' LazyAdam (2,000,000 x 64)."""
+    with warnings.catch_warnings(action="ignore"):
+        import tensorflow_addons as tfa
+
+    sides = stepper(LazyAdam()), stepper(tfa.optimizers.LazyAdam())
+    for case in itertools.product(("uniform", "zipf"), (256, 8192, 65_536)):
+        runs = {side: lambda side=side, case=case: side(*case) for side in sides}
+        (ours,), (theirs,) = alternate(runs, seconds=2).values()
+        yield {
+            "pattern": case[0],
+            "ids": case[1],
+            "ms": ours,
+            "Addons ms": theirs,
+            "speedup": theirs.median / ours.median,
+        }
