@@ -11,6 +11,7 @@ from dualadam import spec
 from dualadam.spec.rounding import host_noise_key
 from dualadam.torch import dispatch, groups
 from dualadam.torch.guard import guard_gradient
+from dualadam.torch.hooks import observed_on_demand
 from dualadam.torch.sparse import flat_ids
 from dualadam.torch.state import check_state, convert_state, new_state, plan_for
 
@@ -74,6 +75,7 @@ class LazyOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
+    @observed_on_demand
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update the rows that the gradients list. If this raises, nothing has changed.
 

@@ -6,7 +6,7 @@ import torch
 def flat_ids(grad: torch.Tensor) -> torch.Tensor:
     """One contiguous id per entry. Several sparse dimensions count as one, in row-major order."""
     indices = grad._indices()
-    if len(indices) == 1:
+    if grad.sparse_dim() == 1:
         return indices.contiguous()
     ids = indices.new_zeros(indices.size(1))
     inside = torch.ones_like(ids, dtype=torch.bool)

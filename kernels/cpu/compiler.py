@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,7 +20,6 @@ from numba.extending import intrinsic
 import dualadam.spec
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
-inline = numba.njit(inline="always", **OPTIONS)
 
 
 @functools.cache
@@ -88,3 +88,13 @@ def claim(typing_context: Any, address: Any) -> Any:
         return builder.atomic_rmw("add", counter, args[0].type(1), "monotonic")
 
     return types.int64(types.int64), generate
+
+
+@numba.njit(**OPTIONS)
+def int64s(address: int, count: int) -> Any:
+    return numba.carray(pointer(address), count, np.int64)
+
+
+@numba.njit(**OPTIONS)
+def float64s(address: int, count: int) -> Any:
+    return numba.carray(pointer(address), count, np.float64)

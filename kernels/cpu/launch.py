@@ -15,8 +15,9 @@ from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.layout import Apply, Layout, arrange
 from dualadam.spec import Coefficients, Plan
 
-_ELEMENTS_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
+_ELEMENTS_PER_THREAD = 8192  # with fewer, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 16
+_FEWEST_FOR_BUCKETS = 16_384
 
 
 class _Scratch(threading.local):
@@ -53,9 +54,16 @@ def sort_ids(ids: torch.Tensor, rows: int, extra_bytes: int = 0) -> tuple[int, i
     shift, id_bits = count.bit_length(), (rows - 1).bit_length()
     if shift + id_bits > 63:
         raise OverflowError(f"{count} ids in {rows} rows are too many to sort; split the batch.")
-    sort_bytes = (8 * (2 * count + sort.COUNTERS) + 63) & -64
+    chunks = 1 if count < _FEWEST_FOR_BUCKETS else min(count // 4096, torch.get_num_threads())
+    sort_bytes = (8 * (2 * count + chunks * sort.BUCKETS) + 63) & -64
     keys = _scratch.reserve(sort_bytes + extra_bytes)
-    _compiled(sort.sort_keys)(ids.data_ptr(), count, id_bits, shift, keys)
+    fields = ids.data_ptr(), count, id_bits, shift, keys
+    if count < _FEWEST_FOR_BUCKETS:
+        _compiled(sort.sort_small)(*fields)
+    else:
+        job = array("q", (0, 0, 0, *fields, chunks))
+        for phase in (sort.count_buckets, sort.deal, sort.sort_buckets):
+            threads.run(_compiled(phase), job.buffer_info()[0], chunks)
     return keys, shift, keys + sort_bytes
 
 

@@ -69,7 +69,8 @@ def _prefetch(builder: ir.IRBuilder, row: Row, width: ir.Value) -> None:
     first_line = builder.and_(start, I64(-_CACHE_LINE))
     with cgutils.for_range_slice(builder, first_line, stop, I64(_CACHE_LINE)) as (line, _):
         pointer = builder.inttoptr(line, cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        # Into L2, which can have many more misses in flight than L1.
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 def vector_prefetcher(dtype: str) -> Any:

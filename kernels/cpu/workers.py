@@ -10,13 +10,11 @@ import struct
 from typing import Any, cast
 
 import numpy as np
-from numba import carray
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from dualadam.kernels.cpu import rows
-from dualadam.kernels.cpu.compiler import claim, compile_function, inline, pointer
+from dualadam.kernels.cpu.compiler import claim, compile_function, float64s, int64s
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
-from dualadam.kernels.cpu.sort import int64s
 from dualadam.spec import Plan
 
 BLOCK = 128
@@ -35,11 +33,6 @@ copy_vector = add_vector = add_sum = prefetch_vector = prefetch_row = update_row
 
 def job_format(sparse: bool, plan: Plan, scalars: int) -> struct.Struct:
     return struct.Struct(f"{(_SPARSE if sparse else _DENSE) + 3 * len(plan.buffers)}q{scalars}d")
-
-
-@inline
-def float64s(address: int, count: int) -> np.ndarray:
-    return carray(pointer(address), count, np.float64)  # type: ignore[no-any-return]
 
 
 def sum_blocks(job: int) -> None:

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum
 from tests.cases import TOLERANCE, cases
@@ -90,6 +91,21 @@ def test_closure_and_hooks():
         assert optimizer.step(closure) == 7
     assert calls == ["pre", "closure", "post"]
     assert optimizer.state[param]["step"] == 1
+
+
+def test_profilers_global_hooks_and_subclasses_see_each_step_once():
+    class Subclass(LazyAdam):
+        def step(self):
+            super().step()
+
+    optimizers, calls = [LazyAdam([table(4, 2)]), Subclass([table(4, 2)])], []
+    with torch.profiler.profile() as profile:
+        train(optimizers[0], [0])
+    assert "Optimizer.step#LazyAdam.step" in [event.name for event in profile.events()]
+    with register_optimizer_step_post_hook(lambda optimizer, *_: calls.append(optimizer)):
+        for optimizer in optimizers:
+            train(optimizer, [0])
+    assert calls == optimizers
 
 
 def test_autograd_sees_the_write(executor):

@@ -1,0 +1,79 @@
+"""Runs the suites, prints Markdown tables, and writes those, JSON and a chart to a folder."""
+
+import argparse
+import importlib
+import json
+import multiprocessing
+import os
+import pathlib
+import platform
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.harness import Record, Timing, line
+
+SUITES = {
+    "sparse": "torch_sparse",
+    "tables": "torch_sparse",
+    "scaling": "torch_sparse",
+    "options": "torch_sparse",
+    "guard": "torch_sparse",
+    "catch_up": "torch_sparse",
+    "dense": "torch_other",
+    "fbgemm": "torch_other",
+    "startup": "torch_other",
+    "exchange": "distributed",
+    "fit": "keras_fit",
+    "fit_options": "keras_fit",
+    "fit_catch_up": "keras_fit",
+    "addons": "addons",
+    "gpu": "gpu",
+}
+
+
+def run(suite: str) -> tuple[list[Record], str]:
+    function = getattr(importlib.import_module(f"benchmarks.{SUITES[suite]}"), suite)
+    records, lines = [], []
+
+    def say(text: str) -> None:
+        lines.append(text)
+        print(text, flush=True)
+
+    say(f"\n## {suite}\n\n{' '.join(function.__doc__.split())}\n")
+    for record in function():
+        if not records:
+            say(line(record) + "\n" + "|---" * len(record) + "|")
+        say(line(record.values()))
+        records.append({k: x._asdict() if isinstance(x, Timing) else x for k, x in record.items()})
+    return records, "\n".join(lines) + "\n"
+
+
+def processor() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    names = [x for x in info.read_text().splitlines() if "model name" in x] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.machine()
+
+
+def main() -> None:
+    from dualadam.parity.check import versions
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
+    parser.add_argument("--out", type=pathlib.Path, default="benchmarks/results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    machine = {"processor": processor(), "cores": os.cpu_count(), **versions()}
+    print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
+    for suite in arguments.suites or [name for name in SUITES if name != "gpu"]:
+        # A process each, so that no suite inherits another's threads or heap.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            records, table = pool.submit(run, suite).result()
+        result = {"machine": machine, "records": records}
+        (arguments.out / f"{suite}.json").write_text(json.dumps(result, indent=1))
+        (arguments.out / f"{suite}.md").write_text(table)
+        if suite == "sparse":
+            from benchmarks.chart import draw
+
+            draw(result, arguments.out / "speedup.png")
