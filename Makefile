@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test test-triton test-stacks test-install lint bench gpu-check
+.PHONY: demo test test-triton test-stacks test-distributed test-install lint bench gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,7 +21,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
-	$(PYTEST) -m "not interpreter and not stacks"
+	$(PYTEST) -m "not interpreter and not stacks and not distributed"
 
 # The Triton tests on another release: make test-triton TRITON=triton==3.6.0
 test-triton: .venv/ready
@@ -32,6 +32,9 @@ test-triton: .venv/ready
 
 test-stacks: .venv/ready-stacks
 	$(PYTEST) -m stacks
+
+test-distributed: .venv/ready
+	$(BIN)/python -m pytest -q -m distributed tests/distributed
 
 lint: .venv/ready
 	$(BIN)/ruff check .

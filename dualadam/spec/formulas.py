@@ -1,8 +1,8 @@
 """The arithmetic of every rule.
 
 These functions are compiled by Triton and traced into LLVM, so they keep to a small language:
-`+ - * /`, the functions of `xp`, tuple unpacking and quoted annotations. They call no helpers
-and hold no float literals; constants arrive as coefficients.
+`+ - * /`, the functions of `xp`, tuple unpacking and quoted annotations. They may call helpers
+of the same kind, and hold no float literals; constants arrive as coefficients.
 
 A listed row passes through a *decay*, then an *update*. An update is given `square`, which is
 `grad * grad`, or its mean over the row when the second moment is row-wise. The moment then

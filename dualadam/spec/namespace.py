@@ -63,6 +63,14 @@ xp: Any = NumPy
 
 
 @functools.cache
-def bind(formula: Formula, namespace: Any) -> Formula:
-    """Return `formula` with `namespace` as its `xp`."""
-    return types.FunctionType(formula.__code__, {**formula.__globals__, "xp": namespace})
+def bind(formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None) -> Formula:
+    """Return `formula`, and the helpers that it calls, with `namespace` as their `xp`.
+
+    `wrap`, such as a compiler's decorator, is applied to each of them.
+    """
+    scope = {**formula.__globals__, "xp": namespace}
+    for name in formula.__code__.co_names:
+        if isinstance(scope.get(name), types.FunctionType):
+            scope[name] = bind(scope[name], namespace, wrap)
+    bound = types.FunctionType(formula.__code__, scope)
+    return wrap(bound) if wrap else bound  # type: ignore[no-any-return]

@@ -13,6 +13,7 @@ from dualadam.torch.optimizers import (
     LazyMomentum,
     LazyQHM,
 )
+from dualadam.torch.parallel import data_parallel
 
 __all__ = [
     "LazyAdagrad",
@@ -23,5 +24,6 @@ __all__ = [
     "LazyQHM",
     "clip_grad_norm_",
     "clip_grad_value_",
+    "data_parallel",
     "enable_sparse_clipping",
 ]

@@ -1,6 +1,5 @@
 """Updating a tile of rows whose gradients are already summed."""
 
-import functools
 from typing import Any
 
 import triton
@@ -11,11 +10,13 @@ from dualadam.spec import bind, rounding
 from dualadam.spec.namespace import Formula
 
 
-@functools.cache
+def _jit(function: Any) -> Any:
+    function.__globals__["tl"] = tl  # the interpreter looks for it
+    return triton.jit(function)
+
+
 def jit_formula(formula: Formula) -> Any:
-    bound = bind(formula, namespace)
-    bound.__globals__["tl"] = tl  # the interpreter looks for it
-    return triton.jit(bound)
+    return bind(formula, namespace, _jit)
 
 
 _noise = jit_formula(rounding.noise)

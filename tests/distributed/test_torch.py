@@ -1,0 +1,47 @@
+import shutil
+import signal
+
+import pytest
+import torch
+
+from tests.distributed.processes import exit_codes, free_addresses
+from tests.torch_backend.helpers import assert_same
+
+pytestmark = pytest.mark.distributed
+WORKER = "-m", "tests.distributed.torch_worker"
+
+
+def torchrun(world, *arguments):
+    host, port = free_addresses(1)[0].split(":")
+    options = "--nproc-per-node", world, "--master-addr", host, "--master-port", port
+    assert exit_codes(["-m", "torch.distributed.run", *options, *arguments], [{}]) == [0]
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_ranks_equal_one_process(world):
+    torchrun(world, *WORKER, "stock,ours,traffic")
+
+
+def test_a_killed_rank_fails_the_others_and_a_restart_ends_the_same(tmp_path):
+    # Without torchrun, which would stop the survivor itself.
+    host, port = free_addresses(1)[0].split(":")
+    shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2", "DIE_AT": "4"}
+    ranks = [shared | {"RANK": rank} for rank in "01"]
+    assert exit_codes([*WORKER, "resumable", tmp_path / "killed"], ranks, 90) == [
+        1,
+        -signal.SIGKILL,
+    ]
+    shutil.copytree(tmp_path / "killed", tmp_path / "three")
+
+    runs = {"killed": 2, "three": 3, "calm": 2}
+    for name, world in runs.items():
+        torchrun(world, *WORKER, "resumable", tmp_path / name)
+    killed, three, calm = (torch.load(tmp_path / name / "final.pt") for name in runs)
+    assert (killed[0], three[0], calm[0]) == (3, 3, 0)
+    assert_same(killed[1], calm[1])
+
+
+def test_the_example(capfd):
+    torchrun(2, "examples/distributed_torch.py")
+    losses = [float(x.split()[-1]) for x in capfd.readouterr().out.splitlines() if "loss" in x]
+    assert losses[-1] < losses[0] / 2
