@@ -46,7 +46,7 @@ def rank_main(rank: int, store: str, results) -> None:
 
 
 def exchange() -> Iterator[Record]:
-    """A whole training step under `data_parallel` against DDP's own sparse path (1,000,000 x 64)."""
+    """A training step under `data_parallel` against DDP's own sparse path (1,000,000 x 64)."""
     if os.uname().sysname == "Linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     results = mp.get_context("spawn").SimpleQueue()

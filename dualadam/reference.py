@@ -22,6 +22,8 @@ class Reference:
     """
 
     def __init__(self, rule: spec.Rule, table: NDArray[Any]) -> None:
+        if getattr(rule, "catch_up", False):
+            raise ValueError("The reference has no catch_up. Give it dense gradients instead.")
         self.rule = rule
         self.table = np.array(table, order="C")
         self.steps = 0

@@ -26,6 +26,11 @@ class Layout(NamedTuple):
     flat: bool  # rows follow memory order, so the gradient must have the table's strides
     grad_dtype: str
 
+    @property
+    def strided(self) -> bool:
+        """Whether any buffer has gaps within a row."""
+        return any(column != 1 for _, column in self.strides)
+
 
 class Apply(Protocol):
     """One step on one table: the entry of every executor."""
@@ -43,6 +48,21 @@ class Apply(Protocol):
         `ids` are contiguous int64, in any order and with repeats, or None for a dense gradient.
         `key` is the noise key of stochastic rounding.
         """
+
+
+class CatchUp(Protocol):
+    """Bringing rows of one table up to date: every executor's entry for `catch_up=True`."""
+
+    def __call__(
+        self,
+        buffers: Sequence[torch.Tensor],
+        ids: torch.Tensor | range,
+        last: torch.Tensor,
+        history: torch.Tensor,
+        now: int,
+        stamp: int,
+    ) -> None:
+        """Coast each row from step `last[row]` to step `now`, and set `last[row]` to `stamp`."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -49,7 +49,7 @@ def backend(name: str, rule: str = "adam", lr: float = 1e-2, **options: Any) -> 
     """
     spec.checks.choice("name", name, BACKENDS)
     rule_type = spec.RULES[spec.checks.choice("rule", rule, tuple(spec.RULES))]
-    known = [field.name for field in dataclasses.fields(rule_type)]
+    known = [field.name for field in dataclasses.fields(rule_type) if field.name != "catch_up"]
     if unknown := sorted(set(options) - set(known)):
         raise TypeError(f"The rule {rule!r} has no option {unknown}. It has {known}.")
     made, lr = rule_type(**options), spec.check_learning_rate(lr)

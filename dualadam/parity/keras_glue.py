@@ -22,7 +22,7 @@ from dualadam.tf import arguments
 from dualadam.tf.base import LazyOptimizer, Table
 from dualadam.tf.variables import Variable, dtype_name
 
-_LAYOUT_OPTIONS = ("state_dtype", "rowwise", "bias_correction")
+_LAYOUT_OPTIONS = ("state_dtype", "rowwise", "bias_correction", "catch_up")
 
 
 def read_gradient(grad: Any) -> tuple[NDArray[Any] | None, NDArray[Any]]:
@@ -83,6 +83,7 @@ def parameters(optimizer: LazyOptimizer) -> list[Variable]:
 def snapshot(optimizer: LazyOptimizer, named: dict[str, Variable]) -> dict[str, TableState]:
     if int(optimizer._calls) % (optimizer.gradient_accumulation_steps or 1):
         raise ValueError("Accumulated gradients would be lost. Export right after an update.")
+    optimizer.flush()
     rule, lr, step = optimizer._rule(), float(optimizer.learning_rate), int(optimizer.iterations)
     states = {}
     for name, table in _tables(optimizer, named).items():
@@ -107,10 +108,12 @@ def restore(
         name: bool(states[name].rule.weight_decay) if rule.weight_decay else table.decays
         for name, table in tables.items()
     }
-    if optimizer._traced and (rule != own or any(decays[k] != t.decays for k, t in tables.items())):
+    if (optimizer._traced or optimizer._catch_up) and (
+        rule != own or any(decays[k] != t.decays for k, t in tables.items())
+    ):
         raise ValueError(
             f"The saved hyperparameters are {rule}, but this optimizer's own are already compiled "
-            "into a training step. Import into an optimizer that has not trained yet."
+            "into a training step or a catch-up history. Make an optimizer with the saved ones."
         )
     for name, table in tables.items():
         saved = {slot: x.shape for slot, x in states[name].slots.items()}
@@ -121,6 +124,7 @@ def restore(
                 f"it the saved `amsgrad`, `rowwise` and `bias_correction`: {states[name].rule}."
             )
 
+    optimizer.flush()
     for option, value in arguments.to_options(rule).items():
         setattr(optimizer, option, value)
     if lr is not None and isinstance(optimizer.learning_rate, keras.Variable):
@@ -132,6 +136,7 @@ def restore(
             assign(variable, states[name].slots[slot.name])
         if table.accumulator:
             table.accumulator.count.assign(0)
+    optimizer._state_replaced()
 
 
 def _tables(optimizer: LazyOptimizer, named: dict[str, Variable]) -> dict[str, Table]:

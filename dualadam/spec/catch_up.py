@@ -182,7 +182,9 @@ def coasting_for(rule: Any) -> Coasting:
     )
     # Betas are rounded the hard way to a grid, so that a schedule meets few new ones.
     beta1, beta2 = _on_grid(rule.beta1, math.floor), _on_grid(rule.beta2, math.ceil)
-    if coasting := _search(formula, beta1, beta2):
+    # torch's epsilon grows quickly over the first steps, which four nodes follow only to 4e-5.
+    fewest = 6 if rule.eps_mode == "torch" else 4
+    if coasting := _search(formula, beta1, beta2, fewest):
         return coasting
     raise HyperparameterError(
         "catch_up",
@@ -196,7 +198,7 @@ def _on_grid(beta: float, rounding: Any) -> float:
 
 
 @functools.cache
-def _search(formula: Formula, beta1: float, beta2: float) -> Coasting | None:
+def _search(formula: Formula, beta1: float, beta2: float, fewest: int) -> Coasting | None:
     fall = {coast_adam: beta2**0.5, coast_amsgrad: 1.0}.get(formula, beta2)  # of `u` in a step
     if beta1 >= fall * 1e-8 ** (1 / (AGES - 1)):
         return None
@@ -215,7 +217,7 @@ def _search(formula: Formula, beta1: float, beta2: float) -> Coasting | None:
     slots = {coast_adam: (m, u * u), coast_amsgrad: (m, u, u * u)}.get(formula, (m, u))
     adam_like = formula in (coast_adam, coast_amsgrad)
     step = Coefficients((1, 0), (1 - beta1, *((1 - beta2, 1) if adam_like else (beta2, 1, 0)), 1))
-    for nodes in _NODE_COUNTS:
+    for nodes in _NODE_COUNTS[_NODE_COUNTS.index(fewest) :]:
         coasting = Coasting(formula, nodes, window)
         history = coasting.new_history(window + 1)
         for _ in range(window):

@@ -96,7 +96,41 @@ class Rule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _TwoMoments(Rule):
+class _WithMomentum(Rule):
+    """A rule whose dense form keeps moving a row after its last gradient."""
+
+    catch_up: bool = _option(False, checks.flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.catch_up:
+            return
+        from dualadam.spec.catch_up import coasting_for
+
+        conflicts = {
+            "L2 weight decay, which gives every row a gradient at every step. Pass "
+            "decoupled_weight_decay=True": self.weight_decay and not self.decoupled_weight_decay,
+            "rowwise=True, which no dense optimizer has. Drop one": getattr(self, "rowwise", False),
+            'bias_correction="row", since a dense optimizer counts every step. Drop one': (
+                getattr(self, "bias_correction", None) == "row"
+            ),
+            "bfloat16 state, which is too coarse. Drop one": self.state_dtype == "bfloat16",
+        }
+        for conflict, present in conflicts.items():
+            if present:
+                raise checks.HyperparameterError("catch_up", f"does not go with {conflict}.")
+        coasting_for(self)
+
+    def plan(self, dtype: str, rank: int) -> Plan:
+        plan = super().plan(dtype, rank)
+        if self.catch_up and plan.rounds:
+            problem = f"needs float32 or float64 parameters, not {dtype}. Convert them, or drop it."
+            raise checks.HyperparameterError("catch_up", problem)
+        return plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TwoMoments(_WithMomentum):
     beta1: float = _option(0.9, checks.number, "[0, 1)")
     beta2: float = _option(0.999, checks.number, "[0, 1)")
     # With zero, a listed row whose gradient is zero would compute 0 / 0.
@@ -145,7 +179,7 @@ class Adamax(_TwoMoments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Velocity(Rule):
+class _Velocity(_WithMomentum):
     momentum: float = _option(0.9, checks.number, "[0, 1)")
 
     def formula(self) -> tuple[Formula, tuple[str, ...]]:

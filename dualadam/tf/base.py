@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -14,8 +13,10 @@ from dualadam import spec
 from dualadam.spec.rounding import noise_key
 from dualadam.tf import arguments, executor, gradients
 from dualadam.tf.accumulation import Accumulator, Mean
+from dualadam.tf.catch_up import CatchUp, embedding_layers
 from dualadam.tf.internals import KerasOptimizer
 from dualadam.tf.loss_scale import mend_stock_wrapper
+from dualadam.tf.tables import Table
 from dualadam.tf.variables import (
     Variable,
     dtype_name,
@@ -27,19 +28,6 @@ from dualadam.tf.variables import (
 )
 
 _EXCLUDED = "excluded_from_weight_decay"
-
-
-@dataclasses.dataclass
-class Table:
-    """A variable, and what the optimizer keeps for it."""
-
-    variable: Variable
-    position: int
-    decays: bool
-    layout: tuple[spec.Slot, ...]
-    slots: list[Variable]
-    accumulator: Accumulator | None
-    warned: bool = False
 
 
 class LazyOptimizer(KerasOptimizer):
@@ -58,6 +46,9 @@ class LazyOptimizer(KerasOptimizer):
         )
         for option, value in arguments.to_options(rule).items():
             setattr(self, option, value)
+        if self.use_ema and options.get("catch_up"):
+            raise ValueError("`use_ema` reads every row at every step, so `catch_up` cannot help.")
+        self._catch_up: CatchUp | None = None
         self._traced = False  # whether the hyperparameters are constants of some graph
         object.__setattr__(self, "_tables", [])  # hidden from Keras's and TensorFlow's tracking
 
@@ -102,6 +93,34 @@ class LazyOptimizer(KerasOptimizer):
             decays = self._decays(variable)
             self._tables.append(Table(variable, position, decays, plan.slots, slots, accumulator))
         self._share_accumulators([t.accumulator.total for t in self._tables if t.accumulator])
+        if getattr(rule, "catch_up", False):
+            with tf.init_scope():
+                self._catch_up = CatchUp(self, rule)
+
+    def attach(self, model: keras.Layer) -> None:
+        """With `catch_up=True`: bring rows up to date whenever `model` looks them up or is saved.
+
+        This builds the optimizer for the model's trainable variables, unless it is built.
+        """
+        if not getattr(self, "catch_up", False):
+            raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
+        own = self._built_for if self.built else model.trainable_variables
+        layers = embedding_layers(model, own)
+        with self._own_strategy():
+            self.build(own)
+        assert self._catch_up
+        self._catch_up.attach(model, layers)
+
+    def flush(self) -> None:
+        """With `catch_up=True`: bring every row up to date, before a table is read directly."""
+        if self._catch_up:
+            with self._own_strategy():
+                self._catch_up.flush()
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """Called at the end of `fit`."""
+        self.flush()
+        super().finalize_variable_values(var_list)
 
     def _add_state(
         self, position: int, owner: Variable, name: str, shape: Any, dtype: str, value: float = 0
@@ -129,8 +148,10 @@ class LazyOptimizer(KerasOptimizer):
         grads, variables = self._pair_up(grads, trainable_variables)
         tables = [self._tables[self._position(variable)] for variable in variables]
         grads = [gradients.prepare(*pair) for pair in zip(grads, variables, strict=True)]
+        if self._catch_up:
+            self._catch_up.check(tables, grads)
         for table, grad in zip(tables, grads, strict=True):
-            self._warn_if_not_lazy(table, isinstance(grad, tf.IndexedSlices))
+            table.warn_if_not_lazy(isinstance(grad, tf.IndexedSlices), self.use_ema)
         if self.loss_scale_factor:
             grads = [gradients.divide(grad, self.loss_scale_factor) for grad in grads]
 
@@ -149,6 +170,8 @@ class LazyOptimizer(KerasOptimizer):
     @tf.autograph.experimental.do_not_convert
     def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
         """Update one variable, without clipping and without counting a step."""
+        if self._catch_up:
+            raise ValueError("With catch_up=True, every update must go through `apply`.")
         summed = gradients.sum_duplicates(gradients.prepare(gradient, variable), variable)
         table = self._tables[self._position(variable)]
         with tf.control_dependencies(gradients.check_ids(summed, variable)):
@@ -157,6 +180,8 @@ class LazyOptimizer(KerasOptimizer):
     def _step(self, tables: list[Table], grads: list[Any]) -> None:
         summed, checks = [], []
         for table, grad in zip(tables, grads, strict=True):
+            if self._catch_up and isinstance(grad, tf.IndexedSlices):
+                grad = self._catch_up.with_sweep(grad, table)
             summed.append(gradients.sum_duplicates(grad, table.variable))
             checks += gradients.check_ids(summed[-1], table.variable)
         with tf.control_dependencies(checks):
@@ -182,20 +207,25 @@ class LazyOptimizer(KerasOptimizer):
             for t in self._tables
             if t.accumulator
         ]
-        self._clip_and_update(self._tables, means)
+        self._clip_and_update(self._tables, means, due)
         for table, mean in zip(self._tables, means, strict=True):
             on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
 
-    def _clip_and_update(self, tables: list[Table], grads: Sequence[gradients.Gradient]) -> None:
+    def _clip_and_update(
+        self, tables: list[Table], grads: Sequence[gradients.Gradient], due: tf.Tensor | None = None
+    ) -> None:
         pairs = list(zip(tables, grads, strict=True))
         norms = [functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in pairs]
-        update = self._updater(self.learning_rate)
+        lr = self.learning_rate
+        lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
+        update = self._updater(lr)
         for (table, grad), clip in zip(pairs, gradients.clippers(self, norms), strict=True):
             on_each_copy(table.variable, functools.partial(grad.visit, update(table, clip)))
+        if self._catch_up:
+            self._catch_up.advance(lr, due)
 
     def _updater(self, lr: Any) -> Callable[..., Callable[[gradients.Summed], None]]:
         """`updater(table, clip)` is the function that applies this step's gradient to `table`."""
-        lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
         step = tf.convert_to_tensor(self.iterations) + 1
         decaying = self._rule()
         exempt = dataclasses.replace(decaying, weight_decay=0.0) if self.weight_decay else decaying
@@ -217,12 +247,9 @@ class LazyOptimizer(KerasOptimizer):
             if plan.rounds:
                 parts = (tf.cast(x, tf.int32) for x in (rule.seed, table.position, step))
                 key = noise_key(executor.Namespace, *parts)
+            refresh = self._catch_up.refresher(table, step) if self._catch_up else None
             return lambda grad: executor.apply_rows(
-                plan,
-                [variable, *table.slots],
-                grad._replace(values=clip(grad.values)),
-                scalars,
-                key,
+                plan, table.buffers, grad._replace(values=clip(grad.values)), scalars, key, refresh
             )
 
         return updater
@@ -235,37 +262,26 @@ class LazyOptimizer(KerasOptimizer):
             if variable.constraint:
                 on_each_copy(variable, functools.partial(_constrain, variable))
 
-    def _warn_if_not_lazy(self, table: Table, sparse: bool) -> None:
-        variable = table.variable
-        if table.warned:
-            return
-        if sparse and self.use_ema:
-            cause = "`use_ema` averages it whole. Average checkpoints instead"
-        elif sparse and variable.constraint:
-            cause = "its constraint applies to it whole. Constrain the looked-up vectors instead"
-        elif sparse or "embeddings" not in path(variable).rpartition("/")[2]:
-            return
-        elif getattr(variable, "regularizer", None):
-            cause = (
-                "its regularizer makes its gradient dense. Use the optimizer's `weight_decay`, or "
-                "an `activity_regularizer`"
-            )
-        else:
-            cause = (
-                "its gradient is dense, as it is with tied weights or LoRA. Reach the table by "
-                "lookups only"
-            )
-        table.warned = True
-        warnings.warn(f"Each step visits all of {path(variable)!r}: {cause}.", stacklevel=1)
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Replace the state."""
+        self.flush()
+        super().set_weights(weights)
+        self._state_replaced()
+
+    def _state_replaced(self) -> None:
+        if self._catch_up:
+            self._catch_up.mark_current()
 
     def save_own_variables(self, store: Any) -> None:
         """Save the state, and the exclusions from weight decay, which Keras would forget."""
+        self.flush()
         super().save_own_variables(store)
         if excluded := [table.position for table in self._tables if not table.decays]:
             store[_EXCLUDED] = np.array(excluded)
 
     def load_own_variables(self, store: Any) -> None:
         """Load the state. Where Keras would drop state of another layout, this raises."""
+        self.flush()
         keys = [key for key in store.keys() if key != _EXCLUDED]  # noqa: SIM118 (not a dict)
         unbuilt = len(self.variables) - sum(len(table.slots) for table in self._tables)
         if not self.built or len(keys) <= min(unbuilt, 2) < len(self.variables):
@@ -279,6 +295,7 @@ class LazyOptimizer(KerasOptimizer):
                 "load them before compiling."
             )
         super().load_own_variables({key: store[key] for key in keys})
+        self._state_replaced()
         if len(keys) != len(store.keys()):
             excluded = set(np.asarray(store[_EXCLUDED]).tolist())
             for table in self._tables:

@@ -1,7 +1,7 @@
 """The executor on resource ops: gather the listed rows, run the plan, scatter them back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -59,14 +59,20 @@ def apply_rows(
     grad: Summed,
     scalars: spec.Coefficients,
     key: tf.Tensor | None,
+    refresh: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]] | None = None,
 ) -> None:
-    """Update `buffers` (the table, then its state). Each is written once, or XLA would copy it."""
+    """Update `buffers` (the table, then its state). Each is written once, or XLA would copy it.
+
+    `refresh` brings the listed rows up to date before the update.
+    """
     rows, values, due = grad
     shape = tuple(buffers[0].shape)
     if not math.prod(shape):
         return
     width = math.prod(shape[1:])
     listed = [read(buffer, rows) for buffer in buffers]
+    if refresh and rows is not None:
+        listed = refresh(rows, listed)
     elements = None
     if plan.rounds:
         index = tf.range(math.prod(shape[:1])) if rows is None else tf.cast(rows, tf.int32)

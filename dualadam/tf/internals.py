@@ -1,5 +1,6 @@
 """Every use of Keras's private optimizer interface. A test fails if any of it goes."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,12 @@ class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _beside(self, variable: Variable) -> Any:
         """A scope in which new variables live where `variable` does, and are not sharded."""
         return self._distribution_strategy.extended.colocate_vars_with(unwrap(variable))
+
+    def _own_strategy(self) -> contextlib.AbstractContextManager[Any]:
+        """The scope that this optimizer was made in, unless some scope is open."""
+        strategy = self._distribution_strategy
+        outside = not tf.distribute.has_strategy() and strategy is not tf.distribute.get_strategy()
+        return strategy.scope() if outside else contextlib.nullcontext()
 
     def _build_without_accumulators(self, variables: Sequence[Variable]) -> None:
         steps, self.gradient_accumulation_steps = self.gradient_accumulation_steps, None

@@ -42,6 +42,7 @@ class LazyAdam(LazyOptimizer):
             `sqrt(1 - beta_2^t)`, as `torch.optim.Adam` does.
         bias_correction: With "row", `t` counts the steps that listed this row.
         rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
+        catch_up: Give dense Adam's result at the lazy cost. It needs `attach(model)`.
         state_dtype: "bfloat16" halves the state. By default it is float32, or float64 for
             float64 variables.
         seed: Keys the stochastic rounding of half-precision weights and state.
@@ -65,6 +66,7 @@ class LazyAdam(LazyOptimizer):
         epsilon_mode: str = "tensorflow",
         bias_correction: str = "global",
         rowwise: bool = False,
+        catch_up: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -96,6 +98,7 @@ class LazyAdamW(LazyOptimizer):
         epsilon_mode: str = "tensorflow",
         bias_correction: str = "global",
         rowwise: bool = False,
+        catch_up: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -129,6 +132,7 @@ class LazyAdamax(LazyOptimizer):
         decoupled_weight_decay: bool = True,
         epsilon_mode: str = "tensorflow",
         bias_correction: str = "global",
+        catch_up: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -158,6 +162,7 @@ class LazyMomentum(LazyOptimizer):
         *,
         weight_decay: float | None = None,
         decoupled_weight_decay: bool = True,
+        catch_up: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
         **kwargs: Any,
@@ -187,6 +192,7 @@ class LazyQHM(LazyOptimizer):
         *,
         weight_decay: float | None = None,
         decoupled_weight_decay: bool = True,
+        catch_up: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
         **kwargs: Any,

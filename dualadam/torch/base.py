@@ -1,5 +1,6 @@
 """The optimizer protocol: steps, param groups and checkpoints."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, overload
@@ -9,14 +10,14 @@ from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
 from dualadam.spec.rounding import host_noise_key
-from dualadam.torch import dispatch, groups
+from dualadam.torch import catch_up, dispatch, groups
 from dualadam.torch.guard import guard_gradient
 from dualadam.torch.hooks import observed_on_demand
 from dualadam.torch.sparse import flat_ids
 from dualadam.torch.state import check_state, convert_state, new_state, plan_for
 
 # These describe the receiving optimizer's machine and memory, so loading leaves them alone.
-_NOT_LOADED = ("kernel", "state_dtype", "rowwise", "bias_correction")
+_NOT_LOADED = ("kernel", "state_dtype", "rowwise", "bias_correction", "catch_up")
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
 
 
@@ -39,11 +40,17 @@ class LazyOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         groups.check_group(self.rule_type, defaults, type(self).__name__)
         self._routes: dict[int, _Route] = {}
+        self._trackers: dict[int, catch_up.Tracker] = {}
         super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._routes = {}
+        vars(self).setdefault("_trackers", {})  # loading keeps them; a copy must attach anew
         for group in self.param_groups:
             for param in group["params"]:
                 guard_gradient(param)  # a copied or unpickled tensor has lost its hooks
@@ -68,6 +75,20 @@ class LazyOptimizer(torch.optim.Optimizer):
         """The kernel that last updated `param`: "triton", "numba", "eager", or None if none has."""
         route = self._routes.get(id(param))
         return route.executor.name if route else None
+
+    def attach(self, model: torch.nn.Module) -> None:
+        """With `catch_up=True`: keep rows current whenever `model` looks them up or is saved."""
+        catch_up.attach(self, model, self._trackers)
+
+    def flush(self) -> None:
+        """With `catch_up=True`: bring every row up to date, before a table is read directly."""
+        for tracker in self._trackers.values():
+            tracker.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the param groups, under the keys that `torch.optim` uses."""
+        self.flush()
+        return super().state_dict()
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -98,26 +119,34 @@ class LazyOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             rule = groups.read_rule(self.rule_type, group)
             lr, kernel = spec.check_learning_rate(group["lr"]), group["kernel"]
+            catches_up = group.get("catch_up")
             shared: dict[tuple[spec.Plan, int], spec.Coefficients] = {}
             for param in group["params"]:
                 position += 1
                 if (grad := param.grad) is None:
                     continue
+                if catches_up:
+                    label = functools.partial(self._label, param)
+                    catch_up.check_step(self._trackers.get(id(param)), grad, label)
                 route, state, buffers, ids, values = self._prepare(param, grad, rule, kernel)
                 plan, step = route.plan, int(state["step"]) + 1
                 if (coefficients := shared.get((plan, step))) is None:
                     coefficients = shared[plan, step] = rule.coefficients(plan, lr, step)
                 key = host_noise_key(rule.seed, position, step) if plan.rounds else 0
-                work.append((route, state, step, (buffers, ids, values, coefficients, key)))
+                work.append((route, state, step, buffers, ids, values, coefficients, key))
 
         # Everything has been checked, so the step is taken whole.
-        for route, state, step, arguments in work:
-            route.executor.apply(*arguments)
+        params = []
+        for route, state, step, buffers, ids, values, coefficients, key in work:
+            params.append(param := buffers[0])
             if step == 1:
-                self.state[arguments[0][0]] = state
+                self.state[param] = state
+            if self._trackers and (tracker := self._trackers.get(id(param))):
+                tracker.before_step(route.rule, route.plan, route.executor, ids, step, coefficients)
+            route.executor.apply(buffers, ids, values, coefficients, key)
             state["step"] = step
         # The kernels write through pointers, which autograd's in-place check cannot see.
-        torch.autograd.graph.increment_version([arguments[0][0] for *_, arguments in work])
+        torch.autograd.graph.increment_version(params)
 
     def _prepare(
         self, param: torch.Tensor, grad: torch.Tensor, rule: spec.Rule, kernel: str
@@ -208,14 +237,15 @@ class LazyOptimizer(torch.optim.Optimizer):
         """Load a copy of what this class, or its counterpart in `torch.optim`, saved.
 
         Saved hyperparameters replace the current ones, as in torch. `kernel`, `state_dtype`,
-        `rowwise` and `bias_correction` stay, and the state is converted to suit them. If that
-        cannot be done, this raises and nothing has changed.
+        `rowwise`, `bias_correction` and `catch_up` stay, and the state is converted to suit them.
+        If that cannot be done, this raises and nothing has changed.
         """
         # torch would cast all state to the parameter's dtype, so the state goes around it, in
         # two hooks that run after the user's pre-hooks and before their post-hooks.
         converted: dict[torch.Tensor, dict[str, Any]] = {}
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            self.flush()
             return {"state": {}, "param_groups": self._convert(saved, converted)}
 
         def put(_: torch.optim.Optimizer) -> None:

@@ -44,6 +44,7 @@ class LazyAdam(LazyOptimizer):
             `eps` by `sqrt(1 - b2^t)`, as `torch.optim.Adam` does.
         bias_correction: With "row", `t` counts the steps that listed this row.
         rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
+        catch_up: Give dense Adam's result at the lazy cost. It needs `attach(model)`.
         state_dtype: `torch.bfloat16` halves the state. By default it is float32, or float64
             for float64 parameters.
         seed: Keys the stochastic rounding of half-precision weights and state.
@@ -66,6 +67,7 @@ class LazyAdam(LazyOptimizer):
         eps_mode: str = "tensorflow",
         bias_correction: str = "global",
         rowwise: bool = False,
+        catch_up: bool = False,
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
@@ -96,6 +98,7 @@ class LazyAdamW(LazyOptimizer):
         eps_mode: str = "tensorflow",
         bias_correction: str = "global",
         rowwise: bool = False,
+        catch_up: bool = False,
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
@@ -128,6 +131,7 @@ class LazyAdamax(LazyOptimizer):
         decoupled_weight_decay: bool = False,
         eps_mode: str = "tensorflow",
         bias_correction: str = "global",
+        catch_up: bool = False,
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
@@ -156,6 +160,7 @@ class LazyMomentum(LazyOptimizer):
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
+        catch_up: bool = False,
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
@@ -185,6 +190,7 @@ class LazyQHM(LazyOptimizer):
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
+        catch_up: bool = False,
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",

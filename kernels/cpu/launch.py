@@ -79,8 +79,7 @@ def share_out(count: int, width: int) -> tuple[int, int]:
 def launcher(plan: Plan, layout: Layout, scalars: int) -> Apply:
     """Compile `plan` for `layout` and for `scalars` coefficients, or load it from the cache."""
     rows, width, size, strides, sparse, flat, grad_dtype = layout
-    strided = any(column != 1 for _, column in strides)
-    update = workers.update_worker(plan, scalars, grad_dtype, sparse, strided)
+    update = workers.update_worker(plan, scalars, grad_dtype, sparse, layout.strided)
     sum_blocks = workers.block_worker(plan.compute_dtype, grad_dtype) if sparse else None
     pack = workers.job_format(sparse, plan, scalars).pack
     blank_places = [value for pair in strides for value in (0, *pair)]

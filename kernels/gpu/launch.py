@@ -56,6 +56,11 @@ def shape_of(plan: Plan, layout: Layout) -> Shape:
     )
 
 
+def as_constant(shape: Shape) -> Shape:
+    # Triton 3.6 does not make constants of a constant's fields.
+    return Shape(*map(tl.constexpr, shape))
+
+
 def launch_options(shape: Shape) -> dict[str, Any]:
     # Without fused multiply-adds, results do not depend on how the compiler pairs operations.
     options = {"num_warps": min(max(shape.columns // 256, 4), 16), "enable_fp_fusion": False}
@@ -94,8 +99,7 @@ def launcher(plan: Plan, layout: Layout) -> Apply:
     column_tiles = triton.cdiv(shape.width, shape.columns)
     options = launch_options(shape)
     debias = jit_formula(plan.debias) if plan.debias else None
-    # Triton 3.6 does not make constants of a constant's fields.
-    fixed = Shape(*map(tl.constexpr, shape))
+    fixed = as_constant(shape)
     constants = jit_formula(plan.decay), jit_formula(plan.update), debias, fixed
 
     def apply(

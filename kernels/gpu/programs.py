@@ -63,7 +63,7 @@ def sum_blocks(
 
 
 @triton.jit
-def _ids_at(ids: tl.tensor, entry: tl.tensor, count: tl.tensor) -> tl.tensor:
+def ids_at(ids: tl.tensor, entry: tl.tensor, count: tl.tensor) -> tl.tensor:
     """The id of each entry; beyond either end, a value that no row has."""
     return tl.load(ids + entry, mask=(entry >= 0) & (entry < count), other=-1)
 
@@ -112,7 +112,7 @@ def _sum_short_runs(
         at = values + tl.load(order + entry, mask=live, other=0) * SHAPE.width + column
         total += load_as(at, live & (column < SHAPE.width), COMPUTE)
         entry += 1
-        live &= _ids_at(ids, entry, count) == row
+        live &= ids_at(ids, entry, count) == row
     return total
 
 
@@ -141,9 +141,9 @@ def update_sparse(
         # A long run covers a multiple of LONG. It belongs to the scout at the first one.
         post = program * LONG
         hot = tl.load(ids + post)
-        before = tl.sum((_ids_at(ids, post - 1 - tl.arange(0, LONG), count) == hot).to(tl.int32))
+        before = tl.sum((ids_at(ids, post - 1 - tl.arange(0, LONG), count) == hot).to(tl.int32))
         start = post - before
-        is_long = _ids_at(ids, start + LONG - 1, count) == hot
+        is_long = ids_at(ids, start + LONG - 1, count) == hot
         if (before < LONG) & is_long & (hot >= 0) & (hot < height):
             total = _sum_long_run(ids, order, values, block_sums, start, count, SHAPE)
             hot_row = tl.zeros((1, 1), tl.int64) + hot
@@ -153,9 +153,9 @@ def update_sparse(
             )  # fmt: skip
     else:
         entry = (program - scouts) * SHAPE.rows + tl.arange(0, SHAPE.rows)[:, None]
-        row = _ids_at(ids, entry, count)
-        is_first = _ids_at(ids, entry - 1, count) != row
-        is_short = _ids_at(ids, entry + LONG - 1, count) != row
+        row = ids_at(ids, entry, count)
+        is_first = ids_at(ids, entry - 1, count) != row
+        is_short = ids_at(ids, entry + LONG - 1, count) != row
         live = is_first & is_short & (row >= 0) & (row < height)
         totals = _sum_short_runs(
             ids, order, values, entry, row, live, count, block_sums.dtype.element_ty, SHAPE

@@ -40,7 +40,7 @@ def compile_for(made, optimizer, mode, **options):
 
 
 def data(count=44, seed=0):
-    """Ids with many repeats, none above 29, and their targets. In eights, the last batch is short."""
+    """Ids with many repeats, none above 29, and targets. In eights, the last batch is short."""
     random = np.random.default_rng(seed)
     ids = (30 * random.random((count, 4)) ** 2).astype("int32")
     return ids, random.normal(2, 1, (count, 1)).astype("float32")
