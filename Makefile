@@ -36,6 +36,9 @@ test-stacks: .venv/ready-stacks
 test-distributed: .venv/ready
 	$(BIN)/python -m pytest -q -m distributed tests/distributed
 
+test-install:
+	PYTHON=$(PYTHON) scripts/check_install.sh
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

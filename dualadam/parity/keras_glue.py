@@ -19,10 +19,9 @@ from dualadam.parity.trace import Step
 from dualadam.parity.transfer import TableState
 from dualadam.spec.namespace import numpy_dtype
 from dualadam.tf import arguments
-from dualadam.tf.base import LazyOptimizer, Table
+from dualadam.tf.base import LazyOptimizer
+from dualadam.tf.tables import Table
 from dualadam.tf.variables import Variable, dtype_name
-
-_LAYOUT_OPTIONS = ("state_dtype", "rowwise", "bias_correction", "catch_up")
 
 
 def read_gradient(grad: Any) -> tuple[NDArray[Any] | None, NDArray[Any]]:
@@ -101,7 +100,7 @@ def restore(
 ) -> None:
     rule, lr, step = _shared_settings(states)
     own = optimizer._rule()
-    kept = {name: getattr(own, name) for name in _LAYOUT_OPTIONS if hasattr(own, name)}
+    kept = {name: getattr(own, name) for name in spec.LAYOUT_OPTIONS if hasattr(own, name)}
     rule = dataclasses.replace(rule, **kept)
     tables = _tables(optimizer, named)
     decays = {

@@ -7,9 +7,10 @@ run on which state), and for one step a few scalar coefficients. Executors run p
 from dualadam.spec.checks import HyperparameterError, check_learning_rate
 from dualadam.spec.namespace import Array, bind
 from dualadam.spec.plan import Coefficients, Plan, Slot, step_rows
-from dualadam.spec.rules import QHM, RULES, Adagrad, Adam, Adamax, Momentum, Rule
+from dualadam.spec.rules import LAYOUT_OPTIONS, QHM, RULES, Adagrad, Adam, Adamax, Momentum, Rule
 
 __all__ = [
+    "LAYOUT_OPTIONS",
     "QHM",
     "RULES",
     "Adagrad",

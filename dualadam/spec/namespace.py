@@ -73,4 +73,4 @@ def bind(formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = N
         if isinstance(scope.get(name), types.FunctionType):
             scope[name] = bind(scope[name], namespace, wrap)
     bound = types.FunctionType(formula.__code__, scope)
-    return wrap(bound) if wrap else bound  # type: ignore[no-any-return]
+    return wrap(bound) if wrap else bound

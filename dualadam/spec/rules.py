@@ -10,6 +10,8 @@ from dualadam.spec.namespace import Formula, bind
 from dualadam.spec.plan import Coefficients, Plan, Slot, compute_dtype, make_plan
 
 TABLE_DTYPES = ("float32", "float64", "bfloat16", "float16")
+# These say how state is kept, so an optimizer that loads state holds on to its own.
+LAYOUT_OPTIONS = ("state_dtype", "rowwise", "bias_correction", "catch_up")
 _SUMS_OF_SQUARES = ("exp_avg_sq", "max_exp_avg_sq", "sum")  # the slots that can be row-wise
 
 

@@ -38,7 +38,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             raise ValueError("catch_up needs steps in one order, which parameter servers lack.")
         tables = [table for table in optimizer._tables if len(table.variable.shape) == 2]
         # Past TensorFlow's tracking, which should see the variables alone.
-        vars(self).update(optimizer=optimizer, tables=tables, attached=set(), was_sparse=set())
+        self.__dict__.update(optimizer=optimizer, tables=tables, attached=set(), was_sparse=set())
         self.coasting = coasting_for(rule)
         # One history for the tables that are exempt from weight decay, and one for the others.
         blank = self.coasting.new_history()
@@ -156,7 +156,9 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         if isinstance(model, keras.Model):
             vars(model)["export"] = functools.partial(self._export, model, layers)
 
-    def _export(self, model: keras.Model, layers: list[keras.Layer], *args: Any, **kwargs: Any) -> Any:
+    def _export(
+        self, model: keras.Model, layers: list[keras.Layer], *args: Any, **kwargs: Any
+    ) -> Any:
         """A served model gets current weights and plain lookups, and none of the optimizer."""
         self.optimizer.flush()
         hooked = [vars(layer).pop("call") for layer in layers]

@@ -1,8 +1,9 @@
 """Keeping the tables of a `catch_up=True` optimizer up to date wherever they are read."""
 
+import functools
 import importlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from dualadam import spec
 from dualadam.kernels.layout import CatchUp, describe
 from dualadam.spec.catch_up import Coasting, coasting_for, sweep
-from dualadam.torch import dispatch, eager
+from dualadam.torch import dispatch, eager, groups
 
 if TYPE_CHECKING:
     from dualadam.torch.base import LazyOptimizer
@@ -31,6 +32,9 @@ class Tracker:
         self.behind = False  # whether any row is
         self._lock = threading.Lock()  # lookups write, and may come from several threads
         self._signature: Any = None
+        self._now = 0  # the last step taken
+        self._history: Any = None
+        self._on_device: torch.Tensor | None = None  # the history, once a kernel has needed it
 
     def before_step(
         self,
@@ -62,7 +66,7 @@ class Tracker:
     ) -> None:
         self._plan, self._executor, self._coasting, self._now = plan, executor, coasting, now
         self._history, self._signature = coasting.new_history(), None
-        self._on_device: torch.Tensor | None = None
+        self._on_device = None
         self._last = torch.full(
             (len(self.param),), now, dtype=torch.int32, device=self.param.device
         )
@@ -84,7 +88,7 @@ class Tracker:
             self.behind = False
 
     def _catch_up(self, ids: torch.Tensor | range, stamp: int) -> None:
-        if not len(ids):
+        if not (len(ids) if isinstance(ids, range) else ids.numel()):
             return
         state = self.optimizer.state.get(self.param)
         if not state:  # deleted by hand, so there is no momentum left to follow
@@ -122,8 +126,9 @@ class Tracker:
         return kernel.launcher(self._plan, layout, self._coasting)  # type: ignore[no-any-return]
 
 
-def check_step(tracker: Tracker | None, grad: torch.Tensor, label: Callable[[], str]) -> None:
+def check_step(optimizer: "LazyOptimizer", param: Any, tracker: Tracker | None) -> None:
     """Refuse a step that would not give the dense optimizer's result."""
+    grad, label = param.grad, functools.partial(groups.label, optimizer, param)
     if not grad.is_sparse:
         if tracker and tracker.behind:
             raise ValueError(
@@ -175,7 +180,7 @@ class _Hooks:
         self.flush()
         return _Hooks, ()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
         if self.tracker:
             self.tracker.look_up(args[0] if args else kwargs["input"])

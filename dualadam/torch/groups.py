@@ -48,12 +48,24 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     checks.choice("kernel", group["kernel"], KERNELS)
     # Groups may carry keys of the user's own, so only those that mean something to another
     # optimizer are refused.
-    known = {name for other in spec.RULES.values() for name in option_names(other)}
+    known = {name for names in map(option_names, spec.RULES.values()) for name in names}
     known |= {"dampening", "lr_decay", "capturable", "differentiable"}
     for name in sorted(known.difference(option_names(rule_type))):
         if group.get(name):
             raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
     return read_rule(rule_type, group)
+
+
+def label(optimizer: torch.optim.Optimizer, param: torch.Tensor) -> str:
+    """How messages refer to `param`. This searches, so it is for when one is needed."""
+    for number, group in enumerate(optimizer.param_groups):
+        for index, candidate in enumerate(group["params"]):
+            if candidate is param:
+                names = group.get("param_names")
+                where = repr(names[index]) if names else f"{index} of group {number}"
+                lazy = torch.nn.parameter.is_lazy(param)
+                return f"parameter {where}" + ("" if lazy else f" (shape {tuple(param.shape)})")
+    return "parameter"
 
 
 class _MutableOption(Exception):
@@ -85,6 +97,7 @@ def _make_rule(rule_type: RuleType, values: tuple[Any, ...]) -> spec.Rule:
     if isinstance(options["state_dtype"], torch.dtype):
         options["state_dtype"] = dtype_name(options["state_dtype"])
     try:
-        return rule_type(**options)
+        rule: spec.Rule = rule_type(**options)
     except spec.HyperparameterError as error:
         raise error.renamed(_SPELLING) from None
+    return rule

@@ -33,7 +33,9 @@ def data_parallel(
         raise ValueError("Each of `tables` must be a parameter of `model`.")
     kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
     chosen |= {x.weight for x in model.modules() if isinstance(x, kinds) and x.sparse}
-    ours = [param for param in model.parameters() if param in chosen and param.requires_grad]
+    ours: list[torch.Tensor] = [
+        param for param in model.parameters() if param in chosen and param.requires_grad
+    ]
     if not ours:
         raise ValueError(
             "The model has no trainable sparse table. Pass sparse=True to its embedding layers, "

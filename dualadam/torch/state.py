@@ -1,4 +1,4 @@
-"""A parameter's state: making it, checking it, and converting what was saved."""
+"""A parameter's state: making it and checking it."""
 
 import ctypes
 import mmap
@@ -30,7 +30,7 @@ def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
 
 def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str, Any]:
     slots = {
-        slot.name: _allocate(slot, param).fill_(rule.initial_value(slot)) for slot in plan.slots
+        slot.name: allocate(slot, param).fill_(rule.initial_value(slot)) for slot in plan.slots
     }
     return {"step": 0, **slots}
 
@@ -63,41 +63,8 @@ def check_state(plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], 
             )
 
 
-def convert_state(
-    plan: spec.Plan, param: torch.Tensor, saved: Mapping[str, Any], label: str
-) -> dict[str, Any]:
-    """A copy of `saved` in the layout of `plan`. It may come from one of torch's optimizers."""
-    state: dict[str, Any] = {"step": int(saved.get("step", 0))}  # SGD keeps no count
-    if "row_step" in saved and not plan.debias:
-        raise ValueError(
-            f"The saved state of the {label} counts steps per row. Load it into an optimizer "
-            'with bias_correction="row".'
-        )
-    for slot in plan.slots:
-        source, shape = saved.get(slot.name), slot.shape(param.shape)
-        if source is None and slot.name == "max_exp_avg_sq":
-            source = saved.get("exp_avg_sq")
-        if source is None:
-            cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
-            raise ValueError(
-                f"The saved state of the {label} has no `{slot.name}`, only {sorted(saved)}. "
-                f"Load it into an optimizer with {cure}."
-            )
-        source = source.detach().to_dense()  # SGD's buffer for a sparse gradient is sparse
-        if slot.per_row and source.shape == param.shape != shape:
-            source = source.flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
-        if source.shape != shape:
-            rowwise = source.shape == param.shape[:1]
-            raise ValueError(
-                f"The saved `{slot.name}` of the {label} has shape {tuple(source.shape)}, not "
-                f"{shape}. Load it into an optimizer "
-                + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
-            )
-        state[slot.name] = _allocate(slot, param).copy_(source)
-    return state
-
-
-def _allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:
+def allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:
+    """Uninitialised memory for one slot."""
     dtype = getattr(torch, slot.dtype)
     if slot.per_row:
         tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=param.device)

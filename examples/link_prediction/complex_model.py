@@ -10,6 +10,7 @@ import numpy as np
 
 RANK = 128
 PENALTY = 0.05
+BATCH, NEGATIVES = 1024, 512
 
 
 def query(xp: Any, head: Any, relation: Any) -> Any:
@@ -18,11 +19,12 @@ def query(xp: Any, head: Any, relation: Any) -> Any:
     return xp.concatenate([a * c - b * d, a * d + b * c], 1)
 
 
-def loss(xp: Any, head: Any, relation: Any, tail: Any, negatives: Any) -> Any:
-    """Cross-entropy of the true tail against sampled ones, which the whole batch shares."""
+def loss(xp: Any, head: Any, tail: Any, negatives: Any, relation: Any) -> Any:
+    """Cross-entropy of the true tail against the head and against the batch's sampled entities."""
     queries = query(xp, head, relation)
-    true = xp.sum(queries * tail, 1)
-    contrast = xp.logaddexp(true, xp.logsumexp(queries @ xp.transpose(negatives, 0, 1), 1)) - true
+    true, itself = xp.sum(queries * tail, 1), xp.sum(queries * head, 1)
+    sampled = xp.logsumexp(xp.einsum("bd,nd->bn", queries, negatives), 1)
+    contrast = xp.logaddexp(true, xp.logaddexp(itself, sampled)) - true
     cubes = sum(
         xp.sum((x[:, :RANK] ** 2 + x[:, RANK:] ** 2) ** 1.5, 1) for x in (head, relation, tail)
     )

@@ -49,7 +49,7 @@ def parse(data: bytes, name: str) -> list[tuple[str, ...]]:
 
 
 def read(path: pathlib.Path) -> tuple[dict[str, np.ndarray], int, int]:
-    """The splits in a folder or tar file as arrays of ids, and the counts of entities and relations.
+    """The splits in a folder or tar file as ids, and the counts of entities and of relations.
 
     Each triple also appears reversed, under a relation of its own, so that predicting tails
     covers heads too.
@@ -72,7 +72,11 @@ def read(path: pathlib.Path) -> tuple[dict[str, np.ndarray], int, int]:
             raise ValueError(f"{path} has no {name}. It needs train.txt, valid.txt and test.txt.")
         rows = []
         for head, relation, tail in parse(files[name], name):
-            h, r, t = number(entities, head), 2 * number(relations, relation), number(entities, tail)
+            h, r, t = (
+                number(entities, head),
+                2 * number(relations, relation),
+                number(entities, tail),
+            )
             rows += [(h, r, t), (t, r + 1, h)]
         splits[split] = np.array(rows)
     return splits, len(entities), 2 * len(relations)

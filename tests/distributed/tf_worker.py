@@ -12,6 +12,7 @@ import tensorflow as tf
 from dualadam.tf import LazyAdam, LazyMomentum, LossScaleOptimizer
 from tests.cases import TOLERANCE
 from tests.tf_backend.helpers import assert_same, data, fit, model, variable, worst_error
+from tests.tf_backend.test_catch_up import DenseAdamW
 
 OPTIONS = {"learning_rate": 0.1, "epsilon": 1e-2, "global_clipnorm": 1.0, "weight_decay": 0.1}
 
@@ -37,6 +38,12 @@ def mirrored():
         assert worst_error(fit(made), fit(model(make())), initial) <= TOLERANCE
         assert_same(made.get_weights()[0][30:], initial[0][30:])
         assert_same(*copies(strategy, made.variables + made.optimizer.variables))
+
+    with strategy.scope():
+        made = model(LazyAdam(**OPTIONS, catch_up=True))
+    made.optimizer.attach(made)
+    assert worst_error(fit(made), fit(model(DenseAdamW(**OPTIONS))), initial) <= TOLERANCE
+    assert_same(*copies(strategy, made.variables))
 
     for wrapper in (LossScaleOptimizer, keras.optimizers.LossScaleOptimizer):
         with strategy.scope():

@@ -71,8 +71,12 @@ def optimizer_for(model):
 def check(model, kind="plain", steps=6, scaler=None):
     expected, initial = Net(kind), Net(kind)
     train(expected, optimizer_for(expected), range(steps), alone=True, scaler=scaler)
+    compare(model, expected, initial)
+
+
+def compare(model, expected, initial):
     for triple in zip(*(net.parameters() for net in (model, expected, initial)), strict=True):
-        assert error(*triple) <= TOLERANCE, kind
+        assert error(*triple) <= TOLERANCE, model.kind
     replicas = [None] * dist.get_world_size()
     dist.all_gather_object(replicas, model.state_dict())
     assert_same(replicas[1:], replicas[:-1])
@@ -92,6 +96,18 @@ def ours():
         train(wrapped, optimizer_for(model), range(6), scaler=scalers[0])
         assert scalers[0].get_scale() == 2
         check(model, kind, scaler=scalers[1])
+
+
+def catch_up():
+    """Each rank must also catch up the rows that only the others looked up."""
+    model, expected, initial = Net(), Net(), Net()
+    optimizer = LazyAdam(model.parameters(), 0.1, eps=1e-2, eps_mode="torch", catch_up=True)
+    optimizer.attach(model)
+    train(data_parallel(model), optimizer, range(10))
+    optimizer.flush()
+    expected.a.sparse = expected.b.sparse = False
+    train(expected, torch.optim.Adam(expected.parameters(), 0.1, eps=1e-2), range(10), alone=True)
+    compare(model, expected, initial)
 
 
 def traffic():

@@ -13,7 +13,9 @@ from triton.backends.compiler import GPUTarget
 
 from dualadam import spec
 from dualadam.kernels import gpu
+from dualadam.kernels.gpu import catch_up
 from dualadam.kernels.layout import describe
+from dualadam.spec.catch_up import coasting_for
 from dualadam.torch.state import new_state
 
 pytestmark = pytest.mark.compiled
@@ -87,6 +89,20 @@ def test_vector_loads_no_spills_no_atomics(rule, dtype, width, count, launches, 
         assert re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)
         assert not re.search(r"\b(atom|red)\.|sqrt\.approx", ptx)
     assert re.search(r"st\.global\S*\.(v4\.b32|v2\.b64)", launches[-1].asm["ptx"])
+
+
+@pytest.mark.parametrize(
+    "rule", [spec.Adam(), spec.Adamax(eps_mode="torch"), spec.Momentum()], ids=lambda x: x.name
+)
+def test_catch_up_compiles_without_spills(rule, launches, tmp_path):
+    plan, coasting = rule.plan("float32", 2), coasting_for(rule)
+    buffers = [torch.zeros(64, 64) for _ in plan.buffers]
+    launch = catch_up.launcher(plan, describe(plan, buffers, 1, torch.float32), coasting)
+    history, last = torch.from_numpy(coasting.new_history()), torch.zeros(64, dtype=torch.int32)
+    for rows in (torch.arange(5), range(64)):
+        launch(buffers, rows, last, history, 1, 1)
+    assert [resources(kernel, tmp_path)["STACK"] for kernel in launches] == [0, 0]
+    assert all(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"]) for kernel in launches)
 
 
 def test_new_rates_steps_batches_and_heights_compile_nothing(launches):

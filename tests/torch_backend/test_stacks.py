@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dualadam.torch import LazyAdam, enable_sparse_clipping
+from dualadam.torch import LazyAdagrad, LazyAdam, enable_sparse_clipping
 from tests.cases import TOLERANCE
 from tests.torch_backend.helpers import assert_same, error
 
@@ -145,3 +145,28 @@ def test_pyg_random_walk_embeddings(tmp_path):
     expected = train(*start(torch.optim.Adam, False), range(8))
     initial = start(lazy, True)[0].embedding.weight
     assert error(train(*second, range(4, 8)), expected, initial) <= TOLERANCE
+
+
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_adagrad_equals_fbgemms(rowwise):
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
+
+    theirs = tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [(50, 8, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
+        optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD if rowwise else tbe.OptimType.EXACT_ADAGRAD,
+        learning_rate=LR,
+        eps=EPS,
+    )
+    (expected,) = theirs.split_embedding_weights()
+    initial, offsets = expected.clone(), torch.arange(0, 25, 3)
+    ours = torch.nn.EmbeddingBag.from_pretrained(
+        initial.clone(), freeze=False, mode="sum", sparse=True, include_last_offset=True
+    )
+    optimizer = LazyAdagrad(ours.parameters(), LR, EPS, rowwise=rowwise)
+    torch.manual_seed(0)
+    for ids, target in zip(torch.randint(45, (30, 24)), torch.randn(30, 8, 8), strict=True):
+        optimizer.zero_grad()
+        for lookup in (ours, theirs):
+            (lookup(ids, offsets) - target).square().sum().backward()
+        optimizer.step()
+    assert error(ours.weight, expected, initial) <= TOLERANCE

@@ -1,0 +1,78 @@
+"""Converting a saved state dict, ours or one of torch's, to suit an optimizer."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dualadam import spec
+from dualadam.torch import groups
+from dualadam.torch.state import allocate, plan_for
+
+if TYPE_CHECKING:
+    from dualadam.torch.base import LazyOptimizer
+
+_NOT_LOADED = ("kernel", *spec.LAYOUT_OPTIONS)
+_TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
+
+
+def convert(
+    optimizer: "LazyOptimizer", saved: dict[str, Any]
+) -> tuple[list[dict[str, Any]], dict[torch.Tensor, dict[str, Any]]]:
+    """The groups and the state that `optimizer` should take from `saved`. It is not changed."""
+    pair = saved["param_groups"], optimizer.param_groups
+    saved_sizes, sizes = ([len(group["params"]) for group in side] for side in pair)
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"The saved param groups hold {saved_sizes} parameters, and this optimizer's hold "
+            f"{sizes}. Build it from the same parameters, in the same groups."
+        )
+    merged_groups, state = [], {}
+    for saved_group, group in zip(*pair, strict=True):
+        merged = {name: group[name] for name in optimizer.defaults if name in group}
+        merged |= {
+            name: value
+            for name, value in saved_group.items()
+            if name not in _TORCH_ONLY and not (name in _NOT_LOADED and name in group)
+        }
+        rule = groups.check_group(optimizer.rule_type, merged, type(optimizer).__name__)
+        for param, index in zip(group["params"], saved_group["params"], strict=True):
+            if entry := saved["state"].get(index):
+                label = groups.label(optimizer, param)
+                state[param] = _convert_state(plan_for(rule, param, label), param, entry, label)
+        merged_groups.append(merged)
+    return merged_groups, state
+
+
+def _convert_state(
+    plan: spec.Plan, param: torch.Tensor, saved: Mapping[str, Any], label: str
+) -> dict[str, Any]:
+    """A copy of `saved` in the layout of `plan`. It may come from one of torch's optimizers."""
+    state: dict[str, Any] = {"step": int(saved.get("step", 0))}  # SGD keeps no count
+    if "row_step" in saved and not plan.debias:
+        raise ValueError(
+            f"The saved state of the {label} counts steps per row. Load it into an optimizer "
+            'with bias_correction="row".'
+        )
+    for slot in plan.slots:
+        source, shape = saved.get(slot.name), slot.shape(param.shape)
+        if source is None and slot.name == "max_exp_avg_sq":
+            source = saved.get("exp_avg_sq")
+        if source is None:
+            cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
+            raise ValueError(
+                f"The saved state of the {label} has no `{slot.name}`, only {sorted(saved)}. "
+                f"Load it into an optimizer with {cure}."
+            )
+        source = source.detach().to_dense()  # SGD's buffer for a sparse gradient is sparse
+        if slot.per_row and source.shape == param.shape != shape:
+            source = source.flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
+        if source.shape != shape:
+            rowwise = source.shape == param.shape[:1]
+            raise ValueError(
+                f"The saved `{slot.name}` of the {label} has shape {tuple(source.shape)}, not "
+                f"{shape}. Load it into an optimizer "
+                + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
+            )
+        state[slot.name] = allocate(slot, param).copy_(source)
+    return state

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs the last commit as users do, with one framework at a time, outside the checkout.
+# Then runs the README's example for that framework, and `python -m dualadam check`.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+git clone --quiet "$root" source
+"${PYTHON:-python3}" -m pip wheel --quiet --no-deps --wheel-dir dist ./source
+
+for extra in torch tf; do
+    "${PYTHON:-python3}" -m venv "$extra-env"
+    python=$work/$extra-env/bin/python
+    if [ "$extra" = torch ]; then
+        "$python" -m pip install --quiet torch==2.13.0
+        absent=tensorflow
+    else
+        absent=torch
+    fi
+    awk -v want="dualadam.$extra" '/^```python/ {block = ""; inside = 1; next}
+        inside && /^```/ {if (index(block, want)) printf "%s", block; inside = 0}
+        inside {block = block $0 "\n"}' source/README.md >example.py
+    test -s example.py
+    for origin in "$(echo dist/*.whl)[$extra]" "dualadam[$extra] @ git+file://$work/source"; do
+        "$python" -m pip install --quiet "$origin"
+        "$python" -c "import importlib.util as u; assert not any(map(u.find_spec, ['$absent', 'kernels']))"
+        "$python" example.py
+        "$python" -m dualadam check
+        "$python" -m pip uninstall --quiet --yes dualadam
+    done
+done

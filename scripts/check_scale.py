@@ -1,0 +1,95 @@
+"""Checks that are too large or slow for the test suite. They need Linux and 14 GB of memory."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import torch
+
+import dualadam
+from dualadam.torch import LazyAdam
+
+STEP = """
+import torch, dualadam.torch
+table = torch.nn.Embedding.from_pretrained(torch.zeros(9, 4), freeze=False, sparse=True)
+table(torch.tensor([1, 1])).sum().backward()
+dualadam.torch.LazyMomentum(table.parameters(), 1, kernel="numba").step()
+assert table.weight.sum() == -8
+print(dualadam.__file__)
+"""
+
+
+def more_than_two_billion_elements() -> str:
+    rows, width = 2**24 + 1000, 128
+    table = torch.nn.Parameter(torch.zeros(rows, width, dtype=torch.bfloat16))
+    optimizer = LazyAdam([table], 1, rowwise=True, state_dtype=torch.bfloat16, kernel="numba")
+    ids = torch.tensor([3, 2**24, rows - 1, rows - 1])
+    torch.nn.functional.embedding(ids, table, sparse=True).sum().backward()
+    optimizer.step()
+    moved = torch.cat([part.sum(1) for part in table.detach().split(2**20)])
+    assert moved.nonzero().flatten().tolist() == ids[:3].tolist()
+    assert moved[ids].tolist() == [-width] * 4
+    return f"{table.numel():,} elements; only the listed rows moved"
+
+
+def flat_memory() -> str:
+    sizes = []
+    for catch_up in (False, True):
+        table = torch.nn.Embedding(100_000, 16, sparse=True)
+        optimizer = LazyAdam(table.parameters(), catch_up=catch_up)
+        if catch_up:
+            optimizer.attach(table)
+        for step in range(1, 100_001):
+            optimizer.zero_grad()
+            table(torch.randint(100_000, (1 + step % 200,))).square().sum().backward()
+            optimizer.step()
+            if step in (5000, 100_000):
+                pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+                sizes.append(pages * os.sysconf("SC_PAGESIZE") / 2**20)
+    growth = sizes[1] - sizes[0], sizes[3] - sizes[2]
+    assert max(growth) < 5, growth
+    return "from step 5,000 to 100,000, {:+.1f} MB plain and {:+.1f} MB with catch-up".format(
+        *growth
+    )
+
+
+def read_only_install() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        package = pathlib.Path(folder, "dualadam")
+        shutil.copytree(dualadam.__path__[0], package, ignore=shutil.ignore_patterns("__pycache__"))
+        # Permissions do not bind root, but nobody can write into a folder that is a file.
+        for blocked in [*package.glob("**/"), pathlib.Path(folder)]:
+            (blocked / "__pycache__").touch()
+        for cache, warns in (("cache", False), ("__pycache__/cache", True)):
+            env = os.environ | {"XDG_CACHE_HOME": f"{folder}/{cache}"}
+            result = subprocess.run(
+                [sys.executable, "-c", STEP], cwd=folder, env=env, capture_output=True, text=True
+            )
+            assert folder in result.stdout, result.stderr
+            assert ("NUMBA_CACHE_DIR" in result.stderr) == warns, result.stderr
+    return "uses the user's cache folder; without one, warns and compiles"
+
+
+def racing_for_a_cold_cache() -> str:
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"NUMBA_CACHE_DIR": cache}
+        for racers in (2, 1):
+            command = [sys.executable, "-c", STEP]
+            processes = [
+                subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) for _ in range(racers)
+            ]
+            assert [process.wait() for process in processes] == [0] * racers
+    return "both are right, and so is a third that reads what they left"
+
+
+if __name__ == "__main__":
+    for check in (
+        more_than_two_billion_elements,
+        flat_memory,
+        read_only_install,
+        racing_for_a_cold_cache,
+    ):
+        print(f"{check.__name__.replace('_', ' ')}: {check()}", flush=True)

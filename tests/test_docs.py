@@ -1,0 +1,85 @@
+"""The code in the README, the docs, the docstrings and the examples runs."""
+
+import codecs
+import doctest
+import importlib
+import re
+
+import pytest
+
+from examples.link_prediction import triples
+from tests.conftest import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    """Blocks marked `python` run, in order. Those marked `py` are fragments."""
+    return "\n".join(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if code_of(x)], ids=lambda x: x.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text(code_of(page))
+    run_python("-W", "error:Each step visits", "page.py")
+
+
+def test_links_lead_somewhere():
+    links = [(x, y) for x in PAGES for y in re.findall(r"\]\((?!http)([^)#]+)", x.read_text())]
+    assert len(links) > 10
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "name", ["reference", "torch.optimizers", "tf.optimizers", "tf.loss_scale"]
+)
+def test_docstring_examples(name):
+    failed, attempted = doctest.testmod(importlib.import_module(f"dualadam.{name}"))
+    assert (failed, attempted > 0) == (0, True)
+
+
+PLAIN = "007\t_is_a\tb\nb\t_has\tc\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN.replace("\n", "\r\n").encode(),
+        codecs.BOM_UTF8 + PLAIN.encode(),
+        PLAIN.encode("utf-16"),
+        ("\n" + PLAIN.replace("\n", "\n\t\t\n\n")).encode(),
+        ("Head\tRelation\tTail\n" + PLAIN).encode(),
+        b"subject,object,predicate\n007,b,_is_a\nb,c,_has",
+        b'"007", "_is_a", "b",\nb, _has, c,\n',
+        PLAIN.replace("\t", ";").encode(),
+    ],
+)
+def test_triples_read_the_same_however_they_were_saved(data):
+    assert triples.parse(data, "train.txt") == [("007", "_is_a", "b"), ("b", "_has", "c")]
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b"a\tr\tb\n\na\tr\n", 3),
+        (b"a,r,b,1.0\n", 1),
+        (b"a\tr\tb\n\xe9\tr\tb", 2),
+        (b"left,link,right\n" + b"a,is,b\n" * 200, 1),
+    ],
+)
+def test_a_bad_line_of_triples_is_named(data, line):
+    with pytest.raises(ValueError, match=f"train.txt, line {line}:"):
+        triples.parse(data, "train.txt")
+
+
+def test_link_prediction_learns_a_symmetric_relation(tmp_path):
+    pairs = [(f"a{i}", f"b{i}") for i in range(300)]
+    lines = [f"{a},likes,{b}" for a, b in pairs] + [f"{b},likes,{a}" for a, b in pairs]
+    for name, part in {"train": lines[:560], "valid": lines[560:580], "test": lines[580:]}.items():
+        (tmp_path / f"{name}.txt").write_text("\n".join(part))
+    options = "--epochs", 15, "--rates", 0.05, "--plot", tmp_path / "plot.png"
+    output = run_python("-m", "examples.link_prediction", tmp_path, *options).stdout
+    test_mrrs = [float(line.split("|")[4]) for line in output.splitlines()[2:]]
+    assert len(test_mrrs) == 6
+    assert min(test_mrrs) > 0.9
