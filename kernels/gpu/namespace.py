@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-static_range = tl.static_range
+# The interpreter swaps its own into `tl`, too late for this name.
+static_range = range if triton.knobs.runtime.interpret else tl.static_range
 
 
 @triton.jit
