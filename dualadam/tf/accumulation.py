@@ -28,8 +28,8 @@ class Accumulator(NamedTuple):
         return int(self.listed.shape[0])
 
     def add(self, grad: Summed) -> None:
-        count, every_row = read(self.count), tf.range(self.height, dtype=tf.int64)
-        rows = every_row if grad.rows is None else tf.cast(grad.rows, tf.int64)
+        count = read(self.count)
+        rows = tf.cast(tf.range(self.height) if grad.rows is None else grad.rows, tf.int64)
         place = read(self.place, rows)
         known = (place < count) & (read(self.listed, place) == rows)
         as_column = tf.reshape(known, [-1, *[1] * (len(self.total.shape) - 1)])

@@ -129,7 +129,8 @@ class LazyOptimizer(KerasOptimizer):
         with tf.init_scope(), self._beside(owner):
             variable = self.add_variable(
                 tuple(shape),
-                keras.initializers.Constant(value) if value else "zeros",
+                # Keras's `Constant` would round the value to float32 on the way.
+                lambda shape, dtype: tf.fill(shape, tf.constant(value, dtype)),
                 "int64" if dtype == "int32" else dtype,  # TensorFlow keeps int32 on the host
                 name=f"{label}_{name}",
             )

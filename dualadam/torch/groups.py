@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -48,7 +48,8 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     checks.choice("kernel", group["kernel"], KERNELS)
     # Groups may carry keys of the user's own, so only those that mean something to another
     # optimizer are refused.
-    known = {name for names in map(option_names, spec.RULES.values()) for name in names}
+    others: Iterable[RuleType] = spec.RULES.values()
+    known = {name for other in others for name in option_names(other)}
     known |= {"dampening", "lr_decay", "capturable", "differentiable"}
     for name in sorted(known.difference(option_names(rule_type))):
         if group.get(name):
