@@ -1,11 +1,8 @@
 """Timing, id patterns and tables of results."""
 
-import ctypes
-import pathlib
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,23 +57,6 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
     start = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - start
-
-
-def peak_megabytes(function: Callable[[], Any]) -> float | None:
-    """How far `function` raises the resident memory. Only Linux with glibc can tell."""
-    status, libc = pathlib.Path("/proc/self/status"), ctypes.CDLL(None)
-    if not status.exists() or not hasattr(libc, "malloc_trim"):
-        return None
-
-    def peak() -> int:
-        return int(status.read_text().split("VmHWM:")[1].split()[0])
-
-    libc.malloc_trim(0)
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
-    before = peak()
-    with ThreadPoolExecutor(1) as pool:  # a new thread has no scratch memory yet, so that counts
-        pool.submit(function).result()
-    return (peak() - before) / 1024
 
 
 def cell(value: Any) -> str:

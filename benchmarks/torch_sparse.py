@@ -5,8 +5,14 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness import PATTERNS, Record, alternate, peak_megabytes
-from benchmarks.torch_training import Training, copy_bandwidth, moved_bytes, new_table
+from benchmarks.harness import PATTERNS, Record, alternate
+from benchmarks.torch_training import (
+    Training,
+    copy_bandwidth,
+    moved_bytes,
+    new_table,
+    peak_megabytes,
+)
 from dualadam.torch import LazyAdam, LazyAdamW
 
 TABLES = [*itertools.product((100_000, 2_000_000), (16, 37, 64, 128)), (10**7, 16), (10**7, 64)]

@@ -1,7 +1,9 @@
 """A training step on embedding tables, for the PyTorch suites."""
 
+import itertools
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -32,6 +34,20 @@ def copy_bandwidth(device: str = "cpu") -> float:
 def moved_bytes(pattern: str, rows: int, width: int, count: int) -> int:
     """What Adam must move: the gradient, and each distinct row's three vectors in and out."""
     return 4 * width * (count + 6 * len(set(draw_ids(pattern, rows, count))))
+
+
+def peak_megabytes(function: Callable[[], Any]) -> float:
+    """The most memory that `function` holds at once from torch's allocator."""
+
+    def measure() -> float:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            function()
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        changes = (event.nbytes() for event in events if event.name() == "[memory]")
+        return max(itertools.accumulate(changes, initial=0)) / 1e6
+
+    with ThreadPoolExecutor(1) as pool:  # a new thread has no scratch memory yet, so that counts
+        return pool.submit(measure).result()
 
 
 class Training:

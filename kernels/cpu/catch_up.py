@@ -13,7 +13,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from dualadam.kernels.cpu import rows, threads
 from dualadam.kernels.cpu.compiler import claim, compile_function, int64s, pointer
-from dualadam.kernels.cpu.lanes import F64, I64, STORED, Lanes, Namespace, for_each_vector
+from dualadam.kernels.cpu.lanes import F64, I64, STORED, Lanes, Mask, Namespace, for_each_vector
 from dualadam.kernels.cpu.launch import share_out, sort_ids
 from dualadam.kernels.layout import CatchUp, Layout
 from dualadam.spec import Plan, bind
@@ -65,7 +65,7 @@ def _row_coaster(plan: Plan, coasting: Coasting, strided: bool) -> Any:
         exact = (builder.load(builder.gep(first, [I64(i * AGES)])) for i in range(coasting.columns))
         scalars = [Lanes.splat(builder, builder.fptrunc(x, element)) for x in exact]
 
-        def body(column: ir.Value, mask: Lanes | None) -> None:
+        def body(column: ir.Value, mask: Mask | None) -> None:
             weight, *slots = (x.load(column, mask, element) for x in opened)
             weight, slots = bind(coasting.formula, Namespace)(weight, slots, scalars)
             for target, lanes in zip(opened, (weight, *slots), strict=True):

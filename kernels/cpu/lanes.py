@@ -143,16 +143,24 @@ class Namespace:
         return x.new(x.builder.lshr(x.value, x.operand(bits)))
 
 
+class Mask(Lanes):
+    """The first `count` lanes, of which there are fewer than `LANES`."""
+
+    def __init__(self, builder: ir.IRBuilder, count: ir.Value) -> None:
+        limit = Lanes.splat(builder, builder.trunc(count, I32))
+        super().__init__(builder, (Lanes.indices(builder, I32) < limit).value)
+        self.count = count
+
+
 def for_each_vector(
-    builder: ir.IRBuilder, width: ir.Value, body: Callable[[ir.Value, Lanes | None], None]
+    builder: ir.IRBuilder, width: ir.Value, body: Callable[[ir.Value, Mask | None], None]
 ) -> None:
     """Emit `body(column, mask)` across a row. Only a last, partial vector has a mask."""
     whole = builder.and_(width, I64(-LANES))
     with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (column, _):
         body(column, None)
     with builder.if_then(builder.icmp_signed("<", whole, width)):
-        left = Lanes.splat(builder, builder.trunc(builder.sub(width, whole), I32))
-        body(whole, Lanes.indices(builder, I32) < left)
+        body(whole, Mask(builder, builder.sub(width, whole)))
 
 
 class Row:
@@ -166,7 +174,7 @@ class Row:
         self._kind = vector(STORED[dtype])
         self._align = ITEM_SIZE[dtype]
 
-    def load(self, column: ir.Value, mask: Lanes | None, element: ir.Type) -> Lanes:
+    def load(self, column: ir.Value, mask: Mask | None, element: ir.Type) -> Lanes:
         """The vector at `column` as floats of type `element`, with zeros outside `mask`."""
         builder, kind = self.builder, self._kind
         if mask is None and self.stride is None:
@@ -184,17 +192,34 @@ class Row:
             return lanes
         return lanes.convert("fpext" if element == F64 else "fptrunc", element)
 
-    def store(self, column: ir.Value, mask: Lanes | None, lanes: Lanes) -> None:
+    def store(self, column: ir.Value, mask: Mask | None, lanes: Lanes) -> None:
         """Store floats that this row's dtype holds exactly."""
         if self.dtype == "bfloat16":
             lanes = Namespace.shift_right(Namespace.to_bits(lanes), 16).convert("trunc", I16)
         elif self.dtype == "float16":
             lanes = lanes.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
-        if mask is None and self.stride is None:
-            self.builder.store(lanes.value, self._at(column), align=self._align)
-        else:
+        if self.stride is not None:
             args = lanes.value, self._at(column), I32(self._align), self._mask(mask)
             call(self.builder, self._masked("store", "scatter"), ir.VoidType(), *args)
+        elif mask is None:
+            self.builder.store(lanes.value, self._at(column), align=self._align)
+        else:
+            self._store_in_pieces(column, mask.count, lanes.value)
+
+    def _store_in_pieces(self, column: ir.Value, count: ir.Value, value: ir.Value) -> None:
+        """One store for each set bit of `count`. A masked store is very slow on AMD's AVX2."""
+        builder, size = self.builder, LANES
+        while size := size // 2:
+            low, high = (
+                builder.shuffle_vector(value, value, ir.VectorType(I32, size)([*part]))
+                for part in (range(size), range(size, 2 * size))
+            )
+            piece = builder.and_(count, I64(size))
+            wanted = builder.icmp_signed("!=", piece, I64(0))
+            with builder.if_then(wanted):
+                at = builder.bitcast(builder.gep(self.pointer, [column]), low.type.as_pointer())
+                builder.store(low, at, align=self._align)
+            value, column = builder.select(wanted, high, low), builder.add(column, piece)
 
     def _at(self, column: ir.Value) -> ir.Value:
         builder = self.builder
@@ -211,5 +236,5 @@ class Row:
         return f"llvm.masked.{strided}.{_mangle(self._kind)}.v{LANES}p0"
 
     @staticmethod
-    def _mask(mask: Lanes | None) -> ir.Value:
+    def _mask(mask: Mask | None) -> ir.Value:
         return vector(I1)([1] * LANES) if mask is None else mask.value

@@ -18,6 +18,7 @@ from dualadam.kernels.cpu.lanes import (
     ITEM_SIZE,
     STORED,
     Lanes,
+    Mask,
     Namespace,
     Row,
     call,
@@ -96,7 +97,7 @@ def row_summer(total_dtype: str, dtype: str, *, add: bool) -> Any:
     def emit(builder: ir.IRBuilder, total_at: ir.Value, at: ir.Value, width: ir.Value) -> None:
         total, source = Row(builder, total_at, total_dtype), Row(builder, at, dtype)
 
-        def body(column: ir.Value, mask: Lanes | None) -> None:
+        def body(column: ir.Value, mask: Mask | None) -> None:
             lanes = source.load(column, mask, element)
             total.store(column, mask, total.load(column, mask, element) + lanes if add else lanes)
 
@@ -138,7 +139,7 @@ def _emit_update(
         builder.store(count, rows[-1].pointer)
         scalars = bind(plan.debias, Namespace)(splat(builder.sitofp(count, element)), scalars)
 
-    def decayed(column: ir.Value, mask: Lanes | None) -> tuple[Lanes, Lanes]:
+    def decayed(column: ir.Value, mask: Mask | None) -> tuple[Lanes, Lanes]:
         weight, grad = (x.load(column, mask, element) for x in (rows[0], grad_row))
         return decay(weight, grad, decay_scalars)  # type: ignore[no-any-return]
 
@@ -153,7 +154,7 @@ def _emit_update(
         squares = cgutils.alloca_once(builder, zero.value.type)
         builder.store(zero.value, squares)
 
-        def add_squares(column: ir.Value, mask: Lanes | None) -> None:
+        def add_squares(column: ir.Value, mask: Mask | None) -> None:
             _, grad = decayed(column, mask)
             builder.store((zero.new(builder.load(squares)) + grad * grad).value, squares)
 
@@ -168,7 +169,7 @@ def _emit_update(
         for i in per_row:
             builder.store(moments[i].first(), rows[1 + i].pointer)
 
-    def body(column: ir.Value, mask: Lanes | None) -> None:
+    def body(column: ir.Value, mask: Mask | None) -> None:
         weight, grad = decayed(column, mask)
         moments = [
             per_row[i] if i in per_row else opened.load(column, mask, element)
