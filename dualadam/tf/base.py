@@ -185,7 +185,10 @@ class LazyOptimizer(KerasOptimizer):
                 grad = self._catch_up.with_sweep(grad, table)
             summed.append(gradients.sum_duplicates(grad, table.variable))
             checks += gradients.check_ids(summed[-1], table.variable)
-        with tf.control_dependencies(checks):
+        # Our gathers need only the ids, so they could overtake the forward pass. Where that reads
+        # a table plainly, as a ragged lookup does, it would then have to copy the table.
+        arrived = [grad.values for grad in grads if isinstance(grad, tf.IndexedSlices)]
+        with tf.control_dependencies(checks + arrived):
             if self.gradient_accumulation_steps:
                 self._accumulate(tables, summed)
             else:

@@ -17,8 +17,17 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.spec.catch_up import AGES, coasting_for, sweep
 from dualadam.tf.executor import Namespace, coefficients
+from dualadam.tf.gradients import Summed
 from dualadam.tf.tables import Table
-from dualadam.tf.variables import Variable, allow_plain_reads, on_each_copy, path, read, write
+from dualadam.tf.variables import (
+    Variable,
+    allow_plain_reads,
+    in_xla,
+    on_each_copy,
+    path,
+    read,
+    write,
+)
 
 _ARRAYS = SimpleNamespace(
     concatenate=tf.concat, maximum=tf.maximum, sqrt=tf.sqrt, stack=tf.stack, where=tf.where
@@ -97,9 +106,10 @@ class CatchUp(tf.Module):  # type: ignore[misc]
     def refresher(self, table: Table, step: tf.Tensor) -> Callable[..., list[tf.Tensor]] | None:
         """The executor's `refresh` for `table` at `step`."""
 
-        def refresh(rows: tf.Tensor, stored: list[tf.Tensor]) -> list[tf.Tensor]:
+        def refresh(grad: Summed, stored: list[tf.Tensor]) -> list[tf.Tensor]:
+            rows = grad.rows
             current = self._current(table, rows, stored)
-            self._stamp(table, rows, step)
+            self._stamp(table, rows, _after(step, *current, grad.values) if in_xla() else step)
             return current
 
         return refresh if table.position in self.was_sparse else None
@@ -167,6 +177,15 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         finally:
             for layer, call in zip(layers, hooked, strict=True):
                 vars(layer)["call"] = call
+
+
+def _after(step: tf.Tensor, *earlier: tf.Tensor) -> tf.Tensor:
+    """`step`, which is at least one, made to depend on `earlier`.
+
+    XLA orders by data alone, and copies a variable whose write might come before a read.
+    """
+    any_nan = tf.math.is_nan(tf.add_n([tf.reduce_sum(x) for x in earlier]))
+    return tf.maximum(step, tf.cast(any_nan, step.dtype))
 
 
 def embedding_layers(model: keras.Layer, trained: Sequence[Variable]) -> list[keras.Layer]:

@@ -59,7 +59,7 @@ def apply_rows(
     grad: Summed,
     scalars: spec.Coefficients,
     key: tf.Tensor | None,
-    refresh: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]] | None = None,
+    refresh: Callable[[Summed, list[tf.Tensor]], list[tf.Tensor]] | None = None,
 ) -> None:
     """Update `buffers` (the table, then its state). Each is written once, or XLA would copy it.
 
@@ -72,7 +72,7 @@ def apply_rows(
     width = math.prod(shape[1:])
     listed = [read(buffer, rows) for buffer in buffers]
     if refresh and rows is not None:
-        listed = refresh(rows, listed)
+        listed = refresh(grad, listed)
     elements = None
     if plan.rounds:
         index = tf.range(math.prod(shape[:1])) if rows is None else tf.cast(rows, tf.int32)

@@ -128,9 +128,9 @@ def test_multi_optimizer_gives_each_variable_its_own_hyperparameters(mode):
 class Towers(keras.Model):
     """One table behind two lookups, or tied to the output."""
 
-    def __init__(self, use):
+    def __init__(self, use, rows=40):
         super().__init__()
-        self.table, self.use = keras.layers.Embedding(40, 3, name="words"), use
+        self.table, self.use = keras.layers.Embedding(rows, 3, name="words"), use
         self.table.build()
 
     def call(self, ids):
@@ -224,23 +224,30 @@ def test_no_step_or_prediction_copies_the_table():
     result = run_python("""
         import ctypes, resource, keras
         from dualadam.tf import LazyAdam, LossScaleOptimizer
-        from tests.tf_backend.helpers import data, model
+        from tests.tf_backend.helpers import compile_for, data, model
+        from tests.tf_backend.test_fit import Towers
         ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # no huge pages
         faults = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         x, y = data(8)
+        def count(made, steps):
+            for repeat in (2, steps):
+                before = faults()
+                for _ in range(repeat):
+                    made.train_on_batch(x, y), made.predict_on_batch(x)
+                    made.test_on_batch(x, y), made(x)
+            print(faults() - before)
         for mode in ("eager", "graph", "xla"):
             for optimizer in (
                 LossScaleOptimizer(LazyAdam(global_clipnorm=1, weight_decay=0.1)),
                 LazyAdam(gradient_accumulation_steps=2, clipnorm=1),
+                LazyAdam(catch_up=True),
             ):
                 made = model(optimizer, mode, rows=8_000_000, embeddings_initializer="zeros")
-                for repeat in range(2):
-                    before = faults()
-                    for _ in range(4):
-                        made.train_on_batch(x, y), made.predict_on_batch(x)
-                        made.test_on_batch(x, y), made(x)
-                print(faults() - before)
+                if getattr(optimizer, "catch_up", False):
+                    optimizer.attach(made)
+                count(made, 4)
+        count(compile_for(Towers("ragged", 8_000_000), LazyAdam(), "graph"), 60)  # copies by chance
     """)
     counts = list(map(int, result.stdout.split()))
-    assert len(counts) == 6
+    assert len(counts) == 10
     assert max(counts) < 8_000_000 * 3 * 4 / 4096 / 2
