@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
-# Installs the last commit as users do, with one framework at a time, outside the checkout.
+# Installs the working tree as users do, with one framework at a time, outside the checkout.
 # Then runs the README's example for that framework, and `python -m dualadam check`.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
-git clone --quiet "$root" source
+git init --quiet source
+git -C source --work-tree="$root" add --all
+git -C source -c user.name=check -c user.email=check@localhost commit --quiet --message=snapshot
+git -C source reset --quiet --hard
 "${PYTHON:-python3}" -m pip wheel --quiet --no-deps --wheel-dir dist ./source
 
 for extra in torch tf; do

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on other tests' cores
 ROOT = pathlib.Path(__file__).parent.parent
 # Triton reads this when a kernel is defined, so interpreted tests need a process of their own.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

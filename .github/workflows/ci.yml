@@ -14,8 +14,6 @@ jobs:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0 # the install check clones this checkout
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

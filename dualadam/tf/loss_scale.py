@@ -38,9 +38,9 @@ def mend_stock_wrapper() -> None:
     """If Keras's own wrapper is taking hold of a lazy optimizer, give it a sound overflow check.
 
     Its check builds a table-sized mask, and misses an overflow among duplicate ids or on a later
-    replica. `compile` adds that
-    wrapper unasked under mixed_float16, and the only sign that the inner optimizer gets is the
-    reset of its `loss_scale_factor`, so the wrapper has to be found among the callers.
+    replica. `compile` adds that wrapper unasked under mixed_float16, and the only sign that the
+    inner optimizer gets is the reset of its `loss_scale_factor`, so the wrapper has to be found
+    among the callers.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

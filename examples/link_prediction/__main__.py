@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.link_prediction", description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="a folder or tar file, such as WN18RR's")
     parser.add_argument("--optimizers", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--rates", nargs="+", type=float, default=[0.01, 0.02, 0.04])
+    parser.add_argument("--rates", nargs="+", type=float, default=[0.02, 0.04, 0.08, 0.16])
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--plot", type=pathlib.Path, default="link_prediction.png")
     arguments = parser.parse_args()

@@ -19,7 +19,7 @@ def torchrun(world, *arguments):
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_equal_one_process(world):
-    torchrun(world, *WORKER, "stock,ours,catch_up,traffic")
+    torchrun(world, *WORKER, "stock,ours,catch_up,beside_fsdp,traffic")
 
 
 def test_a_killed_rank_fails_the_others_and_a_restart_ends_the_same(tmp_path):

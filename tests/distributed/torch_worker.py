@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdam, clip_grad_norm_, data_parallel
@@ -108,6 +110,26 @@ def catch_up():
     expected.a.sparse = expected.b.sparse = False
     train(expected, torch.optim.Adam(expected.parameters(), 0.1, eps=1e-2), range(10), alone=True)
     compare(model, expected, initial)
+
+
+def beside_fsdp():
+    """The documented way around FSDP: the tables stay outside the sharded module."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+
+    def run(model, alone):
+        tables, head = model.a if alone else data_parallel(model.a), model.head
+        if not alone:
+            fully_shard(head, mesh=init_device_mesh("cpu", (world,)))
+        optimizers = optimizer_for(tables), torch.optim.SGD(head.parameters(), 0.1)
+        for step in (1, 2, 4):
+            ids = shares(step, 1)[0] if alone else shares(step, world)[rank]
+            ((head(tables(ids)) - 1).square().sum() * (1 if alone else world) / 10).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.a.weight
+
+    assert error(run(Net(), False), run(Net(), True), Net().a.weight) <= TOLERANCE
 
 
 def traffic():
