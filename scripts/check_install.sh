@@ -25,7 +25,7 @@ for extra in torch tf; do
         inside && /^```/ {if (index(block, want)) printf "%s", block; inside = 0}
         inside {block = block $0 "\n"}' source/README.md >example.py
     test -s example.py
-    for origin in "$(echo dist/*.whl)[$extra]" "dualadam[$extra] @ git+file://$work/source"; do
+    for origin in "$(echo dist/*.whl)[$extra]" "dualadam[$extra] @ git+file://localhost$work/source"; do
         "$python" -m pip install --quiet "$origin"
         "$python" -c "import importlib.util as u; assert not any(map(u.find_spec, ['$absent', 'kernels']))"
         "$python" example.py

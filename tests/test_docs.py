@@ -64,6 +64,7 @@ def test_triples_read_the_same_however_they_were_saved(data):
     [
         (b"a\tr\tb\n\na\tr\n", 3),
         (b"a,r,b,1.0\n", 1),
+        (b"head,relation,tail\n", 1),
         (b"a\tr\tb\n\xe9\tr\tb", 2),
         (b"left,link,right\n" + b"a,is,b\n" * 200, 1),
     ],

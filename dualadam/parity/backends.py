@@ -112,9 +112,18 @@ def keras_optimizer(
     return Backend(name or f"Keras {type(trial).__name__}", start)
 
 
+def start_run(backend: Backend, trace: Trace) -> Run:
+    if not isinstance(backend, Backend):
+        raise TypeError(
+            f"Expected a backend, not {backend!r}. Make one with `parity.backend`, "
+            "`parity.torch_optimizer` or `parity.keras_optimizer`."
+        )
+    return backend.start(trace.table)
+
+
 def replay(trace: Trace, backend: Backend) -> NDArray[Any]:
     """The table after every step of `trace`."""
-    run = backend.start(trace.table)
+    run = start_run(backend, trace)
     for step in trace.steps:
         run.step(step)
     return run.table()

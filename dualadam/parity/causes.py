@@ -15,6 +15,7 @@ _SIZES = 10.0 ** -np.arange(0, 15, 0.5)  # of the gradients that look for epsilo
 class Behaviour(NamedTuple):
     lazy: bool
     sums_duplicates: bool
+    decay: float  # of a weight of one, under a gradient of zero
     first_move: float  # under a gradient of one
     # The gradient size that halves a row's first move, at steps 1 and 2. Adaptive rules only.
     knees: tuple[float, float] | None
@@ -33,7 +34,13 @@ def explain(trace: Trace, first: Backend, second: Backend) -> list[str]:
     if a.sums_duplicates != b.sums_duplicates and any(len(set(ids)) < len(ids) for ids in listed):
         name = second.name if a.sums_duplicates else first.name
         causes.append(f"duplicates not summed: {name} treats a repeated id unlike the sum")
-    if a.knees and b.knees:
+    if not _close(a.decay, b.decay, 1e-2):
+        causes.append(
+            f"weight decay: a gradient of zero shrinks a weight of one by {a.decay:.3g} in "
+            f"{first.name}, and by {b.decay:.3g} in {second.name}"
+        )
+    same_first_move = _close(a.first_move, b.first_move, 1e-2)
+    if a.knees and b.knees and same_first_move:  # the knees of two rules do not compare
         scaled = [x[1] > 1.1 * x[0] for x in (a.knees, b.knees)]
         declared = a.epsilon is not None and b.epsilon is not None
         if declared and a.epsilon != b.epsilon:
@@ -51,7 +58,7 @@ def explain(trace: Trace, first: Backend, second: Backend) -> list[str]:
                 f"epsilon's value or placement: a first step is halved by a gradient of "
                 f"{a.knees[0]:.1e} in {first.name}, and of {b.knees[0]:.1e} in {second.name}"
             )
-    if not _close(a.first_move, b.first_move, 1e-2):
+    if not same_first_move:
         causes.append(
             f"learning rate or rule: a gradient of one first moves a weight by {a.first_move:.3g} "
             f"in {first.name}, and by {b.first_move:.3g} in {second.name}"
@@ -77,6 +84,7 @@ def _probe(backend: Backend, dtype: Any) -> Behaviour:
     return Behaviour(
         lazy=before[0] == after[0] and before[1] == 1,
         sums_duplicates=_close(apart[0], together[0], 1e-3),
+        decay=1 - run(1, ([0], [0]), start=1)[0],
         first_move=moves[0][0],
         knees=(_knee(moves[0]), _knee(moves[1])) if adaptive else None,
         epsilon=backend.start(np.zeros((1, 1), dtype)).epsilon,

@@ -17,6 +17,7 @@ from dualadam import spec
 from dualadam.parity.backends import CLASS_NAMES, Run
 from dualadam.parity.trace import Step
 from dualadam.parity.transfer import TableState
+from dualadam.spec.catch_up import coasting_for
 from dualadam.spec.namespace import numpy_dtype
 from dualadam.tf import arguments
 from dualadam.tf.base import LazyOptimizer
@@ -107,11 +108,13 @@ def restore(
         name: bool(states[name].rule.weight_decay) if rule.weight_decay else table.decays
         for name, table in tables.items()
     }
-    if (optimizer._traced or optimizer._catch_up) and (
-        rule != own or any(decays[k] != t.decays for k, t in tables.items())
-    ):
+    ours = arguments.to_options(own)
+    changes = {k: x for k, x in arguments.to_options(rule).items() if x != ours[k]}
+    changes |= {f"{k} decays": decays[k] for k, t in tables.items() if decays[k] != t.decays}
+    other_history = optimizer._catch_up and coasting_for(rule) != optimizer._catch_up.coasting
+    if changes and (optimizer._traced or other_history):
         raise ValueError(
-            f"The saved hyperparameters are {rule}, but this optimizer's own are already compiled "
+            f"The saved optimizer has {changes}, but this one's own values are already compiled "
             "into a training step or a catch-up history. Make an optimizer with the saved ones."
         )
     for name, table in tables.items():

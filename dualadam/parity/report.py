@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualadam._frameworks import require
-from dualadam.parity.backends import Backend
+from dualadam.parity.backends import Backend, start_run
 from dualadam.parity.causes import explain
 from dualadam.parity.files import Path
 from dualadam.parity.trace import Trace
@@ -90,7 +90,7 @@ def compare(
     """
     if not trace.steps:
         raise ValueError("The trace has no steps, so there is nothing to compare. Record some.")
-    runs = expected.start(trace.table), actual.start(trace.table)
+    runs = start_run(expected, trace), start_run(actual, trace)
     if tolerance is None:
         dtypes = trace.table.dtype.name, *(run.state_dtype or "" for run in runs)
         tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes)

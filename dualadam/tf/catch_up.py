@@ -47,8 +47,10 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             raise ValueError("catch_up needs steps in one order, which parameter servers lack.")
         tables = [table for table in optimizer._tables if len(table.variable.shape) == 2]
         # Past TensorFlow's tracking, which should see the variables alone.
-        self.__dict__.update(optimizer=optimizer, tables=tables, attached=set(), was_sparse=set())
+        self.__dict__.update(optimizer=optimizer, tables=tables, was_sparse=set())
         self.coasting = coasting_for(rule)
+        self.epsilon: float | None = None  # of the steps in the histories
+        self.traced = False  # whether some graph has built `was_sparse` in
         # One history for the tables that are exempt from weight decay, and one for the others.
         blank = self.coasting.new_history()
         self.histories = [tf.Variable(blank, trainable=False) for _ in range(2)]
@@ -77,23 +79,35 @@ class CatchUp(tf.Module):  # type: ignore[misc]
 
     def check(self, tables: list[Table], grads: list[Any]) -> None:
         """Refuse a step that would not give the dense optimizer's result."""
-        if coasting_for(self.optimizer._rule()) != self.coasting:
-            raise ValueError("With catch_up=True, the betas cannot change. Make a new optimizer.")
+        rule = self.optimizer._rule()
+        epsilon = getattr(rule, "eps", None)
+        if coasting_for(rule) != self.coasting or self.epsilon not in (None, epsilon):
+            raise ValueError(
+                "With catch_up=True, the betas and epsilon cannot change. Make a new optimizer."
+            )
         pairs = zip(tables, grads, strict=True)
         sparse = {table.position for table, grad in pairs if isinstance(grad, tf.IndexedSlices)}
-        for position in sparse - self.attached:
-            raise ValueError(
-                f"{path(self.optimizer._tables[position].variable)!r} has a sparse gradient, but "
-                "catch_up does not follow its lookups. Call `optimizer.attach(model)` before "
-                "training, also after loading a model."
-            )
+        for table in (table for table in tables if table.position in sparse):
+            if vars(table.variable).get("_flush") != self.optimizer.flush:
+                raise ValueError(
+                    f"{path(table.variable)!r} has a sparse gradient, but its lookups do not "
+                    "follow this optimizer. Call `optimizer.attach(model)` before training, also "
+                    "after loading a model or attaching another optimizer."
+                )
         for position in self.was_sparse - sparse:
             raise ValueError(
                 f"{path(self.optimizer._tables[position].variable)!r} had sparse gradients, and "
                 "now has a dense one or none, which catch_up cannot follow. Call "
                 "`optimizer.flush()`, and go on with a new optimizer."
             )
+        for position in sparse - self.was_sparse if self.traced else ():
+            raise ValueError(
+                f"{path(self.optimizer._tables[position].variable)!r} has a sparse gradient here, "
+                "but not in a step that was traced earlier, which catch_up cannot follow. Give "
+                "every step the same tables, or give this table an optimizer of its own."
+            )
         self.was_sparse.update(sparse)
+        self.epsilon, self.traced = epsilon, self.traced or not tf.executing_eagerly()
 
     def with_sweep(self, grad: tf.IndexedSlices, table: Table) -> tf.IndexedSlices:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
@@ -151,20 +165,25 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         """For state that was loaded whole, which is up to date at whatever step it has."""
         for last in self.last.values():
             last.assign(tf.fill(last.shape, self._now()))
+        self.epsilon = None
 
     def attach(self, model: keras.Layer, layers: list[keras.Layer]) -> None:
         def current(table: Table, ids: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-            return self._current(table, ids, [weights, *(read(x, ids) for x in table.slots)])[0]
+            def on_this_copy() -> tf.Tensor:
+                return self._current(table, ids, [weights, *(read(x, ids) for x in table.slots)])[0]
+
+            if tf.distribute.in_cross_replica_context():  # where `fit` first calls a model
+                return on_each_copy(table.variable, on_this_copy)
+            return on_this_copy()
 
         for layer in layers:
             table = self.optimizer._tables[self.optimizer._position(layer.embeddings)]
             _hook(layer, functools.partial(current, table), self.optimizer.flush)
-            self.attached.add(table.position)
-        for name in ("train_function", "test_function", "predict_function"):
-            if getattr(model, name, None):  # traced with the old lookups
-                setattr(model, name, None)
-        if isinstance(model, keras.Model):
-            vars(model)["export"] = functools.partial(self._export, model, layers)
+        for part in model._flatten_layers():
+            if isinstance(part, keras.Model):
+                # These were traced with the old lookups.
+                part.train_function = part.test_function = part.predict_function = None
+                vars(part)["export"] = functools.partial(self._export, part, layers)
 
     def _export(
         self, model: keras.Model, layers: list[keras.Layer], *args: Any, **kwargs: Any

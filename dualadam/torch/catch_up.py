@@ -3,6 +3,7 @@
 import functools
 import importlib
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,11 @@ class Tracker:
     def __init__(self, optimizer: "LazyOptimizer", param: torch.Tensor) -> None:
         self.optimizer, self.param = optimizer, param
         self.behind = False  # whether any row is
+        self.attached = True  # until another optimizer takes over the lookups
+        self.looked_up = False  # since the last step
         self._lock = threading.Lock()  # lookups write, and may come from several threads
         self._signature: Any = None
+        self._setting: Any = None
         self._now = 0  # the last step taken
         self._history: Any = None
         self._on_device: torch.Tensor | None = None  # the history, once a kernel has needed it
@@ -50,8 +54,11 @@ class Tracker:
             self.flush()
             return
         coasting, rows = coasting_for(rule), len(self.param)
-        if not self.behind or executor is not self._executor or not self._coasting.covers(coasting):
+        # A few nodes cannot span two epsilons, so a new one starts a new history.
+        setting = executor, getattr(rule, "eps", None), getattr(rule, "eps_mode", None)
+        if not self.behind or setting != self._setting or not self._coasting.covers(coasting):
             self.flush()
+            self._setting = setting
             self._start(plan, executor, coasting, step - 1)
         else:
             first, count = sweep(step, rows)
@@ -59,7 +66,7 @@ class Tracker:
         self._catch_up(ids, step)
         self._history = self._coasting.advance(np, self._history, coefficients)
         self._on_device = None
-        self._now, self.behind = step, True
+        self._now, self.behind, self.looked_up = step, True, False
 
     def _start(
         self, plan: spec.Plan, executor: dispatch.Executor, coasting: Coasting, now: int
@@ -72,6 +79,7 @@ class Tracker:
         )
 
     def look_up(self, ids: torch.Tensor) -> None:
+        self.looked_up = True
         if not self.behind or ids.device != self._last.device:
             self.flush()
             return
@@ -140,8 +148,23 @@ def check_step(optimizer: "LazyOptimizer", param: Any, tracker: Tracker | None) 
             f"The {label()} has a sparse gradient, but catch_up does not follow its lookups. Call "
             "`optimizer.attach(model)` before training."
         )
+    elif not tracker.attached:
+        raise ValueError(
+            f"Another optimizer has been attached to the {label()}, and its lookups follow one at "
+            "a time. Call `optimizer.attach(model)` whenever you switch."
+        )
     elif grad.sparse_dim() != 1:
         raise ValueError(f"catch_up needs whole rows, but the {label()} lists single elements.")
+    elif tracker.behind and not tracker.looked_up and grad._nnz() and not _has_other_ranks():
+        warnings.warn(
+            f"dualadam saw no lookup behind the gradient of the {label()}, so it may come from "
+            "stale rows. With catch_up=True, call the layer, not `F.embedding` or `.forward`.",
+            stacklevel=1,
+        )
+
+
+def _has_other_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _eager_launcher(coasting: Coasting) -> CatchUp:
@@ -182,8 +205,12 @@ class _Hooks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
-        if self.tracker:
-            self.tracker.look_up(args[0] if args else kwargs["input"])
+        if not self.tracker:
+            return
+        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if self.tracker.behind and (tracing or torch.compiler.is_exporting()):
+            raise RuntimeError("Rows are out of date. Call `optimizer.flush()` before exporting.")
+        self.tracker.look_up(args[0] if args else kwargs["input"])
 
     def flush(self, *_: Any) -> None:
         if self.tracker:
@@ -223,5 +250,7 @@ def attach(
             module.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
             module.register_state_dict_pre_hook(hooks)
             module.register_load_state_dict_pre_hook(hooks)
-        hooks.flush()  # what an earlier optimizer left pending
-        hooks.tracker = tracker
+        if hooks.tracker and hooks.tracker is not tracker:
+            hooks.flush()
+            hooks.tracker.attached = False
+        hooks.tracker, tracker.attached = tracker, True

@@ -213,8 +213,8 @@ class LazyAdagrad(LazyOptimizer):
         self,
         params: ParamsT,
         lr: float | torch.Tensor = 1e-2,
+        *,  # torch's third argument is `lr_decay`, which must not pass for `eps`
         eps: float = 1e-10,
-        *,
         weight_decay: float = 0.0,
         decoupled_weight_decay: bool = False,
         initial_accumulator_value: float = 0.0,

@@ -60,6 +60,12 @@ def data_parallel(
 
 
 class _WithoutTables(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        # Attributes are freed in order, and the group must outlive DDP's reducer. That would join
+        # gloo's threads while holding the GIL, which they need to free our last messages.
+        vars(self)["process_group"] = vars(self).pop("process_group")
+
     def join_hook(self, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "join() cannot stand in for a rank's table gradients. Let a rank that has run out "

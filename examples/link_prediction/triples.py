@@ -39,6 +39,8 @@ def parse(data: bytes, name: str) -> list[tuple[str, ...]]:
     first = [field.lower() for field in triples[0]]
     order = [i for names in COLUMN_NAMES for i, field in enumerate(first) if field in names]
     if len(order) == 3 and all(names.intersection(first) for names in COLUMN_NAMES):
+        if len(triples) == 1:
+            raise ValueError(f"{name}, line {lines[0][0]}: no triples follow this header.")
         return [tuple(triple[i] for i in order) for triple in triples[1:]]
     if len(triples) > 100 and set(triples[0]).isdisjoint(x for row in triples[1:] for x in row):
         raise ValueError(

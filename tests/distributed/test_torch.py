@@ -22,6 +22,10 @@ def test_ranks_equal_one_process(world):
     torchrun(world, *WORKER, "stock,ours,catch_up,beside_fsdp,traffic")
 
 
+def test_ranks_shut_down(tmp_path):
+    torchrun(2, *WORKER, "leaving", tmp_path)
+
+
 def test_a_killed_rank_fails_the_others_and_a_restart_ends_the_same(tmp_path):
     # Without torchrun, which would stop the survivor itself.
     host, port = free_addresses(1)[0].split(":")

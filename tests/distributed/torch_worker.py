@@ -150,6 +150,17 @@ def traffic():
     assert 0 < sum(sent) < 2000
 
 
+def leaving():
+    """Dropping the model after its process group must not hang. That is a race, so try often."""
+    place = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+    for attempt in range(100):
+        wrapped = data_parallel(Net())
+        wrapped(torch.arange(3)).backward()
+        dist.destroy_process_group()
+        del wrapped
+        dist.init_process_group("gloo", f"file://{sys.argv[2]}/{attempt}", **place)
+
+
 def resumable():
     """Trains to step 6 from the last checkpoint. The last rank dies at step DIE_AT."""
     folder, model = pathlib.Path(sys.argv[2]), Net()

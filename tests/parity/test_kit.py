@@ -65,6 +65,7 @@ def test_names_why_torch_adam_and_keras_adam_differ():
         ({"eps": 1e-6}, ["epsilon's value"]),
         ({"eps_mode": "torch"}, ["epsilon's placement"]),
         ({"lr": 0.02}, ["learning rate or rule"]),
+        ({"weight_decay": 0.1, "decoupled_weight_decay": True}, ["weight decay"]),
         ({"beta1": 0.8}, []),
     ],
 )
@@ -72,6 +73,13 @@ def test_names_only_the_cause_that_is_there(options, expected):
     other = parity.backend("reference", **options)
     assert not parity.compare(TRACE, parity.backend("reference"), other)
     assert causes(parity.backend("reference"), other) == expected
+
+
+def test_another_rule_is_not_blamed_on_epsilon():
+    adam, rmsprop = map(parity.torch_optimizer, (torch.optim.Adam, torch.optim.RMSprop))
+    assert causes(adam, rmsprop) == ["untouched rows move", "learning rate or rule"]
+    with pytest.raises(TypeError, match="torch_optimizer"):
+        parity.compare(TRACE, torch.optim.Adam, rmsprop)
 
 
 def test_finds_the_step_and_row_where_dense_adam_parts_from_lazy(tmp_path):

@@ -131,6 +131,41 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
     assert_same(fit(resumed), fit(ours))
 
 
+def test_a_model_within_the_model_reads_and_exports_current_rows(tmp_path):
+    tower, ids = model("sgd"), np.arange(40, dtype="int32").reshape(10, 4)
+    tower.predict_on_batch(ids)  # traced before attaching
+    whole = keras.Sequential([keras.Input((4,), dtype="int32"), tower])
+    whole.compile(LazyAdam(0.05, catch_up=True), "mse", jit_compile=False)
+    whole.optimizer.attach(whole)
+    halfway(whole)
+    predicted = tower.predict_on_batch(ids)
+    tower.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    np.testing.assert_allclose(served.serve(ids), predicted, atol=1e-6)
+
+
+def test_steps_that_would_upset_the_history_are_refused():
+    layers = [keras.layers.Embedding(4, 3) for _ in range(2)]
+    ids = keras.Input((), dtype="int32")
+    both, optimizer = keras.Model(ids, [x(ids) for x in layers]), LazyAdam(catch_up=True)
+    optimizer.attach(both)
+
+    def step(count):
+        optimizer.apply([slices([1], tf.ones((1, 3)))] * count, both.weights[:count])
+
+    tf.function(step)(1)
+    with pytest.raises(ValueError, match="traced earlier"):
+        step(2)
+    LazyAdam(catch_up=True).attach(both)
+    with pytest.raises(ValueError, match="attaching another"):
+        step(1)
+    optimizer.attach(both)
+    step(1)
+    optimizer.epsilon = 0.1
+    with pytest.raises(ValueError, match="epsilon cannot change"):
+        step(1)
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="use_ema"):
         LazyAdam(catch_up=True, use_ema=True)

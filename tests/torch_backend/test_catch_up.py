@@ -129,11 +129,46 @@ def test_resuming_keeps_the_accuracy(source):
 def test_rows_listed_without_a_lookup_are_caught_up_first():
     """As those of another rank are."""
     runs = [Run("adamw", lazy).train(range(30)) for lazy in (True, False)]
-    for run in runs:
-        grad = sparse(run.model.weight, range(20))
-        run.model.weight.grad = grad if run is runs[0] else grad.to_dense()
-        run.optimizer.step()
+    grad = sparse(runs[0].model.weight, range(20))
+    runs[0].model.weight.grad, runs[1].model.weight.grad = grad, grad.to_dense()
+    with pytest.warns(UserWarning, match="saw no lookup"):  # since there is no other rank here
+        runs[0].optimizer.step()
+    runs[1].optimizer.step()
     assert against(*(run.weights() for run in runs)) <= 1e-5
+
+
+def test_epsilon_may_change():
+    runs = [Run("adam", lazy) for lazy in (True, False)]
+    for run in runs:
+        for turn, eps in enumerate([1e-8, 1e-1, 1e-4, 1e-9]):
+            run.optimizer.param_groups[0]["eps"] = eps
+            run.train(range(10 * turn, 10 * turn + 10))
+    assert against(*(run.weights() for run in runs)) <= 1e-5
+
+
+def test_two_optimizers_take_turns_on_a_table():
+    ours, dense = Run("adam", True), Run("adam", False)
+    for run in (ours, dense):
+        pair = run.optimizer, type(run.optimizer)(run.model.parameters(), 0.01)
+        pair[1].param_groups[0].update(run.optimizer.defaults)
+        for step in range(20):
+            run.optimizer = pair[step // 3 % 2]
+            if run is ours:
+                run.optimizer.attach(run.model)
+            run.train([step])
+    assert against(ours.weights(), dense.weights()) <= 1e-5
+    LazyAdam(ours.model.parameters(), catch_up=True).attach(ours.model)
+    with pytest.raises(ValueError, match="Another optimizer"):
+        ours.train([0])
+
+
+def test_exporting_needs_a_flush():
+    ours, ids = Run("adamw", True).train(range(40)), torch.arange(ROWS)
+    with pytest.raises(RuntimeError, match=r"optimizer.flush\(\)"):
+        torch.export.export(ours.model, (ids,))
+    ours.optimizer.flush()
+    served = torch.export.export(ours.model, (ids,)).module()
+    assert against(served(ids), Run("adamw", False).train(range(40)).weights()) <= 1e-5
 
 
 @pytest.mark.parametrize(

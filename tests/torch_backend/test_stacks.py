@@ -162,7 +162,7 @@ def test_adagrad_equals_fbgemms(rowwise):
     ours = torch.nn.EmbeddingBag.from_pretrained(
         initial.clone(), freeze=False, mode="sum", sparse=True, include_last_offset=True
     )
-    optimizer = LazyAdagrad(ours.parameters(), LR, EPS, rowwise=rowwise)
+    optimizer = LazyAdagrad(ours.parameters(), LR, eps=EPS, rowwise=rowwise)
     torch.manual_seed(0)
     for ids, target in zip(torch.randint(45, (30, 24)), torch.randn(30, 8, 8), strict=True):
         optimizer.zero_grad()
