@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pathlib
 import platform
+import statistics
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.harness import Record, Timing, line
@@ -44,6 +45,9 @@ def run(suite: str) -> tuple[list[Record], str]:
             say(line(record) + "\n" + "|---" * len(record) + "|")
         say(line(record.values()))
         records.append({k: x._asdict() if isinstance(x, Timing) else x for k, x in record.items()})
+    if speedups := [record["speedup"] for record in records if "speedup" in record]:
+        mean = statistics.geometric_mean(speedups)
+        say(f"\nSpeedup from {min(speedups):.3g} to {max(speedups):.3g}; geometric mean {mean:.3g}")
     return records, "\n".join(lines) + "\n"
 
 

@@ -59,7 +59,8 @@ FAULTS = {
 def caught(copy: pathlib.Path, tests: str, selection: str) -> bool:
     env = os.environ | {"TRITON_INTERPRET": str(int("interpreter" in selection))}
     command = [sys.executable, "-m", "pytest", "-xq", tests, "-k", selection]
-    return subprocess.run(command, cwd=copy, env=env, capture_output=True).returncode == 1
+    status = subprocess.run(command, cwd=copy, env=env, capture_output=True).returncode
+    return status == 1 or status < 0  # a wrong offset may crash the process before a test fails
 
 
 def main() -> int:
