@@ -46,6 +46,8 @@ def peak_megabytes(function: Callable[[], Any]) -> float:
         changes = (event.nbytes() for event in events if event.name() == "[memory]")
         return max(itertools.accumulate(changes, initial=0)) / 1e6
 
+    with torch.autograd.profiler.profile():
+        pass  # the profiler must first start on the main thread
     with ThreadPoolExecutor(1) as pool:  # a new thread has no scratch memory yet, so that counts
         return pool.submit(measure).result()
 
