@@ -33,7 +33,7 @@ _INTERVALS = {
 def number(name: str, value: Any, interval: str) -> float:
     """`value` as a float, if it is one number in `interval`. NaN is in none."""
     try:
-        result = math.nan if isinstance(value, str | bytes | bool) else float(value)
+        result = math.nan if isinstance(value, (str, bytes, bool)) else float(value)
     except (TypeError, ValueError, RuntimeError):
         result = math.nan
     if not _INTERVALS[interval](result):
@@ -62,6 +62,4 @@ def seed(name: str, value: Any) -> int:
 
 def check_learning_rate(value: Any, name: str = "lr") -> float:
     """Zero is allowed, since schedules start and end there."""
-    if type(value) is float and 0 <= value < math.inf:  # the usual case, met at every step
-        return value
     return number(name, value, "[0, inf)")

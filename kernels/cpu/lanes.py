@@ -180,7 +180,8 @@ class Row:
         if mask is None and self.stride is None:
             raw = builder.load(self._at(column), align=self._align)
         else:
-            name = self._masked("load", "gather")
+            contiguous = f"llvm.masked.load.{_mangle(kind)}.p0"
+            name = contiguous if self.stride is None else self._strided("gather")
             args = self._at(column), I32(self._align), self._mask(mask), kind(None)
             raw = call(builder, name, kind, *args)
         lanes = Lanes(builder, raw)
@@ -200,7 +201,7 @@ class Row:
             lanes = lanes.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
         if self.stride is not None:
             args = lanes.value, self._at(column), I32(self._align), self._mask(mask)
-            call(self.builder, self._masked("store", "scatter"), ir.VoidType(), *args)
+            call(self.builder, self._strided("scatter"), ir.VoidType(), *args)
         elif mask is None:
             self.builder.store(lanes.value, self._at(column), align=self._align)
         else:
@@ -230,10 +231,8 @@ class Row:
         addresses = offsets + Lanes.splat(builder, builder.ptrtoint(self.pointer, I64))
         return addresses.convert("inttoptr", self.pointer.type).value
 
-    def _masked(self, contiguous: str, strided: str) -> str:
-        if self.stride is None:
-            return f"llvm.masked.{contiguous}.{_mangle(self._kind)}.p0"
-        return f"llvm.masked.{strided}.{_mangle(self._kind)}.v{LANES}p0"
+    def _strided(self, operation: str) -> str:
+        return f"llvm.masked.{operation}.{_mangle(self._kind)}.v{LANES}p0"
 
     @staticmethod
     def _mask(mask: Mask | None) -> ir.Value:
