@@ -39,6 +39,10 @@ test-distributed: .venv/ready
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh
 
+format: .venv/ready
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

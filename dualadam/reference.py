@@ -22,7 +22,7 @@ class Reference:
     """
 
     def __init__(self, rule: spec.Rule, table: NDArray[Any]) -> None:
-        if getattr(rule, "catch_up", False):
+        if rule.catch_up:
             raise ValueError("The reference has no catch_up. Give it dense gradients instead.")
         self.rule = rule
         self.table = np.array(table, order="C")
@@ -55,6 +55,7 @@ class Reference:
                 plan,
                 [buffer[rows] for buffer in buffers],
                 grad,
+                width,
                 self.rule.coefficients(plan, lr, self.steps),
                 (rows[:, None] * width + np.arange(width)).astype(np.int32),
                 np.array([host_noise_key(self.rule.seed, 0, self.steps)], np.int32),

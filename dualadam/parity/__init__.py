@@ -5,8 +5,9 @@ A framework is imported only when something here needs it.
 
 from dualadam.parity.addons import import_addons
 from dualadam.parity.backends import BACKENDS, backend, keras_optimizer, replay, torch_optimizer
+from dualadam.parity.records import Step
 from dualadam.parity.report import Report, assert_parity, compare
-from dualadam.parity.trace import Step, Trace
+from dualadam.parity.trace import Trace
 from dualadam.parity.transfer import export_state, import_state
 
 __all__ = [

@@ -10,6 +10,7 @@ from dualadam import spec
 from dualadam._frameworks import require
 from dualadam.parity import transfer
 from dualadam.parity.files import Path
+from dualadam.parity.records import TableState
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _SLOT = "/.OPTIMIZER_SLOT/"
@@ -62,7 +63,7 @@ def import_addons(
         glue.assign(param, weights[name].T if name in transpose else weights[name])
 
 
-def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, transfer.TableState], dict[str, Any]]:
+def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, TableState], dict[str, Any]]:
     keys = {key.removesuffix(_VALUE) for key in reader.get_variable_to_shape_map()}
     pairs = [key[:-2].split(_SLOT) for key in keys if _SLOT in key and key.endswith("/v")]
     owners = sorted({owner for _, owner in pairs})
@@ -85,5 +86,5 @@ def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, transfer.TableState],
             slots["max_exp_avg_sq"] = np.maximum(value(f"{prefix}/vhat"), slots["exp_avg_sq"])
         weights[name] = value(name)
         step = int(value(f"{owner}/iter"))
-        states[name] = transfer.TableState(rule, lr, step, weights[name].shape, slots)
+        states[name] = TableState(rule, lr, step, weights[name].shape, slots)
     return states, weights

@@ -8,26 +8,11 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from dualadam import spec
-from dualadam.parity.trace import Step, Trace
+from dualadam.parity.records import Run
+from dualadam.parity.trace import Trace
 from dualadam.reference import Reference
 
 BACKENDS = ("reference", "numba", "triton", "torch-ops", "keras-eager", "keras-graph", "keras-xla")
-CLASS_NAMES = {
-    "adam": "LazyAdam",
-    "adamax": "LazyAdamax",
-    "momentum": "LazyMomentum",
-    "qhm": "LazyQHM",
-    "adagrad": "LazyAdagrad",
-}
-
-
-class Run(NamedTuple):
-    """An optimizer at work on one table."""
-
-    step: Callable[[Step], None]
-    table: Callable[[], NDArray[Any]]  # a copy of the current weights
-    epsilon: float | None  # as the optimizer declares it
-    state_dtype: str | None
 
 
 class Backend(NamedTuple):
@@ -42,7 +27,7 @@ def backend(name: str, rule: str = "adam", lr: float = 1e-2, **options: Any) -> 
 
     Args:
         name: One of `BACKENDS`.
-        rule: "adam", "adamax", "momentum", "qhm" or "adagrad".
+        rule: The rule's name in lower case, such as "adam" or "qhm".
         lr: The learning rate.
         **options: The rule's hyperparameters, in PyTorch's spelling and with its defaults, but
             with `beta1` and `beta2` for `betas`, and `state_dtype` as a string.

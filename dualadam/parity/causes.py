@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualadam.parity.backends import Backend, replay
-from dualadam.parity.trace import Step, Trace
+from dualadam.parity.records import Step
+from dualadam.parity.trace import Trace
 
 _SIZES = 10.0 ** -np.arange(0, 15, 0.5)  # of the gradients that look for epsilon
 

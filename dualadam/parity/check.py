@@ -50,9 +50,9 @@ def obstacle(name: str) -> str | None:
         return None
     import torch
 
-    from dualadam.kernels.layout import UnsupportedError
+    from dualadam.kernels.choice import load
+    from dualadam.kernels.contract import UnsupportedError
     from dualadam.parity.torch_glue import triton_device
-    from dualadam.torch.dispatch import load
 
     device = triton_device() if name == "triton" else "cpu"
     if device == "cuda" and not torch.cuda.is_available():

@@ -14,15 +14,12 @@ import keras
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.parity.backends import CLASS_NAMES, Run
-from dualadam.parity.trace import Step
-from dualadam.parity.transfer import TableState
-from dualadam.spec.catch_up import coasting_for
+from dualadam.parity.records import Run, Step, TableState, class_for
 from dualadam.spec.namespace import numpy_dtype
 from dualadam.tf import arguments
 from dualadam.tf.base import LazyOptimizer
+from dualadam.tf.core.variables import Variable, dtype_name
 from dualadam.tf.tables import Table
-from dualadam.tf.variables import Variable, dtype_name
 
 
 def read_gradient(grad: Any) -> tuple[NDArray[Any] | None, NDArray[Any]]:
@@ -37,7 +34,7 @@ def assign(variable: Variable, value: NDArray[Any]) -> None:
 
 def make_optimizer(rule: spec.Rule, lr: float) -> Any:
     _refuse_maximize(rule)
-    return getattr(dualadam.tf, CLASS_NAMES[rule.name])(lr, **arguments.to_options(rule))
+    return class_for(rule, dualadam.tf)(lr, **arguments.to_options(rule))
 
 
 def _refuse_maximize(rule: spec.Rule) -> None:
@@ -89,7 +86,7 @@ def snapshot(optimizer: LazyOptimizer, named: dict[str, Variable]) -> dict[str, 
     for name, table in _tables(optimizer, named).items():
         slots = {
             slot.name: np.asarray(variable.numpy(), numpy_dtype(slot.dtype))
-            for slot, variable in zip(table.layout, table.slots, strict=True)
+            for slot, variable in zip(table.slots, table.state, strict=True)
         }
         own = rule if table.decays else dataclasses.replace(rule, weight_decay=0.0)
         states[name] = TableState(own, lr, step, tuple(table.variable.shape), slots)
@@ -101,7 +98,7 @@ def restore(
 ) -> None:
     rule, lr, step = _shared_settings(states)
     own = optimizer._rule()
-    kept = {name: getattr(own, name) for name in spec.LAYOUT_OPTIONS if hasattr(own, name)}
+    kept = {name: getattr(own, name) for name in spec.STORAGE_OPTIONS if hasattr(own, name)}
     rule = dataclasses.replace(rule, **kept)
     tables = _tables(optimizer, named)
     decays = {
@@ -111,7 +108,7 @@ def restore(
     ours = arguments.to_options(own)
     changes = {k: x for k, x in arguments.to_options(rule).items() if x != ours[k]}
     changes |= {f"{k} decays": decays[k] for k, t in tables.items() if decays[k] != t.decays}
-    other_history = optimizer._catch_up and coasting_for(rule) != optimizer._catch_up.coasting
+    other_history = optimizer._catch_up and rule.coasting() != optimizer._catch_up.coasting
     if changes and (optimizer._traced or other_history):
         raise ValueError(
             f"The saved optimizer has {changes}, but this one's own values are already compiled "
@@ -119,7 +116,7 @@ def restore(
         )
     for name, table in tables.items():
         saved = {slot: x.shape for slot, x in states[name].slots.items()}
-        wanted = {slot.name: slot.shape(table.variable.shape) for slot in table.layout}
+        wanted = {slot.name: slot.shape(table.variable.shape) for slot in table.slots}
         if saved != wanted:
             raise ValueError(
                 f"The saved state of {name!r} is {saved}, but this optimizer keeps {wanted}. Give "
@@ -134,7 +131,7 @@ def restore(
     optimizer._calls.assign(step * (optimizer.gradient_accumulation_steps or 1))
     for name, table in tables.items():
         table.decays = decays[name]
-        for slot, variable in zip(table.layout, table.slots, strict=True):
+        for slot, variable in zip(table.slots, table.state, strict=True):
             assign(variable, states[name].slots[slot.name])
         if table.accumulator:
             table.accumulator.count.assign(0)

@@ -14,12 +14,11 @@ import torch
 
 from dualadam import spec
 from dualadam.kernels.layout import dtype_name
-from dualadam.parity.backends import CLASS_NAMES, Run
-from dualadam.parity.trace import Step
-from dualadam.parity.transfer import TableState
+from dualadam.parity.records import Run, Step, TableState, class_for
 from dualadam.spec.namespace import numpy_dtype
-from dualadam.torch import groups
+from dualadam.torch import groups, internals
 from dualadam.torch.base import LazyOptimizer
+from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.state import new_state, plan_for
 
 Factory = Callable[[list[Any]], Any]
@@ -41,11 +40,15 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 
 
 def read_gradient(grad: torch.Tensor) -> tuple[NDArray[Any] | None, NDArray[Any]]:
+    if isinstance(grad, RowGradient):
+        ids: Any
+        ids, sums, _, _ = grad.rows().summed()
+        return to_numpy(ids), to_numpy(sums)
     if not grad.is_sparse:
         return None, to_numpy(grad)
     if grad.sparse_dim() != 1:
         raise ValueError("A trace holds gradients of whole rows, but this one lists elements.")
-    return to_numpy(grad._indices()[0]), to_numpy(grad._values())
+    return to_numpy(internals.indices(grad)[0]), to_numpy(internals.values(grad))
 
 
 def assign(param: torch.Tensor, value: NDArray[Any]) -> None:
@@ -58,7 +61,7 @@ def triton_device() -> str:
 
 
 def make_optimizer(rule: spec.Rule, lr: float, kernel: str, params: list[Any]) -> Any:
-    optimizer = getattr(dualadam.torch, CLASS_NAMES[rule.name])
+    optimizer = class_for(rule, dualadam.torch)
     return optimizer(params, lr=lr, kernel=kernel, **groups.to_options(rule))
 
 

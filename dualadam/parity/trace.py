@@ -3,25 +3,15 @@
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dualadam.parity import files
+from dualadam.parity.records import Step
 from dualadam.spec import check_learning_rate
 from dualadam.spec.namespace import numpy_dtype
-
-
-class Step(NamedTuple):
-    """One gradient: a vector of `values` per id, or per row if `ids` is None.
-
-    `lr_scale` multiplies the learning rate that each optimizer was given.
-    """
-
-    ids: NDArray[np.int64] | None
-    values: NDArray[Any]
-    lr_scale: float = 1.0
 
 
 def glue_for(thing: Any) -> ModuleType | None:

@@ -3,26 +3,15 @@
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from typing import Any
 
 from dualadam import spec
 from dualadam.parity import files
+from dualadam.parity.records import TableState
 from dualadam.parity.trace import glue_for
 
 _KIND = "dualadam.optimizer"
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
-
-
-class TableState(NamedTuple):
-    """All that an optimizer knows about one parameter."""
-
-    rule: spec.Rule
-    lr: float | None  # None if it followed a schedule whose value is unknown
-    step: int
-    shape: tuple[int, ...]
-    slots: dict[str, NDArray[Any]]
 
 
 def export_state(optimizer: Any, params: Named, path: files.Path) -> None:

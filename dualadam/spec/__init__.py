@@ -1,18 +1,20 @@
 """The mathematics, written once. Nothing here imports a framework.
 
 A `Rule` holds validated hyperparameters. For one table it yields a `Plan` (which formulas to
-run on which state), and for one step a few scalar coefficients. Executors run plans.
+run on which state), and for one step a few scalar `Coefficients`. Executors run plans.
 """
 
 from dualadam.spec.checks import HyperparameterError, check_learning_rate
 from dualadam.spec.namespace import Array, bind
-from dualadam.spec.plan import Coefficients, Plan, Slot, step_rows
-from dualadam.spec.rules import LAYOUT_OPTIONS, QHM, RULES, Adagrad, Adam, Adamax, Momentum, Rule
+from dualadam.spec.plan import Coefficients, Plan, Slot
+from dualadam.spec.rules import QHM, RULES, Adagrad, Adam, Adamax, Momentum
+from dualadam.spec.rules.base import STORAGE_OPTIONS, Rule
+from dualadam.spec.stages import coast_rows, step_rows
 
 __all__ = [
-    "LAYOUT_OPTIONS",
     "QHM",
     "RULES",
+    "STORAGE_OPTIONS",
     "Adagrad",
     "Adam",
     "Adamax",
@@ -25,5 +27,6 @@ __all__ = [
     "Slot",
     "bind",
     "check_learning_rate",
+    "coast_rows",
     "step_rows",
 ]

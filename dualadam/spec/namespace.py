@@ -1,4 +1,8 @@
-"""How one formula runs on every executor.
+"""The formula language, and how one formula runs on every executor.
+
+A *formula* is a Python function that Triton can compile and that can be traced into LLVM. So it
+keeps to `+ - * /`, the functions of `xp`, tuple unpacking and quoted annotations. It may call other
+formulas, and holds no float literals: constants arrive as coefficients.
 
 Formulas reach array functions through the module global `xp`. `bind` gives a formula another
 `xp`, so the same code object runs on NumPy, torch, TensorFlow, LLVM vectors and Triton blocks.
@@ -48,27 +52,32 @@ class NumPy:
         """Shift int32 values right, filling with zeros."""
         return (x.view(np.uint32) >> bits).view(np.int32)
 
-    # The rest serves `step_rows`, so only executors that work on whole arrays have it.
-
     @staticmethod
     def cast(x: Array, dtype: str) -> Array:
         return x.astype(numpy_dtype(dtype), copy=False)
 
     @staticmethod
-    def row_mean(x: Array) -> Array:
-        return x.mean(axis=1, keepdims=True)
+    def row_sum(x: Array) -> Array:
+        return x.sum(axis=1, keepdims=True)
 
 
 xp: Any = NumPy
 
 
-@functools.cache
-def bind(formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None) -> Formula:
-    """Return `formula`, and the helpers that it calls, with `namespace` as their `xp`.
+def is_finite(x: "Array") -> "Array":
+    return x - x == 0
 
-    `wrap`, such as a compiler's decorator, is applied to each of them.
+
+@functools.cache
+def bind(
+    formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None, **helpers: Formula
+) -> Formula:
+    """Return `formula`, and the formulas that it calls, with `namespace` as their `xp`.
+
+    `wrap`, such as a compiler's decorator, is applied to each of them. `helpers` supply formulas
+    that `formula` calls by name.
     """
-    scope = {**formula.__globals__, "xp": namespace}
+    scope = {**formula.__globals__, **helpers, "xp": namespace}
     for name in formula.__code__.co_names:
         if isinstance(scope.get(name), types.FunctionType):
             scope[name] = bind(scope[name], namespace, wrap)

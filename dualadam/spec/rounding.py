@@ -2,12 +2,10 @@
 
 The random bits are a hash of (seed, table, step, element), so there is no generator state:
 a run repeats and resumes exactly, and replicas agree. Integers are int32 and wrap around.
-`noise` and the rounding functions keep to the language of `formulas`.
+`noise` and the rounding functions are formulas: see `namespace`.
 """
 
 from typing import Any
-
-import numpy as np
 
 from dualadam.spec.namespace import Array, bind, xp
 
@@ -39,6 +37,8 @@ def to_float16(value: "Array", bits: "Array") -> "Array":
 
 # Each returns float32 values that the narrow dtype holds exactly.
 ROUNDERS = {"bfloat16": to_bfloat16, "float16": to_float16}
+# A step draws noise for buffer number `i` from stream `i`, and catch-up from this one plus `i`.
+CATCH_UP_STREAM = 16
 
 
 def noise_key(namespace: Any, seed: Array, table: Array, step: Array) -> Array:
@@ -47,6 +47,14 @@ def noise_key(namespace: Any, seed: Array, table: Array, step: Array) -> Array:
     return mix(step, table, mix(seed, table, 1))
 
 
+class _PythonInts:
+    """`xp` for Python's integers. They do not wrap around, but their low 32 bits are the same."""
+
+    @staticmethod
+    def shift_right(x: int, bits: int) -> int:
+        return (x & 0xFFFFFFFF) >> bits
+
+
 def host_noise_key(seed: int, table: int, step: int) -> int:
     """`noise_key` for executors that count steps in Python."""
-    return int(noise_key(xp, *np.array([[seed], [table], [step]]).astype(np.int32))[0])
+    return int(noise_key(_PythonInts, seed, table, step) + 2**31) % 2**32 - 2**31

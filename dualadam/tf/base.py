@@ -11,13 +11,12 @@ import tensorflow as tf
 
 from dualadam import spec
 from dualadam.spec.rounding import noise_key
-from dualadam.tf import arguments, executor, gradients
-from dualadam.tf.accumulation import Accumulator, Mean
+from dualadam.tf import arguments
 from dualadam.tf.catch_up import CatchUp, embedding_layers
-from dualadam.tf.internals import KerasOptimizer
-from dualadam.tf.loss_scale import mend_stock_wrapper
-from dualadam.tf.tables import Table
-from dualadam.tf.variables import (
+from dualadam.tf.core import executor, gradients
+from dualadam.tf.core.accumulation import Accumulator, Mean
+from dualadam.tf.core.internals import across_replicas
+from dualadam.tf.core.variables import (
     Variable,
     dtype_name,
     enable_sparse_reads,
@@ -26,6 +25,9 @@ from dualadam.tf.variables import (
     read,
     write,
 )
+from dualadam.tf.internals import KerasOptimizer
+from dualadam.tf.loss_scale import mend_stock_wrapper
+from dualadam.tf.tables import Table
 
 _EXCLUDED = "excluded_from_weight_decay"
 
@@ -73,11 +75,16 @@ class LazyOptimizer(KerasOptimizer):
             return
         variables, rule = list(variables), self._rule()
         plans = [rule.plan(dtype_name(x), len(x.shape)) for x in variables]
+        if rule.catch_up and (half := [plan.dtype for plan in plans if plan.rounds]):
+            problem = (
+                f"needs float32 or float64 variables, not {half[0]}. Convert them, or drop it."
+            )
+            raise spec.HyperparameterError("catch_up", problem)
         self._build_without_accumulators(variables)
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
             enable_sparse_reads(variable)
             add = functools.partial(self._add_state, position, variable)
-            slots = [
+            state = [
                 add(slot.name, slot.shape(variable.shape), slot.dtype, rule.initial_value(slot))
                 for slot in plan.slots
             ]
@@ -91,9 +98,9 @@ class LazyOptimizer(KerasOptimizer):
                     add("listed_count", (), "int64"),
                 )
             decays = self._decays(variable)
-            self._tables.append(Table(variable, position, decays, plan.slots, slots, accumulator))
+            self._tables.append(Table(variable, position, decays, plan.slots, state, accumulator))
         self._share_accumulators([t.accumulator.total for t in self._tables if t.accumulator])
-        if getattr(rule, "catch_up", False):
+        if rule.catch_up:
             with tf.init_scope():
                 self._catch_up = CatchUp(self, rule)
 
@@ -102,7 +109,7 @@ class LazyOptimizer(KerasOptimizer):
 
         This builds the optimizer for the model's trainable variables, unless it is built.
         """
-        if not getattr(self, "catch_up", False):
+        if not self.catch_up:
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
         own = self._built_for if self.built else model.trainable_variables
         layers = embedding_layers(model, own)
@@ -162,9 +169,7 @@ class LazyOptimizer(KerasOptimizer):
 
         with tf.name_scope("lazy_update"):
             if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
-                tf.__internal__.distribute.interim.maybe_merge_call(
-                    step, tf.distribute.get_strategy(), *gradients.all_reduce(grads)
-                )
+                across_replicas(step, *gradients.all_reduce(grads))
             else:
                 self._step(tables, grads)
 
@@ -242,7 +247,7 @@ class LazyOptimizer(KerasOptimizer):
         ) -> Callable[[gradients.Summed], None]:
             variable, rule = table.variable, decaying if table.decays else exempt
             plan = rule.plan(dtype_name(variable), len(variable.shape))
-            if plan.slots != table.layout:
+            if plan.slots != table.slots:
                 raise ValueError(
                     "An option that shapes the state was changed after the optimizer was built. "
                     "Make a new optimizer."
@@ -284,7 +289,7 @@ class LazyOptimizer(KerasOptimizer):
             store[_EXCLUDED] = np.array(excluded)
 
     def load_own_variables(self, store: Any) -> None:
-        """Load the state. Where Keras would drop state of another layout, this raises."""
+        """Load the state. Where Keras would drop state of other shapes, this raises."""
         self.flush()
         keys = [key for key in store.keys() if key != _EXCLUDED]  # noqa: SIM118 (not a dict)
         unbuilt = len(self.variables) - sum(len(table.slots) for table in self._tables)

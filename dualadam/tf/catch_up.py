@@ -15,19 +15,20 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.spec.catch_up import AGES, coasting_for, sweep
-from dualadam.tf.executor import Namespace, coefficients
-from dualadam.tf.gradients import Summed
-from dualadam.tf.tables import Table
-from dualadam.tf.variables import (
+from dualadam.spec.catch_up import AGES, sweep
+from dualadam.tf.core.executor import Namespace, coefficients
+from dualadam.tf.core.gradients import Summed
+from dualadam.tf.core.internals import in_xla
+from dualadam.tf.core.variables import (
     Variable,
     allow_plain_reads,
-    in_xla,
     on_each_copy,
     path,
     read,
     write,
 )
+from dualadam.tf.internals import all_layers
+from dualadam.tf.tables import Table
 
 _ARRAYS = SimpleNamespace(
     concatenate=tf.concat, maximum=tf.maximum, sqrt=tf.sqrt, stack=tf.stack, where=tf.where
@@ -48,7 +49,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         tables = [table for table in optimizer._tables if len(table.variable.shape) == 2]
         # Past TensorFlow's tracking, which should see the variables alone.
         self.__dict__.update(optimizer=optimizer, tables=tables, was_sparse=set())
-        self.coasting = coasting_for(rule)
+        self.coasting = rule.coasting()
         self.epsilon: float | None = None  # of the steps in the histories
         self.traced = False  # whether some graph has built `was_sparse` in
         # One history for the tables that are exempt from weight decay, and one for the others.
@@ -70,7 +71,8 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         history = read(self.histories[table.decays])
         scalars = tf.gather(history, tf.clip_by_value(ages, 0, AGES - 1), axis=1)
         scalars = tf.unstack(tf.cast(scalars, stored[0].dtype)[..., None])
-        weight, slots = spec.bind(self.coasting.formula, Namespace)(stored[0], stored[1:], scalars)
+        coast = spec.bind(type(self.coasting).formula, Namespace)
+        weight, slots = coast(stored[0], stored[1:], scalars)
         return [weight, *slots]
 
     def _stamp(self, table: Table, rows: tf.Tensor | None, step: tf.Tensor) -> None:
@@ -81,7 +83,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         """Refuse a step that would not give the dense optimizer's result."""
         rule = self.optimizer._rule()
         epsilon = getattr(rule, "eps", None)
-        if coasting_for(rule) != self.coasting or self.epsilon not in (None, epsilon):
+        if rule.coasting() != self.coasting or self.epsilon not in (None, epsilon):
             raise ValueError(
                 "With catch_up=True, the betas and epsilon cannot change. Make a new optimizer."
             )
@@ -170,7 +172,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
     def attach(self, model: keras.Layer, layers: list[keras.Layer]) -> None:
         def current(table: Table, ids: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
             def on_this_copy() -> tf.Tensor:
-                return self._current(table, ids, [weights, *(read(x, ids) for x in table.slots)])[0]
+                return self._current(table, ids, [weights, *(read(x, ids) for x in table.state)])[0]
 
             if tf.distribute.in_cross_replica_context():  # where `fit` first calls a model
                 return on_each_copy(table.variable, on_this_copy)
@@ -179,7 +181,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         for layer in layers:
             table = self.optimizer._tables[self.optimizer._position(layer.embeddings)]
             _hook(layer, functools.partial(current, table), self.optimizer.flush)
-        for part in model._flatten_layers():
+        for part in all_layers(model):
             if isinstance(part, keras.Model):
                 # These were traced with the old lookups.
                 part.train_function = part.test_function = part.predict_function = None
@@ -210,7 +212,7 @@ def _after(step: tf.Tensor, *earlier: tf.Tensor) -> tf.Tensor:
 def embedding_layers(model: keras.Layer, trained: Sequence[Variable]) -> list[keras.Layer]:
     """The Embedding layers in `model` whose tables are `trained`, if catch-up can follow them."""
     ids = set(map(id, trained))
-    layers = [x for x in model._flatten_layers() if isinstance(x, keras.layers.Embedding)]
+    layers = [x for x in all_layers(model) if isinstance(x, keras.layers.Embedding)]
     layers = [x for x in layers if ids.intersection(map(id, x.trainable_variables))]
     if not layers:
         raise ValueError(

@@ -1,13 +1,35 @@
-"""Every use of Keras's private optimizer interface. A test fails if any of it goes."""
+"""Every use of Keras's private interfaces. Tests of behaviour fail if any of them goes."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dualadam.tf.variables import Variable, unwrap
+from dualadam.tf.core.variables import Variable, unwrap
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """`model` and the layers within it, at any depth. Only a `Model` has a public list of them."""
+    return list(model._flatten_layers())
+
+
+def calling_wrapper() -> keras.optimizers.LossScaleOptimizer | None:
+    """The stock `LossScaleOptimizer` that is being made or built further up the stack, if any.
+
+    The wrapper gives its inner optimizer no reference to itself, and the only sign of it is the
+    reset of `loss_scale_factor`. The other way to mend its overflow check would be to patch Keras's
+    class, for every optimizer in the process.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name in ("__init__", "build"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, keras.optimizers.LossScaleOptimizer):
+                return caller
+    return None
 
 
 class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]

@@ -1,13 +1,13 @@
 """Dynamic loss scaling that understands sparse gradients."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dualadam.tf import gradients
+from dualadam.tf.core import gradients
+from dualadam.tf.internals import calling_wrapper
 
 
 @tf.autograph.experimental.do_not_convert
@@ -38,15 +38,7 @@ def mend_stock_wrapper() -> None:
     """If Keras's own wrapper is taking hold of a lazy optimizer, give it a sound overflow check.
 
     Its check builds a table-sized mask, and misses an overflow among duplicate ids or on a later
-    replica. `compile` adds that wrapper unasked under mixed_float16, and the only sign that the
-    inner optimizer gets is the reset of its `loss_scale_factor`, so the wrapper has to be found
-    among the callers.
+    replica. `compile` adds that wrapper unasked under mixed_float16.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = (
-            frame.f_locals.get("self") if frame.f_code.co_name in ("__init__", "build") else None
-        )
-        if isinstance(caller, keras.optimizers.LossScaleOptimizer):
-            caller.check_finite = all_finite
-            return
+    if wrapper := calling_wrapper():
+        wrapper.check_finite = all_finite

@@ -225,6 +225,7 @@ class LazyAdagrad(LazyOptimizer):
         rowwise: bool = False,
         state_dtype: str | None = None,
         seed: int = 0,
+        catch_up: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**_options(locals()))

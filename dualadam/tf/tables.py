@@ -4,8 +4,8 @@ import dataclasses
 import warnings
 
 from dualadam import spec
-from dualadam.tf.accumulation import Accumulator
-from dualadam.tf.variables import Variable, path
+from dualadam.tf.core.accumulation import Accumulator
+from dualadam.tf.core.variables import Variable, path
 
 
 @dataclasses.dataclass
@@ -15,14 +15,14 @@ class Table:
     variable: Variable
     position: int
     decays: bool
-    layout: tuple[spec.Slot, ...]
-    slots: list[Variable]
+    slots: tuple[spec.Slot, ...]
+    state: list[Variable]  # one for each slot
     accumulator: Accumulator | None
     warned: bool = False
 
     @property
     def buffers(self) -> list[Variable]:
-        return [self.variable, *self.slots]
+        return [self.variable, *self.state]
 
     def warn_if_not_lazy(self, sparse: bool, use_ema: bool) -> None:
         variable = self.variable

@@ -5,6 +5,7 @@ from dualadam._frameworks import require
 require("torch", extra="torch")
 
 from dualadam.torch.clipping import clip_grad_norm_, clip_grad_value_, enable_sparse_clipping
+from dualadam.torch.conversion import lazify
 from dualadam.torch.optimizers import (
     LazyAdagrad,
     LazyAdam,
@@ -26,4 +27,5 @@ __all__ = [
     "clip_grad_value_",
     "data_parallel",
     "enable_sparse_clipping",
+    "lazify",
 ]

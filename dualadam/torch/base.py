@@ -1,17 +1,19 @@
 """The optimizer protocol: steps, param groups and checkpoints."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dualadam import spec
-from dualadam.spec.rounding import host_noise_key
-from dualadam.torch import catch_up, groups, loading, routes
-from dualadam.torch.guard import guard_gradient
-from dualadam.torch.hooks import observed_on_demand
+from dualadam import interrupts, spec
+from dualadam.torch import groups, internals, loading, roster, usage, watch
+from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.state import plan_for
+from dualadam.torch.step import Step
 
 
 class LazyOptimizer(torch.optim.Optimizer):
@@ -21,56 +23,135 @@ class LazyOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         groups.check_group(self.rule_type, defaults, type(self).__name__)
-        self._routes: dict[int, routes.Route] = {}
-        self._trackers: dict[int, catch_up.Tracker] = {}
-        super().__init__(params, defaults)
+        self._start_roster()
+        with self._editing_groups():
+            super().__init__(params, defaults)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        return super().__getstate__()
+    def _start_roster(self) -> None:
+        self._roster = roster.Roster()
+        weakref.finalize(self, self._roster.release).atexit = False
+
+    @contextlib.contextmanager
+    def _editing_groups(self) -> Iterator[None]:
+        """Within this, the groups may be incomplete or invalid. After it, the roster follows them."""
+        was_paused, self._roster.paused = self._roster.paused, True
+        try:
+            yield
+        finally:
+            self._roster.paused = was_paused
+        if not was_paused:
+            self._roster.update(vars(self)["param_groups"])
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The parameters and their options. Both may be edited, as in any torch optimizer."""
+        # A parameter that was swapped in must be guarded before GradScaler reaches it through here.
+        if (param_groups := vars(self).get("param_groups")) is None:
+            raise AttributeError("param_groups")  # a wrapper that subclasses us forwards it
+        if not self._roster.paused:
+            self._roster.update(param_groups)
+        return param_groups  # type: ignore[no-any-return]
+
+    @param_groups.setter
+    def param_groups(self, param_groups: list[dict[str, Any]]) -> None:
+        vars(self)["param_groups"] = param_groups
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._routes = {}
-        vars(self).setdefault("_trackers", {})  # loading keeps them; a copy must attach anew
-        for group in self.param_groups:
-            for param in group["params"]:
-                guard_gradient(param)  # a copied or unpickled tensor has lost its hooks
+        if "_roster" not in vars(self):
+            self._start_roster()
+        with self._editing_groups():
+            for options in (self.defaults, *self.param_groups):
+                groups.add_missing_options(self.rule_type, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with options of their own. An invalid group is not added."""
-        super().add_param_group(param_group)
-        group = self.param_groups[-1]
-        try:
-            rule = groups.check_group(self.rule_type, group, type(self).__name__)
-            if len(set(group["params"])) != len(group["params"]):
-                raise ValueError("A parameter is listed twice in one group. List it once.")
-            for param in group["params"]:
-                plan_for(rule, param, groups.label(self, param))
-        except Exception:
-            self.param_groups.pop()
-            raise
-        for param in group["params"]:
-            guard_gradient(param)
+        with self._editing_groups():
+            super().add_param_group(param_group)
+            try:
+                self._check_group(len(self.param_groups) - 1)
+            except Exception:
+                self.param_groups.pop()
+                raise
+
+    def _check_group(self, number: int) -> None:
+        group = self.param_groups[number]
+        rule = groups.check_group(self.rule_type, group, type(self).__name__)
+        if len(set(group["params"])) != len(group["params"]):
+            raise ValueError("A parameter is listed twice in one group. List it once.")
+        for index, param in enumerate(group["params"]):
+            if not torch.nn.parameter.is_lazy(param):
+                plan_for(rule, param, f"parameter {roster.name(group, number, index)}")
 
     def kernel_used(self, param: torch.Tensor) -> str | None:
         """The kernel that last updated `param`: "triton", "numba", "eager", or None if none has."""
-        route = self._routes.get(id(param))
-        return route.executor.name if route else None
+        member = self._roster.members.get(id(param))
+        return member.usage.kernel if member else None
+
+    def report(self) -> str:
+        """A table of the parameters: their kernel, lazy and dense steps, flushes, and the cause.
+
+        The cause is that of the latest dense step or flush, with the line of your code behind it.
+        """
+        members, lines = self._roster.members, []
+        for number, group in enumerate(self.param_groups):
+            has_l2 = group["weight_decay"] and not group["decoupled_weight_decay"]
+            for index, param in enumerate(group["params"]):
+                used = members[id(param)].usage if id(param) in members else usage.Usage()
+                if has_l2 and used.dense_steps and not group["auto_sparse"]:
+                    cause = "its gradient is dense, and L2 weight decay rules out catch-up"
+                    used = dataclasses.replace(used, cause=cause)
+                lines.append((roster.name(group, number, index), used))
+        return usage.report(lines)
 
     def attach(self, model: torch.nn.Module) -> None:
-        """With `catch_up=True`: keep rows current whenever `model` looks them up or is saved."""
-        catch_up.attach(self, model, self._trackers)
+        """With `catch_up=True`: promise to `flush()` before reading `model` through an alias.
+
+        Catch-up needs no such call. Without it, a table gets dense steps while another tensor
+        shares its memory, or while TorchScript or DistributedDataParallel holds it.
+        """
+        wanted = {
+            id(x) for group in self.param_groups if group["catch_up"] for x in group["params"]
+        }
+        if not wanted:
+            raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
+        if not (found := wanted.intersection(map(id, model.parameters()))):
+            raise ValueError("This optimizer catches up none of the model's parameters.")
+        for member in (self._roster.members.get(key) for key in found):
+            if member:
+                member.follower.trusts_aliases = True
 
     def flush(self) -> None:
-        """With `catch_up=True`: bring every row up to date, before a table is read directly."""
-        for tracker in self._trackers.values():
-            tracker.flush()
+        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself."""
+        self._roster.flush("optimizer.flush()")
+
+    def detach(self) -> None:
+        """Flush, and leave the model as if it had never met this optimizer.
+
+        The state stays, and a later `zero_grad()` or `step()` takes the parameters up again.
+        """
+        params = [member.param for member in self._roster.members.values()]
+        self._roster.release()
+        self._roster.paused = True
+        for param in params:
+            if isinstance(param.grad, RowGradient):
+                param.grad = param.grad.to_dense()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as in any torch optimizer."""
+        self._roster.paused = False
+        super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, under the keys that `torch.optim` uses."""
-        self.flush()
-        return super().state_dict()
+        with watch.LOCK:
+            self._roster.flush("optimizer.state_dict()")
+            saved = super().state_dict()
+            for key, state in saved["state"].items():
+                if isinstance(state, dict) and any(map(watch.watchers_of, state.values())):
+                    plain = (x.detach() if watch.watchers_of(x) else x for x in state.values())
+                    saved["state"][key] = dict(zip(state, plain, strict=True))
+        return saved
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -78,9 +159,11 @@ class LazyOptimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
 
-    @observed_on_demand
+    @internals.observed_on_demand
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update the rows that the gradients list. If this raises, nothing has changed.
+        """Update the rows that the gradients list. The step is taken whole or not at all.
+
+        If it fails, nothing has changed. Ctrl-C and other signals are handled once it is over.
 
         Args:
             closure: Evaluates the model again and returns the loss, which `step` returns.
@@ -96,53 +179,28 @@ class LazyOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        work = []
-        position = -1
-        for group in self.param_groups:
-            rule = groups.read_rule(self.rule_type, group)
-            lr, kernel = spec.check_learning_rate(group["lr"]), group["kernel"]
-            catches_up = group.get("catch_up")
-            shared: dict[tuple[spec.Plan, int], spec.Coefficients] = {}
-            for param in group["params"]:
-                position += 1
-                if (grad := param.grad) is None:
-                    continue
-                if catches_up:
-                    catch_up.check_step(self, param, self._trackers.get(id(param)))
-                route, state, buffers, ids, values = routes.prepare(self, param, grad, rule, kernel)
-                plan, step = route.plan, int(state["step"]) + 1
-                if (coefficients := shared.get((plan, step))) is None:
-                    coefficients = shared[plan, step] = rule.coefficients(plan, lr, step)
-                key = host_noise_key(rule.seed, position, step) if plan.rounds else 0
-                work.append((route, state, step, buffers, ids, values, coefficients, key))
-
-        # Everything has been checked, so the step is taken whole.
-        params = []
-        for route, state, step, buffers, ids, values, coefficients, key in work:
-            params.append(param := buffers[0])
-            if step == 1:
-                self.state[param] = state
-            if self._trackers and (tracker := self._trackers.get(id(param))):
-                tracker.before_step(route.rule, route.plan, route.executor, ids, step, coefficients)
-            route.executor.apply(buffers, ids, values, coefficients, key)
-            state["step"] = step
-        # The kernels write through pointers, which autograd's in-place check cannot see.
-        torch.autograd.graph.increment_version(params)
+        self._roster.paused = False
+        param_groups = self.param_groups
+        shares = any(group["catch_up"] or group["auto_sparse"] for group in param_groups)
+        with watch.Exclusive() if shares or watch.anything() else interrupts.Deferred():
+            step = Step(self._roster, self.state)
+            step.prepare(self.rule_type, param_groups)
+            step.commit()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of what this class, or its counterpart in `torch.optim`, saved.
 
-        Saved hyperparameters replace the current ones, as in torch. `kernel`, `state_dtype`,
-        `rowwise`, `bias_correction` and `catch_up` stay, and the state is converted to suit them.
-        If that cannot be done, this raises and nothing has changed.
+        Saved hyperparameters replace the current ones, as in torch. `kernel`, `auto_sparse`,
+        `state_dtype`, `rowwise`, `bias_correction` and `catch_up` stay, and the state is converted
+        to suit them. If that cannot be done, this raises and nothing has changed.
         """
         # torch would cast all state to the parameter's dtype, so the state goes around it, in
         # two hooks that run after the user's pre-hooks and before their post-hooks.
         converted: dict[torch.Tensor, dict[str, Any]] = {}
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            param_groups, state = loading.convert(self, saved)
-            self.flush()
+            param_groups, state = loading.convert(self, self.rule_type, saved)
+            self._roster.forget_state()
             converted.update(state)
             return {"state": {}, "param_groups": param_groups}
 

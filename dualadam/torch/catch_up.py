@@ -1,256 +1,210 @@
-"""Keeping the tables of a `catch_up=True` optimizer up to date wherever they are read."""
+"""Following one parameter's reads, so that its rows can fall behind without anyone seeing it.
 
-import functools
-import importlib
-import threading
-import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+A table is *behind* while some rows have steps to catch up on. To *flush* it is to catch up all of
+them. A table falls behind only while every way to its memory is watched.
+"""
 
-import numpy as np
+from typing import Any
+
 import torch
 
 from dualadam import spec
-from dualadam.kernels.layout import CatchUp, describe
-from dualadam.spec.catch_up import Coasting, coasting_for, sweep
-from dualadam.torch import dispatch, eager, groups
-
-if TYPE_CHECKING:
-    from dualadam.torch.base import LazyOptimizer
-
-_LOOKUPS = torch.nn.Embedding, torch.nn.EmbeddingBag
-_EAGER_ROWS = 65_536  # at a time, so that a flush needs no table-sized temporaries
+from dualadam.kernels.contract import Executor, Refresh, Table
+from dualadam.torch import internals, watch
+from dualadam.torch.row_gradient import RowGradient
+from dualadam.torch.usage import Usage, blame
 
 
-class Tracker:
-    """How far behind each row of one table is, and the history that brings it up to date.
+class Follower:
+    """The watcher of one parameter and its slots. Nothing here is saved, since saving flushes."""
 
-    None of this is saved: saving flushes, and a flushed table needs no history.
-    """
+    def __init__(self, param: torch.Tensor, usage: Usage) -> None:
+        self.param, self.usage, self.label = param, usage, "parameter"
+        self.wants_row_gradients = False
+        self.watched: list[torch.Tensor] = []
+        self.looked_up = False  # ever
+        self.whole_use: str | None = None  # the first one since the last step
+        self.trusts_aliases = False  # after `attach`, whose caller flushes before using them
+        # The table as of its last lazy step, so state that is replaced by hand can still be flushed.
+        self.table: Table | None = None
+        self.executor: Executor | None = None
+        self.setting: Any = None  # what the next step must have, for the history to go on
+        self._fingerprint: Any = None
+        self._may_have_aliases = True
+        self._gradient_hook: Any = None
+        self._explained = 0  # entries of the coming sparse gradient that watched lookups made
+        self._read_stale_rows = False
 
-    def __init__(self, optimizer: "LazyOptimizer", param: torch.Tensor) -> None:
-        self.optimizer, self.param = optimizer, param
-        self.behind = False  # whether any row is
-        self.attached = True  # until another optimizer takes over the lookups
-        self.looked_up = False  # since the last step
-        self._lock = threading.Lock()  # lookups write, and may come from several threads
-        self._signature: Any = None
-        self._setting: Any = None
-        self._now = 0  # the last step taken
-        self._history: Any = None
-        self._on_device: torch.Tensor | None = None  # the history, once a kernel has needed it
+    @property
+    def behind(self) -> bool:
+        return bool(self.table and self.table.lag and self.table.lag.history)
 
-    def before_step(
-        self,
-        rule: spec.Rule,
-        plan: spec.Plan,
-        executor: dispatch.Executor,
-        ids: torch.Tensor | None,
-        step: int,
-        coefficients: spec.Coefficients,
-    ) -> None:
-        """Catch up the listed rows (another rank may have listed them), and age the rest."""
-        if ids is None or not getattr(rule, "catch_up", False):
+    def watch(self, tensors: list[torch.Tensor]) -> None:
+        """Watch these tensors, and no others."""
+        old, new = set(map(id, self.watched)), set(map(id, tensors))
+        for tensor in self.watched:
+            if id(tensor) not in new:
+                watch.unwatch(tensor, self)
+        for tensor in tensors:
+            if id(tensor) not in old:
+                watch.watch(tensor, self)
+        self.watched = tensors
+
+    def forget_table(self) -> None:
+        """Flush, and let go of the slots."""
+        self.flush()
+        self.table = self.executor = None
+        self.watch(self.watched[:1])
+
+    def release(self) -> None:
+        """Flush, and leave no trace on the parameter."""
+        try:
             self.flush()
-            return
-        coasting, rows = coasting_for(rule), len(self.param)
-        # A few nodes cannot span two epsilons, so a new one starts a new history.
-        setting = executor, getattr(rule, "eps", None), getattr(rule, "eps_mode", None)
-        if not self.behind or setting != self._setting or not self._coasting.covers(coasting):
-            self.flush()
-            self._setting = setting
-            self._start(plan, executor, coasting, step - 1)
-        else:
-            first, count = sweep(step, rows)
-            self._catch_up(range(first, min(first + count, rows)), self._now)
-        self._catch_up(ids, step)
-        self._history = self._coasting.advance(np, self._history, coefficients)
-        self._on_device = None
-        self._now, self.behind, self.looked_up = step, True, False
+        finally:
+            self.watch([])
+            if self._gradient_hook:
+                self._gradient_hook.remove()
+            self.table = self.executor = self._gradient_hook = None
 
-    def _start(
-        self, plan: spec.Plan, executor: dispatch.Executor, coasting: Coasting, now: int
-    ) -> None:
-        self._plan, self._executor, self._coasting, self._now = plan, executor, coasting, now
-        self._history, self._signature = coasting.new_history(), None
-        self._on_device = None
-        self._last = torch.full(
-            (len(self.param),), now, dtype=torch.int32, device=self.param.device
-        )
+    # What `watch` calls.
 
-    def look_up(self, ids: torch.Tensor) -> None:
+    def before_lookup(self, ids: torch.Tensor) -> None:
         self.looked_up = True
-        if not self.behind or ids.device != self._last.device:
-            self.flush()
+        if self.behind:
+            self._catch_up(ids.long().contiguous())
+
+    def after_lookup(self, result: Any, sparse: bool) -> None:
+        if not self.behind:
             return
-        ids = (ids.values() if ids.is_nested else ids).reshape(-1).long().contiguous()
-        if ids.numel() and self._executor.id_range:
-            low, high = self._executor.id_range(ids)
-            if low < 0 or high >= len(self.param):
-                return  # the lookup itself will raise
-        self._catch_up(ids, self._now)
+        self._fingerprint = self._take_fingerprint()  # `max_norm` writes to the rows
+        if sparse and result is not None and result.grad_fn:
+            result.grad_fn.register_hook(self._explain)
+
+    def before_alias(self) -> None:
+        self._may_have_aliases = True
+
+    def before_whole_use(self, operation: Any) -> None:
+        self._may_have_aliases = True
+        if self.whole_use is None:
+            self.whole_use = f"{blame(operation)} uses it whole"
+        if self.behind:
+            self.usage.flushes += 1
+            self.usage.cause = self.whole_use
+            self.flush()
+
+    # Catching up.
 
     def flush(self) -> None:
         if self.behind:
-            self._catch_up(range(len(self.param)), self._now)
-            self.behind = False
+            assert self.table
+            assert self.table.lag
+            self._catch_up(range(self.table.rows))
+            self.table.lag.history = None
 
-    def _catch_up(self, ids: torch.Tensor | range, stamp: int) -> None:
-        if not (len(ids) if isinstance(ids, range) else ids.numel()):
-            return
-        state = self.optimizer.state.get(self.param)
-        if not state:  # deleted by hand, so there is no momentum left to follow
-            self.behind = False
-            return
-        # `.data`, because no value that autograd may have saved changes: those rows are current.
-        stored = [self.param.data, *(state[slot.name] for slot in self._plan.slots)]
-        with self._lock, torch.inference_mode(False):
-            # If the model or the state has been moved or cast, flush it through a copy.
-            buffers = [x.to(self._last.device, getattr(torch, self._plan.dtype)) for x in stored]
-            moved = [(x, copy) for x, copy in zip(stored, buffers, strict=True) if copy is not x]
-            if moved:
-                ids, self.behind = range(len(self._last)), False
-            signature = [(x.shape, x.stride()) for x in buffers]
-            if signature != self._signature:
-                self._launch, self._signature = self._launcher(buffers), signature
-            if self._on_device is None:
-                history = torch.from_numpy(self._history)
-                pinned = history.pin_memory() if self._last.is_cuda else history
-                self._on_device = pinned.to(self._last.device, non_blocking=True)
-            self._launch(buffers, ids, self._last, self._on_device, self._now, stamp)
-            for original, copy in moved:
-                original.copy_(copy)
+    def _catch_up(self, rows: torch.Tensor | range) -> None:
+        self.check_for_unseen_writes()
+        table: Any = self.table
+        assert self.executor
+        with torch.inference_mode(False):
+            self.executor.catch_up(table.lag.history.coasting, [Refresh(table, rows)])
 
-    def _launcher(self, buffers: Sequence[torch.Tensor]) -> CatchUp:
-        if any(x.shape != (len(self._last), *buffers[0].shape[1:]) for x in buffers):
-            raise ValueError(
-                "A table was resized while rows were out of date. Call `optimizer.flush()` first."
+    def fall_behind(self, table: Table, executor: Executor, setting: Any) -> None:
+        """Record a lazy step that has just been taken."""
+        if table is not self.table:
+            self.table, self.executor = table, executor
+            self.watch(list(table.buffers))
+            self._gradient_hook = self._gradient_hook or _hook(self.param, self._check_gradient)
+        self.setting, self._fingerprint = setting, self._take_fingerprint()
+
+    # What goes around Python cannot be watched. It is prevented, or else found afterwards.
+
+    def why_it_must_stay_current(self, state: dict[str, Any]) -> str | None:
+        """How the table could be read unseen, if it could."""
+        if not self._may_have_aliases:
+            return None
+        tensors = [self.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
+        if not all(map(watch.can_watch, tensors)):
+            return f"its class, {type(self.param).__name__}, cannot be watched"
+        if any(x.is_cpu and x.is_shared() for x in tensors):
+            return "it is in shared memory, where another process may read it"
+        if not self.trusts_aliases:
+            if any(internals.memory_holders(x) > 1 for x in tensors):
+                return (
+                    "another tensor shares its memory, such as one in a `state_dict()` that is "
+                    "kept, or the one given to `from_pretrained` (clone that tensor, or delete it)"
+                )
+            if internals.held_outside_python(self.param):
+                return "C++ code holds it, as TorchScript and DistributedDataParallel do"
+        self._may_have_aliases = False
+        return None
+
+    def _take_fingerprint(self) -> list[tuple[int, int]]:
+        assert self.table
+        return [(x.data_ptr(), internals.version(x)) for x in self.table.buffers]
+
+    def check_for_unseen_writes(self) -> None:
+        """For a table that is behind."""
+        table: Any = self.table
+        if self._take_fingerprint() != self._fingerprint:
+            # Coasting on top of such a write would be wrong, and the memory may be gone.
+            table.lag = self.table = None
+            raise RuntimeError(
+                f"The {self.label} or its state was changed in a way that dualadam cannot see, "
+                "such as through an earlier alias or by TorchScript, while rows were out of date. "
+                "Those rows have lost their last steps, so reload a checkpoint. Call "
+                "`optimizer.flush()` before such a change."
             )
-        if self._executor.name == "eager":
-            return _eager_launcher(self._coasting)
-        package = "cpu" if self._executor.name == "numba" else "gpu"
-        kernel = importlib.import_module(f"dualadam.kernels.{package}.catch_up")
-        layout = describe(self._plan, buffers, 1, buffers[0].dtype)
-        return kernel.launcher(self._plan, layout, self._coasting)  # type: ignore[no-any-return]
 
-
-def check_step(optimizer: "LazyOptimizer", param: Any, tracker: Tracker | None) -> None:
-    """Refuse a step that would not give the dense optimizer's result."""
-    grad, label = param.grad, functools.partial(groups.label, optimizer, param)
-    if not grad.is_sparse:
-        if tracker and tracker.behind:
+    def check_for_unseen_reads(self) -> None:
+        if self._read_stale_rows:
+            self._read_stale_rows = False
             raise ValueError(
-                f"The {label()} has a dense gradient, so it was read whole while rows were out of "
-                "date. Call `optimizer.flush()` before a forward pass that reads it directly."
+                f"The gradient of the {self.label} comes from rows that were out of date. They "
+                "were read in a way that dualadam cannot see, such as by TorchScript or a C++ "
+                "extension. Call `optimizer.flush()` before that forward pass. Nothing was updated."
             )
-    elif tracker is None:
-        raise ValueError(
-            f"The {label()} has a sparse gradient, but catch_up does not follow its lookups. Call "
-            "`optimizer.attach(model)` before training."
-        )
-    elif not tracker.attached:
-        raise ValueError(
-            f"Another optimizer has been attached to the {label()}, and its lookups follow one at "
-            "a time. Call `optimizer.attach(model)` whenever you switch."
-        )
-    elif grad.sparse_dim() != 1:
-        raise ValueError(f"catch_up needs whole rows, but the {label()} lists single elements.")
-    elif tracker.behind and not tracker.looked_up and grad._nnz() and not _has_other_ranks():
-        warnings.warn(
-            f"dualadam saw no lookup behind the gradient of the {label()}, so it may come from "
-            "stale rows. With catch_up=True, call the layer, not `F.embedding` or `.forward`.",
-            stacklevel=1,
+
+    def _explain(self, grads: tuple[torch.Tensor | None, ...], _: Any) -> None:
+        self._explained += sum(
+            internals.entry_count(x) for x in grads if x is not None and x.is_sparse
         )
 
+    def _check_gradient(self, grad: torch.Tensor | None) -> None:
+        """Runs in each backward pass. What no watched lookup explains must list no stale row."""
+        explained, self._explained = self._explained, 0
+        if grad is None or not self.behind or (isinstance(grad, RowGradient) and not grad.cause):
+            return
+        if grad.is_sparse and internals.entry_count(grad) <= explained:
+            return
+        with watch.LOCK:
+            lag: Any = self.table and self.table.lag
+            if grad.is_sparse:
+                listed = internals.indices(grad)[0].clamp(0, len(grad) - 1)
+            else:
+                listed = grad.to_dense().ne(0).reshape(len(grad), -1).any(1)
+            self._read_stale_rows |= bool(lag and (lag.last[listed] < lag.now).any())
 
-def _has_other_ranks() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+def history_setting(rule: spec.Rule, step: int) -> tuple[Any, ...]:
+    """What the steps of one history must agree on, as step number `step` sees it.
+
+    A few nodes cannot span two epsilons, and the sweep relies on steps being counted one by one.
+    """
+    return step, getattr(rule, "eps", None), getattr(rule, "eps_mode", None)
 
 
-def _eager_launcher(coasting: Coasting) -> CatchUp:
-    coast = spec.bind(coasting.formula, eager.Namespace)
+def _hook(param: torch.Tensor, function: Any) -> Any:
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def hook(grad: torch.Tensor) -> None:
+        function(grad)
 
-    def catch_up(
-        buffers: Sequence[torch.Tensor],
-        ids: torch.Tensor | range,
-        last: torch.Tensor,
-        history: torch.Tensor,
-        now: int,
-        stamp: int,
-    ) -> None:
-        if isinstance(ids, range):
-            ids = torch.arange(ids.start, ids.stop, device=last.device)
-        for rows in ids.unique().split(_EAGER_ROWS):
-            stale = rows[last[rows] < now]
-            scalars = history[:, now - last[stale], None].to(buffers[0].dtype)
-            weight, *slots = (buffer[stale] for buffer in buffers)
-            weight, slots = coast(weight, slots, scalars)
-            for buffer, new in zip(buffers, (weight, *slots), strict=True):
-                buffer[stale] = new
-            last[rows] = stamp
-
-    return catch_up
+    return param.register_hook(hook) if param.requires_grad else None
 
 
 class _Hooks:
-    """What one lookup module calls before its table is read."""
+    """Release 0.1 hooked attached layers with this, and its pickled models name it."""
 
-    def __init__(self, tracker: Tracker | None = None) -> None:
-        self.tracker = tracker
+    def before_forward(self, *_: Any) -> None:
+        pass
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model gets current weights, and no tie to the optimizer.
-        self.flush()
-        return _Hooks, ()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
-        if not self.tracker:
-            return
-        tracing = torch.jit.is_tracing()  # type: ignore[attr-defined]
-        if self.tracker.behind and (tracing or torch.compiler.is_exporting()):
-            raise RuntimeError("Rows are out of date. Call `optimizer.flush()` before exporting.")
-        self.tracker.look_up(args[0] if args else kwargs["input"])
-
-    def flush(self, *_: Any) -> None:
-        if self.tracker:
-            self.tracker.flush()
-
-    __call__ = flush
-
-
-def attach(
-    optimizer: "LazyOptimizer", model: torch.nn.Module, trackers: dict[int, Tracker]
-) -> None:
-    """Hook every lookup in `model` whose table is in one of the optimizer's catch-up groups."""
-    wanted = {
-        id(x) for group in optimizer.param_groups if group.get("catch_up") for x in group["params"]
-    }
-    if not wanted:
-        raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
-    found = [x for x in model.modules() if isinstance(x, _LOOKUPS) and id(x.weight) in wanted]
-    if not found:
-        raise ValueError(
-            "The model has no nn.Embedding or nn.EmbeddingBag whose weight this optimizer trains. "
-            "catch_up can only follow lookups through those."
-        )
-    for module in found:
-        if type(module).forward not in [kind.forward for kind in _LOOKUPS]:
-            raise ValueError(
-                f"{type(module).__name__} overrides `forward`, so catch_up cannot tell which rows "
-                "it reads. Let it hold a plain nn.Embedding, and call that."
-            )
-    for module in found:
-        tracker = trackers.setdefault(id(module.weight), Tracker(optimizer, module.weight))
-        hooks = vars(module).get("_dualadam_hooks")
-        if hooks is None:
-            hooks = _Hooks()
-            # Copying and pickling follow this order, so the flush precedes the weights.
-            object.__setattr__(module, "__dict__", {"_dualadam_hooks": hooks, **vars(module)})
-            module.register_forward_pre_hook(hooks.before_forward, with_kwargs=True)
-            module.register_state_dict_pre_hook(hooks)
-            module.register_load_state_dict_pre_hook(hooks)
-        if hooks.tracker and hooks.tracker is not tracker:
-            hooks.flush()
-            hooks.tracker.attached = False
-        hooks.tracker, tracker.attached = tracker, True
+    __call__ = before_forward

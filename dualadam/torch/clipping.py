@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from dualadam.spec import checks
-from dualadam.torch.sparse import flat_ids, sum_duplicates, summed
+from dualadam.torch import internals
+from dualadam.torch.sparse import for_norm, read, summed
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
@@ -35,7 +36,7 @@ def clip_grad_norm_(
     grads = [summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
     entries = [_entries(grad) for grad in grads]
     measured = [
-        _for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
+        for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
     ]
     total = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
@@ -58,7 +59,7 @@ def clip_grad_value_(
     for param in params:
         if param.grad.is_sparse:
             param.grad = summed(param.grad)
-            param.grad._values().clamp_(-clip_value, clip_value)
+            internals.values(param.grad).clamp_(-clip_value, clip_value)
 
 
 def enable_sparse_clipping() -> None:
@@ -92,8 +93,8 @@ def _sparse_vector_norm(
             "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
             "`keepdim`, call `.to_dense()` first."
         )
-    _, sums = sum_duplicates(flat_ids(tensor), tensor._values())
-    norm: torch.Tensor = torch.linalg.vector_norm(_for_norm(sums, tensor.numel(), ord), ord)
+    sums = read(tensor).summed().vectors
+    norm: torch.Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
     return (
         norm.to(dtype)
         if dtype
@@ -107,12 +108,4 @@ def _with_gradients(parameters: Parameters) -> list[Any]:
 
 
 def _entries(grad: torch.Tensor) -> torch.Tensor:
-    return grad._values() if grad.is_sparse else grad
-
-
-def _for_norm(entries: torch.Tensor, size: int, norm_type: float) -> torch.Tensor:
-    """A tensor with the norm of one that has `size` elements: `entries`, and zeros."""
-    # Unlisted zeros matter to negative orders, and an empty tensor has no largest element.
-    if entries.numel() < size and (norm_type < 0 or not entries.numel()):
-        return entries.new_zeros(1)
-    return entries
+    return internals.values(grad) if grad.is_sparse else grad

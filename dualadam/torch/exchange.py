@@ -7,6 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dualadam.kernels.gradient import Gradient
+from dualadam.torch import internals, watch
+from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.sparse import summed, with_entries
 
 _MISSING, _DENSE = -1, -2  # in place of a gradient's number of sparse dimensions
@@ -20,9 +23,7 @@ def average_gradients(tables: Sequence[torch.Tensor], group: Any) -> None:
     The result lists the ranks' summed entries in rank order, so replicas get the same bits.
     """
     world, device = dist.get_world_size(group), tables[0].device
-    grads: list[Any] = [
-        summed(x.grad) if x.grad is not None and x.grad.is_sparse else x.grad for x in tables
-    ]
+    grads: list[Any] = [_summed(table.grad) for table in tables]
     headers = _all_gather(torch.tensor([_header(grad) for grad in grads], device=device), group)
 
     outgoing: list[torch.Tensor] = []
@@ -35,7 +36,7 @@ def average_gradients(tables: Sequence[torch.Tensor], group: Any) -> None:
         elif kinds:
             sparse.append((table, kinds.pop(), counts))
             if grad is not None:
-                outgoing += [grad._indices(), grad._values().div_(world)]
+                outgoing += [internals.indices(grad), internals.values(grad).div_(world)]
     if not sparse:
         return
 
@@ -60,13 +61,25 @@ def average_gradients(tables: Sequence[torch.Tensor], group: Any) -> None:
     for index, (table, _, _) in enumerate(sparse):
         indices = torch.cat([parts[2 * index] for parts in received], dim=1)
         values = torch.cat([parts[2 * index + 1] for parts in received])
-        table.grad = with_entries(table, indices, values)
+        if len(indices) == 1 and any(x.wants_row_gradients for x in watch.watchers_of(table)):
+            table.grad = RowGradient.of(table.shape, table.stride(), Gradient(indices[0], values))
+        else:
+            table.grad = with_entries(table, indices, values)
+
+
+def _summed(grad: torch.Tensor | None) -> torch.Tensor | None:
+    """A sparse or row gradient as a sparse tensor without duplicates, and any other as it is."""
+    if isinstance(grad, RowGradient):
+        ids: Any
+        ids, sums, _, _ = grad.rows().summed()
+        return with_entries(grad, ids[None], sums.to(grad.dtype))
+    return summed(grad) if grad is not None and grad.is_sparse else grad
 
 
 def _header(grad: torch.Tensor | None) -> tuple[int, int]:
     if grad is None:
         return _MISSING, 0
-    return (grad.sparse_dim(), grad._nnz()) if grad.is_sparse else (_DENSE, 0)
+    return (grad.sparse_dim(), internals.entry_count(grad)) if grad.is_sparse else (_DENSE, 0)
 
 
 def _all_gather(tensor: torch.Tensor, group: Any) -> torch.Tensor:

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dualadam import spec
+from dualadam.kernels.choice import KERNELS
 from dualadam.kernels.layout import dtype_name
 from dualadam.spec import checks
-from dualadam.torch.dispatch import KERNELS
+from dualadam.spec.catch_up import Coasting
 
 RuleType = Any  # a subclass of spec.Rule, which mypy would not accept as a cache key
 _SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
@@ -42,10 +43,47 @@ def read_rule(rule_type: RuleType, group: Mapping[str, Any]) -> spec.Rule:
         return _make_rule(rule_type, values)
 
 
+class Kernel(NamedTuple):
+    """How a group's steps run."""
+
+    name: str  # as `choice.choose` takes it
+    grouped: bool  # whether like parameters share a launch
+
+
+def read_kernel(group: Mapping[str, Any]) -> Kernel:
+    """What `kernel` asks for, together with torch's `fused` and `foreach`."""
+    return _read_kernel(group["kernel"], group["fused"], group["foreach"])
+
+
+@functools.cache
+def _read_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
+    checks.choice("kernel", name, KERNELS)
+    for option, value in (("fused", fused), ("foreach", foreach)):
+        checks.choice(option, value, (None, True, False))
+    if fused is not None and name != "auto" and bool(fused) == (name == "eager"):
+        raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
+    if fused is not None and name == "auto":
+        name = "fused" if fused else "eager"
+    if foreach and name == "eager":
+        raise ValueError(
+            "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
+            "time. Leave `fused` and `kernel` at their defaults."
+        )
+    return Kernel(name, foreach is None or bool(foreach))
+
+
+def add_missing_options(rule_type: RuleType, options: dict[str, Any]) -> None:
+    """Give a group that an earlier release pickled the options that have been added since."""
+    added = {"auto_sparse": False, "fused": None, "foreach": None}
+    for name, default in (to_options(rule_type()) | added).items():
+        options.setdefault(name, default)
+
+
 def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> spec.Rule:
     """Validate all that a group holds, and return its rule."""
     spec.check_learning_rate(group["lr"])
-    checks.choice("kernel", group["kernel"], KERNELS)
+    read_kernel(group)
+    checks.flag("auto_sparse", group["auto_sparse"])
     # Groups may carry keys of the user's own, so only those that mean something to another
     # optimizer are refused.
     others: Iterable[RuleType] = spec.RULES.values()
@@ -57,16 +95,10 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     return read_rule(rule_type, group)
 
 
-def label(optimizer: torch.optim.Optimizer, param: torch.Tensor) -> str:
-    """How messages refer to `param`. This searches, so it is for when one is needed."""
-    for number, group in enumerate(optimizer.param_groups):
-        for index, candidate in enumerate(group["params"]):
-            if candidate is param:
-                names = group.get("param_names")
-                where = repr(names[index]) if names else f"{index} of group {number}"
-                lazy = torch.nn.parameter.is_lazy(param)
-                return f"parameter {where}" + ("" if lazy else f" (shape {tuple(param.shape)})")
-    return "parameter"
+@functools.lru_cache(maxsize=256)
+def coasting(rule: spec.Rule) -> Coasting:
+    """`rule.coasting()`, which each table would otherwise work out at each step."""
+    return rule.coasting()
 
 
 class _MutableOption(Exception):

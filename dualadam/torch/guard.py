@@ -9,55 +9,75 @@ Autograd leaves three traps, which a hook on each parameter closes:
 """
 
 import functools
-import math
+from typing import Any
 
 import torch
 
+from dualadam.torch import internals
+from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.sparse import summed, with_entries
 
 _LIMIT = "_dualadam_entry_limit"  # an attribute of gradients that the hook has already seen
 
+# By the id of each guarded parameter: the hook's handle, and who wants it. Those hold the parameter.
+_guarded: dict[int, tuple[Any, set[int]]] = {}
 
-def guard_gradient(param: torch.Tensor) -> None:
-    """Give `param` the hook, once. It has no state, so any number of optimizers can share it."""
-    hooks = getattr(param, "_post_accumulate_grad_hooks", None) or {}
-    if not param.is_leaf or torch.nn.parameter.is_lazy(param) or _settle in hooks.values():
-        return
-    _holders_when_unshared()  # runs a backward pass, which is better done outside another
-    trainable = param.requires_grad  # a frozen table may be thawed later
-    param.requires_grad_(True).register_post_accumulate_grad_hook(_settle)
-    param.requires_grad_(trainable)
+
+def add(param: torch.Tensor, owner: object) -> None:
+    """Give `param` the hook, which any number of optimizers share."""
+    if id(param) not in _guarded:
+        if not param.is_leaf or not param.is_floating_point():
+            return
+        trainable = param.requires_grad  # a frozen table may be thawed later
+        handle = param.requires_grad_(True).register_post_accumulate_grad_hook(_settle)
+        param.requires_grad_(trainable)
+        _guarded[id(param)] = handle, set()
+        if param.grad is not None and param.grad.is_sparse and not param.grad.requires_grad:
+            _take_over(param, param.grad, shared=True)  # it was swapped in after a backward pass
+    _guarded[id(param)][1].add(id(owner))
+
+
+def remove(param: torch.Tensor, owner: object) -> None:
+    if id(param) in _guarded:
+        handle, owners = _guarded[id(param)]
+        owners.discard(id(owner))
+        if not owners:
+            handle.remove()
+            del _guarded[id(param)]
 
 
 def _settle(param: torch.Tensor) -> None:
     grad = param.grad
-    if grad is None or not grad.is_sparse or grad.requires_grad:
+    if type(grad) is RowGradient:
+        grad.settle()
+    elif grad is None or not grad.is_sparse or grad.requires_grad:
         return
-    limit = getattr(grad, _LIMIT, None)
-    if limit is None:
-        shared = _holders(grad) >= _holders_when_unshared() + 1
-        values = grad._values().clone() if shared else grad._values()
-        grad = with_entries(grad, grad._indices().clone(), values)
-    elif grad._nnz() > limit:
-        grad = summed(grad)
-    else:
-        return  # autograd added to a gradient that already has memory of its own
-    setattr(grad, _LIMIT, 2 * grad._nnz())
+    elif (limit := getattr(grad, _LIMIT, None)) is None:
+        _take_over(param, grad, _holders(grad) > _holders_when_unshared())
+    elif internals.entry_count(grad) > limit:  # autograd added to one with memory of its own
+        _store(param, summed(grad))
+
+
+def _take_over(param: torch.Tensor, grad: torch.Tensor, shared: bool) -> None:
+    values = internals.values(grad).clone() if shared else internals.values(grad)
+    _store(param, with_entries(grad, internals.indices(grad).clone(), values))
+
+
+def _store(param: torch.Tensor, grad: torch.Tensor) -> None:
+    setattr(grad, _LIMIT, 2 * internals.entry_count(grad))
     param.grad = grad
 
 
-def _holders(grad: torch.Tensor) -> float:
-    """How many tensors use the memory of `grad`'s values; infinite if torch will not say."""
-    storage = grad._values().untyped_storage()
-    try:
-        return torch._C._storage_Use_Count(storage._cdata)
-    except AttributeError:
-        return math.inf
+def _holders(grad: torch.Tensor) -> int:
+    return internals.memory_holders(internals.values(grad))
 
 
 @functools.cache
-def _holders_when_unshared() -> float:
-    """Autograd's own references count too, and their number is torch's business, so measure it."""
+def _holders_when_unshared() -> int:
+    """Autograd's own references count too, and their number is torch's business, so measure it.
+
+    This waits for the user's first backward pass, since after any, a forked child can run none.
+    """
     counts = []
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         table = torch.zeros(2, 2, requires_grad=True)

@@ -1,23 +1,20 @@
 """Converting a saved state dict, ours or one of torch's, to suit an optimizer."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dualadam import spec
-from dualadam.torch import groups
+from dualadam.torch import groups, roster
 from dualadam.torch.state import allocate, plan_for
 
-if TYPE_CHECKING:
-    from dualadam.torch.base import LazyOptimizer
-
-_NOT_LOADED = ("kernel", *spec.LAYOUT_OPTIONS)
+_NOT_LOADED = ("kernel", "auto_sparse", *spec.STORAGE_OPTIONS)
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
 
 
 def convert(
-    optimizer: "LazyOptimizer", saved: dict[str, Any]
+    optimizer: torch.optim.Optimizer, rule_type: type[spec.Rule], saved: dict[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[torch.Tensor, dict[str, Any]]]:
     """The groups and the state that `optimizer` should take from `saved`. It is not changed."""
     pair = saved["param_groups"], optimizer.param_groups
@@ -28,26 +25,31 @@ def convert(
             f"{sizes}. Build it from the same parameters, in the same groups."
         )
     merged_groups, state = [], {}
-    for saved_group, group in zip(*pair, strict=True):
+    for number, (saved_group, group) in enumerate(zip(*pair, strict=True)):
         merged = {name: group[name] for name in optimizer.defaults if name in group}
         merged |= {
             name: value
             for name, value in saved_group.items()
             if name not in _TORCH_ONLY and not (name in _NOT_LOADED and name in group)
         }
-        rule = groups.check_group(optimizer.rule_type, merged, type(optimizer).__name__)
-        for param, index in zip(group["params"], saved_group["params"], strict=True):
-            if entry := saved["state"].get(index):
-                label = groups.label(optimizer, param)
-                state[param] = _convert_state(plan_for(rule, param, label), param, entry, label)
+        rule = groups.check_group(rule_type, merged, type(optimizer).__name__)
+        for index, (param, saved_as) in enumerate(
+            zip(group["params"], saved_group["params"], strict=True)
+        ):
+            entry = saved["state"].get(saved_as, {})
+            if any(value is not None for value in entry.values()):  # SGD may hold a buffer of None
+                label = f"parameter {roster.name(group, number, index)}"
+                state[param] = _convert_state(rule, param, entry, label)
         merged_groups.append(merged)
     return merged_groups, state
 
 
 def _convert_state(
-    plan: spec.Plan, param: torch.Tensor, saved: Mapping[str, Any], label: str
+    rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str
 ) -> dict[str, Any]:
-    """A copy of `saved` in the layout of `plan`. It may come from one of torch's optimizers."""
+    """A copy of `saved` as `rule` stores it. It may come from one of torch's optimizers."""
+    plan = plan_for(rule, param, label)
+    stand_ins = {moment.name: moment.starts_from for moment in rule.moments()}
     state: dict[str, Any] = {"step": int(saved.get("step", 0))}  # SGD keeps no count
     if "row_step" in saved and not plan.debias:
         raise ValueError(
@@ -56,8 +58,8 @@ def _convert_state(
         )
     for slot in plan.slots:
         source, shape = saved.get(slot.name), slot.shape(param.shape)
-        if source is None and slot.name == "max_exp_avg_sq":
-            source = saved.get("exp_avg_sq")
+        if source is None and (stand_in := stand_ins.get(slot.name)):
+            source = saved.get(stand_in)
         if source is None:
             cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
             raise ValueError(

@@ -1,5 +1,6 @@
 """The public optimizers. Each is a signature and a rule of the spec."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,7 +12,22 @@ from dualadam.torch.base import LazyOptimizer
 
 def _options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The defaults of a param group, from a constructor's `locals()`."""
+    if "betas" in arguments:
+        _check_fifth_argument(arguments["maximize"], arguments["weight_decay"])
     return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
+def _check_fifth_argument(maximize: Any, weight_decay: Any) -> None:
+    advice = (
+        "The fifth positional argument is `maximize`, as in SparseAdam, and not `weight_decay`, as "
+        f"in torch's dense optimizers. For decay, write `weight_decay={maximize!r}`."
+    )
+    if isinstance(maximize, float):
+        raise spec.HyperparameterError("maximize", f"must be True or False. {advice}")
+    if type(maximize) is int and (maximize or weight_decay):  # the two readings differ
+        warnings.warn(
+            f"dualadam reads {maximize} as maximize={bool(maximize)}. {advice}", stacklevel=4
+        )
 
 
 class LazyAdam(LazyOptimizer):
@@ -44,11 +60,15 @@ class LazyAdam(LazyOptimizer):
             `eps` by `sqrt(1 - b2^t)`, as `torch.optim.Adam` does.
         bias_correction: With "row", `t` counts the steps that listed this row.
         rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
-        catch_up: Give dense Adam's result at the lazy cost. It needs `attach(model)`.
+        catch_up: Give dense Adam's result at the lazy cost.
         state_dtype: `torch.bfloat16` halves the state. By default it is float32, or float64
             for float64 parameters.
         seed: Keys the stochastic rounding of half-precision weights and state.
         kernel: "auto", or "triton", "numba" or "eager" to insist on one.
+        auto_sparse: Give parameters that are only looked up a gradient of just those rows,
+            whatever their layers' `sparse` is.
+        fused: As in torch. True insists on a fused kernel, and False asks for plain torch ops.
+        foreach: As in torch. False gives each parameter a launch of its own.
     """
 
     rule_type = spec.Adam
@@ -71,6 +91,9 @@ class LazyAdam(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -102,6 +125,9 @@ class LazyAdamW(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -135,6 +161,9 @@ class LazyAdamax(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -164,6 +193,9 @@ class LazyMomentum(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -194,6 +226,9 @@ class LazyQHM(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -223,5 +258,9 @@ class LazyAdagrad(LazyOptimizer):
         state_dtype: torch.dtype | None = None,
         seed: int = 0,
         kernel: str = "auto",
+        catch_up: bool = False,
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
         super().__init__(params, _options(locals()))

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
+from dualadam.torch import internals
 from dualadam.torch.exchange import average_gradients
 
 
@@ -21,8 +21,8 @@ def data_parallel(
     clipping and `GradScaler` see the final values. A rank may leave any table unused.
 
     Args:
-        model: The model. Every embedding layer with `sparse=True` counts as a table.
-        tables: More parameters with sparse gradients, such as those given to `F.embedding`.
+        model: The model. Every `nn.Embedding` and `nn.EmbeddingBag` in it counts as a table.
+        tables: More parameters that are looked up, such as those given to `F.embedding`.
         **options: The arguments of `DistributedDataParallel`.
 
     Returns:
@@ -32,14 +32,14 @@ def data_parallel(
     if not chosen <= set(model.parameters()):
         raise ValueError("Each of `tables` must be a parameter of `model`.")
     kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
-    chosen |= {x.weight for x in model.modules() if isinstance(x, kinds) and x.sparse}
+    chosen |= {x.weight for x in model.modules() if isinstance(x, kinds)}
     ours: list[torch.Tensor] = [
         param for param in model.parameters() if param in chosen and param.requires_grad
     ]
     if not ours:
         raise ValueError(
-            "The model has no trainable sparse table. Pass sparse=True to its embedding layers, "
-            "name the tables in `tables`, or use DistributedDataParallel itself."
+            "The model has no trainable embedding layer. Name its tables in `tables`, or use "
+            "DistributedDataParallel itself."
         )
     group, taken = options.get("process_group"), set(ours)
     wrapper: torch.nn.Module
@@ -47,8 +47,7 @@ def data_parallel(
         names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]
         # DDP looks a top-level parameter up both with and without a leading dot.
         names += [f".{name}" for name in names if "." not in name]
-        names += getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-        model._ddp_params_and_buffers_to_ignore = names  # type: ignore[assignment]
+        internals.hide_from_ddp(model, names)
         wrapper, to_share = _WithoutTables(model, **options), ours
     else:
         wrapper, to_share = _TablesOnly(model), [*model.parameters(), *model.buffers()]
@@ -110,7 +109,7 @@ class _Exchange:
         self.wanted, self.queued = wrapper.require_backward_grad_sync, False
         # Queued from a parameter's hook, the exchange could land in a nested backward pass (that
         # of reentrant checkpointing) and run too early. The outputs' hooks come before those.
-        for leaf in tree_leaves(output):
+        for leaf in internals.tree_leaves(output):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
                 leaf.register_hook(self.queue)
 
@@ -121,7 +120,7 @@ class _Exchange:
     def queue(self, _: torch.Tensor) -> None:
         if self.wanted and not self.queued:
             self.queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self.finish)
+            internals.after_backward(self.finish)
 
     def finish(self) -> None:
         accumulated, self.accumulated, self.queued = self.accumulated, False, False

@@ -35,32 +35,51 @@ def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str
     return {"step": 0, **slots}
 
 
-def check_state(plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], label: str) -> None:
-    """The kernels write through raw pointers, so nothing may be other than they expect."""
-    if any(
-        size > 1 and stride == 0 for size, stride in zip(param.shape, param.stride(), strict=True)
-    ):
+def usable_state(
+    rule: spec.Rule, plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], label: str
+) -> dict[str, Any]:
+    """The entries that `state` needs, added or replaced, before a step. `state` is not changed.
+
+    The kernels write through raw pointers, so nothing may be other than they expect.
+    """
+    if _overlaps_itself(param):
         raise ValueError(f"The {label} is expanded, so its elements share memory. Clone it.")
+    if "step" not in state and not any(slot.name in state for slot in plan.slots):
+        return new_state(rule, plan, param)
+    if "step" not in state and rule.debias:  # other rules, like torch's SGD, need no count
+        raise ValueError(
+            f"The state of the {label} has no `step`. Set it to the number of steps that made "
+            "that state, or delete the entry to start afresh."
+        )
+    converted = {}
     for slot in plan.slots:
         tensor, shape = state.get(slot.name), slot.shape(param.shape)
-        if tensor is None or tensor.dim() != len(shape):
+        if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(shape):
             raise ValueError(
-                f"The state of the {label} has no `{slot.name}` of shape {shape}. An option that "
-                "shapes the state was changed after the first step: make a new optimizer, and "
-                "load this one's `state_dict()` into it."
+                f"The state of the {label} has no `{slot.name}` of shape {shape}. If an option "
+                "that shapes the state was changed after the first step, make a new optimizer, "
+                "and load this one's `state_dict()` into it."
             )
         if tensor.shape != shape:
             raise ValueError(
                 f"The {label} was resized after its state was made: `{slot.name}` has shape "
-                f"{tuple(tensor.shape)}, not {shape}. Resize the tensors in "
-                "`optimizer.state[param]` too, or delete that entry to start afresh."
+                f"{tuple(tensor.shape)}, not {shape}. Resize `optimizer.state[param]"
+                f"[{slot.name!r}]` in the same way, or delete that state to start afresh."
             )
-        if (dtype_name(tensor.dtype), tensor.device) != (slot.dtype, param.device):
+        if tensor.device != param.device:
             raise ValueError(
-                f"`{slot.name}` of the {label} is {tensor.dtype} on {tensor.device}, but must be "
-                f"{slot.dtype} on {param.device}. After moving or casting a model, run "
-                "`optimizer.load_state_dict(optimizer.state_dict())`."
+                f"`{slot.name}` of the {label} is on {tensor.device}, not {param.device}. After "
+                "moving a model, run `optimizer.load_state_dict(optimizer.state_dict())`."
             )
+        # `torch.cat` with float32 zeros promotes a slot, and SGD's buffer may be sparse.
+        if dtype_name(tensor.dtype) != slot.dtype or tensor.is_sparse or _overlaps_itself(tensor):
+            converted[slot.name] = allocate(slot, param).copy_(tensor.detach().to_dense())
+    return converted
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    return bool(tensor.numel()) and any(size > 1 and not stride for size, stride in dimensions)
 
 
 def allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,10 @@
 """The fused CPU kernel, on numba.
 
-`launch` prepares a job and starts `threads`. `sort` groups the ids, `workers` walks the groups,
-and `rows` generates the code for one row by tracing the spec's formulas over `lanes`.
+`executor` makes a `job` and runs it on `threads`. `sort` groups the ids, and `update` and
+`catch_up` walk over the rows. `rows` generates the code for one row, by tracing the spec's formulas
+over `elements` and `lanes`.
 """
 
-from dualadam.kernels.cpu.launch import id_range, launcher
+from dualadam.kernels.cpu.executor import executor_for
 
-__all__ = ["id_range", "launcher"]
+__all__ = ["executor_for"]

@@ -18,6 +18,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 import dualadam.spec
+from dualadam.kernels import records
+from dualadam.kernels.cpu import cache
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}
 
@@ -25,8 +27,9 @@ OPTIONS = {"error_model": "numpy", "boundscheck": False}
 @functools.cache
 def _source_digest() -> bytes:
     folders = pathlib.Path(__file__).parent, pathlib.Path(dualadam.spec.__file__).parent
-    files = sorted(file for folder in folders for file in folder.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+    sources = [file.read_bytes() for file in files]
+    return hashlib.sha256(b"".join([*sources, str(records.RECORD).encode()])).digest()
 
 
 def _describe(value: Any) -> str:
@@ -39,32 +42,39 @@ def _describe(value: Any) -> str:
     return repr(value)
 
 
-def compile_function(function: Callable[..., None], *variant: Any, **names: Any) -> Any:
-    """Compile `function`, whose arguments are all int64, and return it as a ctypes function.
+def with_globals(function: Callable[..., Any], **names: Any) -> Any:
+    """A copy of `function` that sees `names` as globals.
+
+    A closure would do, but numba would pickle its contents into the cache key, and those differ
+    between processes.
+    """
+    return FunctionType(function.__code__, {**function.__globals__, **names})
+
+
+def compile_function(function: Any, name: str, *variant: Any) -> Any:
+    """Compile `function(address)`, and return it as a ctypes function.
 
     Args:
-        function: The code. It sees `names` as globals. (A closure would do, but numba would
-            pickle its contents into the cache key, and those differ between processes.)
-        *variant: Everything that `names` were made from.
-        **names: The helpers and constants of this variant.
+        function: The code. It is renamed, so it should be a copy.
+        name: What the cache's files are called.
+        *variant: Everything that its globals were made from.
     """
-    copy = FunctionType(function.__code__, {**function.__globals__, **names})
     # numba keys its cache on the function's own file alone, and would serve a stale kernel after
     # a change to a formula. So the name carries a digest of everything that shapes the code.
     digest = hashlib.sha256(_source_digest() + "".join(map(_describe, variant)).encode())
-    copy.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:20]}"
-    arity = function.__code__.co_argcount
-    signature = types.void(*[types.int64] * arity)
+    function.__qualname__ = f"{name}_{digest.hexdigest()[:20]}"
+    signature = types.void(types.int64)
     try:
-        compiled = numba.cfunc(signature, cache=True, **OPTIONS)(copy)
+        with cache.checked(function):
+            compiled = numba.cfunc(signature, cache=True, **OPTIONS)(function)
     except (OSError, RuntimeError):
-        compiled = numba.cfunc(signature, **OPTIONS)(copy)
+        compiled = numba.cfunc(signature, **OPTIONS)(function)
         warnings.warn(
             "dualadam cannot write its kernel cache, so every process compiles again. "
             "Set NUMBA_CACHE_DIR to a writable folder.",
             stacklevel=1,
         )
-    entry: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arity)(compiled.address)
+    entry: Any = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiled.address)
     entry.owner = compiled  # keeps the machine code alive
     return entry
 
@@ -81,7 +91,7 @@ def pointer(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def claim(typing_context: Any, address: Any) -> Any:
-    """Take the next task: atomically count up the int64 at `address`, and return its old value."""
+    """Atomically count up the int64 at `address`, and return its old value."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         counter = builder.inttoptr(args[0], args[0].type.as_pointer())
@@ -90,11 +100,23 @@ def claim(typing_context: Any, address: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+@intrinsic
+def exchange(typing_context: Any, address: Any, value: Any) -> Any:
+    """Atomically put `value` in the int32 at `address`, and return what was there."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        int32 = ir.IntType(32)
+        target = builder.inttoptr(args[0], int32.as_pointer())
+        return builder.atomic_rmw("xchg", target, builder.trunc(args[1], int32), "monotonic")
+
+    return types.int32(types.int64, types.int64), generate
+
+
 @numba.njit(**OPTIONS)
 def int64s(address: int, count: int) -> Any:
     return numba.carray(pointer(address), count, np.int64)
 
 
 @numba.njit(**OPTIONS)
-def float64s(address: int, count: int) -> Any:
-    return numba.carray(pointer(address), count, np.float64)
+def int32s(address: int, count: int) -> Any:
+    return numba.carray(pointer(address), count, np.int32)

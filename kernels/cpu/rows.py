@@ -1,7 +1,7 @@
 """Code for one row, generated from a plan and offered to numba as intrinsics.
 
-`places` is a flat tuple with three integers for each of the plan's buffers: its address, and
-its row and column strides in elements.
+Each intrinsic takes one tuple of arguments. `buffers` is a tuple of the addresses of the plan's
+buffers, and `strides` holds a row stride and a column stride for each, in elements.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,26 +12,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dualadam.kernels.cpu.lanes import (
-    I32,
-    I64,
-    ITEM_SIZE,
-    STORED,
-    Lanes,
-    Mask,
-    Namespace,
-    Row,
-    call,
-    for_each_vector,
-)
-from dualadam.spec import Plan, bind
-from dualadam.spec.rounding import ROUNDERS, noise
+from dualadam import spec
+from dualadam.kernels.cpu.elements import Elements, Namespace, Span, store
+from dualadam.kernels.cpu.lanes import F64, I32, I64, ITEM_SIZE, STORED, Lanes
+from dualadam.kernels.cpu.memory import Row
+from dualadam.spec.namespace import Formula
 
-_CACHE_LINE = 64
-_MOST_PREFETCHED = 1024  # bytes of a row; the hardware follows a longer one by itself
+Values = Sequence[ir.Value]
 
 
-def emitter(emit: Callable[..., None]) -> Any:
+def _emitter(emit: Callable[..., None]) -> Any:
     """Make `emit(builder, *arguments)` callable from numba. Tuples arrive as lists of values."""
 
     @intrinsic
@@ -50,143 +40,122 @@ def emitter(emit: Callable[..., None]) -> Any:
     return function
 
 
-def open_rows(
-    builder: ir.IRBuilder, plan: Plan, places: Sequence[ir.Value], row: ir.Value, strided: bool
-) -> list[Row]:
-    """Row number `row` of each of the plan's buffers."""
-    rows = []
-    for index, buffer in enumerate(plan.buffers):
-        base, row_stride, column_stride = places[3 * index : 3 * index + 3]
-        offset = builder.mul(builder.mul(row, row_stride), I64(ITEM_SIZE[buffer.dtype]))
-        address = builder.add(base, offset)
-        rows.append(Row(builder, address, buffer.dtype, column_stride if strided else None))
-    return rows
+class _TableRow:
+    """One row of each of a plan's buffers."""
 
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        plan: spec.Plan,
+        strided: bool,
+        buffers: Values,
+        strides: Values,
+        row: ir.Value,
+        width: ir.Value,
+    ) -> None:
+        self.plan, self.span = plan, Span(builder, width, STORED[plan.compute_dtype])
+        self.memory = []
+        for number, buffer in enumerate(plan.buffers):
+            row_stride, column_stride = strides[2 * number : 2 * number + 2]
+            offset = builder.mul(builder.mul(row, row_stride), I64(ITEM_SIZE[buffer.dtype]))
+            address = builder.add(buffers[number], offset)
+            self.memory.append(
+                Row(builder, address, buffer.dtype, column_stride if strided else None)
+            )
 
-def _prefetch(builder: ir.IRBuilder, row: Row, width: ir.Value) -> None:
-    start = builder.ptrtoint(row.pointer, I64)
-    size = builder.mul(width, I64(ITEM_SIZE[row.dtype]))
-    stop = builder.add(start, call(builder, "llvm.smin.i64", I64, size, I64(_MOST_PREFETCHED)))
-    first_line = builder.and_(start, I64(-_CACHE_LINE))
-    with cgutils.for_range_slice(builder, first_line, stop, I64(_CACHE_LINE)) as (line, _):
-        pointer = builder.inttoptr(line, cgutils.voidptr_t)
-        # Into L2, which can have many more misses in flight than L1.
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    def scalar(self, exact: ir.Value) -> Lanes:
+        """A float64 in the compute dtype, in every lane."""
+        builder, _, element = self.span
+        return Lanes.splat(builder, builder.fptrunc(exact, element))
+
+    def load(self) -> list[Any]:
+        builder = self.span.builder
+        return [
+            Lanes.splat(builder, builder.load(row.pointer))
+            if buffer.per_row
+            else Elements.load(self.span, row)
+            for buffer, row in zip(self.plan.buffers, self.memory, strict=True)
+        ]
+
+    def noise_inputs(self, first_element: ir.Value, noise_key: ir.Value) -> tuple[Elements, Lanes]:
+        builder = self.span.builder
+        key = Lanes.splat(builder, builder.trunc(noise_key, I32))
+        return Elements.counting_from(self.span, first_element), key
+
+    def store(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        rows, values = [], []
+        for row, before, after in zip(self.memory, old, new, strict=True):
+            if isinstance(after, Lanes):
+                self.span.builder.store(after.first(), row.pointer)
+            elif after is not before:
+                rows.append(row)
+                values.append(after)
+        store(self.span, rows, values)
 
 
 def vector_prefetcher(dtype: str) -> Any:
     """`prefetch((address, width))` for one contiguous vector."""
-    return emitter(lambda builder, at, width: _prefetch(builder, Row(builder, at, dtype), width))
+    return _emitter(lambda builder, at, width: Row(builder, at, dtype).prefetch(width))
 
 
-def row_prefetcher(plan: Plan) -> Any:
-    """`prefetch((places, row, width))` for a row's weights and state."""
+def row_prefetcher(plan: spec.Plan) -> Any:
+    """`prefetch((buffers, strides, row, width))` for a row's weights and state."""
 
-    def emit(builder: ir.IRBuilder, places: list[ir.Value], row: ir.Value, width: ir.Value) -> None:
-        rows = open_rows(builder, plan, places, row, strided=False)
-        for buffer, opened in zip(plan.buffers, rows, strict=True):
-            _prefetch(builder, opened, I64(1) if buffer.per_row else width)
+    def emit(builder: ir.IRBuilder, *where: Any) -> None:
+        row = _TableRow(builder, plan, False, *where)
+        for buffer, memory in zip(plan.buffers, row.memory, strict=True):
+            memory.prefetch(I64(1) if buffer.per_row else row.span.width)
 
-    return emitter(emit)
-
-
-def row_summer(total_dtype: str, dtype: str, *, add: bool) -> Any:
-    """`sum((total, source, width))`: add the vector at `source` to `total`, or copy it there."""
-    element = STORED[total_dtype]
-
-    def emit(builder: ir.IRBuilder, total_at: ir.Value, at: ir.Value, width: ir.Value) -> None:
-        total, source = Row(builder, total_at, total_dtype), Row(builder, at, dtype)
-
-        def body(column: ir.Value, mask: Mask | None) -> None:
-            lanes = source.load(column, mask, element)
-            total.store(column, mask, total.load(column, mask, element) + lanes if add else lanes)
-
-        for_each_vector(builder, width, body)
-
-    return emitter(emit)
+    return _emitter(emit)
 
 
-def row_updater(plan: Plan, grad_dtype: str, strided: bool) -> Any:
-    """`update((places, row, grad, width, first_element, coefficients, key))` for one row."""
-    return emitter(lambda builder, *args: _emit_update(builder, plan, grad_dtype, strided, *args))
+def vector_summer(total_dtype: str, dtype: str, *, add: bool) -> Any:
+    """`sum((total, vector, scale, width))`: add a scaled vector to `total`, or put it there."""
+
+    def emit(
+        builder: ir.IRBuilder, total_at: ir.Value, at: ir.Value, scale: ir.Value, width: ir.Value
+    ) -> None:
+        span, total = Span(builder, width, STORED[total_dtype]), Row(builder, total_at, total_dtype)
+        scaled = Elements.load(span, Row(builder, at, dtype)) * Lanes.splat(builder, scale)
+        store(span, [total], [Elements.load(span, total) + scaled if add else scaled])
+
+    return _emitter(emit)
 
 
-def _emit_update(
-    builder: ir.IRBuilder,
-    plan: Plan,
-    grad_dtype: str,
-    strided: bool,
-    places: list[ir.Value],
-    row: ir.Value,
-    grad_address: ir.Value,
-    width: ir.Value,
-    first_element: ir.Value,
-    coefficients: list[ir.Value],
-    key: ir.Value,
-) -> None:
-    element = STORED[plan.compute_dtype]
-    rows = open_rows(builder, plan, places, row, strided)
-    grad_row = Row(builder, grad_address, grad_dtype)
-    decay, update = bind(plan.decay, Namespace), bind(plan.update, Namespace)
+def row_updater(plan: spec.Plan, grad_dtype: str, strided: bool) -> Any:
+    """`update((buffers, strides, row, width, grad, coefficients, first_element, noise_key))`."""
 
-    def splat(scalar: ir.Value) -> Lanes:
-        return Lanes.splat(builder, scalar)
-
-    scalars = [splat(builder.fptrunc(c, element)) for c in coefficients]
-    decay_scalars, scalars = scalars[:2], scalars[2:]
-    if plan.debias:
-        count = builder.add(builder.load(rows[-1].pointer), I32(1))
-        builder.store(count, rows[-1].pointer)
-        scalars = bind(plan.debias, Namespace)(splat(builder.sitofp(count, element)), scalars)
-
-    def decayed(column: ir.Value, mask: Mask | None) -> tuple[Lanes, Lanes]:
-        weight, grad = (x.load(column, mask, element) for x in (rows[0], grad_row))
-        return decay(weight, grad, decay_scalars)  # type: ignore[no-any-return]
-
-    moment_rows = list(enumerate(rows[1 : 1 + len(plan.moments)]))
-    per_row = {
-        i: splat(builder.load(opened.pointer))
-        for i, opened in moment_rows
-        if plan.moments[i].per_row
-    }
-    if plan.rowwise:
-        zero = splat(element(0))
-        squares = cgutils.alloca_once(builder, zero.value.type)
-        builder.store(zero.value, squares)
-
-        def add_squares(column: ir.Value, mask: Mask | None) -> None:
-            _, grad = decayed(column, mask)
-            builder.store((zero.new(builder.load(squares)) + grad * grad).value, squares)
-
-        for_each_vector(builder, width, add_squares)
-        mean_square = zero.new(builder.load(squares)).total() / splat(
-            builder.sitofp(width, element)
+    def emit(builder: ir.IRBuilder, *arguments: Any) -> None:
+        *where, grad_at, coefficients, first_element, noise_key = arguments
+        row = _TableRow(builder, plan, strided, *where)
+        scalars, old = tuple(map(row.scalar, coefficients)), row.load()
+        new = spec.step_rows(
+            Namespace,
+            plan,
+            old,
+            Elements.load(row.span, Row(builder, grad_at, grad_dtype)),
+            Lanes.splat(builder, builder.sitofp(row.span.width, row.span.element)),
+            spec.Coefficients(scalars[:2], scalars[2:]),
+            *row.noise_inputs(first_element, noise_key),
         )
-        # A row's own moments depend on no element, so zeros stand in for those. LLVM drops the
-        # unused arithmetic here, and hoists the row's arithmetic out of the loop below.
-        stand_ins = [per_row.get(i, zero) for i, _ in moment_rows]
-        _, moments = update(zero, zero, mean_square, stand_ins, scalars)
-        for i in per_row:
-            builder.store(moments[i].first(), rows[1 + i].pointer)
+        row.store(old, new)
 
-    def body(column: ir.Value, mask: Mask | None) -> None:
-        weight, grad = decayed(column, mask)
-        moments = [
-            per_row[i] if i in per_row else opened.load(column, mask, element)
-            for i, opened in moment_rows
-        ]
-        square = mean_square if plan.rowwise else grad * grad
-        weight, moments = update(weight, grad, square, moments, scalars)
-        for stream, lanes in enumerate((weight, *moments)):
-            buffer = plan.buffers[stream]
-            if rounder := ROUNDERS.get(buffer.dtype):
-                first = splat(builder.trunc(builder.add(first_element, column), I32))
-                counters = first + Lanes.indices(builder, I32)
-                bits = bind(noise, Namespace)(
-                    counters, splat(I32(stream)), splat(builder.trunc(key, I32))
-                )
-                lanes = bind(rounder, Namespace)(lanes, bits)
-            if not buffer.per_row:
-                rows[stream].store(column, mask, lanes)
+    return _emitter(emit)
 
-    for_each_vector(builder, width, body)
+
+def row_coaster(plan: spec.Plan, formula: Formula, scalar_count: int, strided: bool) -> Any:
+    """`coast((buffers, strides, row, width, scalars, ages, first_element, noise_key))`.
+
+    `scalars` is the address of the first scalar of the row's age, in a history of `ages`.
+    """
+
+    def emit(builder: ir.IRBuilder, *arguments: Any) -> None:
+        *where, scalars_at, ages, first_element, noise_key = arguments
+        row = _TableRow(builder, plan, strided, *where)
+        first = builder.inttoptr(scalars_at, F64.as_pointer())
+        pointers = (builder.gep(first, [builder.mul(ages, I64(i))]) for i in range(scalar_count))
+        scalars, old = [row.scalar(builder.load(at)) for at in pointers], row.load()
+        noise = row.noise_inputs(first_element, noise_key)
+        row.store(old, spec.coast_rows(Namespace, plan, formula, old, scalars, *noise))
+
+    return _emitter(emit)

@@ -1,22 +1,21 @@
-"""A stable radix sort of the ids.
+"""A stable radix sort of all the tables' ids, which also checks them.
 
-It yields *keys*, `id << shift | position`, so that one array carries both and equal ids stay in
-the order of the batch. A small batch is sorted in one go. A large one is first dealt into buckets
-by its leading bits, so that threads can then sort a bucket at a time, within the L1 cache.
-
-A job is the int64 fields of `FIELDS`. Its scratch holds the keys, as many spare ones, and a row
-of `BUCKETS` counters for each chunk of the batch.
+It yields *sort keys*, `id << shift | entry`, so that one array carries both and equal ids stay in
+the order of the batch. The table is the leading digit, and the entries are in that order already.
+So a table with few ids is one task. One with many is first dealt into buckets by the leading bits
+of its ids, so that threads can then sort a bucket at a time, within the L1 cache.
 """
+
+from typing import Any
 
 import numba
 import numpy as np
 
-from dualadam.kernels.cpu.compiler import OPTIONS, claim, int64s
+from dualadam.kernels.cpu.compiler import OPTIONS, int64s
 
-FIELDS = ("to_count", "to_deal", "to_sort", "ids", "count", "bits", "shift", "scratch", "chunks")
 DIGIT_BITS = 8
 BUCKETS = 1 << DIGIT_BITS
-_SIZE = len(FIELDS)
+FEWEST_FOR_BUCKETS = 16_384
 at = np.uint64  # an unsigned index spares numba its test for negative ones
 
 
@@ -36,9 +35,9 @@ def _sort(source: np.ndarray, spare: np.ndarray, low: int, bits: int, starts: np
             starts[at(digit)], total = total, total + starts[at(digit)]
         for i in range(len(source)):
             key = source[at(i)]
-            place = starts[at(key >> low & mask)]
-            starts[at(key >> low & mask)] = place + 1
-            spare[at(place)] = key
+            target = starts[at(key >> low & mask)]
+            starts[at(key >> low & mask)] = target + 1
+            spare[at(target)] = key
         source, spare, low = spare, source, low + width
 
 
@@ -48,81 +47,96 @@ def _passes(bits: int) -> int:
 
 
 @numba.njit(**OPTIONS)
-def _halves(scratch: int, count: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where keys must start, and the spare room, for `_sort` to end at the front of the scratch."""
-    front, back = int64s(scratch, count), int64s(scratch + 8 * count, count)
-    return (back, front) if _passes(bits) % 2 else (front, back)
-
-
-def find_range(ids_at: int, count: int, result_at: int) -> None:
-    ids, result = int64s(ids_at, count), int64s(result_at, 2)
-    low = high = ids[0]
-    for i in range(count):
-        low, high = min(low, ids[at(i)]), max(high, ids[at(i)])
-    result[0], result[1] = low, high
-
-
-def sort_small(ids_at: int, count: int, bits: int, shift: int, scratch: int) -> None:
-    ids = int64s(ids_at, count)
-    keys, spare = _halves(scratch, count, bits)
-    for i in range(count):
-        keys[at(i)] = ids[at(i)] << shift | i
-    _sort(keys, spare, shift, bits, int64s(scratch + 16 * count, BUCKETS))
-
-
-def count_buckets(job: int) -> None:
-    _, _, _, ids_at, count, bits, _, scratch, chunks = int64s(job, _SIZE)
-    ids, low = int64s(ids_at, count), max(bits - DIGIT_BITS, 0)
-    while True:
-        chunk = claim(job)
-        if chunk >= chunks:
-            break
-        sizes = int64s(scratch + 8 * (2 * count + chunk * BUCKETS), BUCKETS)
-        for bucket in range(BUCKETS):
-            sizes[at(bucket)] = 0
-        for i in range(count * chunk // chunks, count * (chunk + 1) // chunks):
-            sizes[at(ids[at(i)] >> low)] += 1
+def _id_bits(table: Any) -> int:
+    bits = 0
+    while 1 << bits < table.rows:
+        bits += 1
+    return bits
 
 
 @numba.njit(**OPTIONS)
-def _bucket_starts(scratch: int, count: int, chunks: int, chunk: int) -> np.ndarray:
-    """Where `chunk` puts its first key of each bucket; and last, the number of keys."""
-    sizes, starts = int64s(scratch + 16 * count, chunks * BUCKETS), np.empty(BUCKETS + 1, np.int64)
+def sorted_keys(job: Any, table: Any) -> np.ndarray:
+    return int64s(job.keys + 8 * table.first_entry, table.count)  # type: ignore[no-any-return]
+
+
+@numba.njit(**OPTIONS)
+def _halves(job: Any, table: Any, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where keys must start, and the spare room, for `_sort` to end in `sorted_keys`."""
+    front = sorted_keys(job, table)
+    back = int64s(job.keys + 8 * (job.entries + table.first_entry), table.count)
+    return (back, front) if _passes(bits) % 2 else (front, back)
+
+
+@numba.njit(**OPTIONS)
+def _in_range(job: Any, table: Any, start: int, stop: int) -> bool:
+    ids, greatest = int64s(table.ids, table.count), at(0)
+    for i in range(start, stop):
+        greatest = max(greatest, at(ids[at(i)]))  # as unsigned, a negative id is huge
+    if greatest >= at(table.rows):
+        job.bad_entry = 1 + table.first_entry
+    return bool(greatest < at(table.rows))
+
+
+@numba.njit(**OPTIONS)
+def _thread_counters(job: Any, thread: int) -> np.ndarray:
+    return int64s(job.thread_counters + 8 * BUCKETS * thread, BUCKETS)  # type: ignore[no-any-return]
+
+
+def sort_table(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
+    """The whole sort, for a table with few ids."""
+    if table.count >= FEWEST_FOR_BUCKETS or not _in_range(job, table, start, stop):
+        return
+    ids, bits, shift = int64s(table.ids, table.count), _id_bits(table), job.shift
+    keys, spare = _halves(job, table, bits)
+    for i in range(stop):
+        keys[at(i)] = ids[at(i)] << shift | i
+    _sort(keys, spare, shift, bits, _thread_counters(job, thread))
+
+
+def count_buckets(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
+    """The first of three launches for one table with many ids."""
+    if not _in_range(job, table, start, stop):
+        return
+    ids, low = int64s(table.ids, table.count), max(_id_bits(table) - DIGIT_BITS, 0)
+    sizes = int64s(job.bucket_sizes + 8 * BUCKETS * (start // job.task_size), BUCKETS)
+    for bucket in range(BUCKETS):
+        sizes[at(bucket)] = 0
+    for i in range(start, stop):
+        sizes[at(ids[at(i)] >> low)] += 1
+
+
+def deal(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
+    """The second. Within a bucket, each task's keys follow those of the tasks before it."""
+    tasks, own = -(-table.count // job.task_size), start // job.task_size
+    sizes, starts = int64s(job.bucket_sizes, tasks * BUCKETS), _thread_counters(job, thread)
     total = 0
     for bucket in range(BUCKETS):
-        for other in range(chunks):
-            if other == chunk:
-                starts[bucket] = total
-            total += sizes[at(other * BUCKETS + bucket)]
-    starts[BUCKETS] = total
-    return starts
+        for task in range(tasks):
+            if task == own:
+                starts[at(bucket)] = total
+            total += sizes[at(task * BUCKETS + bucket)]
+    ids, low, shift = (
+        int64s(table.ids, table.count),
+        max(_id_bits(table) - DIGIT_BITS, 0),
+        job.shift,
+    )
+    keys, _ = _halves(job, table, low)
+    for i in range(start, stop):
+        row = ids[at(i)]
+        target = starts[at(row >> low)]
+        starts[at(row >> low)] = target + 1
+        keys[at(target)] = row << shift | i
 
 
-def deal(job: int) -> None:
-    _, _, _, ids_at, count, bits, shift, scratch, chunks = int64s(job, _SIZE)
-    ids, low = int64s(ids_at, count), max(bits - DIGIT_BITS, 0)
-    keys, _ = _halves(scratch, count, low)
-    while True:
-        chunk = claim(job + 8)
-        if chunk >= chunks:
-            break
-        starts = _bucket_starts(scratch, count, chunks, chunk)
-        for i in range(count * chunk // chunks, count * (chunk + 1) // chunks):
-            row = ids[at(i)]
-            place = starts[at(row >> low)]
-            starts[at(row >> low)] = place + 1
-            keys[at(place)] = row << shift | i
-
-
-def sort_buckets(job: int) -> None:
-    _, _, _, _, count, bits, shift, scratch, chunks = int64s(job, _SIZE)
-    low, per_task = max(bits - DIGIT_BITS, 0), 8
-    keys, spare = _halves(scratch, count, low)
-    bounds, starts = _bucket_starts(scratch, count, chunks, 0), np.empty(BUCKETS, np.int64)
-    while True:
-        first = claim(job + 16) * per_task
-        if first >= BUCKETS:
-            break
-        for bucket in range(first, first + per_task):
-            start, stop = bounds[bucket], bounds[bucket + 1]
-            _sort(keys[start:stop], spare[start:stop], shift, low, starts)
+def sort_buckets(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
+    """The third. A task sorts the buckets that begin within its entries."""
+    tasks, low = -(-table.count // job.task_size), max(_id_bits(table) - DIGIT_BITS, 0)
+    sizes, starts = int64s(job.bucket_sizes, tasks * BUCKETS), _thread_counters(job, thread)
+    keys, spare = _halves(job, table, low)
+    end = 0
+    for bucket in range(BUCKETS):
+        begin = end
+        for task in range(tasks):
+            end += sizes[at(task * BUCKETS + bucket)]
+        if start <= begin < stop and begin < end:
+            _sort(keys[begin:end], spare[begin:end], job.shift, low, starts)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the process flags of Linux
+_TORCH_LIBRARY = pathlib.Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
 
 def run(worker: Any, job: int, threads: int) -> None:
@@ -40,7 +41,7 @@ def _openmp() -> Any:
     try:
         # This module may first be imported in the child, too late for a fork handler.
         flags = pathlib.Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(str(_TORCH_LIBRARY)).GOMP_parallel
     except (OSError, AttributeError):
         return None
     if int(flags) & _FORKED_WITHOUT_EXEC or os.getpid() != _IMPORTED_BY:

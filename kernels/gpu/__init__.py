@@ -1,9 +1,9 @@
 """The fused GPU kernel, on Triton.
 
-`launch` sorts the ids and starts the `programs`, which sum duplicates and hand rows to `rows`,
-where the spec's formulas run on the `namespace`.
+`executor` uploads the tables' records, sorts their ids, and launches `update` or `catch_up`. Those
+find their table through `tables`, and hand tiles of rows to `rows`, where the spec's formulas run.
 """
 
-from dualadam.kernels.gpu.launch import INTERPRETED, check_device, launcher
+from dualadam.kernels.gpu.executor import executor_for
 
-__all__ = ["INTERPRETED", "check_device", "launcher"]
+__all__ = ["executor_for"]

@@ -1,92 +1,64 @@
 """The Triton kernel that brings rows up to date."""
 
-from collections.abc import Sequence
-
-import torch
 import triton
 import triton.language as tl
 
-from dualadam.kernels.gpu.launch import as_constant, launch_options, on_device, shape_of, sort_ids
-from dualadam.kernels.gpu.programs import ids_at
-from dualadam.kernels.gpu.rows import jit_formula
-from dualadam.kernels.layout import CatchUp, Layout
-from dualadam.spec import Plan
-from dualadam.spec import catch_up as spec
+from dualadam.kernels.gpu.rows import open_rows, store_rows
+from dualadam.kernels.gpu.tables import (
+    AGES,
+    COUNT,
+    FIRST_ENTRY,
+    FIRST_ROW,
+    HISTORY,
+    LAST,
+    NOW,
+    key_at,
+    pointer,
+    record_of,
+    row_of,
+)
+from dualadam.spec import rounding
 
-AGES = tl.constexpr(spec.AGES)
+CATCH_UP_STREAM = tl.constexpr(rounding.CATCH_UP_STREAM)
 
 
-@triton.jit(do_not_specialize=["first_row", "count", "height", "now", "stamp"])
+@triton.jit(do_not_specialize=["table_count", "entries"])
 def catch_up_rows(
-    buffers: "tl.tuple",
-    ids: tl.tensor,  # sorted, or None for the `count` rows from `first_row` on
-    last: tl.tensor,
-    history: tl.tensor,
-    first_row: tl.tensor,
-    count: tl.tensor,
-    height: tl.tensor,
-    now: tl.tensor,
-    stamp: tl.tensor,
+    records: tl.tensor,
+    table_count: tl.tensor,
+    keys: tl.tensor,  # sorted; or None, for each table's range of rows
+    entries: tl.tensor,
     COAST: tl.constexpr,
     SCALARS: tl.constexpr,
-    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = buffers[0].dtype.element_ty
-    entry = tl.program_id(0).to(tl.int64) * SHAPE.rows + tl.arange(0, SHAPE.rows)[:, None]
-    if ids is None:
-        row, live = first_row + entry, entry < count
+    first = tl.program_id(0).to(tl.int64) * TILE.rows
+    record = record_of(records, table_count, first)
+    entry = first + tl.arange(0, TILE.rows)[:, None]
+    if keys is None:
+        own = entry - tl.load(record + FIRST_ENTRY)
+        row, live = tl.load(record + FIRST_ROW) + own, own < tl.load(record + COUNT)
     else:
-        row = ids_at(ids, entry, count).to(tl.int64)
-        live = (ids_at(ids, entry - 1, count) != row) & (row >= 0) & (row < height)
-    age = tl.minimum(now - tl.load(last + row, mask=live, other=0), AGES - 1)
+        key = tl.load(keys + entry)
+        row, live = row_of(record, key)
+        live &= key_at(keys, entry - 1, entries) != key
+    last = pointer(record + LAST, tl.int32, False) + row
+    now, ages = tl.load(record + NOW).to(tl.int32), tl.load(record + AGES).to(tl.int32)
+    age = tl.minimum(now - tl.load(last, mask=live, other=0), ages - 1)
     stale = live & (age > 0)
+    history = pointer(record + HISTORY, tl.float64, False) + age
     scalars = ()
     for i in tl.static_range(SCALARS):
-        scalars = scalars + (tl.load(history + i * AGES + age, mask=stale, other=1).to(DTYPE),)
+        scalars = scalars + (tl.load(history + i * ages, mask=stale, other=1).to(TILE.compute),)
 
     # One program takes whole rows, since it alone may reset their age.
     start = 0
-    while start < SHAPE.width:
-        column = (start + tl.arange(0, SHAPE.columns)).to(tl.int64)[None, :]
-        mask = stale & (column < SHAPE.width)
-        pointers = ()
-        slots = ()
-        for i in tl.static_range(SHAPE.moments + 1):
-            at = buffers[i] + row * SHAPE.row_strides[i] + column * SHAPE.column_strides[i]
-            pointers = pointers + (at,)
-            if i > 0:
-                slots = slots + (tl.load(at, mask=mask, other=0),)
-        weight, slots = COAST(tl.load(pointers[0], mask=mask, other=0), slots, scalars)
-        tl.debug_barrier()  # as in `update_rows`
-        tl.store(pointers[0], weight, mask=mask)
-        for i in tl.static_range(SHAPE.moments):
-            tl.store(pointers[i + 1], slots[i], mask=mask)
-        start += SHAPE.columns
-    tl.store(last + row, stamp, mask=live)
-
-
-def launcher(plan: Plan, layout: Layout, coasting: spec.Coasting) -> CatchUp:
-    """The catch-up for tables of `layout`. Triton compiles it at its first call."""
-    shape = shape_of(plan, layout)
-    constants = jit_formula(coasting.formula), coasting.columns, as_constant(shape)
-    options = launch_options(shape)
-
-    def catch_up(
-        buffers: Sequence[torch.Tensor],
-        ids: torch.Tensor | range,
-        last: torch.Tensor,
-        history: torch.Tensor,
-        now: int,
-        stamp: int,
-    ) -> None:
-        with on_device(last.device):
-            if isinstance(ids, range):
-                listed, first_row, count = None, ids.start, len(ids)
-            else:
-                listed, first_row, count = sort_ids(ids, layout.rows)[0], 0, ids.numel()
-            numbers = first_row, count, layout.rows, now, stamp
-            catch_up_rows[(-(-count // shape.rows),)](
-                tuple(buffers), listed, last, history, *numbers, *constants, **options
-            )
-
-    return catch_up
+    while start < TILE.width:
+        column = (start + tl.arange(0, TILE.columns)).to(tl.int64)[None, :]
+        mask = stale & (column < TILE.width)
+        pointers, masks, weight, moments = open_rows(record, row, column, stale, mask, TILE)
+        weight, moments = COAST(weight, moments, scalars)
+        elements = row * TILE.width + column
+        store_rows(record, pointers, masks, (weight,) + moments, elements, CATCH_UP_STREAM, TILE)
+        start += TILE.columns
+    tl.store(last, now, mask=stale)

@@ -47,3 +47,8 @@ def shift_right(x: tl.tensor, bits: tl.constexpr) -> tl.tensor:
 @triton.jit
 def abs(x: tl.tensor) -> tl.tensor:
     return tl.abs(x)
+
+
+@triton.jit
+def row_sum(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, axis=1, keep_dims=True)

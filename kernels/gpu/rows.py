@@ -1,4 +1,8 @@
-"""Updating a tile of rows whose gradients are already summed."""
+"""Loading, updating and storing a tile of rows.
+
+`row` is `(rows, 1)` and `column` is `(1, columns)`, both int64. `live` says which rows take part,
+and `mask` which elements.
+"""
 
 from typing import Any
 
@@ -6,22 +10,19 @@ import triton
 import triton.language as tl
 
 from dualadam.kernels.gpu import namespace
+from dualadam.kernels.gpu.tables import BUFFERS, COEFFICIENTS, NOISE_KEY, pointer
 from dualadam.spec import bind, rounding
-from dualadam.spec.namespace import Formula
 
 
-def _jit(function: Any) -> Any:
+def jit(function: Any) -> Any:
+    """`triton.jit` for a formula that `bind` has copied."""
     function.__globals__["tl"] = tl  # the interpreter looks for it
     return triton.jit(function)
 
 
-def jit_formula(formula: Formula) -> Any:
-    return bind(formula, namespace, _jit)
-
-
-_noise = jit_formula(rounding.noise)
-_to_bfloat16 = jit_formula(rounding.to_bfloat16)
-_to_float16 = jit_formula(rounding.to_float16)
+_noise = bind(rounding.noise, namespace, jit)
+_to_bfloat16 = bind(rounding.to_bfloat16, namespace, jit)
+_to_float16 = bind(rounding.to_float16, namespace, jit)
 
 
 @triton.jit
@@ -30,79 +31,87 @@ def load_as(pointers: tl.tensor, mask: tl.tensor, COMPUTE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _scalars(coefficients: "tl.tuple", COMPUTE: tl.constexpr) -> "tl.tuple":
-    # Python floats reach a kernel as float32, so float64 coefficients come through memory.
-    if tl.float64 == COMPUTE:
-        scalars = [tl.load(pointer) for pointer in coefficients]
-    else:
-        scalars = [tl.full((), value, COMPUTE) for value in coefficients]
+def open_rows(
+    record: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    mask: tl.tensor,
+    TILE: tl.constexpr,
+) -> "tl.tuple":
+    """The pointers and the mask of each buffer, then the weight, and the moments."""
+    pointers = ()
+    masks = ()
+    for i in tl.static_range(TILE.buffers):
+        at = pointer(record + BUFFERS + i, TILE.dtypes[i], TILE.aligned) + row * TILE.row_strides[i]
+        if TILE.per_row[i]:
+            pointers, masks = pointers + (at,), masks + (live,)
+        else:
+            pointers, masks = pointers + (at + column * TILE.column_strides[i],), masks + (mask,)
+    moments = ()
+    for i in tl.static_range(1, TILE.moments + 1):
+        moments = moments + (load_as(pointers[i], masks[i], TILE.compute),)
+    return pointers, masks, load_as(pointers[0], mask, TILE.compute), moments
+
+
+@triton.jit
+def store_rows(
+    record: tl.tensor,
+    pointers: "tl.tuple",
+    masks: "tl.tuple",
+    values: "tl.tuple",
+    elements: tl.tensor,  # each one's flat index in the table
+    FIRST_STREAM: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    # Several warps may hold the same value, and all must have read it before one writes it.
+    tl.debug_barrier()
+    noise_key = tl.load(record + NOISE_KEY).to(tl.int32)
+    for i in tl.static_range(TILE.buffers):
+        value = values[i]
+        bits = _noise(elements.to(tl.int32), tl.full((), FIRST_STREAM + i, tl.int32), noise_key)
+        if pointers[i].dtype.element_ty == tl.bfloat16:
+            value = _to_bfloat16(value, bits)
+        elif pointers[i].dtype.element_ty == tl.float16:
+            value = _to_float16(value, bits)
+        tl.store(pointers[i], value.to(pointers[i].dtype.element_ty), mask=masks[i])
+
+
+@triton.jit
+def _coefficients(
+    record: tl.tensor, START: tl.constexpr, COUNT: tl.constexpr, TILE: tl.constexpr
+) -> "tl.tuple":
+    scalars = ()
+    for i in tl.static_range(COUNT):
+        exact = tl.load(record + COEFFICIENTS + START + i).to(tl.float64, bitcast=True)
+        scalars = scalars + (exact.to(TILE.compute),)
     return scalars
 
 
 @triton.jit
-def _store(
-    pointers: tl.tensor,
-    value: tl.tensor,
-    mask: tl.tensor,
-    elements: tl.tensor,
-    stream: tl.constexpr,
-    key: tl.tensor,
-) -> None:
-    dtype: tl.constexpr = pointers.dtype.element_ty
-    if dtype == tl.bfloat16:
-        value = _to_bfloat16(value, _noise(elements, tl.full((), stream, tl.int32), key))
-    elif dtype == tl.float16:
-        value = _to_float16(value, _noise(elements, tl.full((), stream, tl.int32), key))
-    tl.store(pointers, value.to(dtype), mask=mask)
-
-
-@triton.jit
 def update_rows(
-    buffers: "tl.tuple",
-    row: tl.tensor,  # (rows, 1), int64
-    column: tl.tensor,  # (1, columns), int64
-    live: tl.tensor,  # which rows to update
-    mask: tl.tensor,  # which elements to update
-    grad: tl.tensor,
-    decay_coefficients: "tl.tuple",
-    coefficients: "tl.tuple",
-    key: tl.tensor,
-    DECAY: tl.constexpr,
-    UPDATE: tl.constexpr,
-    DEBIAS: tl.constexpr,
-    SHAPE: tl.constexpr,
+    record: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    live: tl.tensor,
+    mask: tl.tensor,
+    grad: tl.tensor,  # summed
+    STEP_ROW: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    COMPUTE: tl.constexpr = grad.dtype
-    scalars = _scalars(coefficients, COMPUTE)
-    if DEBIAS is not None:
-        count_at = buffers[SHAPE.moments + 1] + row * SHAPE.row_strides[SHAPE.moments + 1]
-        count = tl.load(count_at, mask=live, other=0) + 1
-        scalars = DEBIAS(count.to(COMPUTE), scalars)
-
-    pointers = ()
-    masks = ()
-    for i in tl.static_range(SHAPE.moments + 1):
-        at = buffers[i] + row * SHAPE.row_strides[i]
-        if SHAPE.per_row[i]:
-            pointers, masks = pointers + (at,), masks + (live,)
-        else:
-            pointers, masks = pointers + (at + column * SHAPE.column_strides[i],), masks + (mask,)
-    weight = load_as(pointers[0], mask, COMPUTE)
-    moments = ()
-    for i in tl.static_range(1, SHAPE.moments + 1):
-        moments = moments + (load_as(pointers[i], masks[i], COMPUTE),)
-
-    weight, grad = DECAY(weight, grad, _scalars(decay_coefficients, COMPUTE))
-    square = grad * grad
-    if SHAPE.rowwise:
-        square = tl.sum(square, axis=1, keep_dims=True) / SHAPE.width
-    weight, moments = UPDATE(weight, grad, square, moments, scalars)
-
-    # Several warps may hold the same value, and all must have read it before one writes it.
-    tl.debug_barrier()
-    elements = (row * SHAPE.width + column).to(tl.int32)
-    _store(pointers[0], weight, mask, elements, 0, key)
-    for i in tl.static_range(1, SHAPE.moments + 1):
-        _store(pointers[i], moments[i - 1], masks[i], elements, i, key)
-    if DEBIAS is not None:
-        tl.store(count_at, count, mask=live)
+    pointers, masks, weight, moments = open_rows(record, row, column, live, mask, TILE)
+    if TILE.counts_steps:
+        row_step = tl.load(pointers[TILE.buffers - 1], mask=live, other=0) + 1
+    else:
+        row_step = tl.zeros((1, 1), tl.int32)  # unused
+    weight, moments = STEP_ROW(
+        weight,
+        grad,
+        moments,
+        row_step.to(TILE.compute),
+        TILE.width,
+        _coefficients(record, 0, 2, TILE),
+        _coefficients(record, 2, TILE.coefficients, TILE),
+    )
+    values = (weight,) + moments + (row_step,)
+    store_rows(record, pointers, masks, values, row * TILE.width + column, 0, TILE)

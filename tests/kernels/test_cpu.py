@@ -117,7 +117,7 @@ def test_the_cache_serves_a_new_process_but_never_a_changed_formula(tmp_path, mo
     assert "data saved" in run_python(ONE_STEP, **env).stdout
     warm = run_python(ONE_STEP, **env).stdout
     assert ("data loaded" in warm, "data saved" in warm, "weight -1.0" in warm) == (1, 0, 1)
-    formulas = tmp_path / "dualadam/spec/formulas.py"
+    formulas = tmp_path / "dualadam/spec/rules/adagrad.py"
     formulas.write_text(formulas.read_text().replace("weight - lr *", "weight  + lr *"))
     assert "weight 1.0" in run_python(ONE_STEP, **env).stdout
 

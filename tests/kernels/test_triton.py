@@ -4,25 +4,26 @@ import pytest
 import torch
 
 from dualadam import spec
-from dualadam.kernels.layout import describe
+from dualadam.kernels.contract import Update
+from dualadam.kernels.gradient import Gradient
 from dualadam.torch import LazyAdam, LazyMomentum
+from tests.kernels.helpers import table_of
 from tests.torch_backend.helpers import assert_same, sparse, table, train
 
 
 def test_ids_out_of_range_are_skipped(triton_device):
-    """On a GPU nothing checks the ids beforehand, so this goes to the launcher directly."""
-    from dualadam.kernels import gpu
+    """On a GPU nothing checks the ids beforehand, so this goes to the executor directly."""
+    from dualadam.kernels.gpu.executor import TritonExecutor
 
-    rule = spec.Momentum()
-    plan = rule.plan("float32", 2)
-    memory = torch.zeros(2, 12, 4, device=triton_device)
-    buffers = list(memory[:, 4:8])
+    rule, memory = spec.Momentum(), torch.zeros(2, 2, 12, 4, device=triton_device)
+    tables = [table_of(rule, weight[4:8], state=[velocity[4:8]]) for weight, velocity in memory]
     ids = torch.tensor([-1, 4, 2, 2**32 + 1, -(2**32) + 1] + [5, -3] * 150, device=triton_device)
-    values = torch.ones(len(ids), 4, device=triton_device)
-    apply = gpu.launcher(plan, describe(plan, buffers, 1, torch.float32))
-    apply(buffers, ids, values, rule.coefficients(plan, 1.0, 1), 0)
-    assert memory.sum(2).nonzero().tolist() == [[0, 6], [1, 6]]
-    assert memory[:, 6, 0].tolist() == [-1, 1]
+    gradient = Gradient(ids, torch.ones(len(ids), 4, device=triton_device))
+    executor = TritonExecutor(tables[0].plan, tables[0].layout)
+    executor.checks_ids = False
+    executor.prepare([Update(x, gradient, rule.coefficients(x.plan, 1.0, 1)) for x in tables])()
+    assert memory.sum(3).nonzero()[:, 2].tolist() == [6] * 4
+    assert memory[:, :, 6, 0].tolist() == [[-1, 1]] * 2
 
 
 def test_offsets_pass_32_bits(triton_device):

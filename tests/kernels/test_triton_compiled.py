@@ -12,11 +12,10 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from dualadam import spec
-from dualadam.kernels import gpu
-from dualadam.kernels.gpu import catch_up
-from dualadam.kernels.layout import describe
-from dualadam.spec.catch_up import coasting_for
-from dualadam.torch.state import new_state
+from dualadam.kernels.contract import Refresh, Update
+from dualadam.kernels.gpu.executor import TritonExecutor
+from dualadam.kernels.gradient import Gradient
+from tests.kernels.helpers import table_of
 
 pytestmark = pytest.mark.compiled
 
@@ -33,25 +32,23 @@ def launches(request, monkeypatch):
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, **kwargs):
-        compiled.append(run(self, *args, **kwargs | {"warmup": True}))
+        kernel = run(self, *args, **kwargs | {"warmup": True})
+        if kwargs["grid"][0]:
+            compiled.append(kernel)
 
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
     return compiled
 
 
-def step(rule, dtype, width, count=300, lr=0.1, number=1, key=0, rows=64):
-    param = torch.zeros(rows, width, dtype=getattr(torch, dtype))
-    plan = rule.plan(dtype, 2)
-    buffers = [param, *list(new_state(rule, plan, param).values())[1:]]
-    ids = torch.zeros(count, dtype=torch.int64) if count else None
-    apply = gpu.launcher(plan, describe(plan, buffers, 1 if count else None, param.dtype))
-    apply(
-        buffers,
-        ids,
-        param.new_zeros(count or rows, width),
-        rule.coefficients(plan, lr, number),
-        key,
-    )
+def step(rule, dtype, width, count=300, lr=0.1, number=1, key=0, rows=64, tables=1, bags=False):
+    updates = []
+    for _ in range(tables):
+        weight = torch.zeros(rows, width, dtype=getattr(torch, dtype))
+        table = table_of(rule, weight, sparse=bool(count))
+        ids = torch.zeros(count, dtype=torch.int64) if count else None
+        gradient = Gradient(ids, weight.new_zeros(count or rows, width), ids if bags else None)
+        updates.append(Update(table, gradient, rule.coefficients(table.plan, lr, number), key))
+    TritonExecutor(table.plan, table.layout).prepare(updates)()
 
 
 def resources(kernel, folder):
@@ -80,9 +77,9 @@ def resources(kernel, folder):
     ids=lambda x: getattr(x, "name", None),
 )
 def test_vector_loads_no_spills_no_atomics(rule, dtype, width, count, launches, tmp_path):
-    step(rule, dtype, width, count)
-    assert len(launches) == (2 if count else 1)
-    for kernel in launches:
+    step(rule, dtype, width, count, bags=width == 128)
+    assert len(launches) == (3 if count else 1)
+    for kernel in launches[-2:]:
         usage, ptx = resources(kernel, tmp_path), kernel.asm["ptx"]
         assert (usage["STACK"], usage["LOCAL"]) == (0, 0)
         assert usage["REG"] <= 128
@@ -92,17 +89,35 @@ def test_vector_loads_no_spills_no_atomics(rule, dtype, width, count, launches, 
 
 
 @pytest.mark.parametrize(
-    "rule", [spec.Adam(), spec.Adamax(eps_mode="torch"), spec.Momentum()], ids=lambda x: x.name
+    ("rule", "dtype"),
+    [
+        (spec.Adam(catch_up=True), torch.bfloat16),
+        (spec.Adamax(eps_mode="torch", catch_up=True), torch.float32),
+        (spec.Momentum(catch_up=True), torch.float32),
+    ],
+    ids=lambda x: getattr(x, "name", None),
 )
-def test_catch_up_compiles_without_spills(rule, launches, tmp_path):
-    plan, coasting = rule.plan("float32", 2), coasting_for(rule)
-    buffers = [torch.zeros(64, 64) for _ in plan.buffers]
-    launch = catch_up.launcher(plan, describe(plan, buffers, 1, torch.float32), coasting)
-    history, last = torch.from_numpy(coasting.new_history()), torch.zeros(64, dtype=torch.int32)
+def test_catch_up_compiles_without_spills(rule, dtype, launches, tmp_path):
+    table = table_of(rule, torch.zeros(64, 64, dtype=dtype))
     for rows in (torch.arange(5), range(64)):
-        launch(buffers, rows, last, history, 1, 1)
-    assert [resources(kernel, tmp_path)["STACK"] for kernel in launches] == [0, 0]
-    assert all(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"]) for kernel in launches)
+        TritonExecutor(table.plan, table.layout).catch_up(rule.coasting(), [Refresh(table, rows)])
+    assert [resources(kernel, tmp_path)["STACK"] for kernel in launches] == [0, 0, 0]
+    assert all(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"]) for kernel in launches[1:])
+
+
+@pytest.mark.parametrize(("count", "expected"), [(300, 3), (None, 1)], ids=["sparse", "dense"])
+def test_many_tables_take_as_many_launches_as_one(count, expected, launches):
+    for tables in (1, 26):
+        step(spec.Adam(), "float32", 64, count, tables=tables)
+        assert len(launches) == expected
+        launches.clear()
+
+
+def test_each_formula_gets_a_kernel_of_its_own(launches):
+    """Triton caches kernels by their source, which is the same for all plans."""
+    for options in ({}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "decoupled_weight_decay": 1}):
+        step(spec.Momentum(**options), "float32", 64, None)
+    assert len({kernel.asm["cubin"] for kernel in launches}) == 3
 
 
 def test_new_rates_steps_batches_and_heights_compile_nothing(launches):
@@ -112,5 +127,5 @@ def test_new_rates_steps_batches_and_heights_compile_nothing(launches):
         (9000, 0.0, 16, -5, 99),
     ]:
         step(spec.Adam(), "float32", 64, count, lr, number, key, rows)
-    assert len(launches) == 5
-    assert len({kernel.hash for kernel in launches}) == 2
+    assert len(launches) == 9
+    assert len({kernel.hash for kernel in launches}) == 3

@@ -167,7 +167,7 @@ def test_check_with_only_keras():
 
 def test_check_with_only_torch_reports_a_broken_executor():
     result = check(
-        "sys.modules['tensorflow'] = None; import dualadam.torch.eager as e, torch; "
+        "sys.modules['tensorflow'] = None; import dualadam.kernels.eager.namespace as e, torch; "
         "e.Namespace.sqrt = torch.abs"
     )
     assert result.returncode == 1

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from dualadam.spec.plan import compute_dtype
-from dualadam.tf.variables import Variable, dtype_name, in_xla, path
+from dualadam.tf.core.internals import in_xla
+from dualadam.tf.core.variables import Variable, dtype_name, path
 
 Raw = Any  # a tf.Tensor or tf.IndexedSlices
 

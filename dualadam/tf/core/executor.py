@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.tf.gradients import Summed
-from dualadam.tf.variables import Variable, allow_plain_reads, read, write
+from dualadam.tf.core.gradients import Summed
+from dualadam.tf.core.variables import Variable, allow_plain_reads, read, write
 
 
 class Namespace:
@@ -35,8 +35,8 @@ class Namespace:
         return tf.bitwise.right_shift(x, bits) & ((1 << 32 - bits) - 1)
 
     @staticmethod
-    def row_mean(x: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(x, axis=1, keepdims=True)
+    def row_sum(x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(x, axis=1, keepdims=True)
 
 
 def coefficients(rule: spec.Rule, plan: spec.Plan, lr: Any, step: tf.Tensor) -> spec.Coefficients:
@@ -58,7 +58,7 @@ def apply_rows(
     buffers: Sequence[Variable],
     grad: Summed,
     scalars: spec.Coefficients,
-    key: tf.Tensor | None,
+    noise_key: tf.Tensor | None,
     refresh: Callable[[Summed, list[tf.Tensor]], list[tf.Tensor]] | None = None,
 ) -> None:
     """Update `buffers` (the table, then its state). Each is written once, or XLA would copy it.
@@ -83,7 +83,7 @@ def apply_rows(
         for x, buffer in zip(listed, plan.buffers, strict=True)
     ]
     values = _reshape(values, [-1, width])
-    results = spec.step_rows(Namespace, plan, as_rows, values, scalars, elements, key)
+    results = spec.step_rows(Namespace, plan, as_rows, values, width, scalars, elements, noise_key)
     for buffer, old, new in zip(buffers, listed, results, strict=True):
         new = _reshape(new, [-1, *buffer.shape[1:]] if shape else [])
         write(buffer, rows, new if due is None else tf.where(due, new, old))

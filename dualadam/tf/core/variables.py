@@ -12,19 +12,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
+
+from dualadam.tf.core.internals import in_xla, under_gradient_tape
 
 Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
 
 
-def in_xla() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
-
-
 def unwrap(variable: Variable) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 def path(variable: Variable) -> str:
@@ -61,7 +57,7 @@ def look_up(variable: Variable, indices: tf.Tensor, name: str | None = None) -> 
     # In a training graph, a plain read could still be alive at the scatter, which would then
     # copy the table. Elsewhere a plain read is free, and leaves copy-on-read mode off for eager
     # Keras, which reads a table just to learn its shape.
-    if not tf.executing_eagerly() and record.could_possibly_record():
+    if not tf.executing_eagerly() and under_gradient_tape():
         return value.sparse_read(indices, name=name)
     return tf.raw_ops.GatherV2(params=value, indices=indices, axis=0, name=name)
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dualadam.tf.gradients import Summed
-from dualadam.tf.variables import Variable, in_xla, read, write
+from dualadam.tf.core.gradients import Summed
+from dualadam.tf.core.internals import in_xla
+from dualadam.tf.core.variables import Variable, read, write
 
 _XLA_CHUNK = 1024
 

@@ -1,0 +1,46 @@
+"""What the parity kit and its side of each framework hand to each other."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualadam import spec
+
+
+class Step(NamedTuple):
+    """One gradient: a vector of `values` per id, or per row if `ids` is None.
+
+    `lr_scale` multiplies the learning rate that each optimizer was given.
+    """
+
+    ids: NDArray[np.int64] | None
+    values: NDArray[Any]
+    lr_scale: float = 1.0
+
+
+class Run(NamedTuple):
+    """An optimizer at work on one table."""
+
+    step: Callable[[Step], None]
+    table: Callable[[], NDArray[Any]]  # a copy of the current weights
+    epsilon: float | None  # as the optimizer declares it
+    state_dtype: str | None
+
+
+class TableState(NamedTuple):
+    """All that an optimizer knows about one parameter."""
+
+    rule: spec.Rule
+    lr: float | None  # None if it followed a schedule whose value is unknown
+    step: int
+    shape: tuple[int, ...]
+    slots: dict[str, NDArray[Any]]
+
+
+def class_for(rule: spec.Rule, package: ModuleType) -> Any:
+    """A public optimizer of `package` that runs `rule`."""
+    public = (getattr(package, name) for name in package.__all__)
+    return next(x for x in public if getattr(x, "rule_type", None) is type(rule))

@@ -1,0 +1,211 @@
+"""Coasting for rules that divide by a second moment, by Gauss quadrature.
+
+Let a row have momentum `m` and denominator `u` (for Adam, the root of `v`). After `j` steps without
+a gradient they have faded to `m * M_j` and `u * U_j`. With step size `a_j`, and with `D_j` the
+share of that step's move which later weight decay leaves, the weight travels
+
+    m * sum_j D_j a_j M_j / (u U_j + eps_j)  =  m * sum_j w_j x_j / (u x_j + 1)
+
+    where  x_j = U_j / eps_j  and  w_j = D_j a_j M_j / U_j.
+
+The points `x_j` and their weights `w_j` are the same for every row, so the sum is the integral of
+`x / (u x + 1)` against one positive measure. A Gauss rule with a few *nodes* computes that
+accurately for any `u`. The rule is kept as the measure's Jacobi matrix `J`, which is symmetric and
+tridiagonal, in the order
+
+    root of the total weight, d_0, e_1, d_1, e_2, d_2, ...
+
+with `d` the diagonal and `e` the entries beside it. The weights `w_j` fall geometrically, so only
+the first `window` steps of a gap add a point.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from dualadam.spec.catch_up import AGES, Coasting
+from dualadam.spec.checks import HyperparameterError
+from dualadam.spec.namespace import Array, is_finite, xp
+
+ACCURACY = 5e-6  # of one coast, relative to its length
+TINY = 1e-30
+_NODE_COUNTS = (4, 6, 8, 12, 16)
+_NEGLIGIBLE = 1e-8  # a point whose weight has fallen by this factor is left out
+
+
+def gauss_sum(u: "Array", scalars: "Array") -> "Array":
+    """The distance travelled per unit of momentum: total weight times `[J (u J + 1)^-1]_00`.
+
+    Eliminating the nodes from the last to the first makes that a continued fraction:
+
+        t_last = d_last,    t_k = d_k - e_{k+1}^2 u / (1 + u t_{k+1}),    sum = W t_0 / (1 + u t_0)
+
+    That overflows where `u` is huge or epsilon is tiny, and there the sum is just `W / u`.
+    """
+    one, root_weight = scalars[3], scalars[4]
+    t = scalars[len(scalars) - 1]
+    for k in xp.static_range(len(scalars) - 2, 4, -2):
+        d, e = scalars[k - 1], scalars[k]
+        t = d - e * (e * u / (one + u * t))
+    denominator = one + u * t
+    in_range = is_finite(denominator)
+    divisor = xp.where(in_range, denominator, xp.where(u == 0, one, u))
+    return root_weight * root_weight * (xp.where(in_range, t, one) / divisor)
+
+
+def add_point(arrays: Any, jacobi: Sequence[Array], x: Array, weight: Array) -> list[Array]:
+    """Add the point `x` with `weight` to measures given as Jacobi matrices, keeping their size.
+
+    The point enters as an extra node, linked only to the root. One plane rotation for each node
+    restores the tridiagonal form, and moves the extra node a place further, until it falls off the
+    end. What is left is the Gauss rule of the old rule and the new point together.
+    """
+    result = []
+    # The extra node's link to the node before, its diagonal entry, and its link to the node at hand.
+    link, diagonal, cross = arrays.sqrt(weight), x, 0.0
+    coupling = jacobi[0]  # between the node before and the node at hand
+    for k in range(1, len(jacobi), 2):
+        # The rotation that gathers both links in one:  e = sqrt(link^2 + coupling^2).
+        norm = arrays.sqrt(link * link + coupling * coupling)
+        unlinked = norm < TINY**4  # then rotate by zero
+        safe = arrays.where(unlinked, 1 + norm, norm)
+        cos, sin = arrays.where(unlinked, safe, link) / safe, coupling / safe
+        # It turns the block [[diagonal, cross], [cross, d]] into one with `shift` moved from its
+        # second diagonal entry to its first:  shift = sin^2 (d - diagonal) + 2 sin cos cross.
+        gap = jacobi[k] - diagonal
+        shift = sin * (sin * gap + 2 * cos * cross)
+        result += [norm, diagonal + shift]
+        if k + 1 < len(jacobi):
+            link = cos * sin * gap + (cos - sin) * (cos + sin) * cross
+            diagonal = jacobi[k] - shift
+            coupling, cross = sin * jacobi[k + 1], cos * jacobi[k + 1]
+    return result
+
+
+class Fading(NamedTuple):
+    """One step of an adaptive rule, as a row without a gradient sees it."""
+
+    beta1: Array
+    beta2: Array
+    eps: Array
+    step_size: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Quadrature(Coasting):
+    """An age's scalars are: decay, the factors on the two moments, a one, and the Jacobi matrix."""
+
+    power: ClassVar[float]  # `u` fades as the second moment's factor to this power
+
+    nodes: int
+    window: int
+
+    @staticmethod
+    def fading(update: tuple[Any, ...]) -> Fading:
+        """What matters here of the rule's coefficients."""
+        raise NotImplementedError
+
+    @staticmethod
+    def moments(m: Array, u: Array) -> tuple[Array, ...]:
+        """Slots with momentum `m` and denominator `u`."""
+        raise NotImplementedError
+
+    @property
+    def at_rest(self) -> Sequence[float]:
+        return [1.0, 1.0, 1.0] + [0.0] * 2 * self.nodes
+
+    @property
+    def fewest_ages(self) -> int:
+        return self.window + 1
+
+    def covers(self, other: Coasting) -> bool:
+        if type(other) is not type(self):
+            return False
+        return self.nodes >= other.nodes and self.window >= other.window
+
+    def check_decay(self, rate: float) -> None:
+        if rate > 1:  # the weights of a Gauss rule must be positive
+            raise HyperparameterError(
+                "weight_decay",
+                f"times the learning rate is {rate:g}, so each step would flip the sign of every "
+                "weight, which catch-up cannot follow. Lower one of them.",
+            )
+
+    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
+        return self._fade(arrays, scalars, kept, self.fading(update))
+
+    def _fade(self, arrays: Any, scalars: Array, kept: Array, step: Fading) -> Array:
+        keep_m, keep_v = scalars[0] * step.beta1, scalars[1] * step.beta2
+        left = keep_v[: self.window] ** self.power + TINY  # U_j
+        push = step.step_size * keep_m[: self.window]  # a_j M_j
+        extra, sums = self.add_term(arrays, scalars[2], scalars[3:], kept, left, push, step)
+        return arrays.concatenate([arrays.stack([keep_m, keep_v, extra]), sums], 0)
+
+    def add_term(
+        self,
+        arrays: Any,
+        extra: Array,
+        sums: Array,
+        kept: Array,
+        left: Array,
+        push: Array,
+        step: Fading,
+    ) -> tuple[Array, Array]:
+        """The fourth scalar and the later ones, with this step's term added to the young ages."""
+        root_weight = sums[:1] * kept**0.5  # decay scales every weight so far
+        young = [root_weight[0, : self.window]]
+        young += [sums[i, : self.window] for i in range(1, 2 * self.nodes)]
+        young = arrays.stack(add_point(arrays, young, left / step.eps, push / left))
+        old = arrays.concatenate([root_weight[:, self.window :], sums[1:, self.window :]], 0)
+        return extra, arrays.concatenate([young, old], 1)
+
+    def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
+        """Rows to try the accuracy on: `m`, `u`, the exact distance, and the scale of its error.
+
+        They coast through `window` steps with a step size and an epsilon of one. `fall` is the
+        factor on `u` in each.
+        """
+        ages, u = np.arange(1, self.window + 1)[:, None], np.geomspace(1e-3, 1e9, 200)
+        exact = u * (beta1**ages / (u * fall**ages + 1)).sum(0)
+        return u, u, exact, exact
+
+    @classmethod
+    def cheapest(cls, beta1: float, beta2: float, fewest_nodes: int) -> "Quadrature":
+        """The one with the fewest nodes that is accurate for these betas."""
+        # Betas are rounded the hard way to a grid, so that a schedule meets few new ones.
+        on_grid = _on_grid(beta1, math.floor), _on_grid(beta2, math.ceil)
+        if coasting := cls._search(*on_grid, fewest_nodes):
+            return coasting
+        raise HyperparameterError(
+            "catch_up",
+            f"cannot follow betas of ({beta1}, {beta2}) accurately: momentum must fade well "
+            "before the second moment does. Lower the first beta, or raise the second.",
+        )
+
+    @classmethod
+    @functools.cache
+    def _search(cls, beta1: float, beta2: float, fewest_nodes: int) -> "Quadrature | None":
+        fall = beta2**cls.power
+        if beta1 >= fall * _NEGLIGIBLE ** (1 / (AGES - 1)):
+            return None  # the weights (beta1 / fall)^j outlast the history
+        needed = math.log(_NEGLIGIBLE) / math.log(max(beta1 / fall, 0.1))
+        window = min(2 ** math.ceil(math.log2(needed)), AGES - 1)
+        for nodes in (count for count in _NODE_COUNTS if count >= fewest_nodes):
+            coasting = cls(nodes, window)
+            scalars = coasting.new_history(window)[1:]
+            for _ in range(window):
+                aged = coasting._fade(np, scalars, 1, Fading(beta1, beta2, 1, 1))
+                scalars[:, 1:] = aged[:, :-1]
+            m, u, exact, scale = coasting.trial(beta1, fall)
+            weight, _ = cls.formula(0.0, cls.moments(m, u), [0.0, *aged[:, -1]])
+            if (np.abs(weight + exact) <= ACCURACY * scale).all():
+                return coasting
+        return None
+
+
+def _on_grid(beta: float, rounding: Callable[[float], int]) -> float:
+    return float(1 - 2 ** (rounding(16 * math.log2(1 - beta)) / 16))

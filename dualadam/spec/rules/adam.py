@@ -1,0 +1,141 @@
+"""Adam, AdamW and AMSGrad.
+
+    m = b1 m + (1 - b1) g
+    v = b2 v + (1 - b2) g^2
+    w -= lr sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + eps)
+
+AMSGrad divides by the largest `v` so far. With torch's epsilon, `eps` is scaled by sqrt(1 - b2^t).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dualadam.spec import checks
+from dualadam.spec.namespace import Array, Formula, is_finite, xp
+from dualadam.spec.quadrature import Fading, Quadrature, gauss_sum
+from dualadam.spec.rules.base import Moment, TwoMoments, log, option
+
+
+def average(old: "Array", new: "Array", rate: "Array") -> "Array":
+    # `rate` is 1 - beta. In float32, `beta * old` is inaccurate for a beta near one, and
+    # `old + rate * (new - old)` for a beta near zero.
+    return (old - rate * old) + rate * new
+
+
+def wide_average(v: "Array", grad: "Array", square: "Array", rate: "Array") -> "Array":
+    # Where `square` or `v` has overflowed, take torch's order of operations. That keeps `v` finite
+    # for somewhat larger gradients, and lets an infinite one stay so without becoming NaN.
+    usual = average(v, square, rate)
+    return xp.where(is_finite(usual), usual, rate * grad * grad - (rate - 1) * v)
+
+
+def move(weight: "Array", grad: "Array", m: "Array", v: "Array", coefficients: "Array") -> "Array":
+    rate1, _, eps, step_size = coefficients
+    m = average(m, grad, rate1)
+    return weight - step_size * (m / (xp.sqrt(v) + eps)), m
+
+
+def adam(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    v = average(moments[1], square, coefficients[1])
+    weight, m = move(weight, grad, moments[0], v, coefficients)
+    return weight, (m, v)
+
+
+def wide_adam(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    v = wide_average(moments[1], grad, square, coefficients[1])
+    weight, m = move(weight, grad, moments[0], v, coefficients)
+    return weight, (m, v)
+
+
+def amsgrad(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    v = average(moments[1], square, coefficients[1])
+    v_max = xp.maximum(moments[2], v)
+    weight, m = move(weight, grad, moments[0], v_max, coefficients)
+    return weight, (m, v, v_max)
+
+
+def wide_amsgrad(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    v = wide_average(moments[1], grad, square, coefficients[1])
+    v_max = xp.maximum(moments[2], v)
+    weight, m = move(weight, grad, moments[0], v_max, coefficients)
+    return weight, (m, v, v_max)
+
+
+def debias_adam(step: "Array", coefficients: "Array") -> "Array":
+    # expm1 keeps the digits of 1 - beta^step when this runs per row in float32.
+    rate1, rate2, log_beta1, log_beta2, fixed_eps, scaled_eps, lr = coefficients
+    root = xp.sqrt(-xp.expm1(step * log_beta2))
+    return rate1, rate2, fixed_eps + scaled_eps * root, lr * root / -xp.expm1(step * log_beta1)
+
+
+def coast_adam(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    m, v = moments
+    lost, keep_m, keep_v = scalars[0], scalars[1], scalars[2]
+    return weight - (lost * weight + m * gauss_sum(xp.sqrt(v), scalars)), (keep_m * m, keep_v * v)
+
+
+def coast_amsgrad(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    m, v, v_max = moments
+    weight, faded = coast_adam(weight, (m, v_max), scalars)
+    return weight, (faded[0], scalars[2] * v, v_max)
+
+
+class AdamCoasting(Quadrature):
+    formula = coast_adam
+    power = 0.5
+
+    @staticmethod
+    def fading(update: tuple[Any, ...]) -> Fading:
+        rate1, rate2, eps, step_size = update
+        return Fading(1 - rate1, 1 - rate2, eps, step_size)
+
+    @staticmethod
+    def moments(m: Array, u: Array) -> tuple[Array, ...]:
+        return m, u * u
+
+
+class AmsgradCoasting(AdamCoasting):
+    formula = coast_amsgrad
+    power = 0.0  # the largest `v` so far does not fade
+
+    @staticmethod
+    def moments(m: Array, u: Array) -> tuple[Array, ...]:
+        return m, u * u, u * u
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adam(TwoMoments):
+    """Adam, AdamW and AMSGrad."""
+
+    name = "adam"
+    debias = debias_adam
+
+    amsgrad: bool = option(False, checks.flag)
+    rowwise: bool = option(False, checks.flag)
+
+    def formula(self) -> Formula:
+        # SparseAdam and Keras overflow as the plain formulas do, which cost TensorFlow fewer ops.
+        if self.eps_mode == "torch" and not self.rowwise:
+            return wide_amsgrad if self.amsgrad else wide_adam
+        return amsgrad if self.amsgrad else adam
+
+    def moments(self) -> tuple[Moment, ...]:
+        both = Moment("exp_avg"), Moment("exp_avg_sq", can_be_rowwise=True)
+        largest = Moment("max_exp_avg_sq", can_be_rowwise=True, starts_from="exp_avg_sq")
+        return (*both, largest) if self.amsgrad else both
+
+    def scalars(self, lr: Any) -> tuple[Any, ...]:
+        b1, b2 = self.beta1, self.beta2
+        return 1 - b1, 1 - b2, log(b1), log(b2), *self.placed_eps, lr
+
+    def coasting(self) -> Quadrature:
+        kind = AmsgradCoasting if self.amsgrad else AdamCoasting
+        return kind.cheapest(self.beta1, self.beta2, self.fewest_nodes)

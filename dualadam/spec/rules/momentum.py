@@ -1,0 +1,73 @@
+"""Heavy-ball and Nesterov momentum.
+
+a = momentum a + g
+w -= lr a                    # or, with Nesterov: w -= lr (g + momentum a)
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dualadam.spec import checks
+from dualadam.spec.catch_up import Coasting
+from dualadam.spec.namespace import Array, Formula
+from dualadam.spec.rules.base import Moment, Rule, option
+
+
+def momentum(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    (velocity,) = moments
+    mu, grad_rate, velocity_rate = coefficients
+    velocity = mu * velocity + grad
+    return weight - (grad_rate * grad + velocity_rate * velocity), (velocity,)
+
+
+def coast_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    (velocity,) = moments
+    lost, keep, _, distance = scalars
+    return weight - (lost * weight + distance * velocity), (keep * velocity,)
+
+
+class MomentumCoasting(Coasting):
+    """The move is linear in the velocity, so one number for each age gives it exactly."""
+
+    formula = coast_momentum
+
+    @property
+    def at_rest(self) -> Sequence[float]:
+        return 1.0, 1.0, 0.0  # the second is unused, but Keras checkpoints hold it
+
+    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
+        mu, _, velocity_rate = update
+        keep = scalars[0] * mu
+        return arrays.stack([keep, scalars[1], kept * scalars[2] + velocity_rate * keep])
+
+
+@dataclass(frozen=True, kw_only=True)
+class VelocityRule(Rule):
+    """A rule that moves by a mix of the gradient and the velocity. `scalars` gives the mix."""
+
+    momentum: float = option(0.9, checks.number, "[0, 1)")
+
+    def formula(self) -> Formula:
+        return momentum
+
+    def moments(self) -> tuple[Moment, ...]:
+        return (Moment("momentum_buffer"),)
+
+    def coasting(self) -> Coasting:
+        return MomentumCoasting()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Momentum(VelocityRule):
+    """Heavy-ball and Nesterov momentum."""
+
+    name = "momentum"
+
+    nesterov: bool = option(False, checks.flag)
+
+    def scalars(self, lr: Any) -> tuple[Any, ...]:
+        mu = self.momentum
+        return (mu, lr, lr * mu) if self.nesterov else (mu, 0.0, lr)

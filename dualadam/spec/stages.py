@@ -1,0 +1,126 @@
+"""What happens to a listed row, and in which order. Every executor runs `step_row`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from dualadam.spec.namespace import Array, Formula, bind, xp
+from dualadam.spec.plan import Coefficients, Plan
+from dualadam.spec.rounding import CATCH_UP_STREAM, ROUNDERS, noise
+
+# The stages of `step_row`, which `row_formula` fills in from a plan.
+debias = decay = square = update = cast(Formula, None)
+
+
+def step_row(
+    weight: "Array",
+    grad: "Array",
+    moments: "Array",
+    row_step: "Array",
+    width: "Array",
+    decay_coefficients: "Array",
+    coefficients: "Array",
+) -> "Array":
+    own_coefficients = debias(row_step, coefficients)
+    weight, grad = decay(weight, grad, decay_coefficients)
+    return update(weight, grad, square(grad, width), moments, own_coefficients)
+
+
+def already_debiased(step: "Array", coefficients: "Array") -> "Array":
+    return coefficients
+
+
+def no_decay(weight: "Array", grad: "Array", coefficients: "Array") -> "Array":
+    sign, _ = coefficients
+    return weight, sign * grad
+
+
+def l2_decay(weight: "Array", grad: "Array", coefficients: "Array") -> "Array":
+    sign, rate = coefficients
+    return weight, sign * grad + rate * weight
+
+
+def decoupled_decay(weight: "Array", grad: "Array", coefficients: "Array") -> "Array":
+    # Not `weight * (1 - rate)`: in float32 that factor keeps few digits of a small rate.
+    sign, rate = coefficients
+    return weight - rate * weight, sign * grad
+
+
+def element_square(grad: "Array", width: "Array") -> "Array":
+    return grad * grad
+
+
+def mean_square(grad: "Array", width: "Array") -> "Array":
+    # One number a row. It broadcasts, so an update need not know that its slot is row-wise.
+    return xp.row_sum(grad * grad) / width
+
+
+def row_formula(plan: Plan, namespace: Any, wrap: Callable[[Any], Any] | None = None) -> Formula:
+    """`step_row` with the stages of `plan`. The other arguments are those of `bind`."""
+    return bind(
+        step_row,
+        namespace,
+        wrap,
+        debias=plan.debias or already_debiased,
+        decay=plan.decay,
+        square=mean_square if plan.rowwise else element_square,
+        update=plan.update,
+    )
+
+
+def step_rows(
+    namespace: Any,
+    plan: Plan,
+    buffers: Sequence[Array],
+    grad: Array,
+    width: Array,
+    coefficients: Coefficients,
+    elements: Array = None,
+    noise_key: Array = None,
+) -> list[Array]:
+    """Take one step on some rows, and return what to store in each buffer.
+
+    Args:
+        namespace: The formulas' `xp`.
+        plan: What to run.
+        buffers: The rows of `plan.buffers`, as `(rows, width)` or, per row, `(rows, 1)`.
+        grad: Their summed gradient, in the compute dtype.
+        width: The number of elements in a row.
+        coefficients: This step's scalars.
+        elements: Each element's flat index in the table, as int32. Needed if `plan.rounds`.
+        noise_key: The step's key for stochastic rounding. Needed if `plan.rounds`.
+    """
+    counts = [buffers[-1] + 1] if plan.debias else []
+    floats = [*buffers[: 1 + len(plan.moments)], *counts]
+    weight, *moments = (namespace.cast(x, plan.compute_dtype) for x in floats)
+    row_step = moments.pop() if counts else None
+    formula = row_formula(plan, namespace)
+    weight, moments = formula(weight, grad, moments, row_step, width, *coefficients)
+    return _narrowed(namespace, plan, [weight, *moments, *counts], elements, noise_key, 0)
+
+
+def coast_rows(
+    namespace: Any,
+    plan: Plan,
+    formula: Formula,
+    buffers: Sequence[Array],
+    scalars: Sequence[Array],
+    elements: Array = None,
+    noise_key: Array = None,
+) -> list[Array]:
+    """`step_rows` for catch-up: apply a coasting `formula`, with the `scalars` of the rows' age."""
+    weight, *moments = (namespace.cast(x, plan.compute_dtype) for x in buffers)
+    weight, moments = bind(formula, namespace)(weight, moments, scalars)
+    return _narrowed(namespace, plan, [weight, *moments], elements, noise_key, CATCH_UP_STREAM)
+
+
+def _narrowed(
+    namespace: Any, plan: Plan, results: list[Array], elements: Array, key: Array, first_stream: int
+) -> list[Array]:
+    """`results`, with those for half-precision buffers rounded."""
+    for number, buffer in enumerate(plan.buffers):
+        if rounder := ROUNDERS.get(buffer.dtype):
+            # As an array, the stream takes part in int32's wrap-around arithmetic.
+            bits = bind(noise, namespace)(elements, key * 0 + (first_stream + number), key)
+            rounded = bind(rounder, namespace)(results[number], bits)
+            results[number] = namespace.cast(rounded, buffer.dtype)
+    return results

@@ -1,0 +1,1 @@
+"""Summing, gathering and scattering on TensorFlow. Nothing here imports Keras."""

@@ -1,0 +1,113 @@
+"""Every use of torch's private interfaces, each with what it buys.
+
+ruff refuses private attributes elsewhere in this package. Each one here has a test of behaviour in
+`tests/torch_backend`, which fails if torch moves it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim import optimizer as torch_optimizer
+from torch.utils import _pytree
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+# The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
+# and sums half precision in half precision.
+indices, values, entry_count = torch.Tensor._indices, torch.Tensor._values, torch.Tensor._nnz
+mark_coalesced = torch.Tensor._coalesced_
+
+# What torch's own recipes for tensor subclasses are made of.
+unwatched = torch._C.DisableTorchFunctionSubclass  # within it, a watched tensor acts as a plain one
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # makes one call in that way
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+in_function_transform = torch._C._are_functorch_transforms_active
+
+# `torch.jit.script` asks each attribute of a module for this, and touches it in no other way.
+SCRIPT_PROBE = "_torchscript_modifier"
+
+# The foreach forms that clipping calls, and GradScaler's one operation.
+_aten = torch.ops.aten
+FOREACH_NORM, FOREACH_ZERO = _aten._foreach_norm, _aten._foreach_zero_
+FOREACH_MUL, FOREACH_DIV = _aten._foreach_mul_, _aten._foreach_div_
+FOREACH_CLAMP_MIN, FOREACH_CLAMP_MAX = _aten._foreach_clamp_min_, _aten._foreach_clamp_max_
+UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
+
+
+def without_memory(
+    cls: type, shape: Sequence[int], strides: Sequence[int], like: torch.Tensor
+) -> Any:
+    """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
+    make = cast(Any, torch.Tensor)._make_wrapper_subclass
+    return make(cls, shape, strides, dtype=like.dtype, device=like.device)
+
+
+def written_arguments(operation: Any, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
+    """The tensors that an ATen operation writes to."""
+    for number, argument in enumerate(operation._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            yield from tree_leaves(args[number] if number < len(args) else kwargs[argument.name])
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes, through any view. It reveals those that nobody watched."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def memory_holders(tensor: torch.Tensor) -> int:
+    """How many tensors use the memory of `tensor`, itself among them.
+
+    This tells which gradients must be copied, and whether a table can be read unseen.
+    """
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def held_outside_python(param: torch.Tensor) -> bool:
+    """Whether C++ code holds this very tensor, as a TorchScript module does."""
+    if not param.requires_grad:
+        return param._use_count() > 1
+    accumulator = torch.autograd.graph.get_gradient_edge(param).node  # it may hold one already
+    return accumulator is not None and param._use_count() > 2
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the backward pass that is under way, as DDP does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """DDP has no public way to leave some parameters alone."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    model._ddp_params_and_buffers_to_ignore = [*names, *ignored]  # type: ignore[assignment]
+
+
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(
+        x for name, x in vars(optimizer).items() if name.endswith(("pre_hooks", "post_hooks"))
+    )
+
+
+def observed_on_demand(step: Step) -> Step:
+    """Stand in for the wrapper that torch puts around `step`, which labels it for profilers.
+
+    That label is a large part of a small step: see the benchmark `wrapper`. torch's own wrapper
+    still runs whenever there is a hook or a profiler.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+    before = torch_optimizer._global_optimizer_pre_hooks
+    after = torch_optimizer._global_optimizer_post_hooks
+    profiling = torch._C._autograd._profiler_enabled
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks = before or after or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        # A subclass's own `step` has been wrapped already.
+        if (hooks or profiling()) and type(self).step is wrapper:
+            return observed(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return cast(Step, wrapper)

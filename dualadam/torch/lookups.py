@@ -1,0 +1,262 @@
+"""The operations that read some rows of a table, and their row gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from dualadam.kernels.gradient import Gradient
+from dualadam.torch.row_gradient import RowGradient
+
+Tensor = torch.Tensor
+
+
+class Lookup(NamedTuple):
+    """One call that touches only the rows `ids` of `table`."""
+
+    table: Tensor
+    ids: Tensor
+    sparse: bool = False  # whether torch's own gradient for it is sparse
+    with_row_gradient: Callable[[], Tensor] | None = None  # makes the call in that way
+
+
+def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
+    """The lookup that this call is, if it is one."""
+    try:
+        lookup = _READERS[func](*args, **kwargs) if func in _READERS else None
+    except TypeError:
+        return None  # torch will say what is wrong with the arguments
+    if lookup is None or not isinstance(lookup.ids, Tensor) or not lookup.table.dim():
+        return None
+    if lookup.ids.is_nested:
+        return Lookup(lookup.table, lookup.ids.values(), lookup.sparse)
+    return lookup if _are_ids(lookup.ids) and lookup.ids.device == lookup.table.device else None
+
+
+def _are_ids(ids: Any) -> bool:
+    return type(ids) is Tensor and ids.dtype in (torch.int64, torch.int32)
+
+
+class _WithRowGradient(torch.autograd.Function):
+    """Gives a table a row gradient, from the result of a lookup that torch made without one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, result: Tensor, table: Tensor, gradient: Callable[..., Gradient], *saved: Any
+    ) -> Tensor:
+        ctx.gradient, ctx.shape, ctx.strides = gradient, table.shape, table.stride()
+        ctx.save_for_backward(*saved)
+        ctx.mark_dirty(result)  # or it would come back as a view that cannot be changed in place
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, vectors = ctx.saved_tensors, grad.reshape(-1, *ctx.shape[1:])
+        if torch.is_grad_enabled():  # create_graph=True needs a gradient that has a gradient
+            result = ctx.gradient(vectors, *saved).add_to(grad.new_zeros(ctx.shape))
+        else:
+            # `.data` holds the memory without holding `grad`, so `settle` can count its users.
+            gradient = ctx.gradient(vectors.contiguous().data, *saved)
+            result = RowGradient.of(ctx.shape, ctx.strides, gradient)
+        return grad if ctx.needs_input_grad[0] else None, result, None, *[None] * len(saved)
+
+
+def _flat_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The caller may refill its buffer before the step."""
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1)
+
+
+def _without(padding: int | None, gradient: Gradient) -> Gradient:
+    """`gradient` without the entries of the padding row. The vectors stay where they are."""
+    ids, vectors, source, scale = gradient
+    if padding is None or ids is None:
+        return gradient
+    kept = (ids != padding).nonzero().view(-1)
+    source = kept if source is None else source[kept]
+    return Gradient(ids[kept], vectors, source, None if scale is None else scale[kept])
+
+
+def _rows_gradient(padding: int | None, vectors: Tensor, ids: Tensor) -> Gradient:
+    return _without(padding, Gradient(_flat_copy(ids, torch.int64), vectors))
+
+
+def _bags_gradient(
+    padding: int | None,
+    mean: bool,
+    vectors: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+) -> Gradient:
+    """One vector for each bag, which all of the bag's entries name as their source."""
+    bags, source = len(vectors), None
+    if offsets is not None:
+        lengths = offsets[:bags].diff(append=offsets.new_full((1,), ids.numel()))
+        source = lengths.long().repeat_interleave(output_size=ids.numel()) if bags else None
+        ids = ids if bags else ids[:0]
+    elif ids.size(1) != 1:
+        source = torch.arange(bags, device=ids.device)[:, None].expand(ids.shape).reshape(-1)
+    gradient = Gradient(_flat_copy(ids, torch.int64), vectors, source)
+    if weights is not None:
+        gradient = gradient._replace(scale=_flat_copy(weights, gradient.sum_dtype))
+    gradient = _without(padding, gradient)
+    if not mean or gradient.source is None:
+        return gradient
+    ones = gradient.source.new_ones(1).expand(gradient.source.shape)
+    sizes = gradient.source.new_zeros(bags).index_add_(0, gradient.source, ones)
+    return gradient._replace(vectors=vectors / sizes.clamp_(min=1)[:, None])
+
+
+def _through_distinct_rows(
+    ids: Tensor,
+    table: Tensor,
+    padding: int | None,
+    norm: tuple[float | None, float],
+    finish: Callable[..., Tensor],
+) -> Tensor:
+    """Look each distinct row up once, and let torch `finish` on that small table.
+
+    This serves the forms whose gradient is not one vector for each entry or bag.
+    """
+    rows, positions = ids.unique(return_inverse=True)
+    small = _look_up(rows, table, padding, norm)
+    found = [] if padding is None else (rows == padding).nonzero().view(-1).tolist()
+    return finish(positions, small, padding_idx=found[0] if found else None)
+
+
+def _look_up(
+    ids: Tensor, table: Tensor, padding: int | None, norm: tuple[float | None, float]
+) -> Tensor:
+    result = functional.embedding(ids, table.detach(), padding, *norm)
+    gradient = functools.partial(_rows_gradient, _row(padding, table))
+    return _WithRowGradient.apply(result, table, gradient, ids)  # type: ignore[no-any-return]
+
+
+def _row(index: int | None, table: Tensor) -> int | None:
+    return index + len(table) if index is not None and index < 0 else index
+
+
+# Each reader has the signature of its operation.
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Lookup:
+    arguments = input, weight, _row(padding_idx, weight), (max_norm, norm_type)
+    if not scale_grad_by_freq:
+        return Lookup(weight, input, sparse, functools.partial(_look_up, *arguments))
+    finish = functools.partial(functional.embedding, scale_grad_by_freq=True)
+    run = functools.partial(_through_distinct_rows, *arguments, finish)
+    return Lookup(weight, input, sparse, run)
+
+
+def _raw_embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Lookup:
+    padding = padding_idx if 0 <= padding_idx < len(weight) else None
+    return _embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Lookup:
+    padding = _row(padding_idx, weight)
+    pool = functools.partial(
+        functional.embedding_bag,
+        offsets=offsets,
+        mode=mode,
+        scale_grad_by_freq=scale_grad_by_freq,
+        per_sample_weights=per_sample_weights,
+        include_last_offset=include_last_offset,
+    )
+
+    def run() -> Tensor:
+        if (
+            mode == "max"
+            or scale_grad_by_freq
+            or _has_ids_beyond(input, offsets, include_last_offset)
+        ):
+            return _through_distinct_rows(input, weight, padding, (max_norm, norm_type), pool)
+        result = pool(
+            input, weight.detach(), max_norm=max_norm, norm_type=norm_type, padding_idx=padding
+        )
+        gradient = functools.partial(_bags_gradient, padding, mode == "mean")
+        saved = input, offsets, per_sample_weights
+        return _WithRowGradient.apply(result, weight, gradient, *saved)  # type: ignore[no-any-return]
+
+    return Lookup(weight, input, sparse, run)
+
+
+def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> bool:
+    """Whether ids follow the last bag, which is torch's to interpret. CUDA adds them to it."""
+    if not include_last_offset or offsets is None or not offsets.is_cpu or not len(offsets):
+        return False
+    return int(offsets[-1]) != ids.numel()
+
+
+def _gathered(table: Tensor, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Lookup:
+    def run() -> Tensor:
+        gradient = functools.partial(_rows_gradient, None)
+        return _WithRowGradient.apply(gather(table.detach()), table, gradient, ids)  # type: ignore[no-any-return]
+
+    return Lookup(table, ids, False, run)
+
+
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Lookup | None:
+    if dim not in (0, -input.dim()):
+        return None
+    return _gathered(input, index, lambda table: table.index_select(0, index))
+
+
+def _getitem(table: Tensor, index: Any) -> Lookup | None:
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if isinstance(first, list) and first and all(type(x) is int for x in first):
+        first = torch.tensor(first)
+    elif isinstance(first, np.ndarray) and first.dtype in (np.int64, np.int32):
+        first = torch.tensor(first.copy())
+    whole_rows = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    if not (_are_ids(first) and first.dim() and whole_rows and table.dim()):
+        return None  # a single id gives a view, which could be written later
+    first = first.to(table.device)
+    ids = torch.where(first < 0, first + len(table), first)
+    return _gathered(table, ids, lambda detached: detached[index])
+
+
+def _setitem(table: Tensor, index: Any, value: Any) -> Lookup | None:
+    lookup = _getitem(table, index)
+    return Lookup(table, lookup.ids) if lookup else None
+
+
+_READERS: dict[Any, Callable[..., Lookup | None]] = {
+    functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
+    torch.embedding: _raw_embedding,
+    torch.ops.aten.embedding.default: _raw_embedding,  # as an exported program calls it
+    torch.index_select: _index_select,
+    Tensor.index_select: _index_select,
+    Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
+}

@@ -1,0 +1,68 @@
+"""Counting lazy and dense steps, and telling the user what made a table's step slow."""
+
+import dataclasses
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+_PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
+_NOT_THE_USERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<",  # generated code
+)
+
+
+def blame(operation: Any) -> str:
+    """The operation, with the nearest line that called it from outside torch and dualadam."""
+    name = getattr(operation, "__name__", str(operation))
+    if name in ("__get__", "__set__"):
+        name = f".{operation.__self__.__name__}" + (" = ..." if name == "__set__" else "")
+    frame: Any = sys._getframe(1)  # noqa: SLF001 (documented)
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return f"`{name}`" + (f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
+
+
+@dataclasses.dataclass(slots=True)
+class Usage:
+    """What has happened to one parameter."""
+
+    kernel: str | None = None
+    lazy_steps: int = 0
+    dense_steps: int = 0
+    flushes: int = 0
+    cause: str | None = None  # of the latest dense step or flush
+    streak: int = 0  # how many steps in a row have had to visit the whole table
+    warned: bool = False
+
+    def warn_if_recurring(self, label: str, cause: str) -> None:
+        """Call this for a step that has to visit the whole table."""
+        if self.streak + 1 >= _PATIENCE and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"dualadam visits all of the {label} at every step: {cause}. The result is right, "
+                "but its cost follows the table and not the batch. See `optimizer.report()`.",
+                stacklevel=1,
+            )
+
+
+class Report(str):
+    """A table in plain text, which a prompt or a notebook shows as it prints."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def report(parameters: Iterable[tuple[str, Usage]]) -> Report:
+    lines = [("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")]
+    for name, usage in parameters:
+        lazy, dense, flushes = map(str, (usage.lazy_steps, usage.dense_steps, usage.flushes))
+        lines.append((name, usage.kernel or "-", lazy, dense, flushes, usage.cause or ""))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    template = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<>>><", widths, strict=True))
+    return Report("\n".join(template.format(*line).rstrip() for line in lines))

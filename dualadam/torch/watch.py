@@ -1,0 +1,295 @@
+"""Tensors that see every read and write.
+
+To *watch* a tensor, its class is changed in place to a subclass with `__torch_function__`. Its
+identity stays, and so does every reference to it. Copies and pickles of it are plain.
+
+| Use of a watched tensor | Its watchers |
+|---|---|
+| metadata, such as its shape or `.grad` | hear nothing |
+| a lookup (see `lookups`) | are told the rows |
+| `.data` | watch the result too, since libraries read `.data.device` at every step |
+| anything else | are told that it is used whole |
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from dualadam import interrupts
+from dualadam.torch import internals, lookups
+
+Tensor = torch.Tensor
+
+# Reading a table can write to it. So reads, and steps that may leave rows behind, take turns.
+LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit
+    )  # type: ignore[attr-defined]  # noqa: SLF001
+
+
+class Exclusive(interrupts.Deferred):
+    """Within this context, watched tensors act as plain ones, and nothing else can read them.
+
+    Other threads wait, and so do signal handlers, which would see rows that are out of date.
+    """
+
+    __slots__ = ("_unwatched",)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        LOCK.acquire()
+        self._unwatched = internals.unwatched()
+        self._unwatched.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._unwatched.__exit__(*error)
+        LOCK.release()
+        super().__exit__()
+
+
+class Watcher(Protocol):
+    """Its methods run within `Exclusive`."""
+
+    wants_row_gradients: bool
+
+    def before_lookup(self, ids: Tensor) -> None: ...
+
+    def after_lookup(self, result: Any, sparse: bool) -> None:
+        """`sparse` says whether `result` will give the table one of torch's sparse gradients."""
+
+    def before_alias(self) -> None: ...
+
+    def before_whole_use(self, operation: Any) -> None: ...
+
+
+# By the id of each watched tensor. A watcher holds its tensors, so an id is never reused.
+_watchers: dict[int, tuple[Watcher, ...]] = {}
+_ORIGIN = "_dualadam_origin"  # the attribute of a `.data` alias that holds the watched tensor
+
+_PROPERTIES = """
+    shape dtype device layout ndim names itemsize nbytes grad grad_dtype grad_fn requires_grad
+    retains_grad output_nr is_leaf is_cpu is_cuda is_mps is_xpu is_xla is_meta is_sparse
+    is_sparse_csr is_nested is_quantized is_mkldnn _version _base _backward_hooks
+    _post_accumulate_grad_hooks
+"""
+_METHODS = """
+    size dim ndimension numel nelement stride storage_offset element_size get_device __len__
+    is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference is_shared
+    is_pinned has_names requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+    new new_zeros new_ones new_full new_empty new_tensor _is_view
+"""
+_FUNCTIONS = "numel is_floating_point is_complex zeros_like ones_like empty_like full_like"
+_METADATA = {
+    *(
+        getattr(getattr(Tensor, name, None), access, None)
+        for name in _PROPERTIES.split()
+        for access in ("__get__", "__set__", "__delete__")
+    ),
+    *(getattr(Tensor, name, None) for name in _METHODS.split()),
+    *(getattr(torch, name) for name in _FUNCTIONS.split()),
+}
+# These take only the dtype, device or shape of their second argument.
+_LIKE_OTHER = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as}
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+def can_watch(tensor: Tensor) -> bool:
+    """False for a subclass that has a `__torch_function__` of its own."""
+    kind: Any = type(tensor)
+    plain = kind is Tensor or kind.__torch_function__ is internals.NO_TORCH_FUNCTION
+    return plain or isinstance(tensor, Watched)
+
+
+def watch(tensor: Tensor, watcher: Watcher) -> None:
+    _watchers[id(tensor)] = (*_watchers.get(id(tensor), ()), watcher)
+    if not isinstance(tensor, Watched):
+        tensor.__class__ = _watched_class(type(tensor))
+
+
+def unwatch(tensor: Tensor, watcher: Watcher) -> None:
+    if others := tuple(x for x in _watchers.pop(id(tensor)) if x is not watcher):
+        _watchers[id(tensor)] = others
+    elif isinstance(tensor, Watched):
+        tensor.__class__ = tensor.plain_class
+
+
+def anything() -> bool:
+    """Whether any tensor is being watched."""
+    return bool(_watchers)
+
+
+def watchers_of(tensor: Any) -> tuple[Watcher, ...]:
+    if not isinstance(tensor, Watched):
+        return ()
+    return _watchers.get(id(tensor)) or _watchers.get(id(vars(tensor).get(_ORIGIN)), ())
+
+
+class Watched:
+    """The part that a watched tensor's class adds to its plain class."""
+
+    __slots__ = ()
+    plain_class: ClassVar[Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.plain_class(*args, **kwargs)  # for `type(param)(data)`
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _METADATA:
+            return internals.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        return _use(func, types, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _as_plain(self, "pickle", lambda: self.__reduce_ex__(protocol))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _as_plain(self, "deepcopy", lambda: self.__deepcopy__(memo))
+
+    def __repr__(self) -> Any:
+        return _as_plain(self, "repr", lambda: repr(self))
+
+
+def _before_scripting(tensor: Any) -> None:
+    _as_plain(tensor, "torch.jit.script", lambda: None)
+    raise AttributeError(internals.SCRIPT_PROBE)
+
+
+setattr(Watched, internals.SCRIPT_PROBE, property(_before_scripting))
+
+
+@functools.cache
+def _watched_class(plain: type) -> type:
+    members = {"__slots__": (), "plain_class": plain, "__module__": __name__}
+    return type(plain)(f"Watched{plain.__name__}", (Watched, plain), members)  # type: ignore[misc,no-any-return]
+
+
+def _as_plain(tensor: Any, operation: str, call: Callable[[], Any]) -> Any:
+    """Use `tensor` whole, with its plain class for the length of `call`."""
+    with Exclusive():
+        _use_whole(tensor, operation)
+        if not isinstance(tensor, Watched):
+            return call()
+        watched, tensor.__class__ = type(tensor), tensor.plain_class
+        try:
+            return call()
+        finally:
+            tensor.__class__ = watched
+
+
+def _use_whole(tensor: Any, operation: Any) -> None:
+    for watcher in watchers_of(tensor):
+        watcher.before_whole_use(operation)
+    if id(tensor) not in _watchers and isinstance(tensor, Watched):
+        # From here on it is like any other alias, which keeps its table up to date while it lives.
+        vars(tensor).pop(_ORIGIN, None)
+        tensor.__class__ = tensor.plain_class
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+    if func is torch.autograd.grad:
+        return _autograd_grad(*args, **kwargs)
+    with Exclusive():
+        if func == _GET_DATA and not _is_tracing():
+            return _alias(args[0])
+        operands = args[:1] if func in _LIKE_OTHER else (*args, *kwargs.values())
+        watched = _find_watched(operands)
+        lookup = None if _is_tracing() else lookups.recognize(func, args, kwargs)
+        if lookup and watchers_of(lookup.table):
+            for tensor in watched:
+                if tensor is not lookup.table or sum(x is tensor for x in watched) > 1:
+                    _use_whole(tensor, func)
+            return _look_up(lookup, func, functools.partial(_call, func, types, args, kwargs))
+        for tensor in watched:
+            _use_whole(tensor, func)
+        result = _call(func, types, args, kwargs)
+        if func is Tensor.detach and isinstance(args[0], Watched) and _within_new_parameter():
+            result.__class__ = type(args[0])
+        return result
+
+
+def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+    """Make the call, giving other subclasses among its arguments their turn."""
+    others: list[Any] = [kind for kind in types if not issubclass(kind, Watched)]
+    if others := [kind for kind in others if kind is not Tensor]:
+        return others[0].__torch_function__(func, tuple(others), args, kwargs)
+    return func(*args, **kwargs)
+
+
+def _find_watched(values: Any) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, Watched):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _find_watched(value)
+    return found
+
+
+def _is_tracing() -> bool:
+    """Whether the call is being recorded or transformed, so that it must stay torch's own."""
+    recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
+    return recorded or internals.in_function_transform()
+
+
+def _alias(tensor: Any) -> Any:
+    alias, watchers = tensor.data, watchers_of(tensor)
+    for watcher in watchers:
+        watcher.before_alias()
+    if watchers:
+        alias.__class__ = _watched_class(Tensor)
+        vars(alias)[_ORIGIN] = vars(tensor).get(_ORIGIN, tensor)
+    return alias
+
+
+def _look_up(lookup: lookups.Lookup, func: Any, call: Callable[[], Any]) -> Any:
+    watchers = watchers_of(lookup.table)
+    trained = lookup.table.requires_grad and torch.is_grad_enabled()
+    sparse = trained and lookup.sparse
+    if trained and lookup.with_row_gradient and any(x.wants_row_gradients for x in watchers):
+        call, sparse = lookup.with_row_gradient, False
+    elif trained and not sparse:
+        _use_whole(lookup.table, func)  # its gradient will be dense
+    for watcher in watchers:
+        watcher.before_lookup(lookup.ids)
+    result = None
+    try:
+        result = call()
+    finally:
+        for watcher in watchers:
+            watcher.after_lookup(result, sparse)
+    return result
+
+
+def _autograd_grad(
+    outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any
+) -> Any:
+    """`torch.autograd.grad`, with tensors still watched: checkpointing looks rows up again."""
+    edge = torch.autograd.graph.get_gradient_edge
+    with Exclusive():
+        edges = [[edge(x) if isinstance(x, Watched) else x for x in xs] for xs in (outputs, inputs)]
+    grads = torch.autograd.grad(*edges, **options)
+    if not materialize_grads:
+        return grads
+    pairs = zip(inputs, grads, strict=True)
+    return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in pairs)
+
+
+def _within_new_parameter() -> bool:
+    """`nn.Parameter(tensor)` insists that `tensor.detach()` keeps a subclass.
+
+    Everyone else, `state_dict` above all, must get a plain tensor. The result has no watchers, so it
+    is plain from its first use on.
+    """
+    frame: Any = sys._getframe(1)  # noqa: SLF001 (documented)
+    while frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    return bool(frame.f_back and frame.f_back.f_code is torch.nn.Parameter.__new__.__code__)

@@ -1,0 +1,52 @@
+"""Which executor serves a table."""
+
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import torch
+
+from dualadam.kernels.contract import Executor, UnsupportedError
+from dualadam.kernels.eager import EagerExecutor
+from dualadam.kernels.layout import Layout
+from dualadam.spec import Plan
+
+KERNELS = ("auto", "triton", "numba", "eager")
+_FUSED = {"cpu": "numba", "cuda": "triton"}
+_PACKAGES = {"numba": "dualadam.kernels.cpu", "triton": "dualadam.kernels.gpu"}
+
+
+def load(kernel: str, device: torch.device) -> type[Executor]:
+    """The executor of that name. Raises `UnsupportedError` if it cannot run on `device`."""
+    if kernel == "eager":
+        return EagerExecutor
+    try:
+        package: Any = importlib.import_module(_PACKAGES[kernel])
+    except (ImportError, OSError) as error:
+        raise UnsupportedError(
+            f"{kernel} cannot be imported ({error}); run `pip install {kernel}`"
+        ) from error
+    executor: type[Executor] = package.executor_for(device)
+    return executor
+
+
+def choose(kernel: str, plan: Plan, layout: Layout) -> Executor:
+    """The executor for one of `KERNELS`, or for "fused": the device's fused kernel, or an error."""
+    name = _FUSED.get(layout.device.type, "eager") if kernel in ("auto", "fused") else kernel
+    if (kernel, name) == ("fused", "eager"):
+        raise RuntimeError(f"There is no fused kernel for {layout.device}. Leave `fused` at None.")
+    try:
+        return load(name, layout.device)(plan, layout)
+    except UnsupportedError as error:
+        problem = f"The {name} kernel cannot run: {error}."
+        if kernel != "auto":
+            cure = "leave `fused` at None" if kernel == "fused" else 'pass kernel="auto"'
+            raise RuntimeError(f"{problem} Or {cure}.") from error
+        _warn_once(f'{problem} dualadam uses slower torch ops; pass kernel="eager" to accept that.')
+    return EagerExecutor(plan, layout)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

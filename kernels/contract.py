@@ -1,0 +1,111 @@
+"""What every executor takes, and what it promises."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from dualadam.kernels.gradient import Gradient
+from dualadam.kernels.history import History
+from dualadam.kernels.layout import Layout
+from dualadam.spec import Coefficients, Plan
+from dualadam.spec.catch_up import Coasting
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Lag:
+    """How far behind the rows of a table are, under catch-up. Row `r` has age `now - last[r]`."""
+
+    last: torch.Tensor  # int32, on the table's device
+    now: int = 0  # counts the steps that left rows behind
+    history: History | None = None  # None while every row is up to date
+    noise_key: int = 0  # of the latest step
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Table:
+    """A parameter and its state, seen as rows."""
+
+    buffers: Sequence[torch.Tensor]  # those of `plan.buffers`: the weight, then the slots
+    plan: Plan
+    layout: Layout
+    rows: int
+    lag: Lag | None = None
+    record: bytes | None = None  # the part of `records.RECORD` that never changes, once packed
+
+
+class Update(NamedTuple):
+    """One table's share of a step."""
+
+    table: Table
+    gradient: Gradient
+    coefficients: Coefficients
+    noise_key: int = 0  # for stochastic rounding
+
+
+class Refresh(NamedTuple):
+    """Rows of one table to bring up to date. Ids may repeat, and those out of range are skipped."""
+
+    table: Table
+    rows: torch.Tensor | range  # contiguous int64, read flat
+
+
+Commit = Callable[[], None]
+
+
+class Executor(abc.ABC):
+    """Runs one plan on any number of tables of one layout.
+
+    A table's result does not depend on the tables beside it. A call takes each table at most once.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        """Raises `UnsupportedError` if this executor cannot serve such tables."""
+        self.plan, self.layout = plan, layout
+
+    @abc.abstractmethod
+    def prepare(self, updates: Sequence[Update]) -> Commit:
+        """Check, compile, allocate and sort. This may fail, and it writes to no table.
+
+        The function that it returns takes the step, and does nothing that can fail. For a table
+        with a lag, the listed rows must be up to date already, and they get a `last` of `now + 1`.
+        """
+
+    @abc.abstractmethod
+    def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
+        """Coast rows to their table's `now`. If this fails, each row is coasted whole or not at all.
+
+        The tables' histories are all of the kind `coasting`, and their rows all ids or all ranges.
+        """
+
+
+class UnsupportedError(RuntimeError):
+    """A fused kernel cannot serve here. The message says why."""
+
+
+class IdError(IndexError):
+    """The gradient of `table` lists an id that the table does not have."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__("An id is out of range.")
+        self.table = table
+
+
+def check_ids(updates: Sequence[Update]) -> None:
+    """Raise `IdError` if need be. On a GPU, this waits for the device."""
+    for table, gradient, *_ in updates:
+        if gradient.ids is not None and gradient.ids.numel():
+            low, high = gradient.ids.aminmax()
+            if low < 0 or high >= table.rows:
+                raise IdError(table)
+
+
+def require_strides(layout: Layout) -> tuple[tuple[int, int], ...]:
+    """The strides of `layout`, for an executor that reaches rows through pointers."""
+    if layout.strides is None:
+        raise UnsupportedError("the parameter cannot be viewed as rows; make it contiguous")
+    return layout.strides

@@ -1,0 +1,108 @@
+"""Gather the listed rows, run the plan on them, and scatter them back, one table at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dualadam import spec
+from dualadam.kernels.contract import Commit, Executor, Refresh, Table, Update, check_ids
+from dualadam.kernels.eager.namespace import Namespace
+from dualadam.spec.catch_up import Coasting
+
+_ROWS_AT_ONCE = 65_536  # of a catch-up, so that a flush needs no table-sized temporaries
+
+
+class _Write(NamedTuple):
+    target: torch.Tensor
+    rows: Any
+    values: torch.Tensor
+
+
+class EagerExecutor(Executor):
+    """Holds a step's new rows until it commits, so a dense step needs memory for a second copy."""
+
+    name = "eager"
+
+    @torch.no_grad()
+    def prepare(self, updates: Sequence[Update]) -> Commit:
+        check_ids(updates)
+        writes = [write for update in updates for write in self._step(update)]
+        return lambda: _write(writes)
+
+    def _step(self, update: Update) -> list[_Write]:
+        table, gradient, coefficients, noise_key = update
+        if not gradient.vectors.numel() or (gradient.ids is not None and not gradient.ids.numel()):
+            return []
+        shape, split = table.buffers[0].shape, self.layout.index_dims
+        index: Any = ...
+        if split is None:
+            split = 1
+        else:
+            gradient = gradient.summed()
+            index = unravel(gradient.ids, shape[:split])
+        width = math.prod(shape[split:])
+        grad = Namespace.cast(gradient.vectors, self.plan.compute_dtype).reshape(-1, width)
+        listed = [buffer[index] for buffer in table.buffers]
+        as_rows = [x.reshape(len(grad), -1) for x in listed]
+        noise = self._noise_inputs(gradient.ids, as_rows[0], noise_key)
+        results = spec.step_rows(Namespace, self.plan, as_rows, grad, width, coefficients, *noise)
+        return _writes(table, index, listed, results, stamp=table.lag.now + 1 if table.lag else 0)
+
+    @torch.no_grad()
+    def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
+        for table, rows in refreshes:
+            if isinstance(rows, range):
+                rows = torch.arange(rows.start, rows.stop, device=self.layout.device)
+            else:
+                rows = rows[(rows >= 0) & (rows < table.rows)].unique()
+            for part in rows.split(_ROWS_AT_ONCE):
+                _write(self._coast(coasting, table, part))
+
+    def _coast(self, coasting: Coasting, table: Table, rows: torch.Tensor) -> list[_Write]:
+        lag, plan = table.lag, self.plan
+        assert lag
+        assert lag.history
+        stale = rows[lag.last[rows] < lag.now]
+        scalars = lag.history.on(self.layout.device)[:, lag.now - lag.last[stale], None]
+        scalars = Namespace.cast(scalars, plan.compute_dtype)
+        listed = [buffer[stale] for buffer in table.buffers]
+        as_rows = [x.reshape(len(stale), self.layout.width) for x in listed]
+        noise = self._noise_inputs(stale, as_rows[0], lag.noise_key)
+        formula = type(coasting).formula
+        results = spec.coast_rows(Namespace, plan, formula, as_rows, scalars, *noise)
+        return _writes(table, stale, listed, results, stamp=lag.now)
+
+    def _noise_inputs(
+        self, rows: torch.Tensor | None, weight: torch.Tensor, noise_key: int
+    ) -> tuple[torch.Tensor, ...]:
+        """Each element's flat index, and the key as a tensor, if anything is rounded."""
+        if not self.plan.rounds:
+            return ()
+        count, width = weight.shape
+        rows = torch.arange(count, device=weight.device) if rows is None else rows
+        elements = (rows[:, None] * width + torch.arange(width, device=weight.device)).int()
+        return elements, elements.new_full((1,), noise_key)
+
+
+def unravel(ids: Any, shape: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    """The index into `shape` that each flat id stands for."""
+    return torch.unravel_index(ids, shape) if len(shape) > 1 else (ids,)[: len(shape)]
+
+
+def _writes(
+    table: Table, index: Any, old: list[torch.Tensor], new: list[torch.Tensor], stamp: int
+) -> list[_Write]:
+    parts = zip(table.buffers, old, new, strict=True)
+    writes = [_Write(buffer, index, after.reshape(before.shape)) for buffer, before, after in parts]
+    if table.lag:
+        writes.append(_Write(table.lag.last, index, table.lag.last.new_full((), stamp)))
+    return writes
+
+
+@torch.no_grad()
+def _write(writes: list[_Write]) -> None:
+    for target, rows, values in writes:
+        # Through `.data`, as the fused kernels write through pointers: the caller counts versions.
+        target.data[rows] = values

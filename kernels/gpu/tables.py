@@ -1,0 +1,73 @@
+"""Reading the tables' records on the device, and making the keys that the sort takes.
+
+Each table's entries are padded to whole tiles, so a program serves one table. An entry's *sort key*
+is its id plus the table's `rows_before`. Padding, and an id out of range, count as the row after
+the table's last. One stable sort therefore orders every table's entries, each within its own span.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from dualadam.kernels.records import RECORD
+
+
+def _offset(field: str) -> Any:
+    return tl.constexpr(RECORD.fields[field][1] // 8)  # type: ignore[index]
+
+
+RECORD_WORDS = tl.constexpr(RECORD.itemsize // 8)
+FIRST_ENTRY, COUNT, FIRST_ROW = map(_offset, ("first_entry", "count", "first_row"))
+ROWS_BEFORE, ROWS, SIZE = map(_offset, ("rows_before", "rows", "size"))
+IDS, VECTORS, SOURCE, SCALE = map(_offset, ("ids", "vectors", "source", "scale"))
+LAST, NOW, HISTORY, AGES = map(_offset, ("last", "now", "history", "ages"))
+BUFFERS, COEFFICIENTS, NOISE_KEY = map(_offset, ("buffers", "coefficients", "noise_key"))
+
+# The entries of a sparse gradient are padded to a multiple of this, and no tile has more rows.
+BLOCK = tl.constexpr(128)
+
+
+@triton.jit
+def record_of(records: tl.tensor, table_count: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    """The record of the table that `entry` belongs to, by bisection."""
+    low, high = table_count * 0, table_count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(records + middle * RECORD_WORDS + FIRST_ENTRY) <= entry
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return records + low * RECORD_WORDS
+
+
+@triton.jit
+def pointer(field: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """The address in a record's `field`. Without the hint of `ALIGNED`, loads are not vectors."""
+    address = tl.load(field).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        address = tl.multiple_of(address, 16)
+    return address
+
+
+@triton.jit
+def key_at(keys: tl.tensor, entry: tl.tensor, entries: tl.tensor) -> tl.tensor:
+    """The sort key of each entry; beyond either end, a value that no entry has."""
+    return tl.load(keys + entry, mask=(entry >= 0) & (entry < entries), other=-1)
+
+
+@triton.jit
+def row_of(record: tl.tensor, key: tl.tensor) -> "tl.tuple":
+    """The row that a sort key stands for, and whether the table has such a row."""
+    row = key.to(tl.int64) - tl.load(record + ROWS_BEFORE)
+    return row, row < tl.load(record + ROWS)
+
+
+@triton.jit(do_not_specialize=["table_count"])
+def make_keys(records: tl.tensor, table_count: tl.tensor, keys: tl.tensor) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    record = record_of(records, table_count, start)
+    entry = start + tl.arange(0, BLOCK)
+    own, rows = entry - tl.load(record + FIRST_ENTRY), tl.load(record + ROWS)
+    listed = own < tl.load(record + COUNT)
+    ids = tl.load(pointer(record + IDS, tl.int64, False) + own, mask=listed, other=-1)
+    ids = tl.where((ids >= 0) & (ids < rows), ids, rows)
+    tl.store(keys + entry, (ids + tl.load(record + ROWS_BEFORE)).to(keys.dtype.element_ty))

@@ -1,0 +1,242 @@
+"""The Triton kernels that sum a gradient and update rows.
+
+After the sort, a *run* is the entries of one id. Exactly one program owns each run, so nothing
+needs atomics, and the order of every sum depends on the table's ids alone.
+
+- A short run belongs to the program that holds its first entry. Such a program works on several
+  runs side by side and adds one entry to each per iteration.
+- A run of `LONG` entries or more has a program to itself, which adds a tile of entries per
+  iteration. It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
+
+`keys` are the sorted keys, and `order` says where each of them was before the sort. Ids outside
+their table are skipped. Offsets are 64-bit.
+"""
+
+import triton
+import triton.language as tl
+
+from dualadam.kernels.gpu.rows import load_as, update_rows
+from dualadam.kernels.gpu.tables import (
+    BLOCK,
+    FIRST_ENTRY,
+    LAST,
+    NOW,
+    SCALE,
+    SIZE,
+    SOURCE,
+    VECTORS,
+    key_at,
+    pointer,
+    record_of,
+    row_of,
+)
+
+LONG = tl.constexpr(32)
+
+
+@triton.jit
+def _columns(TILE: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(1).to(tl.int64) * TILE.columns + tl.arange(0, TILE.columns))[None, :]
+
+
+@triton.jit
+def _if_given(field: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask` if the record's `field` holds an address, and all false if it does not."""
+    return tl.where(mask, tl.load(field), 0) != 0
+
+
+@triton.jit
+def _vectors(
+    record: tl.tensor, order: tl.tensor, entry: tl.tensor, live: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """The scaled vector of each sorted entry, and zeros for those that are not `live`."""
+    own = tl.load(order + entry, mask=live, other=0) - tl.load(record + FIRST_ENTRY)
+    source = own
+    if TILE.pooled:
+        has_source = _if_given(record + SOURCE, live)
+        source = tl.load(pointer(record + SOURCE, tl.int64, False) + own, has_source, other=own)
+    column = _columns(TILE)
+    at = pointer(record + VECTORS, TILE.grad_dtype, TILE.aligned) + source * TILE.width + column
+    vectors = load_as(at, live & (column < TILE.width), TILE.compute)
+    if TILE.pooled:
+        has_scale = _if_given(record + SCALE, live)
+        vectors *= tl.load(pointer(record + SCALE, TILE.compute, False) + own, has_scale, other=1)
+    return vectors
+
+
+@triton.jit
+def _add_entries(
+    total: tl.tensor,
+    record: tl.tensor,
+    order: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    while start < stop:
+        entry = start + tl.arange(0, TILE.rows)[:, None]
+        total += _vectors(record, order, entry, entry < stop, TILE)
+        start += TILE.rows
+    return total
+
+
+@triton.jit
+def _add_blocks(
+    total: tl.tensor, block_sums: tl.tensor, start: tl.tensor, stop: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    column = _columns(TILE)
+    while start < stop:
+        block = start + tl.arange(0, TILE.rows)[:, None]
+        mask = (block < stop) & (column < TILE.width)
+        total += load_as(block_sums + block * TILE.width + column, mask, TILE.compute)
+        start += TILE.rows
+    return total
+
+
+@triton.jit(do_not_specialize=["table_count"])
+def sum_blocks(
+    records: tl.tensor,
+    table_count: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    block_sums: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Sum each aligned block of entries that lies within one run."""
+    block = tl.program_id(0).to(tl.int64)
+    start = block * BLOCK
+    key = tl.load(keys + start)
+    if key == tl.load(keys + start + BLOCK - 1):
+        record = record_of(records, table_count, start)
+        _, in_table = row_of(record, key)
+        if in_table:
+            tile = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
+            tile = _add_entries(tile, record, order, start, start + BLOCK, TILE)
+            column = _columns(TILE)
+            at = block_sums + block * TILE.width + column
+            tl.store(at, tl.sum(tile, 0, keep_dims=True), mask=column < TILE.width)
+
+
+@triton.jit
+def _sum_long_run(
+    record: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    block_sums: tl.tensor,
+    start: tl.tensor,
+    entries: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    key = tl.load(keys + start)
+    stop, beyond = start + LONG, entries.to(tl.int64)
+    while stop < beyond:  # bisect for the end of the run
+        middle = (stop + beyond) // 2
+        inside = tl.load(keys + middle) == key
+        stop = tl.where(inside, middle + 1, stop)
+        beyond = tl.where(inside, beyond, middle)
+    head_stop = tl.minimum(tl.cdiv(start, BLOCK) * BLOCK, stop)
+    tail_start = tl.maximum(stop // BLOCK * BLOCK, head_stop)
+    tile = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
+    tile = _add_entries(tile, record, order, start, head_stop, TILE)
+    tile = _add_blocks(tile, block_sums, head_stop // BLOCK, tail_start // BLOCK, TILE)
+    tile = _add_entries(tile, record, order, tail_start, stop, TILE)
+    return tl.sum(tile, 0, keep_dims=True)
+
+
+@triton.jit
+def _sum_short_runs(
+    record: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    entry: tl.tensor,
+    key: tl.tensor,
+    live: tl.tensor,
+    entries: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
+    while tl.max(live.to(tl.int32)) > 0:
+        total += _vectors(record, order, entry, live, TILE)
+        entry += 1
+        live &= key_at(keys, entry, entries) == key
+    return total
+
+
+@triton.jit
+def _update_listed(
+    record: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    grad: tl.tensor,
+    STEP_ROW: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    column = _columns(TILE)
+    update_rows(record, row, column, live, live & (column < TILE.width), grad, STEP_ROW, TILE)
+    if (tl.load(record + LAST) != 0) & (tl.program_id(1) == 0):
+        step = tl.load(record + NOW).to(tl.int32) + 1
+        tl.store(pointer(record + LAST, tl.int32, False) + row, step, mask=live)
+
+
+@triton.jit(do_not_specialize=["table_count", "entries"])
+def update_sparse(
+    records: tl.tensor,
+    table_count: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    block_sums: tl.tensor,
+    entries: tl.tensor,
+    STEP_ROW: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Sum and update. The first programs look for long runs, so that those start early."""
+    program = tl.program_id(0).to(tl.int64)
+    long_programs = entries // LONG
+    if program < long_programs:
+        # A long run covers a multiple of LONG. It belongs to the program at the first one.
+        probe = program * LONG
+        hot = tl.load(keys + probe)
+        before = tl.sum((key_at(keys, probe - 1 - tl.arange(0, LONG), entries) == hot).to(tl.int32))
+        start = probe - before
+        if (before < LONG) & (key_at(keys, start + LONG - 1, entries) == hot):
+            hot_record = record_of(records, table_count, probe)
+            hot_row, found = row_of(hot_record, hot)
+            if found:
+                total = _sum_long_run(hot_record, keys, order, block_sums, start, entries, TILE)
+                one_row = tl.zeros((1, 1), tl.int64) + hot_row
+                _update_listed(hot_record, one_row, one_row >= 0, total, STEP_ROW, TILE)
+    else:
+        first = (program - long_programs) * TILE.rows
+        record = record_of(records, table_count, first)
+        entry = first + tl.arange(0, TILE.rows)[:, None]
+        key = tl.load(keys + entry)
+        row, in_table = row_of(record, key)
+        is_first = key_at(keys, entry - 1, entries) != key
+        is_short = key_at(keys, entry + LONG - 1, entries) != key
+        live = is_first & is_short & in_table
+        totals = _sum_short_runs(record, keys, order, entry, key, live, entries, TILE)
+        _update_listed(record, row, live, totals, STEP_ROW, TILE)
+
+
+@triton.jit(do_not_specialize=["table_count"])
+def update_dense(
+    records: tl.tensor, table_count: tl.tensor, STEP_ROW: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Update every row."""
+    first = tl.program_id(0).to(tl.int64) * TILE.rows
+    record = record_of(records, table_count, first)
+    row = first - tl.load(record + FIRST_ENTRY) + tl.arange(0, TILE.rows)[:, None]
+    column, size = _columns(TILE), tl.load(record + SIZE)
+    element, live = row * TILE.width + column, row * TILE.width < size
+    at = pointer(record + VECTORS, TILE.grad_dtype, TILE.aligned) + element
+    # A mask that can end anywhere rules out vector loads, and only a short last row needs one.
+    if (size % TILE.width == 0) | (tl.max(row) < size // TILE.width):
+        whole = live & (column < TILE.width)
+        update_rows(
+            record, row, column, live, whole, load_as(at, whole, TILE.compute), STEP_ROW, TILE
+        )
+    else:
+        mask = (column < TILE.width) & (element < size)
+        update_rows(
+            record, row, column, live, mask, load_as(at, mask, TILE.compute), STEP_ROW, TILE
+        )

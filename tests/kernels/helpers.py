@@ -1,0 +1,19 @@
+import torch
+
+from dualadam.kernels.contract import Lag, Table
+from dualadam.kernels.history import History
+from dualadam.kernels.layout import describe
+from dualadam.torch.state import new_state
+
+
+def table_of(rule, weight, sparse=True, state=None):
+    """What the optimizer would hand to an executor. Under catch-up, it is one step behind."""
+    plan = rule.plan(str(weight.dtype).removeprefix("torch."), weight.dim())
+    buffers = [weight, *(state or list(new_state(rule, plan, weight).values())[1:])]
+    table = Table(buffers, plan, *describe(plan, buffers, 1 if sparse else None, weight.dtype))
+    if rule.catch_up:
+        history = History(rule.coasting()).after(rule.coefficients(plan, 0.1, 1))
+        table.lag = Lag(
+            torch.zeros(table.rows, dtype=torch.int32, device=weight.device), 1, history
+        )
+    return table
