@@ -2,6 +2,7 @@
 
 # `signal` wraps these two in conversions to enums, which would cost more than all the rest.
 import _signal  # type: ignore[import-not-found]
+import contextlib
 import signal
 import threading
 from typing import Any
@@ -22,31 +23,30 @@ class Deferred:
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
-        self._noted: list[tuple[int, Any]] | None = None
-        if threading.get_ident() == threading.main_thread().ident:  # handlers run on no other
+        self._noted: dict[int, Any] = {}  # the frame that each signal arrived in
+        if threading.get_ident() != threading.main_thread().ident:
+            return  # handlers run on no other
+        try:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
                     self._handlers[number] = handler
-                    _signal.signal(number, self._note)
-            self._noted = []
-
-    def _note(self, number: int, frame: Any) -> None:
-        if self._noted is None:  # the context is just beginning or ending
-            self._handlers[number](number, frame)
-        else:
-            self._noted.append((number, frame))
+                    _signal.signal(number, self._noted.setdefault)
+        except BaseException:  # from a handler that was still in place
+            Deferred.__exit__(self)
+            raise
 
     def __exit__(self, *_: object) -> None:
-        noted, self._noted = self._noted, None
+        try:
+            self._restore()
+        except BaseException:  # from a handler that was back in place
+            self._restore()
+            raise
+        finally:
+            if self._noted:
+                with contextlib.ExitStack() as stack:  # each runs, even if an earlier one raises
+                    for number, frame in reversed(self._noted.items()):
+                        stack.callback(self._handlers[number], number, frame)
+
+    def _restore(self) -> None:
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)
-        if noted:
-            self._deliver(noted)
-
-    def _deliver(self, noted: list[tuple[int, Any]]) -> None:
-        number, frame = noted[0]
-        try:
-            self._handlers[number](number, frame)
-        finally:
-            if rest := [x for x in noted if x[0] != number]:
-                self._deliver(rest)

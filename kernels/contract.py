@@ -77,7 +77,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
-        """Coast rows to their table's `now`. If this fails, each row is coasted whole or not at all.
+        """Coast rows to their table's `now`. If this fails, no row is left half coasted.
 
         The tables' histories are all of the kind `coasting`, and their rows all ids or all ranges.
         """

@@ -53,6 +53,12 @@ def triton_device(request):
     return request.param.device
 
 
+@pytest.fixture
+def any_size(monkeypatch):
+    """`lazify` leaves small tables dense. With this, tests can be quick and still be lazy."""
+    monkeypatch.setattr("dualadam.torch.member.SMALL", 0)
+
+
 @pytest.fixture(params=["eager", "graph", "xla"])
 def mode(request):
     """Each way in which Keras runs a step."""

@@ -3,7 +3,9 @@
 import codecs
 import doctest
 import importlib
+import itertools
 import re
+import tarfile
 
 import pytest
 
@@ -32,7 +34,7 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize(
-    "name", ["reference", "torch.optimizers", "tf.optimizers", "tf.loss_scale"]
+    "name", ["reference", "torch.optimizers", "torch.conversion", "tf.optimizers", "tf.loss_scale"]
 )
 def test_docstring_examples(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"dualadam.{name}"))
@@ -72,6 +74,28 @@ def test_triples_read_the_same_however_they_were_saved(data):
 def test_a_bad_line_of_triples_is_named(data, line):
     with pytest.raises(ValueError, match=f"train.txt, line {line}:"):
         triples.parse(data, "train.txt")
+
+
+def test_between_tabs_a_quotation_mark_is_part_of_the_name():
+    assert triples.parse(b'"Heroes"\tunlike\tHeroes\n', "x") == [('"Heroes"', "unlike", "Heroes")]
+
+
+def test_a_doubtful_archive_is_refused(tmp_path):
+    def pack(*folders):
+        with tarfile.open(path := tmp_path / "splits.tar.gz", "w:gz") as archive:
+            for folder, split in itertools.product(folders, triples.SPLITS):
+                archive.add(tmp_path / "triples", f"{folder}/{split}.txt")
+        return path
+
+    (tmp_path / "triples").write_text(PLAIN)
+    assert triples.read(pack("a"))[1:] == (3, 4)
+    with pytest.raises(ValueError, match=r"more than one train\.txt"):
+        triples.read(pack("a", "b"))
+    path = pack("a")
+    for length in (-4, -40, 20, 0):
+        path.write_bytes(path.read_bytes()[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            triples.read(path)
 
 
 def test_link_prediction_learns_a_symmetric_relation(tmp_path):

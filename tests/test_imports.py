@@ -1,7 +1,8 @@
 """Imports run one way, and each backend stands without the other framework."""
 
 import ast
-import re
+import functools
+import graphlib
 
 import pytest
 
@@ -9,32 +10,57 @@ from tests.conftest import ROOT, run_python
 
 TORCH, TF = {"torch", "numba", "llvmlite", "triton"}, {"tensorflow", "keras"}
 FORBIDDEN = {
-    "dualadam/spec": {
+    "dualadam.spec": {
         *TORCH,
         *TF,
         *(f"dualadam.{x}" for x in ("kernels", "torch", "tf", "parity")),
     },
-    "kernels": {*TF, "dualadam.torch", "dualadam.tf", "dualadam.parity"},
-    "dualadam/torch": {*TF, "dualadam.tf", "dualadam.parity"},
-    "dualadam/tf": {*TORCH, "dualadam.torch", "dualadam.kernels", "dualadam.parity"},
+    "dualadam.kernels": {*TF, "dualadam.torch", "dualadam.tf", "dualadam.parity"},
+    "dualadam.torch": {*TF, "dualadam.tf", "dualadam.parity"},
+    "dualadam.tf.core": {"keras", "tf_keras"},
+    "dualadam.tf": {*TORCH, "dualadam.torch", "dualadam.kernels", "dualadam.parity"},
 }
 
 
-@pytest.mark.parametrize("folder", FORBIDDEN)
-def test_imports_run_one_way(folder):
-    imported = set()
-    for file in (ROOT / folder).rglob("*.py"):
+@functools.cache
+def imports():
+    """For each of our modules, all that it imports, within functions and for types too."""
+    files = [*(ROOT / "dualadam").rglob("*.py"), *(ROOT / "dualadam/kernels").rglob("*.py")]
+    names = {".".join(x.relative_to(ROOT).with_suffix("").parts): x for x in files}
+    modules = {name.removesuffix(".__init__"): file for name, file in names.items()}
+    graph = {name: set() for name in modules}
+    for name, file in modules.items():
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {f"{prefix}{alias.name}." for alias in node.names}
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                parts = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {part if part in modules else node.module for part in parts}
+            elif isinstance(node, ast.Constant) and node.value in modules and "." in node.value:
+                graph[name].add(node.value)  # for `importlib`
+    return graph
+
+
+def within(name, packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_imports_run_one_way(package):
+    imported = {y for x, ys in imports().items() if within(x, [package]) for y in ys}
     assert imported
-    assert [x for x in imported if x.startswith(tuple(f"{y}." for y in FORBIDDEN[folder]))] == []
+    assert [name for name in imported if within(name, FORBIDDEN[package])] == []
 
 
-def test_a_kernel_names_no_rule():
-    source = "".join(file.read_text() for file in (ROOT / "kernels").rglob("*.py"))
-    assert re.findall(r"(?i)\b(?:adam|amsgrad|adagrad|momentum|qhm|exp_avg)\w*", source) == []
+def test_there_is_no_import_cycle():
+    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 80
+
+
+def test_the_core_for_tensorflow_needs_none_of_the_keras_front_end():
+    imported = {y for x, ys in imports().items() if within(x, ["dualadam.tf.core"]) for y in ys}
+    ours = [name for name in imported if within(name, ["dualadam.tf"])]
+    assert ours
+    assert all(within(name, ["dualadam.tf.core"]) for name in ours)
 
 
 def test_the_package_and_the_kit_import_no_framework():

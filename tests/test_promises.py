@@ -13,8 +13,10 @@ import dualadam.torch
 from dualadam import parity
 from tests.cases import LR, TOLERANCE
 from tests.conftest import ROOT
+from tests.data.saved import record_objects as objects
 from tests.data.saved.record import CASE, HALFWAY, keras_model, train_keras, train_torch
 from tests.oracles import relative_error, textbook_result
+from tests.tf_backend.helpers import fit
 
 
 def from_torch_file(folder, steps, neutral=False):
@@ -52,6 +54,35 @@ def test_old_files_resume(resume, release):
     assert relative_error(resume(folder, trace.steps[HALFWAY:]), expected, trace.table) <= TOLERANCE
 
 
+OBJECTS = ROOT / "tests/data/saved/0.1/objects"
+
+
+def test_a_pickled_attached_model_and_its_optimizer_resume():
+    dense = objects.torch_model(sparse=False)
+    stock = torch.optim.AdamW(dense.parameters())
+    halfway = objects.train(dense, stock, range(objects.HALFWAY)).clone()
+    alone = torch.load(OBJECTS / "attached_model.pt", weights_only=False)
+    alone.load_state_dict(alone.state_dict())
+    torch.testing.assert_close(alone(torch.arange(20)), halfway)
+    pair, later = torch.load(OBJECTS / "attached_pair.pt", weights_only=False), range(6, 12)
+    pair[1].attach(pair[0])
+    torch.testing.assert_close(objects.train(*pair, later), objects.train(dense, stock, later))
+
+
+@pytest.mark.parametrize("name", objects.CLASSES)
+def test_pickled_optimizers_resume(name):
+    pair, fresh = torch.load(OBJECTS / "pairs.pt", weights_only=False)[name], objects.torch_model()
+    expected = objects.train(fresh, getattr(dualadam.torch, name)(fresh.parameters()), range(12))
+    torch.testing.assert_close(objects.train(*pair, range(objects.HALFWAY, 12)), expected)
+
+
+@pytest.mark.parametrize("name", [*objects.CLASSES, "scaled-catch-up"])
+def test_keras_files_of_every_class_resume(name):
+    model = objects.attach_if_needed(keras.saving.load_model(OBJECTS / f"{name}.keras"))
+    initial, expected = model.get_weights()[0], np.load(OBJECTS / f"{name}.npy")
+    assert relative_error(fit(model, seed=1)[0], expected, initial) <= TOLERANCE
+
+
 def signatures():
     def describe(name, function):
         signature = inspect.signature(function)
@@ -63,7 +94,7 @@ def signatures():
             if callable(value := getattr(module, name)):
                 yield describe(f"{module.__name__}.{name}", value)
     for owner, names in (
-        (dualadam.torch.LazyAdam, "attach flush kernel_used"),
+        (dualadam.torch.LazyAdam, "attach flush kernel_used detach report"),
         (dualadam.tf.LazyAdam, "attach flush"),
         (parity.Trace, "generate record save load"),
         (parity.Report, "plot"),

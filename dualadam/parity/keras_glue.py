@@ -122,13 +122,16 @@ def restore(
                 f"The saved state of {name!r} is {saved}, but this optimizer keeps {wanted}. Give "
                 f"it the saved `amsgrad`, `rowwise` and `bias_correction`: {states[name].rule}."
             )
+    calls = step * (optimizer.gradient_accumulation_steps or 1)
+    if calls > tf.as_dtype(optimizer._calls.dtype).max or (lr or 0) > float(tf.float32.max):
+        raise ValueError(f"The saved step, {step}, or rate, {lr}, is too large for Keras to hold.")
 
     optimizer.flush()
     for option, value in arguments.to_options(rule).items():
         setattr(optimizer, option, value)
     if lr is not None and isinstance(optimizer.learning_rate, keras.Variable):
         optimizer.learning_rate = lr
-    optimizer._calls.assign(step * (optimizer.gradient_accumulation_steps or 1))
+    optimizer._calls.assign(calls)
     for name, table in tables.items():
         table.decays = decays[name]
         for slot, variable in zip(table.slots, table.state, strict=True):

@@ -108,9 +108,19 @@ class Trace:
     @classmethod
     def load(cls, path: files.Path) -> "Trace":
         """Read what `save` wrote."""
-        with files.load(path, "dualadam.trace") as (content, arrays):
+        file = files.File(path, "dualadam.trace")
+        with file.reporting_damage():
+            scales = [check_learning_rate(x, "lr_scale") for x in file.content["lr_scales"]]
+            shape = file.expect("table", files.FLOATS)
+            for number in range(len(scales)):
+                ids = f"ids/{number}"
+                count = file.expect(ids, files.INTEGERS) if ids in file else shape[:1]
+                if file.expect(f"values/{number}", files.FLOATS) != (*count, *shape[1:]):
+                    raise ValueError(f"the values of step {number + 1} have the wrong shape")
+        arrays = file.read()
+        with file.reporting_damage():
             steps = (
                 Step(arrays.get(f"ids/{number}"), arrays[f"values/{number}"], scale)
-                for number, scale in enumerate(content["lr_scales"])
+                for number, scale in enumerate(scales)
             )
             return cls(arrays["table"], steps)

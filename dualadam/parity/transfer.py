@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from dualadam import spec
 from dualadam.parity import files
 from dualadam.parity.records import TableState
@@ -51,24 +53,63 @@ def import_state(
         transpose: The matrices that this framework stores transposed, as `nn.Linear` and
             `keras.layers.Dense` do with respect to each other.
     """
-    with files.load(path, _KIND) as (content, arrays):
-        states = {
-            name: TableState(
-                spec.RULES[entry["rule"]](**entry["options"]),
-                entry["lr"],
-                entry["step"],
-                tuple(entry["shape"]),
-                {slot: arrays[f"{name}/{slot}"] for slot in entry["slots"]},
-            )
-            for name, entry in content.items()
-        }
+    params, file = dict(params), files.File(path, _KIND)
+    with file.reporting_damage():
+        if not file.content:
+            raise ValueError("it lists no parameter")
+        states = {name: _described(file, name, entry) for name, entry in file.content.items()}
+    _matched(optimizer, params, states, transpose)  # so only tensors that fit it are read
+    arrays = file.read()
+    with file.reporting_damage():
+        for name, state in states.items():
+            state.slots.update({slot: arrays[f"{name}/{slot}"] for slot in state.slots})
+            _check_signs(name, state)
     restore(optimizer, params, states, transpose)
+
+
+def _described(file: files.File, name: str, entry: dict[str, Any]) -> TableState:
+    """One parameter's entry, checked. Its slots have their shapes, and no memory yet."""
+    rule_type = spec.RULES[spec.checks.choice("rule", entry["rule"], tuple(spec.RULES))]
+    saved = {"catch_up": False, **entry["options"]}  # release 0.1 had none for Adagrad
+    if odd := {field.name for field in dataclasses.fields(rule_type)} ^ set(saved):
+        raise ValueError(f"the options of {name!r} lack or add {sorted(odd)}")
+    rule, lr, step, shape = rule_type(**saved), entry["lr"], entry["step"], tuple(entry["shape"])
+    if type(step) is not int or not 0 <= step < 2**53:
+        raise ValueError(f"the step of {name!r} is {step!r}, which is no count")
+    plan = rule.plan("float64" if rule.state_dtype == "float64" else "float32", len(shape))
+    if entry["slots"] != (names := [slot.name for slot in plan.slots]):
+        raise ValueError(f"{name!r} has the slots {entry['slots']}, and its rule has {names}")
+    slots = {}
+    for slot in plan.slots:
+        dtypes = files.FLOATS if slot in plan.moments else files.INTEGERS
+        if file.expect(f"{name}/{slot.name}", dtypes) != slot.shape(shape):
+            raise ValueError(f"`{slot.name}` of {name!r} does not have shape {slot.shape(shape)}")
+        slots[slot.name] = np.broadcast_to(False, slot.shape(shape))
+    return TableState(
+        rule, None if lr is None else spec.check_learning_rate(lr), step, shape, slots
+    )
+
+
+def _check_signs(name: str, state: TableState) -> None:
+    signed = {moment.name for moment in state.rule.moments() if moment.signed}
+    for slot, array in state.slots.items():
+        with np.errstate(invalid="ignore"):  # a run that diverged holds NaN
+            if slot not in signed and (array < 0).any():
+                raise ValueError(f"`{slot}` of {name!r} has negative values")
 
 
 def restore(
     optimizer: Any, params: Named, states: dict[str, TableState], transpose: Collection[str]
 ) -> None:
     glue, optimizer, named = resolve(optimizer, params)
+    glue.restore(optimizer, named, _matched(optimizer, named, states, transpose))
+
+
+def _matched(
+    optimizer: Any, params: Named, states: dict[str, TableState], transpose: Collection[str]
+) -> dict[str, TableState]:
+    """`states`, transposed as asked, if their names, rule and shapes are the optimizer's."""
+    _, optimizer, named = resolve(optimizer, params)
     if set(named) != set(states) or not set(transpose) <= set(states):
         raise ValueError(
             f"The saved parameters are {sorted(states)}, but the names given are "
@@ -84,7 +125,7 @@ def restore(
         if state.shape != (shape := tuple(named[name].shape)):
             cure = f"Pass transpose=[{name!r}]" if state.shape == shape[::-1] else "Check the names"
             raise ValueError(f"{name!r} was saved with shape {state.shape}, not {shape}. {cure}.")
-    glue.restore(optimizer, named, states)
+    return states
 
 
 def resolve(optimizer: Any, params: Named) -> tuple[ModuleType, Any, dict[str, Any]]:

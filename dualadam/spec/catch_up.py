@@ -14,10 +14,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from dualadam.spec.checks import HyperparameterError
 from dualadam.spec.namespace import Array, Formula
 from dualadam.spec.plan import Coefficients
 
 AGES = 4096  # the length of a history. `sweep` keeps every row younger than this.
+TOO_MUCH_DECAY = (
+    "times the learning rate is above 1, so each step would flip the sign of every weight, which "
+    "catch-up cannot follow. Lower one of them."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Coasting:
     """
 
     formula: ClassVar[Formula]
+    follows_any_decay: ClassVar[bool] = True
 
     @property
     def at_rest(self) -> Sequence[float]:
@@ -61,6 +67,10 @@ class Coasting:
 
     def check_decay(self, rate: float) -> None:
         """Raise if this cannot follow a step whose decay takes that share of the weight."""
+        if rate > 1 and not self.follows_any_decay:
+            raise HyperparameterError(
+                "weight_decay", f"{TOO_MUCH_DECAY} Their product is {rate:g}."
+            )
 
     def new_history(self, ages: int = AGES) -> Array:
         """A history in which every age changes nothing."""

@@ -34,7 +34,7 @@ def number(name: str, value: Any, interval: str) -> float:
     """`value` as a float, if it is one number in `interval`. NaN is in none."""
     try:
         result = math.nan if isinstance(value, (str, bytes, bool)) else float(value)
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         result = math.nan
     if not _INTERVALS[interval](result):
         raise HyperparameterError(name, f"must be a number in {interval}, but is {value!r}.")

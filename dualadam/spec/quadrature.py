@@ -65,9 +65,9 @@ def add_point(arrays: Any, jacobi: Sequence[Array], x: Array, weight: Array) -> 
     end. What is left is the Gauss rule of the old rule and the new point together.
     """
     result = []
-    # The extra node's link to the node before, its diagonal entry, and its link to the node at hand.
+    # The extra node's link to the node before, its diagonal entry, and its link to node `k`.
     link, diagonal, cross = arrays.sqrt(weight), x, 0.0
-    coupling = jacobi[0]  # between the node before and the node at hand
+    coupling = jacobi[0]  # between the node before and node `k`
     for k in range(1, len(jacobi), 2):
         # The rotation that gathers both links in one:  e = sqrt(link^2 + coupling^2).
         norm = arrays.sqrt(link * link + coupling * coupling)
@@ -99,6 +99,7 @@ class Fading(NamedTuple):
 class Quadrature(Coasting):
     """An age's scalars are: decay, the factors on the two moments, a one, and the Jacobi matrix."""
 
+    follows_any_decay = False  # the weights of a Gauss rule must be positive
     power: ClassVar[float]  # `u` fades as the second moment's factor to this power
 
     nodes: int
@@ -126,14 +127,6 @@ class Quadrature(Coasting):
         if type(other) is not type(self):
             return False
         return self.nodes >= other.nodes and self.window >= other.window
-
-    def check_decay(self, rate: float) -> None:
-        if rate > 1:  # the weights of a Gauss rule must be positive
-            raise HyperparameterError(
-                "weight_decay",
-                f"times the learning rate is {rate:g}, so each step would flip the sign of every "
-                "weight, which catch-up cannot follow. Lower one of them.",
-            )
 
     def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
         return self._fade(arrays, scalars, kept, self.fading(update))

@@ -103,7 +103,7 @@ def coast_rows(
     plan: Plan,
     formula: Formula,
     buffers: Sequence[Array],
-    scalars: Sequence[Array],
+    scalars: Array,
     elements: Array = None,
     noise_key: Array = None,
 ) -> list[Array]:

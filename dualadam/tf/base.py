@@ -1,5 +1,6 @@
 """The Keras optimizer protocol: building, applying, saving."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dualadam import spec
+from dualadam import interrupts, spec
 from dualadam.spec.rounding import noise_key
 from dualadam.tf import arguments
 from dualadam.tf.catch_up import CatchUp, embedding_layers
@@ -24,6 +25,7 @@ from dualadam.tf.core.variables import (
     path,
     read,
     write,
+    writes_last,
 )
 from dualadam.tf.internals import KerasOptimizer
 from dualadam.tf.loss_scale import mend_stock_wrapper
@@ -121,7 +123,7 @@ class LazyOptimizer(KerasOptimizer):
     def flush(self) -> None:
         """With `catch_up=True`: bring every row up to date, before a table is read directly."""
         if self._catch_up:
-            with self._own_strategy():
+            with _uninterrupted(), self._own_strategy():
                 self._catch_up.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
@@ -185,6 +187,8 @@ class LazyOptimizer(KerasOptimizer):
 
     def _step(self, tables: list[Table], grads: list[Any]) -> None:
         summed, checks = [], []
+        if self._catch_up:
+            checks += self._catch_up.check_decay(self.learning_rate)
         for table, grad in zip(tables, grads, strict=True):
             if self._catch_up and isinstance(grad, tf.IndexedSlices):
                 grad = self._catch_up.with_sweep(grad, table)
@@ -193,15 +197,15 @@ class LazyOptimizer(KerasOptimizer):
         # Our gathers need only the ids, so they could overtake the forward pass. Where that reads
         # a table plainly, as a ragged lookup does, it would then have to copy the table.
         arrived = [grad.values for grad in grads if isinstance(grad, tf.IndexedSlices)]
-        with tf.control_dependencies(checks + arrived):
-            if self.gradient_accumulation_steps:
-                self._accumulate(tables, summed)
-            else:
-                self._clip_and_update(tables, summed)
-            self._finish_densely(tables)
-            self._calls.assign_add(1)
+        with _uninterrupted(), tf.control_dependencies(checks + arrived):
+            update = self._accumulate if self.gradient_accumulation_steps else self._clip_and_update
+            with tf.control_dependencies(update(tables, summed)):
+                self._finish_densely(tables)
+                self._calls.assign_add(1)
 
-    def _accumulate(self, tables: list[Table], summed: list[gradients.Summed]) -> None:
+    def _accumulate(
+        self, tables: list[Table], summed: list[gradients.Summed]
+    ) -> list[tf.Operation]:
         steps = self.gradient_accumulation_steps
         due = tf.equal((self._calls + 1) % steps, 0)
         dense = set()
@@ -216,22 +220,26 @@ class LazyOptimizer(KerasOptimizer):
             for t in self._tables
             if t.accumulator
         ]
-        self._clip_and_update(self._tables, means, due)
-        for table, mean in zip(self._tables, means, strict=True):
-            on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
+        with tf.control_dependencies(computed := self._clip_and_update(self._tables, means, due)):
+            for table, mean in zip(self._tables, means, strict=True):
+                on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
+        return computed
 
     def _clip_and_update(
         self, tables: list[Table], grads: Sequence[gradients.Gradient], due: tf.Tensor | None = None
-    ) -> None:
+    ) -> list[tf.Operation]:
+        """Returns what other writes must wait for, if a step that fails is to change nothing."""
         pairs = list(zip(tables, grads, strict=True))
         norms = [functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in pairs]
         lr = self.learning_rate
         lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
         update = self._updater(lr)
-        for (table, grad), clip in zip(pairs, gradients.clippers(self, norms), strict=True):
-            on_each_copy(table.variable, functools.partial(grad.visit, update(table, clip)))
-        if self._catch_up:
-            self._catch_up.advance(lr, due)
+        with writes_last() as computed:
+            for (table, grad), clip in zip(pairs, gradients.clippers(self, norms), strict=True):
+                on_each_copy(table.variable, functools.partial(grad.visit, update(table, clip)))
+            if self._catch_up:
+                self._catch_up.advance(lr, due)
+        return computed
 
     def _updater(self, lr: Any) -> Callable[..., Callable[[gradients.Summed], None]]:
         """`updater(table, clip)` is the function that applies this step's gradient to `table`."""
@@ -309,6 +317,11 @@ class LazyOptimizer(KerasOptimizer):
             excluded = set(np.asarray(store[_EXCLUDED]).tolist())
             for table in self._tables:
                 table.decays = table.position not in excluded
+
+
+def _uninterrupted() -> contextlib.AbstractContextManager[None]:
+    """A graph runs outside Python, so only eager ops can have a signal handler between them."""
+    return interrupts.Deferred() if tf.executing_eagerly() else contextlib.nullcontext()
 
 
 def _constrain(variable: Variable) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.spec.catch_up import AGES, sweep
+from dualadam.spec.catch_up import AGES, TOO_MUCH_DECAY, sweep
 from dualadam.tf.core.executor import Namespace, coefficients
 from dualadam.tf.core.gradients import Summed
 from dualadam.tf.core.internals import in_xla
@@ -26,6 +26,7 @@ from dualadam.tf.core.variables import (
     path,
     read,
     write,
+    writes_last,
 )
 from dualadam.tf.internals import all_layers
 from dualadam.tf.tables import Table
@@ -111,6 +112,23 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         self.was_sparse.update(sparse)
         self.epsilon, self.traced = epsilon, self.traced or not tf.executing_eagerly()
 
+    def check_decay(self, lr: Any) -> list[tf.Operation]:
+        """Raise, now or through the ops returned, if this step's decay cannot be followed."""
+        decay = self.optimizer.weight_decay
+        if not decay or self.coasting.follows_any_decay:
+            return []
+        if tf.executing_eagerly() or isinstance(lr, float):
+            self.coasting.check_decay(float(lr) * decay)
+            return []
+        if isinstance(lr, keras.Variable):
+            with (
+                tf.init_scope()
+            ):  # XLA cannot raise, so at least check the rate that it starts with
+                self.coasting.check_decay(float(lr) * decay)
+        rate = tf.cast(lr, tf.float64) * decay
+        message = f"`weight_decay` {TOO_MUCH_DECAY} Their product is"
+        return [] if in_xla() else [tf.raw_ops.Assert(condition=rate <= 1, data=[message, rate])]
+
     def with_sweep(self, grad: tf.IndexedSlices, table: Table) -> tf.IndexedSlices:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
         height = table.variable.shape[0]
@@ -155,9 +173,10 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             for start in range(0, len(stale), _FLUSHED_ROWS):
                 rows = stale[start : start + _FLUSHED_ROWS]
                 current = self._current(table, rows, [read(x, rows) for x in table.buffers])
-                for buffer, new in zip(table.buffers, current, strict=True):
-                    write(buffer, rows, new)
-                self._stamp(table, rows, self._now())
+                with writes_last():
+                    for buffer, new in zip(table.buffers, current, strict=True):
+                        write(buffer, rows, new)
+                    self._stamp(table, rows, self._now())
             allow_plain_reads(table.variable)
 
         for table in self.tables:

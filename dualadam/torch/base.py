@@ -33,7 +33,7 @@ class LazyOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _editing_groups(self) -> Iterator[None]:
-        """Within this, the groups may be incomplete or invalid. After it, the roster follows them."""
+        """Within this, the groups may be incomplete or invalid. The roster follows afterwards."""
         was_paused, self._roster.paused = self._roster.paused, True
         try:
             yield
@@ -144,13 +144,14 @@ class LazyOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, under the keys that `torch.optim` uses."""
-        with watch.LOCK:
-            self._roster.flush("optimizer.state_dict()")
+        with watch.LOCK:  # so that no step comes between the step counts and the slots
             saved = super().state_dict()
             for key, state in saved["state"].items():
                 if isinstance(state, dict) and any(map(watch.watchers_of, state.values())):
-                    plain = (x.detach() if watch.watchers_of(x) else x for x in state.values())
-                    saved["state"][key] = dict(zip(state, plain, strict=True))
+                    saved["state"][key] = {
+                        name: watch.plain_values(x, "state_dict()") if watch.watchers_of(x) else x
+                        for name, x in state.items()
+                    }
         return saved
 
     @overload

@@ -4,6 +4,8 @@ A table is *behind* while some rows have steps to catch up on. To *flush* it is 
 them. A table falls behind only while every way to its memory is watched.
 """
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ import torch
 from dualadam import spec
 from dualadam.kernels.contract import Executor, Refresh, Table
 from dualadam.torch import internals, watch
+from dualadam.torch.callers import blame
 from dualadam.torch.row_gradient import RowGradient
-from dualadam.torch.usage import Usage, blame
+from dualadam.torch.usage import Usage
 
 
 class Follower:
@@ -25,12 +28,13 @@ class Follower:
         self.looked_up = False  # ever
         self.whole_use: str | None = None  # the first one since the last step
         self.trusts_aliases = False  # after `attach`, whose caller flushes before using them
-        # The table as of its last lazy step, so state that is replaced by hand can still be flushed.
+        # The table as of its last lazy step, so slots that are replaced by hand can still coast.
         self.table: Table | None = None
         self.executor: Executor | None = None
         self.setting: Any = None  # what the next step must have, for the history to go on
         self._fingerprint: Any = None
-        self._may_have_aliases = True
+        self._trainer = threading.current_thread()  # the one that took the last step
+        self._may_be_held = True  # by C++ code, which is costly to find out
         self._gradient_hook: Any = None
         self._explained = 0  # entries of the coming sparse gradient that watched lookups made
         self._read_stale_rows = False
@@ -80,11 +84,26 @@ class Follower:
         if sparse and result is not None and result.grad_fn:
             result.grad_fn.register_hook(self._explain)
 
-    def before_alias(self) -> None:
-        self._may_have_aliases = True
+    def is_trained_elsewhere(self) -> bool:
+        trainer = self._trainer
+        return self.behind and trainer is not threading.current_thread() and trainer.is_alive()
+
+    def preview(self, ids: torch.Tensor | None, read: Callable[[], Any]) -> Any:
+        table: Any = self.table
+        ids = None if ids is None else ids[(ids >= 0) & (ids < table.rows)].long()
+        rows: Any = ... if ids is None else ids
+        # Through `.data`, so that neither autograd nor the fingerprint takes it for a write.
+        stored = [x.data for x in (*table.buffers, table.lag.last)]
+        before = [x[rows].clone() for x in stored]
+        try:
+            self._catch_up(range(table.rows) if ids is None else ids)
+            return read()
+        finally:
+            for tensor, values in zip(stored, before, strict=True):
+                tensor[rows] = values
 
     def before_whole_use(self, operation: Any) -> None:
-        self._may_have_aliases = True
+        self._may_be_held = True
         if self.whole_use is None:
             self.whole_use = f"{blame(operation)} uses it whole"
         if self.behind:
@@ -115,13 +134,12 @@ class Follower:
             self.watch(list(table.buffers))
             self._gradient_hook = self._gradient_hook or _hook(self.param, self._check_gradient)
         self.setting, self._fingerprint = setting, self._take_fingerprint()
+        self._trainer = threading.current_thread()
 
     # What goes around Python cannot be watched. It is prevented, or else found afterwards.
 
     def why_it_must_stay_current(self, state: dict[str, Any]) -> str | None:
         """How the table could be read unseen, if it could."""
-        if not self._may_have_aliases:
-            return None
         tensors = [self.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
         if not all(map(watch.can_watch, tensors)):
             return f"its class, {type(self.param).__name__}, cannot be watched"
@@ -133,9 +151,9 @@ class Follower:
                     "another tensor shares its memory, such as one in a `state_dict()` that is "
                     "kept, or the one given to `from_pretrained` (clone that tensor, or delete it)"
                 )
-            if internals.held_outside_python(self.param):
+            if self._may_be_held and internals.held_outside_python(self.param):
                 return "C++ code holds it, as TorchScript and DistributedDataParallel do"
-        self._may_have_aliases = False
+            self._may_be_held = False
         return None
 
     def _take_fingerprint(self) -> list[tuple[int, int]]:

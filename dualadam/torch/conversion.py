@@ -47,7 +47,9 @@ def lazify(optimizer: torch.optim.Optimizer) -> LazyOptimizer:
     defaults = _translated(kind, optimizer.defaults)
     param_groups = [_translated(kind, group) for group in optimizer.param_groups]
     own = {*groups.option_names(kind.rule_type), "lr", "auto_sparse"}
-    lazy = kind(param_groups, **{name: defaults[name] for name in own & defaults.keys()})  # type: ignore[call-arg]
+    lazy: LazyOptimizer = kind(
+        param_groups, **{name: defaults[name] for name in own & defaults.keys()}
+    )
     try:
         lazy.state.update(loading.convert(lazy, kind.rule_type, optimizer.state_dict())[1])
         if dense := [str(i) for i, group in enumerate(param_groups) if not group["catch_up"]]:
@@ -63,7 +65,7 @@ def lazify(optimizer: torch.optim.Optimizer) -> LazyOptimizer:
     return lazy
 
 
-def _counterpart(optimizer: Any) -> type[LazyOptimizer]:
+def _counterpart(optimizer: Any) -> Any:
     name = type(optimizer).__name__
     if isinstance(optimizer, LazyOptimizer | torch.optim.SparseAdam):
         raise TypeError(
@@ -74,8 +76,8 @@ def _counterpart(optimizer: Any) -> type[LazyOptimizer]:
         known = ", ".join(kind.__name__ for kind in _COUNTERPARTS)
         raise TypeError(
             f"lazify takes an instance of {known} from torch.optim, and cannot match {name}, nor "
-            "a subclass or a wrapper. Lazify the optimizer before it is wrapped, or give the tables "
-            "one of those and keep this one for the other parameters."
+            "a subclass or a wrapper. Lazify the optimizer before it is wrapped, or give the "
+            "tables one of those and keep this one for the other parameters."
         )
     if scheduler := _scheduler_of(optimizer):
         raise ValueError(
@@ -102,7 +104,7 @@ def _scheduler_of(optimizer: torch.optim.Optimizer) -> str | None:
     return None
 
 
-def _translated(kind: type[LazyOptimizer], group: dict[str, Any]) -> dict[str, Any]:
+def _translated(kind: Any, group: dict[str, Any]) -> dict[str, Any]:
     """A stock group, or the stock defaults, in our options. The user's own keys stay."""
     for name, cure in _CANNOT_MATCH.items():
         if group.get(name):

@@ -19,7 +19,7 @@ from dualadam.torch.sparse import summed, with_entries
 
 _LIMIT = "_dualadam_entry_limit"  # an attribute of gradients that the hook has already seen
 
-# By the id of each guarded parameter: the hook's handle, and who wants it. Those hold the parameter.
+# By the id of each guarded parameter: the hook's handle, and the ids of those who want it.
 _guarded: dict[int, tuple[Any, set[int]]] = {}
 
 

@@ -25,8 +25,9 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # makes one cal
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 in_function_transform = torch._C._are_functorch_transforms_active
 
-# `torch.jit.script` asks each attribute of a module for this, and touches it in no other way.
-SCRIPT_PROBE = "_torchscript_modifier"
+SCRIPTING_MODULE = "torch.jit._recursive"  # where `torch.jit.script` takes a module's parameters
+# Where a module detaches its parameters for `state_dict()`.
+STATE_DICT_CODE = torch.nn.Module._save_to_state_dict.__code__
 
 # The foreach forms that clipping calls, and GradScaler's one operation.
 _aten = torch.ops.aten
@@ -65,12 +66,12 @@ def memory_holders(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def held_outside_python(param: torch.Tensor) -> bool:
+def held_outside_python(param: Any) -> bool:
     """Whether C++ code holds this very tensor, as a TorchScript module does."""
     if not param.requires_grad:
-        return param._use_count() > 1
+        return int(param._use_count()) > 1
     accumulator = torch.autograd.graph.get_gradient_edge(param).node  # it may hold one already
-    return accumulator is not None and param._use_count() > 2
+    return accumulator is not None and int(param._use_count()) > 2
 
 
 def after_backward(callback: Callable[[], None]) -> None:

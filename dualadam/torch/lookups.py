@@ -21,6 +21,7 @@ class Lookup(NamedTuple):
     ids: Tensor
     sparse: bool = False  # whether torch's own gradient for it is sparse
     with_row_gradient: Callable[[], Tensor] | None = None  # makes the call in that way
+    writes: bool = False
 
 
 def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
@@ -32,7 +33,7 @@ def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
     if lookup is None or not isinstance(lookup.ids, Tensor) or not lookup.table.dim():
         return None
     if lookup.ids.is_nested:
-        return Lookup(lookup.table, lookup.ids.values(), lookup.sparse)
+        return lookup._replace(ids=lookup.ids.values(), with_row_gradient=None)
     return lookup if _are_ids(lookup.ids) and lookup.ids.device == lookup.table.device else None
 
 
@@ -95,7 +96,7 @@ def _bags_gradient(
     bags, source = len(vectors), None
     if offsets is not None:
         lengths = offsets[:bags].diff(append=offsets.new_full((1,), ids.numel()))
-        source = lengths.long().repeat_interleave(output_size=ids.numel()) if bags else None
+        source = torch.repeat_interleave(lengths.long(), output_size=ids.numel()) if bags else None
         ids = ids if bags else ids[:0]
     elif ids.size(1) != 1:
         source = torch.arange(bags, device=ids.device)[:, None].expand(ids.shape).reshape(-1)
@@ -153,10 +154,12 @@ def _embedding(
 ) -> Lookup:
     arguments = input, weight, _row(padding_idx, weight), (max_norm, norm_type)
     if not scale_grad_by_freq:
-        return Lookup(weight, input, sparse, functools.partial(_look_up, *arguments))
+        return Lookup(
+            weight, input, sparse, functools.partial(_look_up, *arguments), bool(max_norm)
+        )
     finish = functools.partial(functional.embedding, scale_grad_by_freq=True)
     run = functools.partial(_through_distinct_rows, *arguments, finish)
-    return Lookup(weight, input, sparse, run)
+    return Lookup(weight, input, sparse, run, bool(max_norm))
 
 
 def _raw_embedding(
@@ -207,7 +210,7 @@ def _embedding_bag(
         saved = input, offsets, per_sample_weights
         return _WithRowGradient.apply(result, weight, gradient, *saved)  # type: ignore[no-any-return]
 
-    return Lookup(weight, input, sparse, run)
+    return Lookup(weight, input, sparse, run, bool(max_norm))
 
 
 def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> bool:
@@ -247,7 +250,7 @@ def _getitem(table: Tensor, index: Any) -> Lookup | None:
 
 def _setitem(table: Tensor, index: Any, value: Any) -> Lookup | None:
     lookup = _getitem(table, index)
-    return Lookup(table, lookup.ids) if lookup else None
+    return Lookup(table, lookup.ids, writes=True) if lookup else None
 
 
 _READERS: dict[Any, Callable[..., Lookup | None]] = {

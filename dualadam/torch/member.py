@@ -58,9 +58,10 @@ class Member:
         """Under `auto_sparse`, watch the parameter, to find out whether it is looked up."""
         follower = self.follower
         follower.wants_row_gradients = bool(group.get("auto_sparse"))
-        if follower.wants_row_gradients and self.on_trial and not follower.watched:
-            if self.param.dim() and watch.can_watch(self.param) and not self.is_small(group):
-                follower.watch([self.param])
+        if not follower.wants_row_gradients or not self.on_trial or follower.watched:
+            return
+        if self.param.dim() and watch.can_watch(self.param) and not self.is_small(group):
+            follower.watch([self.param])
 
     def is_small(self, group: dict[str, Any]) -> bool:
         """Whether to keep it dense, which under catch-up gives the same result."""
@@ -99,7 +100,7 @@ class Member:
                 'row. Put it in a group with rowwise=False and bias_correction="global".'
             )
         new_state = usable_state(rule, plan, param, state, self.label)
-        state, names = state | new_state, tuple(slot.name for slot in plan.slots)
+        state, names = {"step": 0} | state | new_state, tuple(slot.name for slot in plan.slots)
         buffers = [param, *(state[name] for name in names)]
         layout, rows = describe(plan, buffers, index_dims, gradient.vectors.dtype)
         table = Table(buffers, plan, layout, rows)
@@ -117,7 +118,14 @@ def _signature(
     form: tuple[Any, ...], param: torch.Tensor, state: dict[str, Any], names: tuple[str, ...]
 ) -> list[Any]:
     """All that a binding rests on, but the rule. Users replace tensors, and assign to `.data`."""
-    signature: list[Any] = [form, param.data_ptr(), param.shape, param.stride(), param.dtype]
+    signature: list[Any] = [
+        form,
+        "step" in state,
+        param.data_ptr(),
+        param.shape,
+        param.stride(),
+        param.dtype,
+    ]
     for name in names:
         if isinstance(x := state.get(name), torch.Tensor):
             signature += id(x), x.data_ptr(), x.shape, x.stride(), x.dtype

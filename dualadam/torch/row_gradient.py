@@ -13,8 +13,8 @@ import torch
 
 from dualadam.kernels.gradient import Gradient, concatenate
 from dualadam.torch import internals
+from dualadam.torch.callers import blame
 from dualadam.torch.sparse import for_norm
-from dualadam.torch.usage import blame
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ class _Contents:
 class RowGradient(torch.Tensor):
     """The gradient of a parameter that was only looked up."""
 
-    __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
+    __torch_function__ = internals.NO_TORCH_FUNCTION
     contents: _Contents
 
     @staticmethod
@@ -71,7 +71,7 @@ class RowGradient(torch.Tensor):
         return contents.parts[0]
 
     def settle(self) -> None:
-        """After a backward pass: copy vectors that someone else could change, and bound the size."""
+        """After a backward pass: copy vectors that others could change, and bound the size."""
         contents = self.contents
         for number in range(contents.settled, len(contents.parts)):
             part = contents.parts[number]
@@ -195,15 +195,13 @@ def _alias(func: Any, gradient: RowGradient) -> Any:
 
 
 def _parts(value: Any) -> list[Gradient] | None:
-    """The entries of a row gradient or a sparse tensor, in memory that nothing will write."""
-    if is_rows(value):
-        parts = value.contents.parts
-        if value.contents.owned:
-            return [parts[0]._replace(vectors=parts[0].vectors.clone())]
-        return list(parts)
-    if isinstance(value, torch.Tensor) and value.is_sparse and value.sparse_dim() == 1:
-        return [Gradient(internals.indices(value)[0].clone(), internals.values(value).clone())]
-    return None
+    """The entries of a row gradient, in memory that nothing will write."""
+    if not is_rows(value):
+        return None
+    parts = value.contents.parts
+    if value.contents.owned:
+        return [parts[0]._replace(vectors=parts[0].vectors.clone())]
+    return list(parts)
 
 
 def _no_rows(like: torch.Tensor) -> list[Gradient]:
@@ -261,14 +259,12 @@ def _add(func: Any, a: Any, b: Any, alpha: float = 1) -> Any:
         a.contents.parts, a.contents.owned = a.contents.parts + more, False
         return a
     parts = None if in_place else _parts(a)
-    return (
-        NotImplemented if parts is None else _wrap(a if is_rows(a) else b, _Contents(parts + more))
-    )
+    return NotImplemented if parts is None else _wrap(a, _Contents(parts + more))
 
 
-def _keeps_zeros(func: Any, *operands: Any) -> bool:
+def _keeps_zeros(func: Any, *given: Any) -> bool:
     """Whether an elementwise operation with these operands leaves unlisted rows at zero."""
-    operands = internals.tree_leaves(operands)
+    operands = internals.tree_leaves(given)
     if func.overloadpacket not in _CLAMPS:
         return not any(torch.is_tensor(x) and (x.numel() > 1 or x.dim() > 1) for x in operands)
     if any(torch.is_tensor(x) for x in operands):

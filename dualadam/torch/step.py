@@ -154,7 +154,7 @@ class Step:
                 member.binding = binding._replace(new_state={})
                 member.usage.kernel = binding.executor.name
             state["step"] = step
-            _count(member, cause)
+            _count(member, binding.rule, cause)
         # The kernels write through pointers, which autograd's in-place check cannot see.
         torch.autograd.graph.increment_version([move.member.param for move in self.moves])
         for (member, binding, _, step, update, _), history in self.histories:
@@ -198,7 +198,7 @@ def _follow(
     gradient: Gradient,
     index_dims: int | None,
 ) -> _Cause | None:
-    """Check a parameter that is or may be watched, and say why its step is not lazy, if it is not."""
+    """Check a parameter that is or may be watched. If its step is not lazy, say why."""
     follower = member.follower
     for other in watch.watchers_of(member.param):
         if other is not follower:
@@ -256,14 +256,14 @@ def _dense(member: Member, gradient: Gradient) -> torch.Tensor:
     return grad.to_dense()  # type: ignore[no-any-return]
 
 
-def _count(member: Member, cause: _Cause | None) -> None:
+def _count(member: Member, rule: spec.Rule, cause: _Cause | None) -> None:
     usage, follower = member.usage, member.follower
     if cause:
         usage.dense_steps, usage.cause = usage.dense_steps + 1, cause.text
     else:
         usage.lazy_steps += 1
     if follower.watched or (cause and cause.avoidable):
-        visited = cause.avoidable if cause else follower.whole_use and follower.table
+        visited = cause.avoidable if cause else follower.whole_use and rule.catch_up
         usage.streak, follower.whole_use = usage.streak + 1 if visited else 0, None
         if cause is _NOT_LOOKED_UP:
             member.on_trial = False

@@ -1,31 +1,10 @@
 """Counting lazy and dense steps, and telling the user what made a table's step slow."""
 
 import dataclasses
-import os
-import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any
-
-import torch
 
 _PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
-_NOT_THE_USERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<",  # generated code
-)
-
-
-def blame(operation: Any) -> str:
-    """The operation, with the nearest line that called it from outside torch and dualadam."""
-    name = getattr(operation, "__name__", str(operation))
-    if name in ("__get__", "__set__"):
-        name = f".{operation.__self__.__name__}" + (" = ..." if name == "__set__" else "")
-    frame: Any = sys._getframe(1)  # noqa: SLF001 (documented)
-    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
-    return f"`{name}`" + (f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
 
 
 @dataclasses.dataclass(slots=True)

@@ -7,13 +7,12 @@ identity stays, and so does every reference to it. Copies and pickles of it are 
 |---|---|
 | metadata, such as its shape or `.grad` | hear nothing |
 | a lookup (see `lookups`) | are told the rows |
-| `.data` | watch the result too, since libraries read `.data.device` at every step |
+| `.data.x` and `.data[x]` | hear what `.x` and `[x]` would tell: libraries read `.data.device` often |
 | anything else | are told that it is used whole |
 """
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Protocol
@@ -21,7 +20,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 
 from dualadam import interrupts
-from dualadam.torch import internals, lookups
+from dualadam.torch import callers, internals, lookups
 
 Tensor = torch.Tensor
 
@@ -29,8 +28,8 @@ Tensor = torch.Tensor
 LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK._at_fork_reinit
-    )  # type: ignore[attr-defined]  # noqa: SLF001
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
 
 
 class Exclusive(interrupts.Deferred):
@@ -63,7 +62,11 @@ class Watcher(Protocol):
     def after_lookup(self, result: Any, sparse: bool) -> None:
         """`sparse` says whether `result` will give the table one of torch's sparse gradients."""
 
-    def before_alias(self) -> None: ...
+    def is_trained_elsewhere(self) -> bool:
+        """Whether rows are behind, and another thread is taking the steps."""
+
+    def preview(self, ids: Tensor | None, read: Callable[[], Any]) -> Any:
+        """`read()` with those rows, or all, caught up for the length of the call only."""
 
     def before_whole_use(self, operation: Any) -> None: ...
 
@@ -96,6 +99,7 @@ _METADATA = {
 }
 # These take only the dtype, device or shape of their second argument.
 _LIKE_OTHER = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as}
+_NEW_PARAMETER_CODE = torch.nn.Parameter.__new__.__code__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
@@ -147,6 +151,14 @@ class Watched:
             return internals.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
         return _use(func, types, args, kwargs or {})
 
+    def _get_class(self) -> type:
+        # `torch.jit.script` takes a parameter without asking it anything but its class.
+        if callers.current_frame(1).f_globals.get("__name__") == internals.SCRIPTING_MODULE:
+            _as_plain(self, "torch.jit.script", lambda: None)
+        return type(self)
+
+    __class__: Any = property(_get_class, vars(object)["__class__"].__set__)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _as_plain(self, "pickle", lambda: self.__reduce_ex__(protocol))
 
@@ -157,18 +169,10 @@ class Watched:
         return _as_plain(self, "repr", lambda: repr(self))
 
 
-def _before_scripting(tensor: Any) -> None:
-    _as_plain(tensor, "torch.jit.script", lambda: None)
-    raise AttributeError(internals.SCRIPT_PROBE)
-
-
-setattr(Watched, internals.SCRIPT_PROBE, property(_before_scripting))
-
-
 @functools.cache
 def _watched_class(plain: type) -> type:
     members = {"__slots__": (), "plain_class": plain, "__module__": __name__}
-    return type(plain)(f"Watched{plain.__name__}", (Watched, plain), members)  # type: ignore[misc,no-any-return]
+    return type(plain)(f"Watched{plain.__name__}", (Watched, plain), members)
 
 
 def _as_plain(tensor: Any, operation: str, call: Callable[[], Any]) -> Any:
@@ -198,7 +202,8 @@ def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.grad:
         return _autograd_grad(*args, **kwargs)
     with Exclusive():
-        if func == _GET_DATA and not _is_tracing():
+        caller = callers.caller() if func in (_GET_DATA, Tensor.detach) else None
+        if func == _GET_DATA and callers.takes_result_apart(caller) and not _is_tracing():
             return _alias(args[0])
         operands = args[:1] if func in _LIKE_OTHER else (*args, *kwargs.values())
         watched = _find_watched(operands)
@@ -208,10 +213,14 @@ def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
                 if tensor is not lookup.table or sum(x is tensor for x in watched) > 1:
                     _use_whole(tensor, func)
             return _look_up(lookup, func, functools.partial(_call, func, types, args, kwargs))
+        if caller and caller.f_code is internals.STATE_DICT_CODE:
+            return plain_values(args[0], "state_dict()")
         for tensor in watched:
             _use_whole(tensor, func)
         result = _call(func, types, args, kwargs)
-        if func is Tensor.detach and isinstance(args[0], Watched) and _within_new_parameter():
+        if caller and caller.f_code is _NEW_PARAMETER_CODE and isinstance(args[0], Watched):
+            # `nn.Parameter(tensor)` insists that `detach` keeps a subclass. The result has no
+            # watchers, so it is plain from its first use on.
             result.__class__ = type(args[0])
         return result
 
@@ -240,11 +249,24 @@ def _is_tracing() -> bool:
     return recorded or internals.in_function_transform()
 
 
+def _trained_elsewhere(tensor: Tensor) -> Watcher | None:
+    """Coasting in two legs changes the last bits. A reader's timing must not reach the training."""
+    return next((x for x in watchers_of(tensor) if x.is_trained_elsewhere()), None)
+
+
+def plain_values(tensor: Tensor, operation: str) -> Tensor:
+    """For a state dict: a plain alias, or on a thread beside the training one, a copy."""
+    with Exclusive():
+        if watcher := _trained_elsewhere(tensor):
+            return watcher.preview(None, tensor.detach().clone)  # type: ignore[no-any-return]
+        _use_whole(tensor, operation)
+        return tensor.detach()
+
+
 def _alias(tensor: Any) -> Any:
-    alias, watchers = tensor.data, watchers_of(tensor)
-    for watcher in watchers:
-        watcher.before_alias()
-    if watchers:
+    """`tensor.data`, watched. It must not be passed on: `other.data = alias` asks it nothing."""
+    alias = tensor.data
+    if watchers_of(tensor):
         alias.__class__ = _watched_class(Tensor)
         vars(alias)[_ORIGIN] = vars(tensor).get(_ORIGIN, tensor)
     return alias
@@ -253,6 +275,8 @@ def _alias(tensor: Any) -> Any:
 def _look_up(lookup: lookups.Lookup, func: Any, call: Callable[[], Any]) -> Any:
     watchers = watchers_of(lookup.table)
     trained = lookup.table.requires_grad and torch.is_grad_enabled()
+    if not (trained or lookup.writes) and (watcher := _trained_elsewhere(lookup.table)):
+        return watcher.preview(lookup.ids, call)
     sparse = trained and lookup.sparse
     if trained and lookup.with_row_gradient and any(x.wants_row_gradients for x in watchers):
         call, sparse = lookup.with_row_gradient, False
@@ -273,23 +297,11 @@ def _autograd_grad(
     outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any
 ) -> Any:
     """`torch.autograd.grad`, with tensors still watched: checkpointing looks rows up again."""
-    edge = torch.autograd.graph.get_gradient_edge
+    edge: Any = torch.autograd.graph.get_gradient_edge
     with Exclusive():
         edges = [[edge(x) if isinstance(x, Watched) else x for x in xs] for xs in (outputs, inputs)]
-    grads = torch.autograd.grad(*edges, **options)
+    grads = torch.autograd.grad(edges[0], edges[1], **options)
     if not materialize_grads:
         return grads
     pairs = zip(inputs, grads, strict=True)
     return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in pairs)
-
-
-def _within_new_parameter() -> bool:
-    """`nn.Parameter(tensor)` insists that `tensor.detach()` keeps a subclass.
-
-    Everyone else, `state_dict` above all, must get a plain tensor. The result has no watchers, so it
-    is plain from its first use on.
-    """
-    frame: Any = sys._getframe(1)  # noqa: SLF001 (documented)
-    while frame.f_code.co_name != "__torch_function__":
-        frame = frame.f_back
-    return bool(frame.f_back and frame.f_back.f_code is torch.nn.Parameter.__new__.__code__)

@@ -2,8 +2,10 @@
 
 import codecs
 import csv
+import gzip
 import pathlib
 import tarfile
+import zlib
 
 import numpy as np
 
@@ -27,10 +29,12 @@ def parse(data: bytes, name: str) -> list[tuple[str, ...]]:
     if not lines:
         raise ValueError(f"{name} holds no triples.")
     separator = max("\t,;", key=lambda candidate: sum(candidate in line for _, line in lines))
+    # Between tabs, a quotation mark is part of the name: `"Heroes"` is an album, `Heroes` a series.
+    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
 
     triples = []
     for number, line in lines:
-        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        row = next(csv.reader([line], delimiter=separator, quoting=quoting, skipinitialspace=True))
         fields = [field.strip() for field in row]
         if len(fields) < 3 or not all(fields[:3]) or any(fields[3:]):
             raise ValueError(f"{name}, line {number}: expected head, relation, tail: {line!r}")
@@ -50,6 +54,27 @@ def parse(data: bytes, name: str) -> list[tuple[str, ...]]:
     return triples
 
 
+def unpack(path: pathlib.Path) -> dict[str, bytes]:
+    """The splits' files in a tar archive, from whichever of its folders holds them."""
+    files = {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                name = pathlib.Path(member.name).name
+                if name in files:
+                    raise ValueError(
+                        f"{path} holds more than one {name}. Unpack it, and pass a folder."
+                    )
+                if member.isfile() and name.removesuffix(".txt") in SPLITS:
+                    files[name] = archive.extractfile(member).read()
+            archive.fileobj.read()  # a compressed archive's checksum is at its very end
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or no tar archive. Fetch it again."
+        ) from error
+    return files
+
+
 def read(path: pathlib.Path) -> tuple[dict[str, np.ndarray], int, int]:
     """The splits in a folder or tar file as ids, and the counts of entities and of relations.
 
@@ -59,9 +84,7 @@ def read(path: pathlib.Path) -> tuple[dict[str, np.ndarray], int, int]:
     if path.is_dir():
         files = {file.name: file.read_bytes() for file in path.glob("*.txt")}
     else:
-        with tarfile.open(path) as archive:
-            members = (member for member in archive if member.isfile())
-            files = {pathlib.Path(x.name).name: archive.extractfile(x).read() for x in members}
+        files = unpack(path)
     entities: dict[str, int] = {}
     relations: dict[str, int] = {}
 

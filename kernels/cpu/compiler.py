@@ -42,27 +42,29 @@ def _describe(value: Any) -> str:
     return repr(value)
 
 
-def with_globals(function: Callable[..., Any], **names: Any) -> Any:
+def variant_of(function: Callable[..., Any], name: str, *variant: Any, **names: Any) -> Any:
     """A copy of `function` that sees `names` as globals.
 
-    A closure would do, but numba would pickle its contents into the cache key, and those differ
-    between processes.
-    """
-    return FunctionType(function.__code__, {**function.__globals__, **names})
-
-
-def compile_function(function: Any, name: str, *variant: Any) -> Any:
-    """Compile `function(address)`, and return it as a ctypes function.
+    (A closure would do, but numba would pickle its contents into the cache key, and those differ
+    between processes.)
 
     Args:
-        function: The code. It is renamed, so it should be a copy.
-        name: What the cache's files are called.
-        *variant: Everything that its globals were made from.
+        function: The code.
+        name: What to call it.
+        *variant: Everything that `names` were made from.
+        **names: The helpers and constants of this variant.
     """
-    # numba keys its cache on the function's own file alone, and would serve a stale kernel after
-    # a change to a formula. So the name carries a digest of everything that shapes the code.
+    copy = FunctionType(function.__code__, {**function.__globals__, **names})
+    # numba keys its cache on the function's own file alone, and links cached code by name. It would
+    # serve a stale kernel after a change to a formula, and could call one variant for another. So
+    # the name carries a digest of everything that shapes the code.
     digest = hashlib.sha256(_source_digest() + "".join(map(_describe, variant)).encode())
-    function.__qualname__ = f"{name}_{digest.hexdigest()[:20]}"
+    copy.__qualname__ = f"{name}_{digest.hexdigest()[:20]}"
+    return copy
+
+
+def compile_function(function: Any) -> Any:
+    """Compile `function(address)`, or load it from the cache, as a ctypes function."""
     signature = types.void(types.int64)
     try:
         with cache.checked(function):

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numba
 import numpy as np
 
-from dualadam.kernels.cpu.compiler import OPTIONS, claim, compile_function, pointer, with_globals
+from dualadam.kernels.cpu.compiler import OPTIONS, claim, compile_function, pointer, variant_of
 from dualadam.kernels.records import MOST_BUFFERS, RECORD
 
 _INTEGERS = (
@@ -68,5 +68,6 @@ def compile_worker(task: Callable[..., None], *variant: Any, **names: Any) -> An
         *variant: Everything that `names` were made from.
         **names: The helpers and constants of this variant.
     """
-    compiled = numba.njit(**OPTIONS)(with_globals(task, **names))
-    return compile_function(with_globals(_work, do_task=compiled), task.__name__, *variant)
+    name = task.__name__
+    compiled = numba.njit(**OPTIONS)(variant_of(task, f"{name}_task", *variant, **names))
+    return compile_function(variant_of(_work, name, *variant, do_task=compiled))

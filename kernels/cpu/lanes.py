@@ -1,8 +1,8 @@
 """SIMD values that emit LLVM instructions when the spec's formulas compute with them.
 
-A *lane* is one of the numbers in a SIMD vector. Explicit vectors make the row width a run-time value
-at no cost in speed. The auto-vectoriser would check every row for aliasing and leave narrow rows
-scalar. No fast-math flag is set, so every operation rounds as it does in NumPy.
+A *lane* is one of the numbers in a SIMD vector. Explicit vectors make the row width a run-time
+value at no cost in speed. The auto-vectoriser would check every row for aliasing and leave narrow
+rows scalar. No fast-math flag is set, so every operation rounds as it does in NumPy.
 """
 
 from collections.abc import Callable

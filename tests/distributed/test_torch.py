@@ -19,7 +19,7 @@ def torchrun(world, *arguments):
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_equal_one_process(world):
-    torchrun(world, *WORKER, "stock,ours,catch_up,beside_fsdp,traffic")
+    torchrun(world, *WORKER, "stock,ours,catch_up,lazified,beside_fsdp,traffic")
 
 
 def test_ranks_shut_down(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import pathlib
 import signal
@@ -15,9 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from dualadam.torch import LazyAdam, clip_grad_norm_, data_parallel
+from dualadam.torch import LazyAdam, clip_grad_norm_, data_parallel, lazify
 from tests.cases import TOLERANCE
-from tests.torch_backend.helpers import assert_same, error
+from tests.torch_backend.helpers import assert_same, counts, error
 
 
 class Net(torch.nn.Module):
@@ -104,12 +105,31 @@ def catch_up():
     """Each rank must also catch up the rows that only the others looked up."""
     model, expected, initial = Net(), Net(), Net()
     optimizer = LazyAdam(model.parameters(), 0.1, eps=1e-2, eps_mode="torch", catch_up=True)
-    optimizer.attach(model)
     train(data_parallel(model), optimizer, range(10))
-    optimizer.flush()
     expected.a.sparse = expected.b.sparse = False
     train(expected, torch.optim.Adam(expected.parameters(), 0.1, eps=1e-2), range(10), alone=True)
     compare(model, expected, initial)
+
+
+def lazified():
+    """An unmodified model: lazy under `data_parallel`, and right under DDP itself."""
+
+    def net():
+        model = Net("unused", rows=200_000)
+        model.a.sparse = model.b.sparse = False
+        return model
+
+    expected = net()
+    train(expected, torch.optim.AdamW(expected.parameters(), 0.1, eps=1e-2), range(6), alone=True)
+    ddp = functools.partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=True)
+    for wrap, steps in ((data_parallel, (6, 0)), (ddp, (0, 6))):
+        for optimizer_first in (False, True):
+            model = net()
+            wrapped = None if optimizer_first else wrap(model)
+            optimizer = lazify(torch.optim.AdamW(model.parameters(), 0.1, eps=1e-2))
+            train(wrapped or wrap(model), optimizer, range(6))
+            assert counts(optimizer)[:2] == steps, optimizer.report()
+            compare(model, expected, net())
 
 
 def beside_fsdp():

@@ -138,3 +138,46 @@ def test_a_step_allocates_nothing_of_the_tables_size():
             print(peak() - before)
     """)
     assert max(map(int, result.stdout.split())) < 12_500  # in kB: a tenth of the table
+
+
+def test_a_damaged_cache_is_compiled_again(tmp_path):
+    def zero_a_page(data):
+        return data[:4096] + bytes(4096) + data[8192:]
+
+    run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path)
+    for pattern, damage in (("*.nbi", lambda data: data[:9]), ("*.nbc", zero_a_page)):
+        (file,) = tmp_path.rglob(pattern)
+        file.write_bytes(damage(file.read_bytes()))
+        output = run_python(ONE_STEP, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1).stdout
+        assert ("data saved" in output, "weight -1.0" in output) == (True, True)
+
+
+def test_float16_on_a_processor_that_cannot_convert_it(tmp_path):
+    """Every float16 there is, moved a little and moved a lot, against torch's conversions."""
+    code = """
+        import torch
+        from dualadam.torch import LazyMomentum
+        every = torch.arange(-2**15, 2**15).short().view(torch.float16)
+        for lr in (0, 2**-13, 3):
+            results = [every.clone(), every.clone()]
+            for param, kernel in zip(results, ("numba", "eager")):
+                param.grad = every.clone()
+                LazyMomentum([param], lr, kernel=kernel).step()
+            torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+    """
+    run_python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
+
+
+def test_kernels_that_separate_processes_cached_are_told_apart(tmp_path):
+    """Each is the first that its process compiles, so numba numbers their functions alike."""
+    step = """
+        import torch, dualadam.torch
+        for name in {}:
+            param = torch.nn.Parameter(torch.zeros(1))
+            param.grad = torch.full((1,), 3.0)
+            getattr(dualadam.torch, name)([param], 1, kernel="numba").step()
+            print(param.item())
+    """
+    names = ["LazyAdagrad"], ["LazyMomentum"], ["LazyAdagrad", "LazyMomentum"]
+    outputs = [run_python(step.format(x), NUMBA_CACHE_DIR=tmp_path).stdout for x in names]
+    assert outputs[2].split() == ["-1.0", "-3.0"]

@@ -6,8 +6,18 @@ import pytest
 import tensorflow as tf
 
 from dualadam.tf import LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LossScaleOptimizer
-from tests.oracles import relative_error
-from tests.tf_backend.helpers import assert_same, compiled, data, fit, model, slices, worst_error
+from tests import cases
+from tests.oracles import Textbook, relative_error
+from tests.tf_backend.helpers import (
+    assert_same,
+    compiled,
+    data,
+    fit,
+    model,
+    slices,
+    variable,
+    worst_error,
+)
 
 ROWS = 60
 # Keras rounds its betas to float32 even for float64 variables, so these are exact in float32.
@@ -20,7 +30,7 @@ RULES = {
 }
 
 
-def train(rule, lazy, mode, steps, dtype="float64", idle=0):
+def train(rule, lazy, mode, steps, dtype="float64"):
     peer, ours, options = RULES[rule]
     # Keras's SGD folds the rate into its velocity, so only a constant one compares.
     schedule = keras.optimizers.schedules.CosineDecay(1e-4, 900, 0.1, "", 4e-3, warmup_steps=100)
@@ -38,8 +48,8 @@ def train(rule, lazy, mode, steps, dtype="float64", idle=0):
         optimizer.apply([grad if lazy else tf.convert_to_tensor(grad)])
 
     step = compiled(step, mode)
-    for number in range(steps + idle):
-        ids = (1 / random.random(4)).astype("int64") % (ROWS - 10) * (number < steps)
+    for _ in range(steps):
+        ids = (1 / random.random(4)).astype("int64") % (ROWS - 10)
         step(tf.constant(ids), tf.constant(random.normal(1, 1, (4, 5)), dtype))
     return layer.get_weights()[0], initial
 
@@ -54,9 +64,39 @@ def test_a_thousand_steps_equal_the_dense_optimizers(rule, mode):
         assert relative_error(train(rule, True, mode, 1000, "float32")[0], *exact) <= 10 * rounding
 
 
-def test_gaps_longer_than_the_history():
-    ours, dense = (train("adamw", lazy, "xla", 30, idle=4300) for lazy in (True, False))
-    assert relative_error(ours[0], *dense) <= 1e-5
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [("adam", {}), ("qhm", {"momentum": 0.999, "nu": 0.7}), ("adagrad", {"eps": 1e-7})],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_large_table_through_gaps_longer_than_the_history(rule, options):
+    """Every row gets a gradient once. Rows of a class are alike, so the oracle follows only those."""
+    rows, steps, lr = 70_001, 4400, 2.0**-10
+    case = {"adam": cases.ADAM, "qhm": cases.QHM, "adagrad": cases.ADAGRAD}[rule]
+    case = case.but(**options, **cases.DECOUPLED)
+    initial, classes = np.array([[0.02], [-0.01], [0.03]]), np.arange(rows) % 3
+    layer = keras.layers.Embedding(rows, 1, weights=[initial[classes]], dtype="float64")
+    optimizer = case.keras(learning_rate=lr, catch_up=True)
+    optimizer.attach(layer)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+    def step(ids):
+        optimizer.apply([tf.IndexedSlices(tf.ones((tf.size(ids), 1), tf.float64), ids)])
+
+    oracle = Textbook(initial, rule, **case.options)
+    for number in range(steps):
+        listed = {0: 0, 1: 1, 2: 2, 4300: 2}.get(number)
+        step(np.flatnonzero(classes == listed) if listed is not None else classes[:0])
+        oracle.step(None, [[row == listed] for row in range(3)], lr)
+    assert relative_error(layer.get_weights()[0], oracle.table[classes], initial[classes]) <= 1e-5
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_decay_that_flips_the_weights_is_refused(mode):
+    made = model(LazyAdamW(0.5, weight_decay=3.0, catch_up=True), mode)
+    made.optimizer.attach(made)
+    with pytest.raises(ValueError, match="flip the sign"):
+        fit(made)
 
 
 class DenseAdamW(keras.optimizers.AdamW):
@@ -173,6 +213,8 @@ def test_refusals():
         LazyAdamW(catch_up=True, decoupled_weight_decay=False)
     with pytest.raises(ValueError, match="constraint"):
         LazyAdam(catch_up=True).attach(model("sgd", embeddings_constraint="unit_norm"))
+    with pytest.raises(ValueError, match="not float16"):
+        LazyAdam(catch_up=True).build([variable(2, 2, dtype="float16")])
     ours, _ = pair()
     ours.optimizer.apply([slices([1], tf.ones((1, 3)))], ours.weights[:1])
     with pytest.raises(ValueError, match="had sparse gradients"):

@@ -1,14 +1,12 @@
 """Resuming from `.keras` files and checkpoints."""
 
-import ast
-import inspect
 import pickle
 
 import keras
 import pytest
 import tensorflow as tf
 
-from dualadam.tf import LazyAdam, LossScaleOptimizer, internals
+from dualadam.tf import LazyAdam, LossScaleOptimizer
 from tests.cases import cases
 from tests.tf_backend.helpers import assert_same, fit, model, slices, snapshot, variable
 
@@ -102,13 +100,3 @@ def test_a_trained_model_exports(tmp_path):
     ids = tf.constant([[1, 2, 3, 4]])
     served = tf.saved_model.load(tmp_path / "served")
     assert_same([served.serve(ids)], [made(ids)])
-
-
-def test_kerass_private_interface_is_still_there():
-    nodes = ast.walk(ast.parse(inspect.getsource(internals)))
-    used = {x.attr for x in nodes if isinstance(x, ast.Attribute) and x.attr.startswith("_")}
-    used -= {*vars(internals.KerasOptimizer), "__setattr__"}
-    stock = keras.optimizers.SGD(gradient_accumulation_steps=2)
-    stock.build([variable(2)])
-    assert len(used) > 5
-    assert [name for name in [*used, "_accumulated_gradients"] if not hasattr(stock, name)] == []

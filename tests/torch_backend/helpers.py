@@ -1,3 +1,5 @@
+import re
+
 import torch
 
 from tests.oracles import relative_error
@@ -46,3 +48,11 @@ def error(actual, expected, initial):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def counts(optimizer, line=0):
+    """The lazy steps, dense steps and flushes in one line of `report()`."""
+    found = re.search(
+        r"\S+ +(\d+) +(\d+) +(\d+)", optimizer.report().splitlines()[1 + line].split(")", 1)[1]
+    )
+    return tuple(map(int, found.groups()))

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyMomentum, LazyQHM
+from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LazyQHM
 from tests.conftest import run_python
 from tests.torch_backend.helpers import assert_same, sparse, table, train, twin
 
@@ -19,7 +19,9 @@ from tests.torch_backend.helpers import assert_same, sparse, table, train, twin
         *((LazyAdam, "eps", x) for x in (0, -1, math.nan)),
         (LazyAdam, "weight_decay", -0.1),
         (LazyAdam, "eps_mode", "keras"),
-        (LazyAdam, "maximize", 0.01),  # torch.optim.Adam has weight_decay in this position
+        (LazyAdam, "maximize", 0.01),
+        (LazyAdam, "auto_sparse", "yes"),
+        (LazyAdam, "fused", "yes"),
         (LazyAdam, "kernel", "cuda"),
         (LazyAdam, "state_dtype", torch.float16),
         (LazyAdam, "bias_correction", True),
@@ -39,6 +41,21 @@ def test_invalid_hyperparameters(optimizer, name, value):
     made.param_groups[0][name] = value
     with pytest.raises(ValueError, match=f"`{name}"):
         train(made, [0])
+
+
+def test_weight_decay_in_torchs_position_is_explained():
+    with pytest.raises(ValueError, match="fifth positional argument.*weight_decay=0.1"):
+        LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0.1)
+    with pytest.warns(UserWarning, match="fifth positional argument.*weight_decay=0"):
+        LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"fused": True, "kernel": "eager"}, {"fused": False, "foreach": True}], ids=str
+)
+def test_contradictory_kernels(options):
+    with pytest.raises(ValueError, match="`fused`|fused=True"):
+        LazyAdam([table(2, 2)], **options)
 
 
 def test_an_option_of_another_rule_is_not_ignored():
@@ -78,11 +95,6 @@ def resize(param, _):
     param.grad = sparse(param, [8])
 
 
-def cast(param, _):
-    param.data, param.grad = param.data.double(), None
-    param.grad = sparse(param, [1])
-
-
 FAULTS = {
     "high id": (bad_id(6), IndexError, "'b'.* id 6"),
     "negative id": (bad_id(-1), IndexError, "id -1"),
@@ -90,7 +102,7 @@ FAULTS = {
     "bad column": (lambda p, _: setattr(p, "grad", sparse(p, [[0], [3]])), IndexError, "id 0, 3"),
     "resized": (resize, ValueError, "resized"),
     "stale gradient": (lambda p, _: setattr(p, "data", p.data[:2]), ValueError, "resized"),
-    "cast": (cast, ValueError, "load_state_dict"),
+    "missing count": (lambda p, o: o.state[p].pop("step"), ValueError, "no `step`"),
     "missing slot": (lambda p, o: o.state[p].pop("exp_avg"), ValueError, "no `exp_avg`"),
 }
 
@@ -160,6 +172,8 @@ def test_a_layout_without_rows_falls_back_aloud():
     expected = torch.nn.Parameter(param.detach().contiguous())
     with pytest.raises(RuntimeError, match="make it contiguous"):
         train(LazyAdam([param], kernel="numba"), [0])
+    with pytest.raises(RuntimeError, match="leave `fused` at None"):
+        train(LazyAdam([param], fused=True), [0])
     with pytest.warns(RuntimeWarning, match="make it contiguous"):
         train(LazyAdam([param]), range(2))
     train(LazyAdam([expected]), range(2))

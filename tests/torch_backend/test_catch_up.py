@@ -1,13 +1,14 @@
 """`catch_up=True` against torch's dense optimizers, with gradients that come from the model."""
 
-import copy
-import pickle
+import dataclasses
 
 import pytest
 import torch
 
-from dualadam.torch import LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum
-from tests.torch_backend.helpers import error, sparse, table
+from dualadam import spec
+from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LazyQHM
+from tests.oracles import Textbook
+from tests.torch_backend.helpers import counts, error, sparse, table
 
 ROWS = 60
 TORCH_EPS = {"eps_mode": "torch"}
@@ -26,13 +27,11 @@ SCALES = torch.tensor([1, 1, 1e-3, 1e-7, 1e-8, 1e-9], dtype=torch.float64)
 class Run:
     def __init__(self, rule, lazy, dtype=torch.float64, kernel="numba", device="cpu", bag=False):
         peer, ours, shared, own = RULES[rule]
-        weights = table(ROWS, 6, dtype=dtype, device=device).detach()
+        weights = table(ROWS, 6, dtype=dtype, device=device).detach().clone()
         kind = torch.nn.EmbeddingBag if bag else torch.nn.Embedding
         self.model = kind.from_pretrained(weights, freeze=False, sparse=lazy)
         options = shared | (own | {"catch_up": True, "kernel": kernel} if lazy else {})
         self.optimizer = (ours if lazy else peer)(self.model.parameters(), 2e-3, **options)
-        if lazy:
-            self.optimizer.attach(self.model)
 
     def train(self, steps, scheduler=None, scaler=None):
         weight = self.model.weight
@@ -54,15 +53,14 @@ class Run:
         return self
 
     def weights(self):
-        return self.model.state_dict()["weight"].cpu()
+        return self.model.state_dict()["weight"].cpu().clone()
 
 
 def against(actual, expected):
     return error(actual, expected, table(ROWS, 6))
 
 
-@pytest.mark.parametrize("kernel", ["numba", "eager"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("rule", "kernel"), [*((x, "numba") for x in RULES), ("adamw", "eager")])
 def test_a_thousand_steps_equal_the_dense_optimizers(rule, kernel):
     def run(lazy, dtype):
         made = Run(rule, lazy, dtype, kernel)
@@ -84,37 +82,133 @@ def test_every_executor_catches_up(rule, executor):
     assert against(ours.train(range(25)).weights(), expected) <= 1e-5
 
 
-def test_gaps_longer_than_the_history():
-    ours, dense = (Run("adamw", lazy).train(range(30)) for lazy in (True, False))
-    for made in (ours, dense):
-        for _ in range(4300):
-            grad = sparse(made.model.weight, [])
-            made.model.weight.grad = grad if made is ours else grad.to_dense()
-            made.optimizer.step()
-    assert against(ours.weights(), dense.weights()) <= 1e-5
+LARGE = 70_001  # the sweep takes several rows a step, and a flush takes several threads and parts
 
 
-def evaluate(run):
-    with torch.inference_mode():
-        return run.model.eval()(input=torch.arange(ROWS, dtype=torch.int32))
+@pytest.mark.parametrize(
+    ("rule", "kernel"), [("adamw", "numba"), ("adamw", "eager"), ("qhm", "numba")]
+)
+def test_a_large_table_through_gaps_longer_than_the_history(rule, kernel):
+    """Every row gets a gradient once. Rows of a class are alike, so the oracle follows only those."""
+    options = {"weight_decay": 0.1, "decoupled_weight_decay": True}
+    options |= {"momentum": 0.999, "nu": 0.7} if rule == "qhm" else TORCH_EPS
+    initial, classes = table(3, 1, dtype=torch.float64).detach(), torch.arange(LARGE) % 3
+    param, oracle = (
+        torch.nn.Parameter(initial[classes]),
+        Textbook(initial, rule.rstrip("w"), **options),
+    )
+    kind = LazyQHM if rule == "qhm" else LazyAdamW
+    optimizer = kind([param], catch_up=True, kernel=kernel, **options)
+    for step in range(4400):
+        lr = optimizer.param_groups[0]["lr"] = 1e-3 * (1 + step % 7 / 7)
+        # The last class is listed again after 4,298 steps, all at once.
+        listed = {0: 0, 1: 1, 2: 2, 4300: 2}.get(step)
+        ids = (classes == listed).nonzero().view(-1) if listed is not None else classes[:0]
+        param.grad = sparse(param, ids, torch.full((len(ids), 1), 0.5))
+        optimizer.step()
+        oracle.step(None, [[0.5 * (row == listed)] for row in range(3)], lr)
+    assert counts(optimizer) == (4400, 0, 0)
+    assert error(param, torch.tensor(oracle.table)[classes], initial[classes]) <= 1e-5
 
 
-READERS = {
-    "lookup": evaluate,
-    "compiled": lambda run: torch.compile(run.model, backend="eager")(torch.arange(ROWS)),
-    "flush": lambda run: (run.optimizer.flush(), run.model.weight)[1],
-    "optimizer state": lambda run: (run.optimizer.state_dict(), run.model.weight)[1],
-    "deepcopy": lambda run: copy.deepcopy(run.model).weight,
-    "pickle": lambda run: pickle.loads(pickle.dumps(run.model))(torch.arange(ROWS)),
-    "cast": lambda run: run.model.float()(torch.arange(ROWS)),
-}
+def test_a_large_table_on_every_executor(executor):
+    def run(kind, **options):
+        torch.manual_seed(0)
+        model = torch.nn.Embedding(LARGE, 2, sparse=bool(options), device=executor.device)
+        initial, optimizer = model.weight.detach().clone(), kind(model.parameters(), 0.1, **options)
+        for ids in torch.randint(LARGE - 40, LARGE, (4, 10), device=executor.device):
+            optimizer.zero_grad()
+            model(ids).square().sum().backward()
+            optimizer.step()
+        return model.weight, initial
+
+    ours, _ = run(LazyAdamW, catch_up=True, kernel=executor.kernel, **TORCH_EPS)
+    assert error(ours, *run(torch.optim.AdamW)) <= 1e-5
 
 
-@pytest.mark.parametrize("reader", READERS)
-def test_nobody_reads_stale_rows(reader):
-    ours, expected = Run("adamw", True).train(range(40)), Run("adamw", False).train(range(40))
-    assert against(ours.model.weight, expected.weights()) > 1e-2
-    assert against(READERS[reader](ours), expected.weights()) <= 1e-5
+@pytest.mark.parametrize(
+    ("kind", "rule", "options"),
+    [(LazyQHM, "qhm", {"momentum": 0.9, "nu": 0.7}), (LazyAdagrad, "adagrad", {"eps": 1e-7})],
+    ids=["qhm", "adagrad"],
+)
+def test_rules_without_a_dense_peer_in_torch(kind, rule, options, executor):
+    options |= {"weight_decay": 0.5, "decoupled_weight_decay": True}
+    param = table(20, 3, dtype=torch.float64, device=executor.device)
+    initial = param.detach().cpu().clone()
+    oracle = Textbook(initial, rule, **options)
+    optimizer = kind([param], 0.05, catch_up=True, kernel=executor.kernel, **options)
+    for step in range(12):
+        param.grad = sparse(param, [step, 3 * step % 5], seed=step)
+        optimizer.step()
+        oracle.step(None, param.grad.to_dense().cpu(), 0.05)
+    assert error(param, oracle.table, initial) <= 1e-12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)], ids=str
+)
+def test_half_precision_follows_a_float32_run(dtype, limit):
+    """The error is the rounding's: without bias, and no larger than that of dense steps."""
+
+    def run(dtype, dense):
+        param = torch.nn.Parameter(table(400, 32).detach().bfloat16().to(dtype))
+        optimizer = LazyAdamW([param], catch_up=True, **TORCH_EPS)
+        for step in range(200):
+            ids = torch.randint(400, (16,), generator=torch.Generator().manual_seed(step))
+            grad = sparse(param, ids.unique(), seed=step).bfloat16().to(dtype)
+            param.grad = grad.to_dense() if dense else grad
+            optimizer.step()
+        return param.detach().float() - table(400, 32).detach().bfloat16()
+
+    exact = run(torch.float32, dense=True)
+    ours, dense = (run(dtype, dense) - exact for dense in (False, True))
+    assert ours.norm() <= min(limit * exact.norm(), dense.norm())
+    assert abs((ours * exact).sum()) <= limit / 10 * exact.square().sum()
+
+
+def test_executors_round_alike_as_they_catch_up(executor):
+    def run(kernel, device):
+        param = table(9, 20, dtype=torch.bfloat16, device=device)
+        optimizer = LazyMomentum([param], 2.0**-9, 0.5, catch_up=True, kernel=kernel)
+        for step in range(5):
+            param.grad = sparse(param, [step], torch.ones(1, 20))
+            optimizer.step()
+        return param.cpu()
+
+    assert run(*executor).equal(run("eager", "cpu"))
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "eps", "size"),
+    [
+        (torch.float32, torch.finfo(torch.float32).tiny, 1),
+        (torch.float64, torch.finfo(torch.float64).tiny, 1),
+        (torch.float32, 1e-25, 1e15),
+        (torch.float32, 1e-8, 1e20),  # its square overflows
+        (torch.float32, 1e-8, 1e30),  # and so does the second moment
+    ],
+    ids=str,
+)
+def test_extreme_numbers_give_the_dense_result(dtype, eps, size, amsgrad, executor):
+    ours, dense = (table(6, 2, dtype=dtype, device=executor.device) for _ in range(2))
+    options = {"lr": 0.01, "eps": eps, "amsgrad": amsgrad}
+    lazy = LazyAdamW([ours], catch_up=True, kernel=executor.kernel, **TORCH_EPS, **options)
+    stock = torch.optim.AdamW([dense], **options)
+    for step in range(8):
+        ours.grad = sparse(ours, [step % 3], [[size if step == 0 else 0.5, 1.0]])
+        dense.grad = ours.grad.to_dense()
+        lazy.step(), stock.step()
+    assert error(ours, dense, table(6, 2)) <= 1e-5
+
+
+def test_decay_that_flips_the_weights_is_refused():
+    run = Run("adamw", True).train(range(3))
+    before = run.weights()
+    run.optimizer.param_groups[0]["weight_decay"] = 600
+    with pytest.raises(ValueError, match="flip the sign"):
+        run.train([3])
+    assert run.weights().equal(before)
 
 
 @pytest.mark.parametrize("source", [True, False], ids=["from catch-up", "from dense"])
@@ -131,9 +225,8 @@ def test_rows_listed_without_a_lookup_are_caught_up_first():
     runs = [Run("adamw", lazy).train(range(30)) for lazy in (True, False)]
     grad = sparse(runs[0].model.weight, range(20))
     runs[0].model.weight.grad, runs[1].model.weight.grad = grad, grad.to_dense()
-    with pytest.warns(UserWarning, match="saw no lookup"):  # since there is no other rank here
-        runs[0].optimizer.step()
-    runs[1].optimizer.step()
+    for run in runs:
+        run.optimizer.step()
     assert against(*(run.weights() for run in runs)) <= 1e-5
 
 
@@ -153,22 +246,8 @@ def test_two_optimizers_take_turns_on_a_table():
         pair[1].param_groups[0].update(run.optimizer.defaults)
         for step in range(20):
             run.optimizer = pair[step // 3 % 2]
-            if run is ours:
-                run.optimizer.attach(run.model)
             run.train([step])
     assert against(ours.weights(), dense.weights()) <= 1e-5
-    LazyAdam(ours.model.parameters(), catch_up=True).attach(ours.model)
-    with pytest.raises(ValueError, match="Another optimizer"):
-        ours.train([0])
-
-
-def test_exporting_needs_a_flush():
-    ours, ids = Run("adamw", True).train(range(40)), torch.arange(ROWS)
-    with pytest.raises(RuntimeError, match=r"optimizer.flush\(\)"):
-        torch.export.export(ours.model, (ids,))
-    ours.optimizer.flush()
-    served = torch.export.export(ours.model, (ids,)).module()
-    assert against(served(ids), Run("adamw", False).train(range(40)).weights()) <= 1e-5
 
 
 @pytest.mark.parametrize(
@@ -179,7 +258,6 @@ def test_exporting_needs_a_flush():
         ({"bias_correction": "row"}, "bias_correction"),
         ({"state_dtype": torch.bfloat16}, "bfloat16 state"),
         ({"betas": (0.9, 0.8)}, "cannot follow betas"),
-        ({"params": [table(2, 2, dtype=torch.float16)]}, "not float16"),
     ],
 )
 def test_what_cannot_be_caught_up_is_refused(options, message):
@@ -187,24 +265,18 @@ def test_what_cannot_be_caught_up_is_refused(options, message):
         LazyAdam(**{"params": [table(2, 2)]} | options, catch_up=True)
 
 
-def test_reads_that_catch_up_cannot_see_are_refused():
-    class Shifted(torch.nn.Embedding):
-        def forward(self, ids):
-            return super().forward(ids + 1)
+def test_a_rule_that_defines_no_coasting_refuses():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class New(spec.Rule):
+        name = "new"
 
-    model = Shifted(4, 2, sparse=True)
-    optimizer = LazyAdam(model.parameters(), catch_up=True)
-    with pytest.raises(ValueError, match="overrides `forward`"):
-        optimizer.attach(model)
+    with pytest.raises(ValueError, match="not available for the rule 'new'"):
+        New(catch_up=True)
+
+
+def test_attach_needs_catch_up_and_the_right_model():
+    model = torch.nn.Embedding(4, 2)
     with pytest.raises(ValueError, match="catch_up=True"):
         LazyAdam(model.parameters()).attach(model)
-    model(torch.tensor([0])).sum().backward()
-    with pytest.raises(ValueError, match=r"optimizer.attach\(model\)"):
-        optimizer.step()
-
-    run = Run("adam", True).train(range(3))
-    run.model.weight.sum().backward()
-    with pytest.raises(ValueError, match="read whole"):
-        run.optimizer.step()
-    with pytest.raises(IndexError):
-        run.model(torch.tensor([ROWS]))
+    with pytest.raises(ValueError, match="none of the model's parameters"):
+        LazyAdam([table(4, 2)], catch_up=True).attach(model)

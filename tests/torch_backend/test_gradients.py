@@ -110,7 +110,7 @@ def test_gradients_that_share_values_are_unscaled_once(other):
 
 def test_values_are_copied_only_when_shared():
     param, addresses = table(4, 3), []
-    LazyAdam([param])
+    _optimizer = LazyAdam([param])  # the hook goes when it does
     param.register_hook(lambda grad: addresses.append(grad._values().data_ptr()))
     (embedding(torch.arange(4), param, sparse=True) * torch.ones(4, 3)).sum().backward()
     assert param.grad._values().data_ptr() == addresses[0]
@@ -123,7 +123,7 @@ def test_values_are_copied_only_when_shared():
 
 def test_accumulated_memory_follows_the_distinct_rows():
     param, dense = table(100, 3), table(100, 3)
-    LazyAdam([param])
+    _optimizer = LazyAdam([param])
     generator, most = torch.Generator().manual_seed(0), 0
     for _ in range(256):
         ids = torch.randint(100, (64,), generator=generator)

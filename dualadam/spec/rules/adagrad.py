@@ -54,7 +54,11 @@ class Adagrad(Rule):
         return adagrad
 
     def moments(self) -> tuple[Moment, ...]:
-        return (Moment("sum", can_be_rowwise=True, initial=self.initial_accumulator_value),)
+        return (
+            Moment(
+                "sum", signed=False, can_be_rowwise=True, initial=self.initial_accumulator_value
+            ),
+        )
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
         return self.eps, lr

@@ -128,8 +128,10 @@ class Adam(TwoMoments):
         return amsgrad if self.amsgrad else adam
 
     def moments(self) -> tuple[Moment, ...]:
-        both = Moment("exp_avg"), Moment("exp_avg_sq", can_be_rowwise=True)
-        largest = Moment("max_exp_avg_sq", can_be_rowwise=True, starts_from="exp_avg_sq")
+        both = Moment("exp_avg"), Moment("exp_avg_sq", signed=False, can_be_rowwise=True)
+        largest = Moment(
+            "max_exp_avg_sq", signed=False, can_be_rowwise=True, starts_from="exp_avg_sq"
+        )
         return (*both, largest) if self.amsgrad else both
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:

@@ -67,8 +67,8 @@ class AdamaxCoasting(Quadrature):
 class FlooredAdamaxCoasting(AdamaxCoasting):
     """With torch's epsilon, `u` stops falling at `eps`. That kink defeats a Gauss rule.
 
-    In the notation of `quadrature`, step `j` moves the weight by `a_j M_j / max(u U_j, eps)`. If the
-    floor is reached at step `s`, the sum is a line in `1 / u`:
+    In the notation of `quadrature`, step `j` moves the weight by `a_j M_j / max(u U_j, eps)`. If
+    the floor is reached at step `s`, the sum is a line in `1 / u`:
 
         (sum_{j < s} a_j M_j / U_j) / u  +  sum_{j >= s} a_j M_j / eps
 
@@ -127,7 +127,7 @@ class Adamax(TwoMoments):
         return adamax
 
     def moments(self) -> tuple[Moment, ...]:
-        return Moment("exp_avg"), Moment("exp_inf")
+        return Moment("exp_avg"), Moment("exp_inf", signed=False)
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
         outer, inner = self.placed_eps

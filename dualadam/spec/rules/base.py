@@ -31,6 +31,7 @@ class Moment(NamedTuple):
     """A slot that an update takes."""
 
     name: str
+    signed: bool = True  # false for a size, such as an average of squares
     can_be_rowwise: bool = False  # true if the gradient reaches it only through `square`
     initial: float = 0
     starts_from: str | None = None  # the slot to copy, when loading state that lacks this one

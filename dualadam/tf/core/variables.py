@@ -8,8 +8,10 @@ Under XLA, shapes are static: lists of rows are padded with the table's height, 
 clamps and a scatter drops.
 """
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +19,8 @@ import tensorflow as tf
 from dualadam.tf.core.internals import in_xla, under_gradient_tape
 
 Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
+_Write = tuple[Callable[..., Any], dict[str, tf.Tensor]]  # an op and its inputs
+_held_writes = contextvars.ContextVar[list[_Write] | None]("held_writes", default=None)
 
 
 def unwrap(variable: Variable) -> tf.Variable:
@@ -41,14 +45,45 @@ def read(variable: Variable, rows: tf.Tensor | None = None) -> tf.Tensor:
 def write(variable: Variable, rows: tf.Tensor | None, value: tf.Tensor) -> None:
     """Replace some distinct rows, or the whole value."""
     if rows is None:
-        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+        _run(tf.raw_ops.AssignVariableOp, resource=variable.handle, value=value)
     else:
-        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=value)
+        _run(
+            tf.raw_ops.ResourceScatterUpdate, resource=variable.handle, indices=rows, updates=value
+        )
 
 
 def allow_plain_reads(variable: Variable) -> None:
     if not in_xla():  # XLA has no such mode, and no kernel for this op
-        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+        _run(tf.raw_ops.DisableCopyOnRead, resource=variable.handle)
+
+
+def _run(op: Callable[..., Any], **inputs: tf.Tensor) -> None:
+    if (held := _held_writes.get()) is None:
+        op(**inputs)
+    else:
+        held.append((op, inputs))
+
+
+@contextlib.contextmanager
+def writes_last() -> Iterator[list[tf.Operation]]:
+    """Hold back the writes within this until all that they store has been computed.
+
+    If memory runs out on the way, nothing has changed. XLA allocates before it starts anyway.
+    Afterwards, the list that this yields holds the op that the writes wait for.
+    """
+    held: list[_Write] = []
+    token = _held_writes.set(None if in_xla() else held)
+    ready: list[tf.Operation] = []
+    try:
+        yield ready
+    finally:
+        _held_writes.reset(token)
+    computed = [x for _, inputs in held for name, x in inputs.items() if name != "resource"]
+    if computed and not tf.executing_eagerly():
+        ready.append(tf.group(computed))
+    with tf.control_dependencies(ready):
+        for op, inputs in held:
+            op(**inputs)
 
 
 def look_up(variable: Variable, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
