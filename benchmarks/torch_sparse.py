@@ -22,6 +22,7 @@ COUNTS = 256, 8192, 65_536, 262_144
 def versus_sparse_adam(ours: Training, theirs: Training, pattern: str, count: int) -> Record:
     times = alternate({x: x.on(pattern, count) for x in (ours, theirs)}, seconds=0.5)
     peaks = []
+    ours.optimizer.detach()  # drops its scratch memory, so that this counts
     for training in (ours, theirs):
         training.backward(training.draw(pattern, count))
         peaks.append(peak_megabytes(training.optimizer.step))
@@ -119,8 +120,7 @@ def guard() -> Iterator[Record]:
 def catch_up() -> Iterator[Record]:
     """A whole training step of LazyAdamW with catch_up=True (2,000,000 x 64, 8,192 ids)."""
     table = new_table(2_000_000, 64)
-    caught = Training(LazyAdamW, table, eps_mode="torch", catch_up=True)
-    caught.optimizer.attach(caught.lookups)
+    caught = Training(LazyAdamW, table.clone(), eps_mode="torch", catch_up=True)
     plain = Training(LazyAdamW, table)
     dense = Training(torch.optim.AdamW, table, sparse=False, fused=True)
     for pattern in ("uniform", "zipf"):

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -38,18 +37,11 @@ def moved_bytes(pattern: str, rows: int, width: int, count: int) -> int:
 
 def peak_megabytes(function: Callable[[], Any]) -> float:
     """The most memory that `function` holds at once from torch's allocator."""
-
-    def measure() -> float:
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            function()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        changes = (event.nbytes() for event in events if event.name() == "[memory]")
-        return max(itertools.accumulate(changes, initial=0)) / 1e6
-
-    with torch.autograd.profiler.profile():
-        pass  # the profiler must first start on the main thread
-    with ThreadPoolExecutor(1) as pool:  # a new thread has no scratch memory yet, so that counts
-        return pool.submit(measure).result()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0)) / 1e6
 
 
 class Training:

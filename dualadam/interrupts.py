@@ -3,6 +3,7 @@
 # `signal` wraps these two in conversions to enums, which would cost more than all the rest.
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import itertools
 import signal
 import threading
 from typing import Any
@@ -27,10 +28,11 @@ class Deferred:
         if threading.get_ident() != threading.main_thread().ident:
             return  # handlers run on no other
         try:
-            for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._noted.setdefault)
+            for number in itertools.compress(
+                _SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))
+            ):
+                self._handlers[number] = _signal.getsignal(number)
+                _signal.signal(number, self._noted.setdefault)
         except BaseException:  # from a handler that was still in place
             Deferred.__exit__(self)
             raise

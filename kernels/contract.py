@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -36,13 +37,14 @@ class Table:
     record: bytes | None = None  # the part of `records.RECORD` that never changes, once packed
 
 
-class Update(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)
+class Update:
     """One table's share of a step."""
 
     table: Table
     gradient: Gradient
     coefficients: Coefficients
-    noise_key: int = 0  # for stochastic rounding
+    noise_key: int  # for stochastic rounding
 
 
 class Refresh(NamedTuple):
@@ -52,7 +54,13 @@ class Refresh(NamedTuple):
     rows: torch.Tensor | range  # contiguous int64, read flat
 
 
-Commit = Callable[[], None]
+Commit = Callable[[], object]
+
+
+class NativeCommit(functools.partial[None]):
+    """A commit that runs no Python code, so that no signal handler can run within it."""
+
+    inputs: object = None  # what its pointers lead to
 
 
 class Executor(abc.ABC):
@@ -97,11 +105,11 @@ class IdError(IndexError):
 
 def check_ids(updates: Sequence[Update]) -> None:
     """Raise `IdError` if need be. On a GPU, this waits for the device."""
-    for table, gradient, *_ in updates:
-        if gradient.ids is not None and gradient.ids.numel():
-            low, high = gradient.ids.aminmax()
-            if low < 0 or high >= table.rows:
-                raise IdError(table)
+    for update in updates:
+        if (ids := update.gradient.ids) is not None and ids.numel():
+            low, high = ids.aminmax()
+            if low < 0 or high >= update.table.rows:
+                raise IdError(update.table)
 
 
 def require_strides(layout: Layout) -> tuple[tuple[int, int], ...]:

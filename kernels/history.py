@@ -24,11 +24,16 @@ class History:
         """The history after one more step."""
         scalars = self.scalars
         if self.ages <= self.steps + 1 and self.ages < AGES:  # it grows as rows grow older
-            room = self.coasting.new_history(min(self.ages, AGES - self.ages))
+            # With a power of two for its length, one age's scalars would evict each other.
+            room = self.coasting.new_history(min(self.ages, AGES + 8 - self.ages))
             scalars = np.concatenate([scalars, room], 1)
         with np.errstate(all="ignore"):  # a tiny epsilon overflows, which `gauss_sum` allows for
             scalars = self.coasting.advance(np, scalars, coefficients)
         return History(self.coasting, scalars, self.steps + 1)
+
+    def address(self, device: torch.device) -> int:
+        """Where the scalars are on `device`, for as long as this history lives."""
+        return self.on(device).data_ptr()
 
     def on(self, device: torch.device) -> torch.Tensor:
         """The scalars on `device`. The copy does not wait for it."""

@@ -3,15 +3,16 @@
 The entries of all the tables are numbered in one sequence, table after table.
 """
 
+import dataclasses
 import struct
+from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from dualadam.kernels.contract import Refresh, Table, Update
-from dualadam.spec import Coefficients
 
 MOST_BUFFERS, MOST_COEFFICIENTS = 6, 12
 
@@ -35,17 +36,19 @@ RECORD = np.dtype(
     ]
 )
 _pack_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack
-_NO_COEFFICIENTS = bytes(8 * MOST_COEFFICIENTS)
+_pack_coefficients = struct.Struct(f"{MOST_COEFFICIENTS}d").pack
+_ZEROS = (0.0,) * MOST_COEFFICIENTS
 
 
-class Records(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Records:
     """The records of those tables that have anything to do."""
 
-    memory: bytearray
+    memory: "array[int]"
     tables: list[Table]
     counts: list[int]
     entries: int  # in all, with padding
-    tensors: list[Any]  # those that the addresses point into, which must outlive the launch
+    tensors: list[torch.Tensor]  # made for this launch, and so to be kept until it has run
 
     def view(self) -> Any:
         return np.frombuffer(self.memory, RECORD)
@@ -53,73 +56,64 @@ class Records(NamedTuple):
 
 def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
     """Describe a step. Each table's entries are padded to a multiple of `multiple`."""
-    builder, shared, packed = _Builder(multiple), None, b""
-    for table, (ids, vectors, source, scale), coefficients, noise_key in updates:
-        count = table.rows if ids is None else ids.numel()
+    memory, tables, counts, tensors = array("q"), [], [], []
+    first_entry = rows_before = 0
+    shared, coefficients = None, b""
+    for update in updates:
+        table, (ids, vectors, source, scale) = update.table, update.gradient
+        count, lag = table.rows if ids is None else ids.numel(), table.lag
         if not count or not table.layout.width:
             continue
-        if coefficients is not shared:
-            shared, packed = coefficients, _pack_coefficients(coefficients)
-        vectors = _like_weight(vectors, table) if table.layout.flat else vectors.contiguous()
-        builder.tensors.append((ids, vectors, source, scale))
-        gradient = (
+        if update.coefficients is not shared:
+            decay, rest = shared = update.coefficients
+            coefficients = _pack_coefficients(*decay, *rest, *_ZEROS[len(decay) + len(rest) :])
+        if table.layout.flat and vectors.stride() != (weight := table.buffers[0]).stride():
+            vectors = torch.empty_like(weight, dtype=vectors.dtype).copy_(vectors)
+        elif not table.layout.flat:
+            vectors = vectors.contiguous()
+        launch = _pack_launch(
+            first_entry, count, rows_before, 0, update.noise_key,
             0 if ids is None else ids.data_ptr(),
             vectors.data_ptr(),
             0 if source is None else source.data_ptr(),
             0 if scale is None else scale.data_ptr(),
+            lag.last.data_ptr() if lag else 0, lag.now if lag else 0, 0, 0,
+        )  # fmt: skip
+        memory.frombytes(launch + (table.record or _pack_table(table)) + coefficients)
+        tables.append(table)
+        counts.append(count)
+        tensors.append(vectors)
+        first_entry, rows_before = (
+            first_entry + count + -count % multiple,
+            rows_before + table.rows + 1,
         )
-        lag = (table.lag.last.data_ptr(), table.lag.now, 0, 0) if table.lag else (0, 0, 0, 0)
-        builder.add(table, count, 0, noise_key, gradient, lag, packed)
-    return builder.finish()
+    return Records(memory, tables, counts, first_entry, tensors)
 
 
 def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
     """Describe a catch-up. Each table's entries are padded to a multiple of `multiple`."""
-    builder = _Builder(multiple)
+    memory, tables, counts = array("q"), [], []
+    first_entry = rows_before = 0
     for table, rows in refreshes:
         if isinstance(rows, range):
             count, first_row, ids = len(rows), rows.start, 0
         else:
             count, first_row, ids = rows.numel(), 0, rows.data_ptr()
-        if not count:
+        if not count or not (lag := table.lag) or not lag.history:
             continue
-        assert table.lag
-        assert table.lag.history
-        history = table.lag.history.on(table.layout.device)
-        builder.tensors.append((rows, history))
-        lag = table.lag.last.data_ptr(), table.lag.now, history.data_ptr(), table.lag.history.ages
-        builder.add(table, count, first_row, table.lag.noise_key, (ids, 0, 0, 0), lag)
-    return builder.finish()
-
-
-class _Builder:
-    def __init__(self, multiple: int) -> None:
-        self.multiple, self.entries, self.rows = multiple, 0, 0
-        self.parts: list[bytes] = []
-        self.tables: list[Table] = []
-        self.counts: list[int] = []
-        self.tensors: list[Any] = []
-
-    def add(
-        self,
-        table: Table,
-        count: int,
-        first_row: int,
-        noise_key: int,
-        gradient: tuple[int, int, int, int],
-        lag: tuple[int, int, int, int],
-        coefficients: bytes = _NO_COEFFICIENTS,
-    ) -> None:
-        launch = _pack_launch(self.entries, count, self.rows, first_row, noise_key, *gradient, *lag)
-        self.parts += launch, table.record or _pack_table(table), coefficients
-        self.tables.append(table)
-        self.counts.append(count)
-        self.entries += count + -count % self.multiple
-        self.rows += table.rows + 1
-
-    def finish(self) -> Records:
-        memory = bytearray().join(self.parts)
-        return Records(memory, self.tables, self.counts, self.entries, self.tensors)
+        launch = _pack_launch(
+            first_entry, count, rows_before, first_row, lag.noise_key,
+            ids, 0, 0, 0,
+            lag.last.data_ptr(), lag.now, lag.history.address(table.layout.device), lag.history.ages,
+        )  # fmt: skip
+        memory.frombytes(launch + (table.record or _pack_table(table)) + bytes(8 * len(_ZEROS)))
+        tables.append(table)
+        counts.append(count)
+        first_entry, rows_before = (
+            first_entry + count + -count % multiple,
+            rows_before + table.rows + 1,
+        )
+    return Records(memory, tables, counts, first_entry, [])
 
 
 def _pack_table(table: Table) -> bytes:
@@ -128,17 +122,3 @@ def _pack_table(table: Table) -> bytes:
     fields = table.rows, table.buffers[0].numel(), *addresses
     table.record = struct.pack(f"{2 + MOST_BUFFERS}q", *fields)
     return table.record
-
-
-def _pack_coefficients(coefficients: Coefficients) -> bytes:
-    numbers = coefficients.decay + coefficients.update
-    padding = (0.0,) * (MOST_COEFFICIENTS - len(numbers))
-    return struct.pack(f"{MOST_COEFFICIENTS}d", *numbers, *padding)
-
-
-def _like_weight(vectors: torch.Tensor, table: Table) -> torch.Tensor:
-    """A dense gradient in the weight's memory order. This copies only if it must."""
-    weight = table.buffers[0]
-    if vectors.stride() == weight.stride():
-        return vectors
-    return torch.empty_like(weight, dtype=vectors.dtype).copy_(vectors)

@@ -56,7 +56,8 @@ def triton_device(request):
 @pytest.fixture
 def any_size(monkeypatch):
     """`lazify` leaves small tables dense. With this, tests can be quick and still be lazy."""
-    monkeypatch.setattr("dualadam.torch.member.SMALL", 0)
+    monkeypatch.setattr("dualadam.torch.laziness.COST_PER_GROUP", 0)
+    monkeypatch.setattr("dualadam.torch.laziness.COST_PER_TABLE", 0)
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

@@ -124,7 +124,7 @@ def snapshot(optimizer: LazyOptimizer, named: dict[str, torch.Tensor]) -> dict[s
     names = {id(param): name for name, param in named.items()}
     states = {}
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        rule = groups.read_rule(optimizer.rule_type, group)
+        rule = groups.read(optimizer.rule_type, group).rule
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             plan = plan_for(rule, param, "parameter")
             state = saved["state"].get(index) or new_state(rule, plan, param)

@@ -62,4 +62,6 @@ def seed(name: str, value: Any) -> int:
 
 def check_learning_rate(value: Any, name: str = "lr") -> float:
     """Zero is allowed, since schedules start and end there."""
+    if type(value) is float and 0 <= value < math.inf:  # the usual case, at every step
+        return value
     return number(name, value, "[0, inf)")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, overload
@@ -9,11 +10,12 @@ from typing import Any, ClassVar, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dualadam import interrupts, spec
-from dualadam.torch import groups, internals, loading, roster, usage, watch
+from dualadam import spec
+from dualadam.torch import groups, internals, loading, roster, step, usage, watch
 from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.state import plan_for
-from dualadam.torch.step import Step
+
+_MAY_FALL_BEHIND = operator.itemgetter("catch_up")
 
 
 class LazyOptimizer(torch.optim.Optimizer):
@@ -164,7 +166,7 @@ class LazyOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update the rows that the gradients list. The step is taken whole or not at all.
 
-        If it fails, nothing has changed. Ctrl-C and other signals are handled once it is over.
+        If it fails, nothing has changed. A signal's handler runs before the writes or after them.
 
         Args:
             closure: Evaluates the model again and returns the loss, which `step` returns.
@@ -180,13 +182,14 @@ class LazyOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self) -> None:
-        self._roster.paused = False
-        param_groups = self.param_groups
-        shares = any(group["catch_up"] or group["auto_sparse"] for group in param_groups)
-        with watch.Exclusive() if shares or watch.anything() else interrupts.Deferred():
-            step = Step(self._roster, self.state)
-            step.prepare(self.rule_type, param_groups)
-            step.commit()
+        members, param_groups = self._roster, vars(self)["param_groups"]
+        members.paused = False
+        members.update(param_groups)
+        if watch.anything() or any(map(_MAY_FALL_BEHIND, param_groups)):
+            with watch.Exclusive():
+                step.take(self.rule_type, param_groups, members, self.state)
+        else:  # optimizers may then step at the same time, on several threads
+            step.take(self.rule_type, param_groups, members, self.state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of what this class, or its counterpart in `torch.optim`, saved.

@@ -22,10 +22,11 @@ class Follower:
     """The watcher of one parameter and its slots. Nothing here is saved, since saving flushes."""
 
     def __init__(self, param: torch.Tensor, usage: Usage) -> None:
-        self.param, self.usage, self.label = param, usage, "parameter"
+        self.param, self.usage = param, usage
         self.wants_row_gradients = False
         self.watched: list[torch.Tensor] = []
         self.looked_up = False  # ever
+        self.on_trial = True  # until a step shows that it is never looked up
         self.whole_use: str | None = None  # the first one since the last step
         self.trusts_aliases = False  # after `attach`, whose caller flushes before using them
         # The table as of its last lazy step, so slots that are replaced by hand can still coast.
@@ -53,6 +54,10 @@ class Follower:
             if id(tensor) not in old:
                 watch.watch(tensor, self)
         self.watched = tensors
+
+    def stop_watching_if_frozen(self) -> None:
+        if self.watched and not self.param.requires_grad and not (self.looked_up or self.table):
+            self.watch([])
 
     def forget_table(self) -> None:
         """Flush, and let go of the slots."""
@@ -161,13 +166,12 @@ class Follower:
         return [(x.data_ptr(), internals.version(x)) for x in self.table.buffers]
 
     def check_for_unseen_writes(self) -> None:
-        """For a table that is behind."""
         table: Any = self.table
-        if self._take_fingerprint() != self._fingerprint:
+        if self.behind and self._take_fingerprint() != self._fingerprint:
             # Coasting on top of such a write would be wrong, and the memory may be gone.
             table.lag = self.table = None
             raise RuntimeError(
-                f"The {self.label} or its state was changed in a way that dualadam cannot see, "
+                f"The {self.usage.label} or its state was changed in a way that dualadam cannot see, "
                 "such as through an earlier alias or by TorchScript, while rows were out of date. "
                 "Those rows have lost their last steps, so reload a checkpoint. Call "
                 "`optimizer.flush()` before such a change."
@@ -177,7 +181,7 @@ class Follower:
         if self._read_stale_rows:
             self._read_stale_rows = False
             raise ValueError(
-                f"The gradient of the {self.label} comes from rows that were out of date. They "
+                f"The gradient of the {self.usage.label} comes from rows that were out of date. They "
                 "were read in a way that dualadam cannot see, such as by TorchScript or a C++ "
                 "extension. Call `optimizer.flush()` before that forward pass. Nothing was updated."
             )

@@ -93,7 +93,7 @@ def _sparse_vector_norm(
             "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
             "`keepdim`, call `.to_dense()` first."
         )
-    sums = read(tensor).summed().vectors
+    sums = read(tensor, tensor.sparse_dim()).summed().vectors
     norm: torch.Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
     return (
         norm.to(dtype)

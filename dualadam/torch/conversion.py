@@ -31,13 +31,13 @@ def lazify(optimizer: torch.optim.Optimizer) -> LazyOptimizer:
     The model stays as it is. The result has the same groups and options, and a copy of any state,
     with `catch_up=True`, `auto_sparse=True` and torch's epsilon. Use it in place of `optimizer`.
 
-    >>> model = torch.nn.Embedding(100_000, 16)
+    >>> model = torch.nn.Embedding(100_000, 32)
     >>> optimizer = lazify(torch.optim.AdamW(model.parameters(), lr=1e-3))
     >>> model(torch.tensor([3, 14, 15])).sum().backward()
     >>> optimizer.step()
     >>> print(optimizer.report())
     parameter                          kernel  lazy steps  dense steps  flushes  cause
-    0 of group 0 (shape (100000, 16))  numba            1            0        0
+    0 of group 0 (shape (100000, 32))  numba            1            0        0
 
     Args:
         optimizer: An `Adam`, `AdamW`, `Adamax`, `SGD` or `Adagrad` from `torch.optim`, which no

@@ -15,6 +15,7 @@ from dualadam.spec import checks
 from dualadam.spec.catch_up import Coasting
 
 RuleType = Any  # a subclass of spec.Rule, which mypy would not accept as a cache key
+_OF_THE_FRONT_END = "kernel", "fused", "foreach", "auto_sparse"
 _SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
 
 
@@ -34,15 +35,6 @@ def to_options(rule: spec.Rule) -> dict[str, Any]:
     return options
 
 
-def read_rule(rule_type: RuleType, group: Mapping[str, Any]) -> spec.Rule:
-    """The group's rule as it stands now. Schedulers and users may rewrite a group at any time."""
-    values = _getter(rule_type)(group)
-    try:
-        return _cached_rule(rule_type, *values)
-    except (TypeError, _MutableOption):
-        return _make_rule(rule_type, values)
-
-
 class Kernel(NamedTuple):
     """How a group's steps run."""
 
@@ -50,13 +42,71 @@ class Kernel(NamedTuple):
     grouped: bool  # whether like parameters share a launch
 
 
-def read_kernel(group: Mapping[str, Any]) -> Kernel:
-    """What `kernel` asks for, together with torch's `fused` and `foreach`."""
-    return _read_kernel(group["kernel"], group["fused"], group["foreach"])
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Settings:
+    """A group's options, validated. Equal options mostly give the same object."""
+
+    rule: spec.Rule
+    kernel: Kernel
+    auto_sparse: bool
+    coasting: Coasting | None  # under catch-up
+
+
+def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
+    """The group's options as they stand now. Schedulers and users may rewrite them at any time."""
+    values = _getter(rule_type)(group)
+    try:
+        return _cached_settings(rule_type, *values)
+    except (TypeError, _MutableOption):
+        return _make_settings(rule_type, values)
+
+
+def add_missing_options(rule_type: RuleType, options: dict[str, Any]) -> None:
+    """Give a group that an earlier release pickled the options that have been added since."""
+    added = {"auto_sparse": False, "fused": None, "foreach": None}
+    for name, default in (to_options(rule_type()) | added).items():
+        options.setdefault(name, default)
+
+
+def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> spec.Rule:
+    """Validate all that a group holds, and return its rule."""
+    spec.check_learning_rate(group["lr"])
+    # Groups may carry keys of the user's own, so only those that mean something to another
+    # optimizer are refused.
+    others: Iterable[RuleType] = spec.RULES.values()
+    known = {name for other in others for name in option_names(other)}
+    known |= {"dampening", "lr_decay", "capturable", "differentiable"}
+    for name in sorted(known.difference(option_names(rule_type))):
+        if group.get(name):
+            raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
+    return read(rule_type, group).rule
+
+
+class _MutableOption(Exception):
+    """An option is a tensor, which can change while its hash does not."""
 
 
 @functools.cache
-def _read_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
+def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    return itemgetter(*_OF_THE_FRONT_END, *option_names(rule_type))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
+    parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
+    if any(isinstance(part, torch.Tensor) for part in parts):
+        raise _MutableOption
+    return _make_settings(rule_type, values)
+
+
+def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
+    kernel, fused, foreach, auto_sparse, *rest = values
+    rule, auto_sparse = _make_rule(rule_type, rest), checks.flag("auto_sparse", auto_sparse)
+    coasting = rule.coasting() if rule.catch_up else None
+    return Settings(rule, _make_kernel(kernel, fused, foreach), auto_sparse, coasting)
+
+
+def _make_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
     checks.choice("kernel", name, KERNELS)
     for option, value in (("fused", fused), ("foreach", foreach)):
         checks.choice(option, value, (None, True, False))
@@ -72,53 +122,7 @@ def _read_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
     return Kernel(name, foreach is None or bool(foreach))
 
 
-def add_missing_options(rule_type: RuleType, options: dict[str, Any]) -> None:
-    """Give a group that an earlier release pickled the options that have been added since."""
-    added = {"auto_sparse": False, "fused": None, "foreach": None}
-    for name, default in (to_options(rule_type()) | added).items():
-        options.setdefault(name, default)
-
-
-def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> spec.Rule:
-    """Validate all that a group holds, and return its rule."""
-    spec.check_learning_rate(group["lr"])
-    read_kernel(group)
-    checks.flag("auto_sparse", group["auto_sparse"])
-    # Groups may carry keys of the user's own, so only those that mean something to another
-    # optimizer are refused.
-    others: Iterable[RuleType] = spec.RULES.values()
-    known = {name for other in others for name in option_names(other)}
-    known |= {"dampening", "lr_decay", "capturable", "differentiable"}
-    for name in sorted(known.difference(option_names(rule_type))):
-        if group.get(name):
-            raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
-    return read_rule(rule_type, group)
-
-
-@functools.lru_cache(maxsize=256)
-def coasting(rule: spec.Rule) -> Coasting:
-    """`rule.coasting()`, which each table would otherwise work out at each step."""
-    return rule.coasting()
-
-
-class _MutableOption(Exception):
-    """An option is a tensor, which can change while its hash does not."""
-
-
-@functools.cache
-def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    return itemgetter(*option_names(rule_type))
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _cached_rule(rule_type: RuleType, *values: Any) -> spec.Rule:
-    parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
-    if any(isinstance(part, torch.Tensor) for part in parts):
-        raise _MutableOption
-    return _make_rule(rule_type, values)
-
-
-def _make_rule(rule_type: RuleType, values: tuple[Any, ...]) -> spec.Rule:
+def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:
     options = dict(zip(option_names(rule_type), values, strict=True))
     if "betas" in options:
         betas = options.pop("betas")

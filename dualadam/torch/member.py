@@ -1,26 +1,28 @@
 """What an optimizer keeps for one of its parameters, besides the state that it saves."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import torch
 
 from dualadam import spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import Executor, Lag, Table
-from dualadam.kernels.gradient import Gradient
 from dualadam.kernels.layout import Layout, describe
-from dualadam.torch import guard, watch
+from dualadam.torch import guard
 from dualadam.torch.catch_up import Follower
-from dualadam.torch.groups import Kernel
-from dualadam.torch.state import plan_for, usable_state
+from dualadam.torch.groups import Kernel, Settings
+from dualadam.torch.state import move_to_huge_pages, plan_for, usable_state
 from dualadam.torch.usage import Usage
 
-# Below this many elements, a dense step costs less than watching a table and catching it up.
-SMALL = 2**19
 Executors = dict[tuple[Kernel, spec.Plan, Layout], Executor]
+# What a binding needs to know of a gradient: the dimensions that an id stands for (None if it is
+# dense), the dtype of its vectors, and the shape and device of the whole.
+Form = tuple[int | None, torch.dtype, torch.Size, torch.device]
 
 
-class Binding(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Binding:
     """The outcome of the thorough checks, and of the choice of executor.
 
     A small step takes less time than those, so later steps only compare the `signature`.
@@ -28,7 +30,7 @@ class Binding(NamedTuple):
 
     table: Table
     executor: Executor
-    rule: spec.Rule
+    settings: Settings
     slot_names: tuple[str, ...]
     signature: list[Any]
     new_state: dict[str, Any]  # entries that the first step with this binding adds to the state
@@ -37,37 +39,14 @@ class Binding(NamedTuple):
 class Member:
     """One parameter of an optimizer."""
 
+    __slots__ = ("binding", "follower", "param", "position", "usage")
+
     def __init__(self, param: torch.Tensor) -> None:
         self.param, self.usage = param, Usage()
         self.follower = Follower(param, self.usage)
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
-        self.name = ""
         self.binding: Binding | None = None
-        self.on_trial = True  # until a step shows that it is never looked up
-
-    @property
-    def label(self) -> str:
-        """How messages refer to it."""
-        return f"parameter {self.name}"
-
-    def admit(self, group: dict[str, Any]) -> None:
-        guard.add(self.param, self)
-        self.follow_options(group)
-
-    def follow_options(self, group: dict[str, Any]) -> None:
-        """Under `auto_sparse`, watch the parameter, to find out whether it is looked up."""
-        follower = self.follower
-        follower.wants_row_gradients = bool(group.get("auto_sparse"))
-        if not follower.wants_row_gradients or not self.on_trial or follower.watched:
-            return
-        if self.param.dim() and watch.can_watch(self.param) and not self.is_small(group):
-            follower.watch([self.param])
-
-    def is_small(self, group: dict[str, Any]) -> bool:
-        """Whether to keep it dense, which under catch-up gives the same result."""
-        return (
-            bool(group.get("catch_up") and group.get("auto_sparse")) and self.param.numel() < SMALL
-        )
+        guard.add(param, self)
 
     def release(self) -> None:
         """Leave the parameter as if it had never met the optimizer."""
@@ -75,58 +54,60 @@ class Member:
         self.follower.release()
 
     def bind(
-        self,
-        rule: spec.Rule,
-        kernel: Kernel,
-        state: dict[str, Any],
-        gradient: Gradient,
-        index_dims: int | None,
-        executors: Executors,
+        self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
     ) -> Binding:
-        """The table and the executor for this gradient. No state changes."""
-        param, binding = self.param, self.binding
-        form = kernel, index_dims, gradient.vectors.dtype, rule.catch_up
-        if binding and binding.signature == _signature(form, param, state, binding.slot_names):
-            if binding.rule is rule:
-                return binding
-            if plan_for(rule, param, self.label) is binding.table.plan:  # as when betas change
-                return binding._replace(rule=rule)
+        """The table and the executor for a gradient of this form. No state changes."""
+        binding = self.binding
+        if not binding or binding.signature != self._signature(form, state, binding.slot_names):
+            return self._bind_anew(settings, state, form, executors)
+        if (old := binding.settings) is settings:
+            return binding
+        # A scheduler may change the betas at every step, which needs no new table.
+        same = (old.kernel, old.rule.catch_up) == (settings.kernel, settings.rule.catch_up)
+        if same and plan_for(settings.rule, self.param, self.usage.label) is binding.table.plan:
+            return dataclasses.replace(binding, settings=settings)
+        return self._bind_anew(settings, state, form, executors)
 
+    def _signature(self, form: Form, state: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        """All that a binding rests on. Users replace tensors, and assign to their `.data`."""
+        x: Any = self.param
+        signature = [form, "step" in state, x.data_ptr(), x.shape, x.stride(), x.dtype]
+        try:
+            for name in names:
+                x = state[name]
+                signature += id(x), x.data_ptr(), x.nbytes
+        except (KeyError, AttributeError, RuntimeError):
+            pass  # a slot is missing, or is no dense tensor, so this matches no binding
+        return signature
+
+    def _bind_anew(
+        self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
+    ) -> Binding:
+        param, label, rule, kernel = self.param, self.usage.label, settings.rule, settings.kernel
+        index_dims, grad_dtype, grad_shape, grad_device = form
         self.follower.forget_table()
-        plan = plan_for(rule, param, self.label)
+        plan = plan_for(rule, param, label)
+        new_state = usable_state(rule, plan, param, state, label)
+        if (grad_shape, grad_device) != (param.shape, param.device):
+            raise ValueError(
+                f"The {label} is on {param.device}, but its gradient has shape {tuple(grad_shape)} "
+                f"on {grad_device}. Call `zero_grad()` after resizing or moving a parameter."
+            )
         if index_dims not in (None, 1) and not plan.elementwise:
             raise ValueError(
-                f"The gradient of the {self.label} lists single elements, but its state is per "
-                'row. Put it in a group with rowwise=False and bias_correction="global".'
+                f"The gradient of the {label} lists single elements, but its state is per row. "
+                'Put it in a group with rowwise=False and bias_correction="global".'
             )
-        new_state = usable_state(rule, plan, param, state, self.label)
         state, names = {"step": 0} | state | new_state, tuple(slot.name for slot in plan.slots)
         buffers = [param, *(state[name] for name in names)]
-        layout, rows = describe(plan, buffers, index_dims, gradient.vectors.dtype)
+        layout, rows = describe(plan, buffers, index_dims, grad_dtype)
         table = Table(buffers, plan, layout, rows)
+        if layout.sparse:
+            move_to_huge_pages(param)
         if rule.catch_up and layout.sparse:
             table.lag = Lag(torch.zeros(rows, dtype=torch.int32, device=param.device))
         # Tables that share an executor share its launches.
         if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
             executor = executors[kernel, plan, layout] = choice.choose(kernel.name, plan, layout)
-        return Binding(
-            table, executor, rule, names, _signature(form, param, state, names), new_state
-        )
-
-
-def _signature(
-    form: tuple[Any, ...], param: torch.Tensor, state: dict[str, Any], names: tuple[str, ...]
-) -> list[Any]:
-    """All that a binding rests on, but the rule. Users replace tensors, and assign to `.data`."""
-    signature: list[Any] = [
-        form,
-        "step" in state,
-        param.data_ptr(),
-        param.shape,
-        param.stride(),
-        param.dtype,
-    ]
-    for name in names:
-        if isinstance(x := state.get(name), torch.Tensor):
-            signature += id(x), x.data_ptr(), x.shape, x.stride(), x.dtype
-    return signature
+        signature = self._signature(form, state, names)
+        return Binding(table, executor, settings, names, signature, new_state)

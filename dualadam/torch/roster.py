@@ -1,10 +1,11 @@
 """An optimizer's members, kept in step with its param groups, which users may edit at any time."""
 
+import itertools
 from typing import Any
 
 import torch
 
-from dualadam.torch import watch
+from dualadam.torch import laziness, watch
 from dualadam.torch.member import Executors, Member
 
 Groups = list[dict[str, Any]]
@@ -15,34 +16,39 @@ class Roster:
 
     def __init__(self) -> None:
         self.members: dict[int, Member] = {}  # by the parameter's id; each holds its parameter
+        self.members_by_group: list[list[Member]] = []
         self.executors: Executors = {}
         self.paused = False  # while groups are being built, and after `detach`
-        self._ids: list[int] | None = None
+        self.has_duplicates = False
+        self._ids: list[list[int]] | None = None
 
     def update(self, groups: Groups) -> None:
         """Admit the parameters that are new in `groups`, and release those that have gone."""
-        ids = [id(param) for group in groups for param in group["params"]]
+        ids = [list(map(id, group["params"])) for group in groups]
         if ids == self._ids:
             return
         with watch.Exclusive():
-            for gone in self.members.keys() - ids:
+            for gone in self.members.keys() - itertools.chain.from_iterable(ids):
                 self.members.pop(gone).release()
-            position, complete = 0, True
+            self.members_by_group, positions = [[] for _ in groups], itertools.count()
             for number, group in enumerate(groups):
-                for index, param in enumerate(group["params"]):
-                    if torch.nn.parameter.is_lazy(param):
-                        complete = False  # it can be admitted once it has a shape
-                    else:
-                        self._place(param, group, position, name(group, number, index))
-                    position += 1
-            self._ids = ids if complete else None
+                for index, (param, position) in enumerate(
+                    zip(group["params"], positions, strict=False)
+                ):
+                    if not torch.nn.parameter.is_lazy(param):  # or else once it has a shape
+                        member = self._member(param, group)
+                        member.position = position
+                        member.usage.label = f"parameter {name(group, number, index)}"
+                        self.members_by_group[number].append(member)
+            listed = sum(map(len, self.members_by_group))
+            self.has_duplicates = listed != len(self.members)
+            self._ids = ids if listed == sum(map(len, ids)) else None
 
-    def _place(self, param: torch.Tensor, group: dict[str, Any], position: int, name: str) -> None:
+    def _member(self, param: torch.Tensor, group: dict[str, Any]) -> Member:
         if (member := self.members.get(id(param))) is None:
             member = self.members[id(param)] = Member(param)
-            member.admit(group)
-        member.position, member.name = position, name
-        member.follower.label = member.label
+            laziness.follow_options(member.follower, group)
+        return member
 
     def flush(self, operation: str) -> None:
         with watch.Exclusive():
@@ -59,7 +65,7 @@ class Roster:
 
     def release(self) -> None:
         with watch.Exclusive():
-            self._ids = None
+            self._ids, self.members_by_group = None, []
             while self.members:
                 self.members.popitem()[1].release()
             self.executors.clear()

@@ -7,10 +7,10 @@ from dualadam.kernels.gradient import Gradient
 from dualadam.torch import internals
 
 
-def read(grad: torch.Tensor) -> Gradient:
+def read(grad: torch.Tensor, sparse_dim: int) -> Gradient:
     """The entries of `grad`. Several sparse dimensions count as one, in row-major order."""
     indices = internals.indices(grad)
-    if grad.sparse_dim() == 1:
+    if sparse_dim == 1:
         return Gradient(indices.contiguous(), internals.values(grad))
     ids = indices.new_zeros(indices.size(1))
     inside = torch.ones_like(ids, dtype=torch.bool)
@@ -28,7 +28,7 @@ def with_entries(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
 
 def summed(grad: torch.Tensor) -> torch.Tensor:
     """`grad` with one entry per id, in new memory."""
-    rows, sums, _, _ = read(grad).summed()
+    rows, sums, _, _ = read(grad, grad.sparse_dim()).summed()
     index = unravel(rows, grad.shape[: grad.sparse_dim()])
     indices = torch.stack(index) if index else sums.new_empty((0, len(sums)), dtype=torch.int64)
     return internals.mark_coalesced(with_entries(grad, indices, sums.to(grad.dtype)), True)

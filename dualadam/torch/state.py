@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from dualadam import spec
 from dualadam.kernels.layout import dtype_name
 
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
 
 
 def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
@@ -89,12 +91,22 @@ def allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=param.device)
     else:
         tensor = torch.empty_like(param, dtype=dtype)
-    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # Rows are visited at random, so with small pages nearly each one misses the TLB.
-        # This is only advice, and it must come before the memory is first written.
+    _advise(tensor, _MADV_HUGEPAGE)  # this must come before the memory is first written
+    return tensor
+
+
+def move_to_huge_pages(param: torch.Tensor) -> None:
+    """For a table that has been written already. Its address and its values stay."""
+    if param.is_contiguous():
+        _advise(param, _MADV_COLLAPSE)
+
+
+def _advise(tensor: torch.Tensor, advice: int) -> None:
+    """Rows are visited at random, so with small pages nearly each one misses the TLB.
+
+    This is only advice: where Linux cannot follow it, nothing changes.
+    """
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         length = tensor.data_ptr() + tensor.nbytes - start
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
-        )
-    return tensor
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)

@@ -11,6 +11,7 @@ _PATIENCE = 5  # table-sized steps in a row before the warning; saving or evalua
 class Usage:
     """What has happened to one parameter."""
 
+    label: str = "parameter"  # how messages refer to it
     kernel: str | None = None
     lazy_steps: int = 0
     dense_steps: int = 0
@@ -19,12 +20,12 @@ class Usage:
     streak: int = 0  # how many steps in a row have had to visit the whole table
     warned: bool = False
 
-    def warn_if_recurring(self, label: str, cause: str) -> None:
+    def warn_if_recurring(self, cause: str) -> None:
         """Call this for a step that has to visit the whole table."""
         if self.streak + 1 >= _PATIENCE and not self.warned:
             self.warned = True
             warnings.warn(
-                f"dualadam visits all of the {label} at every step: {cause}. The result is right, "
+                f"dualadam visits all of the {self.label} at every step: {cause}. The result is right, "
                 "but its cost follows the table and not the batch. See `optimizer.report()`.",
                 stacklevel=1,
             )

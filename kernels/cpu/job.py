@@ -19,7 +19,9 @@ _INTEGERS = (
     *("records", "table_count"),
     *("entries", "task_size", "width"),
     "shift",  # a sort key is `id << shift | entry`, with the entry counted within its table
-    "bad_entry",  # the sort sets it to 1 + the first entry of a table with an id out of range
+    # What the sort finds.
+    "refused",  # 1 + the first entry of a table that it cannot sort
+    "has_blocks",  # whether there may be a block of entries that all have one id
     # Scratch memory.
     "keys",  # one for each entry, and then as many spare ones
     "thread_counters",  # for each thread, one for each of the sort's buckets
@@ -38,6 +40,7 @@ class Job(ctypes.Structure):
     )
 
 
+BLOCK = 128  # entries
 _JOB = np.dtype(Job)
 _NEXT_TASK, _NEXT_THREAD = Job.next_task.offset, Job.next_thread.offset
 do_task = cast(Any, None)  # `compile_worker` supplies it

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 
 from dualadam.kernels.cpu.compiler import OPTIONS, int64s
+from dualadam.kernels.cpu.job import BLOCK
 
 DIGIT_BITS = 8
 BUCKETS = 1 << DIGIT_BITS
@@ -68,13 +69,14 @@ def _halves(job: Any, table: Any, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @numba.njit(**OPTIONS)
-def _in_range(job: Any, table: Any, start: int, stop: int) -> bool:
+def _can_sort(job: Any, table: Any, start: int, stop: int) -> bool:
     ids, greatest = int64s(table.ids, table.count), at(0)
     for i in range(start, stop):
         greatest = max(greatest, at(ids[at(i)]))  # as unsigned, a negative id is huge
-    if greatest >= at(table.rows):
-        job.bad_entry = 1 + table.first_entry
-    return bool(greatest < at(table.rows))
+    if greatest < at(table.rows) and job.shift + _id_bits(table) <= 63:
+        return True
+    job.refused = 1 + table.first_entry
+    return False
 
 
 @numba.njit(**OPTIONS)
@@ -84,18 +86,22 @@ def _thread_counters(job: Any, thread: int) -> np.ndarray:
 
 def sort_table(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
     """The whole sort, for a table with few ids."""
-    if table.count >= FEWEST_FOR_BUCKETS or not _in_range(job, table, start, stop):
+    if table.count >= FEWEST_FOR_BUCKETS or not _can_sort(job, table, start, stop):
         return
     ids, bits, shift = int64s(table.ids, table.count), _id_bits(table), job.shift
     keys, spare = _halves(job, table, bits)
     for i in range(stop):
         keys[at(i)] = ids[at(i)] << shift | i
     _sort(keys, spare, shift, bits, _thread_counters(job, thread))
+    keys = sorted_keys(job, table)
+    for first in range(0, stop - BLOCK + 1, BLOCK):
+        if keys[first] >> shift == keys[first + BLOCK - 1] >> shift:
+            job.has_blocks = 1
 
 
 def count_buckets(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
     """The first of three launches for one table with many ids."""
-    if not _in_range(job, table, start, stop):
+    if not _can_sort(job, table, start, stop):
         return
     ids, low = int64s(table.ids, table.count), max(_id_bits(table) - DIGIT_BITS, 0)
     sizes = int64s(job.bucket_sizes + 8 * BUCKETS * (start // job.task_size), BUCKETS)

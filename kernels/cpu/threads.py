@@ -15,24 +15,32 @@ from typing import Any
 
 import torch
 
+from dualadam.kernels.contract import NativeCommit
+from dualadam.kernels.cpu.job import Job
+
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the process flags of Linux
 _TORCH_LIBRARY = pathlib.Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
 
-def run(worker: Any, job: int, threads: int) -> None:
-    """Call `worker(job)` on `threads` threads, this one among them, and wait for all."""
+def launch(worker: Any, job: Job, task_size: int, threads: int) -> Any:
+    """A function that runs `worker` on `threads` threads, the caller among them, and waits."""
+    job.next_task, job.next_thread, job.task_size = 0, 0, task_size
+    address = ctypes.addressof(job)
     if threads <= 1:
-        worker(job)
-    elif parallel := _openmp():
-        parallel(worker, job, threads, 0)
-    else:
-        helpers = [_pool().submit(worker, job) for _ in range(threads - 1)]
-        try:
-            worker(job)
-        finally:
-            for helper in helpers:
-                if not helper.cancel():  # one that has not started would find no task left
-                    helper.result()
+        return NativeCommit(worker, address)
+    if parallel := _openmp():
+        return NativeCommit(parallel, worker, address, threads, 0)
+    return functools.partial(_run_in_pool, worker, address, threads)
+
+
+def _run_in_pool(worker: Any, address: int, threads: int) -> None:
+    helpers = [_pool().submit(worker, address) for _ in range(threads - 1)]
+    try:
+        worker(address)
+    finally:
+        for helper in helpers:
+            if not helper.cancel():  # one that has not started would find no task left
+                helper.result()
 
 
 @functools.cache

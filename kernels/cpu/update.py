@@ -14,12 +14,11 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from dualadam.kernels.cpu import rows
 from dualadam.kernels.cpu.compiler import OPTIONS, int32s, int64s, pointer
-from dualadam.kernels.cpu.job import compile_worker
+from dualadam.kernels.cpu.job import BLOCK, compile_worker
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.cpu.sort import at, sorted_keys
 from dualadam.spec import Plan
 
-BLOCK = 128
 _AHEAD_BYTES = 2048  # how much of each buffer is being prefetched at a time
 
 # What differs between variants. `compile_worker` supplies these as globals.

@@ -32,7 +32,7 @@ class EagerExecutor(Executor):
         return lambda: _write(writes)
 
     def _step(self, update: Update) -> list[_Write]:
-        table, gradient, coefficients, noise_key = update
+        table, gradient, coefficients = update.table, update.gradient, update.coefficients
         if not gradient.vectors.numel() or (gradient.ids is not None and not gradient.ids.numel()):
             return []
         shape, split = table.buffers[0].shape, self.layout.index_dims
@@ -46,7 +46,7 @@ class EagerExecutor(Executor):
         grad = Namespace.cast(gradient.vectors, self.plan.compute_dtype).reshape(-1, width)
         listed = [buffer[index] for buffer in table.buffers]
         as_rows = [x.reshape(len(grad), -1) for x in listed]
-        noise = self._noise_inputs(gradient.ids, as_rows[0], noise_key)
+        noise = self._noise_inputs(gradient.ids, as_rows[0], update.noise_key)
         results = spec.step_rows(Namespace, self.plan, as_rows, grad, width, coefficients, *noise)
         return _writes(table, index, listed, results, stamp=table.lag.now + 1 if table.lag else 0)
 

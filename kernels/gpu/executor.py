@@ -115,10 +115,12 @@ class TritonExecutor(Executor):
                 kernel[0, 0](*arguments, **self._options)  # compiles and loads, and runs nothing
                 self._loaded.add(variant)
 
+        held = list(updates)
+
         def commit() -> None:
             with _on_device(self.layout.device):
                 kernel[programs, self._column_tiles](*arguments, **self._options)
-            described.tensors.clear()  # the stream keeps their memory from here on
+            del described.tensors[:], held[:]  # the stream keeps their memory from here on
 
         return commit
 

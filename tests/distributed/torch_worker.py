@@ -115,7 +115,7 @@ def lazified():
     """An unmodified model: lazy under `data_parallel`, and right under DDP itself."""
 
     def net():
-        model = Net("unused", rows=200_000)
+        model = Net("unused", rows=300_000)
         model.a.sparse = model.b.sparse = False
         return model
 

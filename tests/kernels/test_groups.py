@@ -37,10 +37,10 @@ def test_a_bad_id_is_blamed_on_its_own_table(bad, count):
 
 
 def test_launches_on_the_cpu_do_not_grow_with_the_tables(monkeypatch):
-    from dualadam.kernels.cpu import threads
+    from dualadam.kernels.cpu import executor
 
-    launches, run = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *args: (launches.append(args), run(*args)))
+    launches, run = [], executor.launch
+    monkeypatch.setattr(executor, "launch", lambda *args: (launches.append(args), run(*args))[1])
 
     def count(tables, **options):
         optimizer = LazyAdam([table(20, 3) for _ in range(tables)], catch_up=True, **options)

@@ -21,7 +21,7 @@ def test_ids_out_of_range_are_skipped(triton_device):
     gradient = Gradient(ids, torch.ones(len(ids), 4, device=triton_device))
     executor = TritonExecutor(tables[0].plan, tables[0].layout)
     executor.checks_ids = False
-    executor.prepare([Update(x, gradient, rule.coefficients(x.plan, 1.0, 1)) for x in tables])()
+    executor.prepare([Update(x, gradient, rule.coefficients(x.plan, 1.0, 1), 0) for x in tables])()
     assert memory.sum(3).nonzero()[:, 2].tolist() == [6] * 4
     assert memory[:, :, 6, 0].tolist() == [[-1, 1]] * 2
 

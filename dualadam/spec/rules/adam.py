@@ -13,7 +13,7 @@ from typing import Any
 from dualadam.spec import checks
 from dualadam.spec.namespace import Array, Formula, is_finite, xp
 from dualadam.spec.quadrature import Fading, Quadrature, gauss_sum
-from dualadam.spec.rules.base import Moment, TwoMoments, log, option
+from dualadam.spec.rules.base import Moment, TwoMoments, option
 
 
 def average(old: "Array", new: "Array", rate: "Array") -> "Array":
@@ -135,8 +135,7 @@ class Adam(TwoMoments):
         return (*both, largest) if self.amsgrad else both
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
-        b1, b2 = self.beta1, self.beta2
-        return 1 - b1, 1 - b2, log(b1), log(b2), *self.placed_eps, lr
+        return 1 - self.beta1, 1 - self.beta2, *self.log_betas, *self.placed_eps, lr
 
     def coasting(self) -> Quadrature:
         kind = AmsgradCoasting if self.amsgrad else AdamCoasting

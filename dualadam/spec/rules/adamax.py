@@ -16,7 +16,7 @@ import numpy as np
 from dualadam.spec.namespace import Array, Formula, xp
 from dualadam.spec.quadrature import TINY, Fading, Quadrature, gauss_sum
 from dualadam.spec.rules.adam import average
-from dualadam.spec.rules.base import Moment, TwoMoments, log
+from dualadam.spec.rules.base import Moment, TwoMoments
 
 
 def adamax(
@@ -131,7 +131,7 @@ class Adamax(TwoMoments):
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
         outer, inner = self.placed_eps
-        return 1 - self.beta1, self.beta2, log(self.beta1), inner, outer, lr
+        return 1 - self.beta1, self.beta2, self.log_betas[0], inner, outer, lr
 
     def coasting(self) -> Quadrature:
         kind = FlooredAdamaxCoasting if self.eps_mode == "torch" else AdamaxCoasting

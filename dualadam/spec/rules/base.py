@@ -7,6 +7,7 @@ A rule's *update* is a formula (see `namespace`) of the form
 where `square` is `grad * grad`, or its mean over the row if a moment is row-wise.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -126,27 +127,24 @@ class Rule:
             for moment in self.moments()
         )
         decay = stages.decoupled_decay if self.decoupled_weight_decay else stages.l2_decay
-        per_row_debias = type(self).debias if self._counts_rows and rank >= 1 else None
+        debias, scalars = type(self).debias, self.scalars(0.0)
+        per_row_debias = debias if self._counts_rows and rank >= 1 else None
         return make_plan(
             decay if self.weight_decay else stages.no_decay,
             self.formula(),
             per_row_debias,
             dtype,
             moments,
-            len(self._update_coefficients(per_row_debias, 0.0, 1, math)),
+            len(debias(1, scalars) if debias and not per_row_debias else scalars),
         )
 
     def coefficients(self, plan: Plan, lr: Any, step: Any, xp: Any = math) -> Coefficients:
         """The scalars of step number `step`, from floats or from float64 scalars of `xp`."""
         rate = lr * self.weight_decay if self.decoupled_weight_decay else self.weight_decay
-        update = self._update_coefficients(plan.debias, lr, step, xp)
-        return Coefficients((-1.0 if self.maximize else 1.0, rate), update)
-
-    def _update_coefficients(
-        self, per_row_debias: Formula | None, lr: Any, step: Any, xp: Any
-    ) -> tuple[Any, ...]:
-        debias, scalars = type(self).debias, self.scalars(lr)
-        return tuple(bind(debias, xp)(step, scalars)) if debias and not per_row_debias else scalars
+        scalars = self.scalars(lr)
+        if (debias := type(self).debias) and not plan.debias:
+            scalars = bind(debias, xp)(step, scalars)
+        return Coefficients((-1.0 if self.maximize else 1.0, rate), scalars)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +158,11 @@ class TwoMoments(Rule):
     eps_mode: str = option("tensorflow", checks.choice, ("tensorflow", "torch"))
     bias_correction: str = option("global", checks.choice, ("global", "row"))
 
-    @property
+    @functools.cached_property
+    def log_betas(self) -> tuple[float, ...]:
+        return tuple(math.log(beta) if beta else -math.inf for beta in (self.beta1, self.beta2))
+
+    @functools.cached_property
     def placed_eps(self) -> tuple[float, float]:
         """Epsilon in TensorFlow's place and in torch's. One of them is zero."""
         return (0.0, self.eps) if self.eps_mode == "torch" else (self.eps, 0.0)
@@ -169,7 +171,3 @@ class TwoMoments(Rule):
     def fewest_nodes(self) -> int:
         # torch's epsilon grows quickly over the first steps, which four nodes follow only to 4e-5.
         return 6 if self.eps_mode == "torch" else 4
-
-
-def log(beta: float) -> float:
-    return math.log(beta) if beta else -math.inf
