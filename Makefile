@@ -1,10 +1,11 @@
 PYTHON ?= python3
-TRITON ?= triton
+TRITON ?= triton==3.6.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
 
-.PHONY: demo test test-triton test-stacks test-distributed test-install lint bench gpu-check
+.PHONY: demo test test-fast test-slow test-triton test-other-triton test-stacks test-distributed
+.PHONY: test-install format lint bench gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,15 +21,27 @@ demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
-	$(PYTEST) -m "not interpreter and not stacks and not distributed"
+	$(PYTEST) -m "not (slow or interpreter or stacks or distributed)"
 
-# The Triton tests on another release: make test-triton TRITON=triton==3.6.0
+# For the edit loop: every rule in both frameworks, and the watching of tables. It compiles little.
+test-fast: .venv/ready
+	$(PYTEST) $(addprefix tests/torch_backend/test_,rules.py reads.py row_gradients.py) \
+		tests/tf_backend/test_rules.py::test_matches_the_textbook \
+		-k "not (numba or graph or xla or export or torchscript or forked or any_mix)"
+
+test-slow: .venv/ready
+	$(PYTEST) -m "slow and not interpreter"
+
 test-triton: .venv/ready
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+
+# Whether the kernels compile on another release of Triton, and give the same bits in its interpreter.
+test-other-triton: .venv/ready
 	rm -rf .venv/other-triton
 	$(PIP) --no-deps --target .venv/other-triton "$(TRITON)"
-	PYTHONPATH=.venv/other-triton TRITON_INTERPRET=1 $(PYTEST) -m interpreter
 	PYTHONPATH=.venv/other-triton $(PYTEST) -m compiled tests/kernels
+	PYTHONPATH=.venv/other-triton TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/kernels \
+		-k "not alone and (not recorded or float or adamw)"
 
 test-stacks: .venv/ready-stacks
 	$(PYTEST) -m stacks

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from benchmarks.harness import Record, alternate, draw_ids, timed
+from benchmarks.harness import Record, alternate, draw_ids, summarize, timed
 from dualadam.torch import lazify as make_lazy
 
 
@@ -30,7 +30,7 @@ class NoTables(nn.Sequential):
         return super().forward(ids[:, None].expand(-1, self[0].in_features) / 1e6)
 
 
-def compare(model: nn.Module, draw: Callable[[], torch.Tensor], warm_up: int = 10) -> Record:
+def compare(model: nn.Module, draw: Callable[[], torch.Tensor], in_a_row: int = 0) -> Record:
     """Whole training steps: clearing the gradients, forward, backward and `step()`."""
 
     def contender(model: nn.Module, convert: Callable) -> Callable[[], float]:
@@ -48,10 +48,13 @@ def compare(model: nn.Module, draw: Callable[[], torch.Tensor], warm_up: int = 1
         "ours": contender(copy.deepcopy(model), make_lazy),
         "stock": contender(model, lambda x: x),
     }
-    for _ in range(warm_up):
+    for _ in range(in_a_row or 10):  # so that rows have momentum, and gaps of every length
         runs["ours"]()
     (ours,), (stock,) = alternate(runs, seconds=3).values()
-    return {"ms": ours, "fused AdamW ms": stock}
+    record = {"ms": ours, "fused AdamW ms": stock}
+    if in_a_row:  # as in training. Above, a dense step empties the caches before each of ours
+        record["ms in a row"] = summarize([runs["ours"]() for _ in range(in_a_row)])
+    return record
 
 
 def ids_from(pattern: str, rows: int, count: int) -> torch.Tensor:
@@ -62,9 +65,14 @@ def lazify() -> Iterator[Record]:
     """A whole training step of an unmodified 2,000,000 x 64 model with 8,192 ids."""
     for pattern in ("uniform", "zipf"):
         draw = functools.partial(ids_from, pattern, 2_000_000, 8192)
-        record = compare(looked_up(2_000_000, 64), draw, warm_up=500)  # gaps of every length
-        speedup = record["fused AdamW ms"].median / record["ms"].median
-        yield {"pattern": pattern, **record, "speedup": speedup}
+        record = compare(looked_up(2_000_000, 64), draw, in_a_row=500)
+        dense = record["fused AdamW ms"].median
+        yield {
+            "pattern": pattern,
+            **record,
+            "speedup, alternating": dense / record["ms"].median,
+            "speedup, in a row": dense / record["ms in a row"].median,
+        }
 
 
 def no_gain() -> Iterator[Record]:

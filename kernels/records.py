@@ -104,7 +104,8 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
         launch = _pack_launch(
             first_entry, count, rows_before, first_row, lag.noise_key,
             ids, 0, 0, 0,
-            lag.last.data_ptr(), lag.now, lag.history.address(table.layout.device), lag.history.ages,
+            lag.last.data_ptr(), lag.now,
+            lag.history.address(table.layout.device), lag.history.ages,
         )  # fmt: skip
         memory.frombytes(launch + (table.record or _pack_table(table)) + bytes(8 * len(_ZEROS)))
         tables.append(table)

@@ -40,8 +40,6 @@ def flat_memory() -> str:
     for catch_up in (False, True):
         table = torch.nn.Embedding(100_000, 16, sparse=True)
         optimizer = LazyAdam(table.parameters(), catch_up=catch_up)
-        if catch_up:
-            optimizer.attach(table)
         for step in range(1, 100_001):
             optimizer.zero_grad()
             table(torch.randint(100_000, (1 + step % 200,))).square().sum().backward()

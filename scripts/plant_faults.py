@@ -9,45 +9,69 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parent.parent
 TORCH, KERAS = "tests/torch_backend/test_rules.py", "tests/tf_backend/test_rules.py"
+CATCH_UP, ROWS = "tests/torch_backend/test_catch_up.py", "tests/torch_backend/test_row_gradients.py"
 
 # Which tests to run, and under each: the file, the right text and the wrong one.
 FAULTS = {
     (TORCH, "eager"): [
-        ("dualadam/spec/formulas.py", "(step * log_beta2)", "((step + 1) * log_beta2)"),
-        ("dualadam/spec/formulas.py", "xp.sqrt(v_max)", "xp.sqrt(v)"),
-        ("dualadam/spec/rules.py", "(mu, lr, lr * mu)", "(mu, lr, lr)"),
-        ("dualadam/spec/plan.py", "buffers[-1] + 1", "buffers[-1] + 2"),
-        ("dualadam/torch/sparse.py", "sums.index_add_(", "sums.index_copy_("),
-        ("dualadam/torch/sparse.py", "ids * size + index", "ids + index * size"),
-        ("dualadam/torch/base.py", 'int(state["step"]) + 1', "1"),
-    ],
-    ("tests/torch_backend/test_memory.py", "eager or numba"): [
-        ("dualadam/spec/rounding.py", "bits & 0xFFFF", "bits & 0x7FFF"),
-        ("dualadam/torch/eager.py", "rows[:, None] * width", "rows[:, None]"),
-    ],
-    ("tests/torch_backend/test_catch_up.py", "numba or history"): [
-        ("dualadam/spec/catch_up.py", "rows[0] * keep**0.5", "rows[0] * keep"),
-        ("kernels/cpu/catch_up.py", "min(now - last[0], AGES - 1)", "min(now - last[0], 1)"),
-    ],
-    (TORCH, "numba"): [
+        ("dualadam/spec/rules/adam.py", "(step * log_beta2)", "((step + 1) * log_beta2)"),
         (
-            "kernels/cpu/workers.py",
-            "range(start + 1, start + BLOCK)",
-            "range(start + 2, start + BLOCK)",
+            "dualadam/spec/rules/adam.py",
+            "moments[0], v_max, coefficients",
+            "moments[0], v, coefficients",
         ),
-        ("kernels/cpu/workers.py", "i // BLOCK * width", "i // BLOCK"),
-        ("kernels/cpu/rows.py", "rows[-1].pointer), I32(1))", "rows[-1].pointer), I32(2))"),
+        ("dualadam/spec/rules/momentum.py", "(mu, lr, lr * mu)", "(mu, lr, lr)"),
+        ("dualadam/spec/stages.py", "buffers[-1] + 1", "buffers[-1] + 2"),
+        ("kernels/gradient.py", "sums.index_add_(", "sums.index_copy_("),
+        ("dualadam/torch/sparse.py", "ids * size + index", "ids + index * size"),
+        ("dualadam/torch/step.py", 'int(state.get("step", 0)) + 1', "1"),
+    ],
+    ("tests/torch_backend/test_memory.py", "without_bias or share_their"): [
+        ("dualadam/spec/rounding.py", "bits & 0xFFFF", "bits & 0x7FFF"),
+        ("kernels/eager/executor.py", "rows[:, None] * width", "rows[:, None]"),
+    ],
+    (CATCH_UP, "every_executor and numba"): [
+        ("dualadam/spec/quadrature.py", "sums[:1] * kept**0.5", "sums[:1] * kept"),
+        ("kernels/cpu/catch_up.py", "min(age, ages - 1)", "min(age, 1)"),
+    ],
+    # Only large tables and long gaps reach these.
+    (CATCH_UP, "large_table and (qhm or (every and eager))"): [
+        ("dualadam/spec/catch_up.py", "-(-rows // (AGES - 1))", "1"),
+        ("dualadam/spec/catch_up.py", "step % (AGES - 1) * count", "step % (AGES - 1)"),
+        ("kernels/history.py", "self.ages < AGES:", "self.ages < AGES // 2:"),
+        ("kernels/eager/executor.py", "rows.split(_ROWS_AT_ONCE)", "rows.split(_ROWS_AT_ONCE)[:1]"),
+        ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
+    ],
+    ("tests/tf_backend/test_catch_up.py", "large_table and qhm"): [
+        ("dualadam/tf/catch_up.py", "len(stale), _FLUSHED_ROWS)", "len(stale), _FLUSHED_ROWS + 1)"),
+        ("dualadam/tf/catch_up.py", "(first + tf.range(count", "(first // count + tf.range(count"),
+    ],
+    (TORCH, "numba and (duplicate or stride)"): [
+        ("kernels/cpu/update.py", "range(first, first + BLOCK)", "range(first, first + BLOCK - 1)"),
+        ("kernels/cpu/update.py", "i // BLOCK * sum_pitch", "i // BLOCK"),
         ("kernels/cpu/rows.py", "builder.mul(row, row_stride)", "builder.mul(row, I64(1))"),
     ],
-    (TORCH, "interpreter and (duplicate or stride or own_steps)"): [
-        ("kernels/gpu/programs.py", "entry += 1", "entry += 2"),
-        ("kernels/gpu/programs.py", "tail_start, stop, SHAPE", "tail_start + 1, stop, SHAPE"),
-        ("kernels/gpu/rows.py", "other=0) + 1", "other=0) + 2"),
-        ("kernels/gpu/rows.py", "row * SHAPE.row_strides[i]", "row * SHAPE.width"),
+    ("tests/kernels/test_groups.py", "own_rates and numba"): [
+        ("kernels/records.py", "update.coefficients is not shared", "shared is None"),
+        ("kernels/cpu/sort.py", "job.keys + 8 * table.first_entry", "job.keys"),
     ],
-    (KERAS, "textbook"): [
-        ("dualadam/tf/gradients.py", "unsorted_segment_sum(values", "unsorted_segment_max(values"),
-        ("dualadam/tf/gradients.py", "tf.gather(values, order)", "values"),
+    (ROWS, "hot_ids and numba or padding_row"): [
+        (
+            "kernels/cpu/update.py",
+            "if scales else dtype(1)",
+            "if not entry and scales else dtype(1)",
+        ),
+        ("dualadam/torch/lookups.py", "(ids != padding)", "(ids != padding - 1)"),
+    ],
+    (TORCH, "interpreter and (duplicate or own_steps or (sliced and sparse))"): [
+        ("kernels/gpu/update.py", "entry += 1", "entry += 2"),
+        ("kernels/gpu/update.py", "tail_start, stop, TILE", "tail_start + 1, stop, TILE"),
+        ("kernels/gpu/rows.py", "other=0) + 1", "other=0) + 2"),
+        ("kernels/gpu/rows.py", "row * TILE.row_strides[i]", "row * TILE.width"),
+    ],
+    (KERAS, "textbook and adamw"): [
+        ("dualadam/tf/core/gradients.py", "segment_sum(values", "segment_max(values"),
+        ("dualadam/tf/core/gradients.py", "tf.gather(values, order)", "values"),
         ("dualadam/tf/base.py", "(self.iterations) + 1", "(self.iterations) + 2"),
     ],
     ("tests/parity/test_kit.py", "reference"): [

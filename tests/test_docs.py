@@ -21,6 +21,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if code_of(x)], ids=lambda x: x.name)
+@pytest.mark.slow
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
@@ -98,6 +99,7 @@ def test_a_doubtful_archive_is_refused(tmp_path):
             triples.read(path)
 
 
+@pytest.mark.slow
 def test_link_prediction_learns_a_symmetric_relation(tmp_path):
     pairs = [(f"a{i}", f"b{i}") for i in range(300)]
     lines = [f"{a},likes,{b}" for a, b in pairs] + [f"{b},likes,{a}" for a, b in pairs]

@@ -76,11 +76,13 @@ def test_a_missing_framework_names_the_extra(package, framework):
     assert f'pip install ".[{package}]"' in run_python(code, check=False).stderr
 
 
+@pytest.mark.slow
 def test_keras_on_another_backend():
     result = run_python("import dualadam.tf", check=False, KERAS_BACKEND="torch")
     assert "Set KERAS_BACKEND=tensorflow" in result.stderr
 
 
+@pytest.mark.slow
 def test_triton_loads_after_tensorflow():
     run_python("""
         import dualadam.tf, dualadam.torch, torch

@@ -100,6 +100,7 @@ def restore(
     own = optimizer._rule()
     kept = {name: getattr(own, name) for name in spec.STORAGE_OPTIONS if hasattr(own, name)}
     rule = dataclasses.replace(rule, **kept)
+    rule.check_rows_can_rest()
     tables = _tables(optimizer, named)
     decays = {
         name: bool(states[name].rule.weight_decay) if rule.weight_decay else table.decays

@@ -36,9 +36,11 @@ def make_rule(rule_type: type[spec.Rule], options: Mapping[str, Any]) -> spec.Ru
             problem = "must be a constant: only `learning_rate` can follow a schedule or variable."
             raise spec.HyperparameterError(name, problem).renamed(SPELLING)
     try:
-        return rule_type(**values)
+        rule = rule_type(**values)
     except spec.HyperparameterError as error:
         raise error.renamed(SPELLING) from None
+    rule.check_rows_can_rest()
+    return rule
 
 
 def check_learning_rate(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The optimizer protocol: steps, param groups and checkpoints."""
 
 import contextlib
-import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -97,12 +96,8 @@ class LazyOptimizer(torch.optim.Optimizer):
         """
         members, lines = self._roster.members, []
         for number, group in enumerate(self.param_groups):
-            has_l2 = group["weight_decay"] and not group["decoupled_weight_decay"]
             for index, param in enumerate(group["params"]):
                 used = members[id(param)].usage if id(param) in members else usage.Usage()
-                if has_l2 and used.dense_steps and not group["auto_sparse"]:
-                    cause = "its gradient is dense, and L2 weight decay rules out catch-up"
-                    used = dataclasses.replace(used, cause=cause)
                 lines.append((roster.name(group, number, index), used))
         return usage.report(lines)
 
@@ -150,10 +145,7 @@ class LazyOptimizer(torch.optim.Optimizer):
             saved = super().state_dict()
             for key, state in saved["state"].items():
                 if isinstance(state, dict) and any(map(watch.watchers_of, state.values())):
-                    saved["state"][key] = {
-                        name: watch.plain_values(x, "state_dict()") if watch.watchers_of(x) else x
-                        for name, x in state.items()
-                    }
+                    saved["state"][key] = watch.plain_state(state)
         return saved
 
     @overload

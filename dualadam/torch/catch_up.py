@@ -46,13 +46,12 @@ class Follower:
 
     def watch(self, tensors: list[torch.Tensor]) -> None:
         """Watch these tensors, and no others."""
-        old, new = set(map(id, self.watched)), set(map(id, tensors))
+        new = set(map(id, tensors))
         for tensor in self.watched:
             if id(tensor) not in new:
                 watch.unwatch(tensor, self)
         for tensor in tensors:
-            if id(tensor) not in old:
-                watch.watch(tensor, self)
+            watch.watch(tensor, self)
         self.watched = tensors
 
     def stop_watching_if_frozen(self) -> None:
@@ -129,7 +128,7 @@ class Follower:
         self.check_for_unseen_writes()
         table: Any = self.table
         assert self.executor
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), internals.outside_transforms():
             self.executor.catch_up(table.lag.history.coasting, [Refresh(table, rows)])
 
     def fall_behind(self, table: Table, executor: Executor, setting: Any) -> None:
@@ -171,9 +170,9 @@ class Follower:
             # Coasting on top of such a write would be wrong, and the memory may be gone.
             table.lag = self.table = None
             raise RuntimeError(
-                f"The {self.usage.label} or its state was changed in a way that dualadam cannot see, "
-                "such as through an earlier alias or by TorchScript, while rows were out of date. "
-                "Those rows have lost their last steps, so reload a checkpoint. Call "
+                f"The {self.usage.label} or its state was changed in a way that dualadam cannot "
+                "see, such as through an earlier alias or by TorchScript, while rows were out of "
+                "date. Those rows have lost their last steps, so reload a checkpoint. Call "
                 "`optimizer.flush()` before such a change."
             )
 
@@ -181,8 +180,8 @@ class Follower:
         if self._read_stale_rows:
             self._read_stale_rows = False
             raise ValueError(
-                f"The gradient of the {self.usage.label} comes from rows that were out of date. They "
-                "were read in a way that dualadam cannot see, such as by TorchScript or a C++ "
+                f"The gradient of the {self.usage.label} comes from rows that were out of date. "
+                "They were read in a way that dualadam cannot see, such as by TorchScript or a C++ "
                 "extension. Call `optimizer.flush()` before that forward pass. Nothing was updated."
             )
 
@@ -220,7 +219,7 @@ def _hook(param: torch.Tensor, function: Any) -> Any:
     def hook(grad: torch.Tensor) -> None:
         function(grad)
 
-    return param.register_hook(hook) if param.requires_grad else None
+    return internals.add_first_hook(param, hook) if param.requires_grad else None
 
 
 class _Hooks:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dualadam.torch import groups, internals, loading, optimizers
+from dualadam.torch import groups, internals, laziness, loading, optimizers
 from dualadam.torch.base import LazyOptimizer
 
 _COUNTERPARTS: dict[type, type[LazyOptimizer]] = {
@@ -52,7 +52,9 @@ def lazify(optimizer: torch.optim.Optimizer) -> LazyOptimizer:
     )
     try:
         lazy.state.update(loading.convert(lazy, kind.rule_type, optimizer.state_dict())[1])
-        if dense := [str(i) for i, group in enumerate(param_groups) if not group["catch_up"]]:
+        if dense := [
+            str(i) for i, group in enumerate(param_groups) if laziness.has_l2_decay(group)
+        ]:
             warnings.warn(
                 f"dualadam keeps param group {', '.join(dense)} dense: its weight decay is L2, "
                 "which gives every row a gradient at every step. For lazy tables, put them in a "
@@ -112,5 +114,4 @@ def _translated(kind: Any, group: dict[str, Any]) -> dict[str, Any]:
     options = {k: x for k, x in group.items() if k not in (*_HOW_TORCH_RUNS, *_CANNOT_MATCH)}
     if "eps_mode" in groups.option_names(kind.rule_type):
         options["eps_mode"] = "torch"
-    is_lazy = not group["weight_decay"] or bool(group.get("decoupled_weight_decay"))
-    return options | {"catch_up": is_lazy, "auto_sparse": is_lazy}
+    return options | {"catch_up": True, "auto_sparse": True}

@@ -49,7 +49,7 @@ class Settings:
     rule: spec.Rule
     kernel: Kernel
     auto_sparse: bool
-    coasting: Coasting | None  # under catch-up
+    coasting: Coasting | None  # if rows may fall behind
 
 
 def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
@@ -102,7 +102,9 @@ def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
 def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
     kernel, fused, foreach, auto_sparse, *rest = values
     rule, auto_sparse = _make_rule(rule_type, rest), checks.flag("auto_sparse", auto_sparse)
-    coasting = rule.coasting() if rule.catch_up else None
+    if not auto_sparse:
+        rule.check_rows_can_rest()
+    coasting = rule.coasting() if rule.catch_up and not rule.has_l2_decay else None
     return Settings(rule, _make_kernel(kernel, fused, foreach), auto_sparse, coasting)
 
 

@@ -21,6 +21,7 @@ _LIMIT = "_dualadam_entry_limit"  # an attribute of gradients that the hook has 
 
 # By the id of each guarded parameter: the hook's handle, and the ids of those who want it.
 _guarded: dict[int, tuple[Any, set[int]]] = {}
+_reached: set[int] = set()  # those that a backward pass has reached
 
 
 def add(param: torch.Tensor, owner: object) -> None:
@@ -44,9 +45,16 @@ def remove(param: torch.Tensor, owner: object) -> None:
         if not owners:
             handle.remove()
             del _guarded[id(param)]
+            _reached.discard(id(param))
+
+
+def was_in_backward(param: torch.Tensor) -> bool:
+    """Whether autograd has given `param` a gradient. Checkpoint tools step on their own zeros."""
+    return id(param) in _reached
 
 
 def _settle(param: torch.Tensor) -> None:
+    _reached.add(id(param))
     grad = param.grad
     if type(grad) is RowGradient:
         grad.settle()

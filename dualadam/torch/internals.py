@@ -25,6 +25,11 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # makes one cal
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 in_function_transform = torch._C._are_functorch_transforms_active
 
+outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
+TRANSFORM_MODULES = "torch._functorch.eager_transforms", "torch._functorch.vmap"
+PYTREE_MODULE = _pytree.__name__
+add_to_each = torch._foreach_add_  # one call for all the step counts
+
 SCRIPTING_MODULE = "torch.jit._recursive"  # where `torch.jit.script` takes a module's parameters
 # Where a module detaches its parameters for `state_dict()`.
 STATE_DICT_CODE = torch.nn.Module._save_to_state_dict.__code__
@@ -42,7 +47,9 @@ def without_memory(
 ) -> Any:
     """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
     make = cast(Any, torch.Tensor)._make_wrapper_subclass
-    return make(cls, shape, strides, dtype=like.dtype, device=like.device)
+    result = make(cls, shape, strides, dtype=like.dtype, device=like.device)
+    torch._C._set_throw_on_mutable_data_ptr(result)  # or DLPack would hand out a null pointer
+    return result
 
 
 def written_arguments(operation: Any, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
@@ -72,6 +79,14 @@ def held_outside_python(param: Any) -> bool:
         return int(param._use_count()) > 1
     accumulator = torch.autograd.graph.get_gradient_edge(param).node  # it may hold one already
     return accumulator is not None and int(param._use_count()) > 2
+
+
+def add_first_hook(param: Any, hook: Callable[[torch.Tensor], None]) -> Any:
+    """Register a gradient hook that runs before the user's, which may change the gradient."""
+    handle = param.register_hook(hook)
+    for earlier in [key for key in param._backward_hooks if key != handle.id]:
+        param._backward_hooks[earlier] = param._backward_hooks.pop(earlier)
+    return handle
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dualadam.kernels.gradient import Gradient
-from dualadam.torch import watch
+from dualadam.torch import guard, watch
 from dualadam.torch.catch_up import Follower
 from dualadam.torch.row_gradient import RowGradient
 
@@ -30,6 +30,7 @@ class Cause(NamedTuple):
 
 DENSE = Cause("its gradient is dense", False)
 _NOT_LOOKED_UP = Cause("it is not looked up", False)
+_L2_DECAY = Cause("its group has L2 weight decay, which reaches every row", False)
 _SMALL = Cause("it is small, so a dense step is faster", False)
 _MOSTLY_LISTED = Cause("the batch is large for it, so a dense step is faster", False)
 
@@ -37,16 +38,29 @@ _MOSTLY_LISTED = Cause("the batch is large for it, so a dense step is faster", F
 def follow_options(follower: Follower, group: dict[str, Any]) -> None:
     """Under `auto_sparse`, watch the parameter, to find out whether it is looked up."""
     follower.wants_row_gradients, param = bool(group.get("auto_sparse")), follower.param
-    if not follower.wants_row_gradients or not follower.on_trial or follower.watched:
+    # `torch.utils.swap_tensors` takes its class away, so go by that.
+    if (
+        not follower.wants_row_gradients
+        or not follower.on_trial
+        or follower in watch.watchers_of(param)
+    ):
         return
-    if param.dim() and not _is_small(param, group) and watch.can_watch(param):
+    if param.dim() and not _always_dense(param, group) and watch.can_watch(param):
         with watch.Exclusive():
-            follower.watch([param])
+            follower.watch(follower.watched or [param])
+
+
+def has_l2_decay(group: dict[str, Any]) -> bool:
+    return bool(group.get("weight_decay")) and not group.get("decoupled_weight_decay")
+
+
+def _always_dense(param: torch.Tensor, group: dict[str, Any]) -> Cause | None:
+    if not (group.get("catch_up") and group.get("auto_sparse")):
+        return None
+    return _L2_DECAY if has_l2_decay(group) else _SMALL if _is_small(param, group) else None
 
 
 def _is_small(param: torch.Tensor, group: dict[str, Any]) -> bool:
-    if not (group.get("catch_up") and group.get("auto_sparse")):
-        return False
     if not COST_PER_TABLE <= (size := param.numel()) < COST_PER_GROUP:
         return size < COST_PER_TABLE
     sizes = (x.numel() for x in group["params"] if not torch.nn.parameter.is_lazy(x))
@@ -68,7 +82,7 @@ def before_step(
         cause: Cause | None = _why_the_gradient_is_dense(follower, group)
     else:
         cause = _why_not_lazy(follower, group, state, gradient.ids.numel(), dims)
-    if cause is not _SMALL:
+    if cause not in (_SMALL, _L2_DECAY):
         follow_options(follower, group)
     if cause and cause.avoidable:
         follower.usage.warn_if_recurring(cause.text)
@@ -78,8 +92,8 @@ def before_step(
 def _why_the_gradient_is_dense(follower: Follower, group: dict[str, Any]) -> Cause:
     if follower.looked_up or follower.table:
         return Cause(follower.whole_use or DENSE.text)
-    if _is_small(follower.param, group):
-        return _SMALL
+    if cause := _always_dense(follower.param, group):
+        return cause
     # One that was frozen, or has just got `auto_sparse`, has not been watched yet.
     return _NOT_LOOKED_UP if follower.watched or not follower.on_trial else DENSE
 
@@ -92,8 +106,8 @@ def _why_not_lazy(
         return Cause(grad.cause)
     if not group["catch_up"]:
         return None
-    if _is_small(param, group):
-        return _SMALL
+    if cause := _always_dense(param, group):
+        return cause._replace(avoidable=cause is _L2_DECAY)  # that was added after `lazify` warned
     if index_dims != 1:
         return Cause("its gradient lists single elements")
     if follower.whole_use and follower.usage.streak:
@@ -110,6 +124,6 @@ def after_step(follower: Follower, cause: Cause | None, catches_up: bool) -> Non
     visited_whole = cause.avoidable if cause else follower.whole_use and catches_up
     follower.usage.streak = follower.usage.streak + 1 if visited_whole else 0
     follower.whole_use = None
-    if cause is _NOT_LOOKED_UP and follower.on_trial:
+    if cause is _NOT_LOOKED_UP and follower.on_trial and guard.was_in_backward(follower.param):
         follower.on_trial = False
         follower.watch([])

@@ -7,7 +7,7 @@ import torch
 
 from dualadam import spec
 from dualadam.torch import groups, roster
-from dualadam.torch.state import allocate, plan_for
+from dualadam.torch.state import allocate, plan_for, step_tensor
 
 _NOT_LOADED = ("kernel", "auto_sparse", *spec.STORAGE_OPTIONS)
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
@@ -40,6 +40,8 @@ def convert(
             if any(value is not None for value in entry.values()):  # SGD may hold a buffer of None
                 label = f"parameter {roster.name(group, number, index)}"
                 state[param] = _convert_state(rule, param, entry, label)
+                if merged["auto_sparse"]:
+                    state[param]["step"] = step_tensor(state[param]["step"])
         merged_groups.append(merged)
     return merged_groups, state
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from dualadam.kernels.gradient import Gradient, concatenate
-from dualadam.torch import internals
-from dualadam.torch.callers import blame
+from dualadam.torch import callers, internals
 from dualadam.torch.sparse import for_norm
 
 aten = torch.ops.aten
@@ -99,7 +98,7 @@ class RowGradient(torch.Tensor):
         if contents.dense is None:
             with torch.inference_mode(False):
                 contents.dense = self.to_dense()
-            contents.cause = f"{blame(operation)} made its gradient dense"
+            contents.cause = f"{callers.blame(operation)} made its gradient dense"
         return contents.dense
 
     @classmethod
@@ -117,11 +116,13 @@ class RowGradient(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return _wrap(self, self.contents)
+        if callers.takes_result_apart(callers.current_frame(1)):
+            return _wrap(self, self.contents)
+        return self.filled_in(".grad.data").data  # `other.data = ...` needs real memory
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        cause = f"{blame('.grad.data = ...')} made its gradient dense"
+        cause = f"{callers.blame('.grad.data = ...')} made its gradient dense"
         is_rows = isinstance(value, RowGradient)
         contents = value.contents if is_rows else _Contents([], dense=value.detach(), cause=cause)  # type: ignore[attr-defined]
         torch.Tensor.data.__set__(self, _wrap(value, contents))  # type: ignore[attr-defined]
@@ -132,6 +133,9 @@ class RowGradient(torch.Tensor):
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.filled_in("__dlpack__").__dlpack__(**options)
 
     def data_ptr(self) -> int:
         return self.filled_in("data_ptr").data_ptr()

@@ -37,6 +37,12 @@ def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str
     return {"step": 0, **slots}
 
 
+def step_tensor(step: int) -> torch.Tensor:
+    """A step count as torch's optimizers keep it, but exact beyond 2^24."""
+    with torch.inference_mode(False):
+        return torch.tensor(step, dtype=torch.float64, device="cpu")
+
+
 def usable_state(
     rule: spec.Rule, plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], label: str
 ) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from dualadam.torch.catch_up import history_setting
 from dualadam.torch.member import Binding, Member
 from dualadam.torch.roster import Groups, Roster
 from dualadam.torch.row_gradient import RowGradient
+from dualadam.torch.state import step_tensor
 
 _STATE = operator.attrgetter("state")
 
@@ -60,7 +61,8 @@ def _prepare(
     watching = watch.anything()
     for group, members in zip(param_groups, roster.members_by_group, strict=True):
         settings, lr = groups.read(rule_type, group), spec.check_learning_rate(group["lr"])
-        rule, follows = settings.rule, watching or settings.auto_sparse or settings.coasting
+        rule = settings.rule
+        follows = watching or settings.auto_sparse or rule.catch_up
         if settings.coasting:
             settings.coasting.check_decay(lr * rule.weight_decay)
         shared: dict[tuple[spec.Plan, int], spec.Coefficients] = {}
@@ -108,17 +110,26 @@ def _prepare(
 
 
 def _commit(moves: list[Move], commits: list[Commit], states: dict[Any, Any]) -> None:
-    params, changes = [], []
+    params, counts = [], []
+    changes: list[dict[str, Any]] = []
     for move in moves:
         params.append(param := move.member.param)
-        changes.append({"step": move.step})
+        changes.append(change := {"step": move.step})
+        if move.binding.settings.auto_sparse:  # stock code expects torch's count: a tensor
+            if isinstance(count := move.state.get("step"), torch.Tensor):
+                counts.append(count)
+                change.clear()
+            else:
+                change["step"] = step_tensor(move.step)
         if move.binding is not move.member.binding:
-            changes[-1] = move.binding.new_state | changes[-1]
+            changes[-1] = move.binding.new_state | change
             states[param] = (
                 move.state
             )  # until the writes, a new one is empty, as if there were none
     # The kernels write through pointers, which autograd's in-place check cannot see.
     torch.autograd.graph.increment_version(params)
+    if counts:
+        commits.append(NativeCommit(internals.add_to_each, counts, 1))
     counting = map(dict.update, map(_STATE, moves), changes)
     writes = itertools.chain(map(operator.call, commits), counting)
     if all(map(isinstance, commits, itertools.repeat(NativeCommit))):

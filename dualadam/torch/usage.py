@@ -25,8 +25,8 @@ class Usage:
         if self.streak + 1 >= _PATIENCE and not self.warned:
             self.warned = True
             warnings.warn(
-                f"dualadam visits all of the {self.label} at every step: {cause}. The result is right, "
-                "but its cost follows the table and not the batch. See `optimizer.report()`.",
+                f"dualadam visits all of the {self.label} at every step: {cause}. The result is "
+                "right, but its cost follows the table, not the batch. See `optimizer.report()`.",
                 stacklevel=1,
             )
 

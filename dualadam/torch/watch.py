@@ -7,7 +7,7 @@ identity stays, and so does every reference to it. Copies and pickles of it are 
 |---|---|
 | metadata, such as its shape or `.grad` | hear nothing |
 | a lookup (see `lookups`) | are told the rows |
-| `.data.x` and `.data[x]` | hear what `.x` and `[x]` would tell: libraries read `.data.device` often |
+| `.data.x` and `.data[x]` | hear what `.x` and `[x]` tell: libraries read `.data.device` often |
 | anything else | are told that it is used whole |
 """
 
@@ -85,7 +85,7 @@ _METHODS = """
     size dim ndimension numel nelement stride storage_offset element_size get_device __len__
     is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference is_shared
     is_pinned has_names requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
-    new new_zeros new_ones new_full new_empty new_tensor _is_view
+    new_zeros new_ones new_full new_empty _is_view
 """
 _FUNCTIONS = "numel is_floating_point is_complex zeros_like ones_like empty_like full_like"
 _METADATA = {
@@ -99,6 +99,8 @@ _METADATA = {
 }
 # These take only the dtype, device or shape of their second argument.
 _LIKE_OTHER = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as}
+# And these take only that of their first.
+_LIKE_SELF = {Tensor.new, Tensor.new_tensor}
 _NEW_PARAMETER_CODE = torch.nn.Parameter.__new__.__code__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
@@ -111,7 +113,8 @@ def can_watch(tensor: Tensor) -> bool:
 
 
 def watch(tensor: Tensor, watcher: Watcher) -> None:
-    _watchers[id(tensor)] = (*_watchers.get(id(tensor), ()), watcher)
+    if watcher not in (others := _watchers.get(id(tensor), ())):
+        _watchers[id(tensor)] = (*others, watcher)
     if not isinstance(tensor, Watched):
         tensor.__class__ = _watched_class(type(tensor))
 
@@ -159,6 +162,14 @@ class Watched:
 
     __class__: Any = property(_get_class, vars(object)["__class__"].__set__)
 
+    # torch calls no hook for these.
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        return _as_plain(self, "set_", lambda: self.set_(*args, **kwargs))
+
+    def as_subclass(self, kind: type) -> Any:
+        return _as_plain(self, "as_subclass", lambda: self.as_subclass(kind))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _as_plain(self, "pickle", lambda: self.__reduce_ex__(protocol))
 
@@ -169,10 +180,28 @@ class Watched:
         return _as_plain(self, "repr", lambda: repr(self))
 
 
+def _hash_class(kind: type) -> int:
+    """`torch.func` asks nothing of an argument but whether its class is a container.
+
+    That does not say which tensor is meant, so all are flushed.
+    """
+    frame: Any = callers.current_frame(1)
+    if frame.f_globals.get("__name__") == internals.PYTREE_MODULE:
+        while frame and frame.f_globals.get("__name__") == internals.PYTREE_MODULE:
+            frame = frame.f_back
+        if frame and frame.f_globals.get("__name__") in internals.TRANSFORM_MODULES:
+            with Exclusive():
+                for watcher in {x for watchers in _watchers.values() for x in watchers}:
+                    watcher.before_whole_use("torch.func")
+    return type.__hash__(kind)
+
+
 @functools.cache
 def _watched_class(plain: type) -> type:
     members = {"__slots__": (), "plain_class": plain, "__module__": __name__}
-    return type(plain)(f"Watched{plain.__name__}", (Watched, plain), members)
+    metaclass = type(plain)
+    metaclass = type(f"Watched{metaclass.__name__}", (metaclass,), {"__hash__": _hash_class})
+    return metaclass(f"Watched{plain.__name__}", (Watched, plain), members)
 
 
 def _as_plain(tensor: Any, operation: str, call: Callable[[], Any]) -> Any:
@@ -201,11 +230,16 @@ def _use_whole(tensor: Any, operation: Any) -> None:
 def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.grad:
         return _autograd_grad(*args, **kwargs)
+    if func is torch.autograd.backward:
+        return func(
+            _edges(args[0]), **kwargs | {"inputs": kwargs["inputs"] and _edges(kwargs["inputs"])}
+        )
     with Exclusive():
         caller = callers.caller() if func in (_GET_DATA, Tensor.detach) else None
         if func == _GET_DATA and callers.takes_result_apart(caller) and not _is_tracing():
             return _alias(args[0])
         operands = args[:1] if func in _LIKE_OTHER else (*args, *kwargs.values())
+        operands = operands[1:] if func in _LIKE_SELF else operands
         watched = _find_watched(operands)
         lookup = None if _is_tracing() else lookups.recognize(func, args, kwargs)
         if lookup and watchers_of(lookup.table):
@@ -214,7 +248,7 @@ def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
                     _use_whole(tensor, func)
             return _look_up(lookup, func, functools.partial(_call, func, types, args, kwargs))
         if caller and caller.f_code is internals.STATE_DICT_CODE:
-            return plain_values(args[0], "state_dict()")
+            return plain_state({"": args[0]})[""]
         for tensor in watched:
             _use_whole(tensor, func)
         result = _call(func, types, args, kwargs)
@@ -254,13 +288,18 @@ def _trained_elsewhere(tensor: Tensor) -> Watcher | None:
     return next((x for x in watchers_of(tensor) if x.is_trained_elsewhere()), None)
 
 
-def plain_values(tensor: Tensor, operation: str) -> Tensor:
-    """For a state dict: a plain alias, or on a thread beside the training one, a copy."""
+def plain_state(state: dict[str, Any]) -> dict[str, Any]:
+    """For a state dict: plain aliases of the tensors, or on a thread beside training, copies."""
+
+    def each_tensor(function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        return {name: function(x) if torch.is_tensor(x) else x for name, x in state.items()}
+
     with Exclusive():
-        if watcher := _trained_elsewhere(tensor):
-            return watcher.preview(None, tensor.detach().clone)  # type: ignore[no-any-return]
-        _use_whole(tensor, operation)
-        return tensor.detach()
+        for tensor in _find_watched(state.values()):
+            if watcher := _trained_elsewhere(tensor):
+                return watcher.preview(None, lambda: each_tensor(lambda x: x.detach().clone()))  # type: ignore[no-any-return]
+            _use_whole(tensor, "state_dict()")
+        return each_tensor(Tensor.detach)
 
 
 def _alias(tensor: Any) -> Any:
@@ -293,14 +332,17 @@ def _look_up(lookup: lookups.Lookup, func: Any, call: Callable[[], Any]) -> Any:
     return result
 
 
+def _edges(tensors: Sequence[Any]) -> list[Any]:
+    """Stand-ins that let a backward pass run with tensors watched, as checkpointing needs."""
+    edge: Any = torch.autograd.graph.get_gradient_edge
+    with Exclusive():
+        return [edge(x) if isinstance(x, Watched) else x for x in tensors]
+
+
 def _autograd_grad(
     outputs: Any, inputs: Any, materialize_grads: bool = False, **options: Any
 ) -> Any:
-    """`torch.autograd.grad`, with tensors still watched: checkpointing looks rows up again."""
-    edge: Any = torch.autograd.graph.get_gradient_edge
-    with Exclusive():
-        edges = [[edge(x) if isinstance(x, Watched) else x for x in xs] for xs in (outputs, inputs)]
-    grads = torch.autograd.grad(edges[0], edges[1], **options)
+    grads = torch.autograd.grad(_edges(outputs), _edges(inputs), **options)
     if not materialize_grads:
         return grads
     pairs = zip(inputs, grads, strict=True)

@@ -25,8 +25,6 @@ class Trainer:
             for x in weights
         )
         self.optimizer = OPTIMIZERS[name](self.tables.parameters())
-        if name == "catch-up":
-            self.optimizer.attach(self.tables)
 
     def step(self, entity_ids: np.ndarray, relation_ids: np.ndarray, lr: float) -> None:
         entities = self.tables[0](torch.from_numpy(entity_ids)).float()
@@ -37,4 +35,4 @@ class Trainer:
         self.optimizer.step()
 
     def weights(self) -> list[np.ndarray]:
-        return [x.float().numpy() for x in self.tables.state_dict().values()]
+        return [x.float().numpy().copy() for x in self.tables.state_dict().values()]

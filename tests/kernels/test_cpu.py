@@ -110,6 +110,7 @@ ONE_STEP = """
 """
 
 
+@pytest.mark.slow
 def test_the_cache_serves_a_new_process_but_never_a_changed_formula(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "dualadam", tmp_path / "dualadam", ignore=lambda *_: ["__pycache__"])
     monkeypatch.chdir(tmp_path)
@@ -140,6 +141,7 @@ def test_a_step_allocates_nothing_of_the_tables_size():
     assert max(map(int, result.stdout.split())) < 12_500  # in kB: a tenth of the table
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_again(tmp_path):
     def zero_a_page(data):
         return data[:4096] + bytes(4096) + data[8192:]
@@ -152,6 +154,7 @@ def test_a_damaged_cache_is_compiled_again(tmp_path):
         assert ("data saved" in output, "weight -1.0" in output) == (True, True)
 
 
+@pytest.mark.slow
 def test_float16_on_a_processor_that_cannot_convert_it(tmp_path):
     """Every float16 there is, moved a little and moved a lot, against torch's conversions."""
     code = """
@@ -168,6 +171,7 @@ def test_float16_on_a_processor_that_cannot_convert_it(tmp_path):
     run_python(code, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=tmp_path)
 
 
+@pytest.mark.slow
 def test_kernels_that_separate_processes_cached_are_told_apart(tmp_path):
     """Each is the first that its process compiles, so numba numbers their functions alike."""
     step = """

@@ -6,9 +6,16 @@ import pytest
 
 from tests.data.bits.record import RUNS, digest, file_of
 
+# The interpreter is slow, and grouping does not depend on the formula, so it runs few tables alone.
+CASES = [
+    pytest.param(kernel, name, way, marks=[pytest.mark.interpreter] * (kernel == "triton"))
+    for kernel in ("numba", "triton")
+    for name in RUNS
+    for way in ("grouped", "alone")
+    if (kernel, way) != ("triton", "alone") or name in ("bfloat16", "catch-up-adamw")
+]
 
-@pytest.mark.parametrize("together", [True, False], ids=["grouped", "alone"])
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("kernel", ["numba", pytest.param("triton", marks=pytest.mark.interpreter)])
-def test_recorded_bits(kernel, name, together):
-    assert digest(name, kernel, together) == json.loads(file_of(kernel).read_text())[name]
+
+@pytest.mark.parametrize(("kernel", "name", "way"), CASES)
+def test_recorded_bits(kernel, name, way):
+    assert digest(name, kernel, way == "grouped") == json.loads(file_of(kernel).read_text())[name]

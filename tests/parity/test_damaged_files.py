@@ -124,6 +124,7 @@ def test_a_folder(tmp_path):
 
 
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.slow
 def test_a_huge_tensor_is_refused_unread(listed, state):
     edit(state, lambda *_: None)
     (length,) = struct.unpack("<Q", state.read_bytes()[:8])

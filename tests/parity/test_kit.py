@@ -157,6 +157,7 @@ def check(setup, *flags):
     return run_python("-c", code, "check", *flags, check=False)
 
 
+@pytest.mark.slow
 def test_check_with_only_keras():
     result = check("sys.modules['torch'] = None", "--json")
     found = json.loads(result.stdout)
@@ -165,6 +166,7 @@ def test_check_with_only_keras():
     assert {x["executor"] for x in found["parity"]} == {"keras-eager", "keras-graph", "keras-xla"}
 
 
+@pytest.mark.slow
 def test_check_with_only_torch_reports_a_broken_executor():
     result = check(
         "sys.modules['tensorflow'] = None; import dualadam.kernels.eager.namespace as e, torch; "

@@ -56,6 +56,7 @@ def train(rule, lazy, mode, steps, dtype="float64"):
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_a_thousand_steps_equal_the_dense_optimizers(rule, mode):
     exact = train(rule, False, "graph", 1000)
     assert relative_error(train(rule, True, mode, 1000)[0], *exact) <= 1e-5
@@ -69,8 +70,9 @@ def test_a_thousand_steps_equal_the_dense_optimizers(rule, mode):
     [("adam", {}), ("qhm", {"momentum": 0.999, "nu": 0.7}), ("adagrad", {"eps": 1e-7})],
     ids=lambda x: x if isinstance(x, str) else "",
 )
+@pytest.mark.slow
 def test_a_large_table_through_gaps_longer_than_the_history(rule, options):
-    """Every row gets a gradient once. Rows of a class are alike, so the oracle follows only those."""
+    """Every row gets a gradient once. Rows fall into three classes, which the oracle follows."""
     rows, steps, lr = 70_001, 4400, 2.0**-10
     case = {"adam": cases.ADAM, "qhm": cases.QHM, "adagrad": cases.ADAGRAD}[rule]
     case = case.but(**options, **cases.DECOUPLED)

@@ -219,6 +219,7 @@ def test_mixed_precision(policy, wrap, mode):
     assert_same(made.get_weights()[0][30:], initial[0][30:])
 
 
+@pytest.mark.slow
 def test_no_step_or_prediction_copies_the_table():
     """A copy of a table this large is fresh memory, so page faults reveal it."""
     result = run_python("""

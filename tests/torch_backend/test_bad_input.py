@@ -44,9 +44,9 @@ def test_invalid_hyperparameters(optimizer, name, value):
 
 
 def test_weight_decay_in_torchs_position_is_explained():
-    with pytest.raises(ValueError, match="fifth positional argument.*weight_decay=0.1"):
+    with pytest.raises(ValueError, match=r"fifth positional argument.*weight_decay=0.1"):
         LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0.1)
-    with pytest.warns(UserWarning, match="fifth positional argument.*weight_decay=0"):
+    with pytest.warns(UserWarning, match=r"fifth positional argument.*weight_decay=0"):
         LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0)
 
 
@@ -54,7 +54,7 @@ def test_weight_decay_in_torchs_position_is_explained():
     "options", [{"fused": True, "kernel": "eager"}, {"fused": False, "foreach": True}], ids=str
 )
 def test_contradictory_kernels(options):
-    with pytest.raises(ValueError, match="`fused`|fused=True"):
+    with pytest.raises(ValueError, match=r"`fused`|fused=True"):
         LazyAdam([table(2, 2)], **options)
 
 

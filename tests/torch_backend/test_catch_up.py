@@ -61,6 +61,7 @@ def against(actual, expected):
 
 
 @pytest.mark.parametrize(("rule", "kernel"), [*((x, "numba") for x in RULES), ("adamw", "eager")])
+@pytest.mark.slow
 def test_a_thousand_steps_equal_the_dense_optimizers(rule, kernel):
     def run(lazy, dtype):
         made = Run(rule, lazy, dtype, kernel)
@@ -88,8 +89,9 @@ LARGE = 70_001  # the sweep takes several rows a step, and a flush takes several
 @pytest.mark.parametrize(
     ("rule", "kernel"), [("adamw", "numba"), ("adamw", "eager"), ("qhm", "numba")]
 )
+@pytest.mark.slow
 def test_a_large_table_through_gaps_longer_than_the_history(rule, kernel):
-    """Every row gets a gradient once. Rows of a class are alike, so the oracle follows only those."""
+    """Every row gets a gradient once. Rows fall into three classes, which the oracle follows."""
     options = {"weight_decay": 0.1, "decoupled_weight_decay": True}
     options |= {"momentum": 0.999, "nu": 0.7} if rule == "qhm" else TORCH_EPS
     initial, classes = table(3, 1, dtype=torch.float64).detach(), torch.arange(LARGE) % 3

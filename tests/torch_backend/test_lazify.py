@@ -129,6 +129,46 @@ def test_l2_decay_keeps_its_group_dense_and_says_so(any_size):
     assert_close(ours, train(stock, make(stock), range(20)))
 
 
+def set_option(name, values):
+    return lambda optimizer, turn: optimizer.param_groups[0].update({name: values[turn]})
+
+
+def zero_the_state(optimizer, turn):
+    for state in optimizer.state.values():
+        for tensor in state.values():
+            tensor.zero_()
+
+
+def helpers_dummy_step(optimizer, turn):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    get_optimizer_state_dict(nn.ParameterList(optimizer.param_groups[0]["params"]), optimizer)
+
+
+@pytest.mark.parametrize(
+    ("stock", "change", "lazy_steps"),
+    [
+        (optim.SGD, set_option("momentum", [0, 0.9, 0, 0.9]), 12),
+        (optim.SGD, set_option("weight_decay", [0, 0.1, 0, 0]), 9),
+        (optim.Adam, zero_the_state, 12),
+        (optim.Adam, helpers_dummy_step, 12),
+    ],
+    ids=["momentum", "L2", "state", "distributed checkpoint"],
+)
+def test_what_programs_do_to_a_stock_optimizer(stock, change, lazy_steps, any_size):
+    def run(convert):
+        model = Net()
+        optimizer = convert(stock(model.parameters(), 0.01))
+        for turn in range(4):
+            change(optimizer, turn)
+            train(model, optimizer, range(3 * turn, 3 * turn + 3))
+        return model, optimizer
+
+    ours, optimizer = run(lazify)
+    assert counts(optimizer)[0] == lazy_steps
+    assert_close(ours, run(lambda x: x)[0])
+
+
 def test_checkpoints_pass_between_the_two(any_size):
     ours, stock = Net(), Net()
     optimizer = optim.AdamW(ours.parameters())

@@ -10,8 +10,12 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import safetensors.torch
 import torch
+
+# The GPU check collects this folder with few packages.
+safetensors = pytest.importorskip("safetensors.torch")
+pytest.importorskip("hypothesis")
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
@@ -110,12 +114,17 @@ READS = {
     "new parameter": lambda run: torch.nn.Parameter(run.weight).clone(),
     "parameter of data": lambda run: torch.nn.Parameter(run.weight.data).clone(),
     "vmap": lambda run: torch.vmap(run.model)(ALL),
+    "vmap of rows": lambda run: torch.vmap(torch.sum)(run.weight),
+    "func.grad": lambda run: torch.func.grad(lambda x: x["w"].square().sum())({"w": run.weight})[
+        "w"
+    ],
+    "within func.grad": lambda run: torch.func.grad(lambda x: (run.model(ALL) * x).sum())(INITIAL),
+    "new_tensor": lambda run: run.weight.new(run.weight).clone(),
+    "as_subclass": lambda run: run.weight.as_subclass(torch.Tensor).clone(),
     "state_dict": lambda run: run.model.state_dict()["weight"].clone(),
     "deepcopy": lambda run: copy.deepcopy(run.model).weight,
     "pickle": lambda run: through_torch_save(run.model).weight,
-    "safetensors": lambda run: safetensors.torch.load(safetensors.torch.save({"w": run.weight}))[
-        "w"
-    ],
+    "safetensors": lambda run: safetensors.load(safetensors.save({"w": run.weight}))["w"],
     "flush": lambda run: (getattr(run.optimizer, "flush", list)(), run.weight * 1)[1],
     "slot": lambda run: run.state["exp_avg"] * 1,
     "slot rows": lambda run: run.state["exp_avg_sq"][ALL],
@@ -141,6 +150,7 @@ WRITES = {
     "slot": lambda run: run.state["exp_avg"].zero_(),
     "new slot": lambda run: run.state.update(exp_avg=INITIAL.clone()),
     "step": lambda run: run.state.update(step=run.state["step"] + 100),
+    "set_": lambda run: run.weight.set_(run.weight * 2),
     "no state": lambda run: run.optimizer.state.clear(),
     "reload": lambda run: run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict())),
     "betas": lambda run: run.optimizer.param_groups[0].update(betas=(0.8, 0.99)),
@@ -196,11 +206,74 @@ def test_metadata_and_lookups_flush_nothing(way):
     run = Run(way).train()
     weight = run.weight
     _ = weight.shape, weight.data.device, weight.grad, len(weight), weight.numel(), weight.dtype
-    _ = torch.ones(1).to(weight), torch.zeros_like(weight), weight.new_ones(1), evaluate(run)
+    _ = torch.ones(1).to(weight), torch.zeros_like(weight), weight.new_tensor([1]), evaluate(run)
     _ = run.state["exp_avg"].shape, weight.data[ALL]
     assert counts(run.optimizer) == (6, 0, 0)
     weight.sum()
     assert counts(run.optimizer) == (6, 0, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_method_and_property_of_a_tensor_sees_current_rows():
+    """torch calls no hook for some of them, and may add more of those."""
+    current, checked = Run().train(2).weight.detach(), 0
+    for name in sorted(set(dir(torch.Tensor)) - {"backward", "share_memory_", "dim_order"}):
+        if name.startswith("_") or (name.endswith("_") and name != "neg_"):
+            continue
+
+        def use(tensor, name=name):
+            torch.manual_seed(0)
+            value = getattr(tensor, name)
+            return value() if callable(value) else value
+
+        try:
+            expected = use(current.clone())
+        except Exception:
+            continue  # it needs arguments, or another kind of tensor
+        if torch.is_tensor(expected) and expected.is_floating_point():
+            run = Run("sparse").train(2)
+            with torch.no_grad():
+                actual = use(run.weight)
+            torch.testing.assert_close(
+                actual, expected, rtol=1e-5, atol=1e-6, equal_nan=True, msg=name
+            )
+            checked += 1
+    assert checked > 100
+
+
+def test_a_parametrization_that_is_added_later(way):
+    runs = Run(way).train(), Run().train()
+    for run in runs:
+        torch.nn.utils.parametrize.register_parametrization(
+            run.model, "weight", torch.nn.Identity()
+        )
+    assert_close(runs[0].train().weight, runs[1].train().weight)
+
+
+def test_a_hook_that_sometimes_makes_the_gradient_dense():
+    runs = Run("lazify"), Run()
+    for run in runs:
+        run.weight.register_hook(lambda grad, run=run: grad if run.steps % 4 else grad + 0.1)
+    assert_close(runs[0].train(12).weight, runs[1].train(12).weight)
+
+
+def test_backward_for_some_inputs_stays_lazy(way):
+    runs = Run(way).train(), Run().train()
+    for run in runs:
+        run.optimizer.zero_grad()
+        run.model(ALL[:4]).sum().backward(inputs=[run.weight])
+        run.optimizer.step()
+    assert counts(runs[0].optimizer) == (7, 0, 0)
+    assert_close(runs[0].weight, runs[1].weight)
+
+
+def test_a_table_whose_tensor_is_swapped_stays_watched(way):
+    runs = Run(way).train(), Run().train()
+    for run in runs:
+        run.optimizer.zero_grad()
+        torch.utils.swap_tensors(run.weight, torch.nn.Parameter(run.weight * 2))
+    assert_close(runs[0].train().weight, runs[1].train().weight)
+    assert counts(runs[0].optimizer)[0] >= 11
 
 
 def test_a_layer_call_beside_a_functional_lookup(way):

@@ -164,6 +164,7 @@ TABLE_SIZED = {
     "read": lambda x: x.grad.abs().max(),
     "view": lambda x: x.grad[4].zero_().clone(),
     "numpy": lambda x: torch.tensor(x.grad.numpy()),
+    "dlpack": lambda x: torch.from_dlpack(x.grad).clone(),
     "added to": lambda x: x.grad.add_(x.detach(), alpha=0.1).clone(),
     "clamped away from zero": lambda x: x.grad.clamp_(0.1, 0.2).clone(),
     "scaled by row": lambda x: x.grad.mul_(torch.arange(30)[:, None]).clone(),
@@ -181,6 +182,15 @@ def test_operations_on_the_gradient(name):
     torch.testing.assert_close(ours, plain - plain.grad)
     assert counts(optimizer) == ((0, 1, 0) if name in TABLE_SIZED else (1, 0, 0))
     assert ("test_row_gradients.py" in optimizer.report()) == (name in TABLE_SIZED)
+
+
+def test_a_gradients_data_can_be_given_to_another_tensor():
+    (ours, _optimizer, plain), other = pair(), torch.zeros(30, 5, dtype=torch.float64)
+    backward(rows(), ours, plain)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(ours.grad)
+    other.data = ours.grad.data
+    torch.testing.assert_close(other, plain.grad)
 
 
 def test_reading_the_gradient_moves_no_other_row():

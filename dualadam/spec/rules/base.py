@@ -80,8 +80,6 @@ class Rule:
 
     def _check_catch_up(self) -> None:
         conflicts = {
-            "L2 weight decay, which gives every row a gradient at every step. Pass "
-            "decoupled_weight_decay=True": self.weight_decay and not self.decoupled_weight_decay,
             "rowwise=True, which no dense optimizer has. Drop one": self._rowwise,
             'bias_correction="row", since a dense optimizer counts every step. Drop one': (
                 self._counts_rows
@@ -92,6 +90,19 @@ class Rule:
             if present:
                 raise checks.HyperparameterError("catch_up", f"does not go with {conflict}.")
         self.coasting()
+
+    @property
+    def has_l2_decay(self) -> bool:
+        return bool(self.weight_decay) and not self.decoupled_weight_decay
+
+    def check_rows_can_rest(self) -> None:
+        """For a front end that cannot answer L2 decay under `catch_up` with dense steps."""
+        if self.catch_up and self.has_l2_decay:
+            raise checks.HyperparameterError(
+                "catch_up",
+                "does not go with L2 weight decay, which gives every row a gradient at every step. "
+                "Pass decoupled_weight_decay=True.",
+            )
 
     @property
     def _rowwise(self) -> bool:

@@ -23,6 +23,12 @@ def momentum(
     return weight - (grad_rate * grad + velocity_rate * velocity), (velocity,)
 
 
+def paused_momentum(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return weight - coefficients[1] * grad, moments
+
+
 def coast_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     (velocity,) = moments
     lost, keep, _, distance = scalars
@@ -68,6 +74,16 @@ class Momentum(VelocityRule):
 
     nesterov: bool = option(False, checks.flag)
 
+    @property
+    def _paused(self) -> bool:
+        # Catch-up follows torch's SGD, which leaves the velocity alone while momentum is zero.
+        return self.catch_up and not self.momentum
+
+    def formula(self) -> Formula:
+        return paused_momentum if self._paused else momentum
+
     def scalars(self, lr: Any) -> tuple[Any, ...]:
+        if self._paused:
+            return 1.0, lr, 0.0
         mu = self.momentum
         return (mu, lr, lr * mu) if self.nesterov else (mu, 0.0, lr)
