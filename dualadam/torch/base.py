@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, overload
 
@@ -24,13 +23,9 @@ class LazyOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         groups.check_group(self.rule_type, defaults, type(self).__name__)
-        self._start_roster()
+        self._roster = roster.Roster()
         with self._editing_groups():
             super().__init__(params, defaults)
-
-    def _start_roster(self) -> None:
-        self._roster = roster.Roster()
-        weakref.finalize(self, self._roster.release).atexit = False
 
     @contextlib.contextmanager
     def _editing_groups(self) -> Iterator[None]:
@@ -60,7 +55,7 @@ class LazyOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_roster" not in vars(self):
-            self._start_roster()
+            self._roster = roster.Roster()
         with self._editing_groups():
             for options in (self.defaults, *self.param_groups):
                 groups.add_missing_options(self.rule_type, options)

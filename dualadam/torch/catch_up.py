@@ -168,7 +168,8 @@ class Follower:
         table: Any = self.table
         if self.behind and self._take_fingerprint() != self._fingerprint:
             # Coasting on top of such a write would be wrong, and the memory may be gone.
-            table.lag = self.table = None
+            table.lag.history = None
+            table.lag.last.fill_(table.lag.now)
             raise RuntimeError(
                 f"The {self.usage.label} or its state was changed in a way that dualadam cannot "
                 "see, such as through an earlier alias or by TorchScript, while rows were out of "

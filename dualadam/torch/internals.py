@@ -77,7 +77,8 @@ def held_outside_python(param: Any) -> bool:
     """Whether C++ code holds this very tensor, as a TorchScript module does."""
     if not param.requires_grad:
         return int(param._use_count()) > 1
-    accumulator = torch.autograd.graph.get_gradient_edge(param).node  # it may hold one already
+    with torch.inference_mode(False):  # autograd may hold it too, so make sure that it does
+        accumulator = torch.autograd.graph.get_gradient_edge(param).node
     return accumulator is not None and int(param._use_count()) > 2
 
 

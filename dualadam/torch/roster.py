@@ -1,6 +1,8 @@
 """An optimizer's members, kept in step with its param groups, which users may edit at any time."""
 
 import itertools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ Groups = list[dict[str, Any]]
 
 
 class Roster:
-    """It does not refer to its optimizer, so it can clean up after one that has been dropped."""
+    """Only its optimizer refers to it, so it cleans up when that is dropped."""
 
     def __init__(self) -> None:
         self.members: dict[int, Member] = {}  # by the parameter's id; each holds its parameter
@@ -21,6 +23,10 @@ class Roster:
         self.paused = False  # while groups are being built, and after `detach`
         self.has_duplicates = False
         self._ids: list[list[int]] | None = None
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.release()
 
     def update(self, groups: Groups) -> None:
         """Admit the parameters that are new in `groups`, and release those that have gone."""

@@ -1,5 +1,6 @@
 """Parameters and state that change under the optimizer, in ways that `torch.optim` takes."""
 
+import gc
 import weakref
 
 import pytest
@@ -37,6 +38,15 @@ def test_a_parameter_that_leaves_is_current_plain_and_freed():
     assert error(old, expected, table(20, 3)) <= TOLERANCE
     old = weakref.ref(old)
     assert old() is None
+
+
+def test_a_parameter_that_refers_to_its_optimizer_is_freed():
+    param = table(4, 2)
+    param.optimizer = LazyAdam([param])
+    train(param.optimizer, [0])
+    param = weakref.ref(param)
+    gc.collect()
+    assert param() is None
 
 
 def test_uninitialised_parameters(any_size):

@@ -205,6 +205,7 @@ def test_any_mix_of_steps_reads_and_writes(way):
 def test_metadata_and_lookups_flush_nothing(way):
     run = Run(way).train()
     weight = run.weight
+    assert (type(weight.grad) is torch.Tensor and weight.grad.is_sparse) == (way == "sparse")
     _ = weight.shape, weight.data.device, weight.grad, len(weight), weight.numel(), weight.dtype
     _ = torch.ones(1).to(weight), torch.zeros_like(weight), weight.new_tensor([1]), evaluate(run)
     _ = run.state["exp_avg"].shape, weight.data[ALL]
@@ -359,6 +360,14 @@ def test_after_attach_aliases_are_trusted_but_a_write_through_one_is_refused():
     alias.mul_(2)
     with pytest.raises(RuntimeError, match="earlier alias"):
         run.train()
+    # From there on, catch-up follows a dense run again.
+    dense.model.load_state_dict(run.model.state_dict())
+    dense.optimizer.load_state_dict(
+        copy.deepcopy(run.optimizer.state_dict())
+        | {"param_groups": dense.optimizer.state_dict()["param_groups"]}
+    )
+    dense.steps = run.steps
+    assert_close(run.train().weight, dense.train().weight)
 
 
 @recurring
