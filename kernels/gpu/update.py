@@ -208,14 +208,15 @@ def update_sparse(
     else:
         first = (program - long_programs) * TILE.rows
         record = record_of(records, table_count, first)
-        entry = first + tl.arange(0, TILE.rows)[:, None]
-        key = tl.load(keys + entry)
-        row, in_table = row_of(record, key)
-        is_first = key_at(keys, entry - 1, entries) != key
-        is_short = key_at(keys, entry + LONG - 1, entries) != key
-        live = is_first & is_short & in_table
-        totals = _sum_short_runs(record, keys, order, entry, key, live, entries, TILE)
-        _update_listed(record, row, live, totals, STEP_ROW, TILE)
+        if row_of(record, tl.load(keys + first))[1]:  # or the tile is all padding
+            entry = first + tl.arange(0, TILE.rows)[:, None]
+            key = tl.load(keys + entry)
+            row, in_table = row_of(record, key)
+            is_first = key_at(keys, entry - 1, entries) != key
+            is_short = key_at(keys, entry + LONG - 1, entries) != key
+            live = is_first & is_short & in_table
+            totals = _sum_short_runs(record, keys, order, entry, key, live, entries, TILE)
+            _update_listed(record, row, live, totals, STEP_ROW, TILE)
 
 
 @triton.jit(do_not_specialize=["table_count"])
