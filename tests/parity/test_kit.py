@@ -159,7 +159,8 @@ def check(setup, *flags):
 
 @pytest.mark.slow
 def test_check_with_only_keras():
-    result = check("sys.modules['torch'] = None", "--json")
+    # Keras comes first because it imports SciPy if there is one, which trips over that None.
+    result = check("import keras; sys.modules['torch'] = None", "--json")
     found = json.loads(result.stdout)
     assert (result.returncode, found["ok"]) == (0, True)
     assert "needs `torch`" in found["executors"]["numba"]["reason"]
