@@ -12,7 +12,12 @@ from dualadam.kernels.layout import Layout, describe
 from dualadam.torch import guard
 from dualadam.torch.catch_up import Follower
 from dualadam.torch.groups import Kernel, Settings
-from dualadam.torch.state import move_to_huge_pages, plan_for, usable_state
+from dualadam.torch.state import (
+    keep_batches_on_the_heap,
+    move_to_huge_pages,
+    plan_for,
+    usable_state,
+)
 from dualadam.torch.usage import Usage
 
 Executors = dict[tuple[Kernel, spec.Plan, Layout], Executor]
@@ -104,6 +109,7 @@ class Member:
         table = Table(buffers, plan, layout, rows)
         if layout.sparse:
             move_to_huge_pages(param)
+            keep_batches_on_the_heap()
         if rule.catch_up and layout.sparse:
             table.lag = Lag(torch.zeros(rows, dtype=torch.int32, device=param.device))
         # Tables that share an executor share its launches.

@@ -1,6 +1,7 @@
 """A parameter's state: making it and checking it."""
 
 import ctypes
+import functools
 import mmap
 import sys
 from collections.abc import Mapping
@@ -105,6 +106,16 @@ def move_to_huge_pages(param: torch.Tensor) -> None:
     """For a table that has been written already. Its address and its values stay."""
     if param.is_contiguous():
         _advise(param, _MADV_COLLAPSE)
+
+
+@functools.cache
+def keep_batches_on_the_heap() -> None:
+    """Spare each step the page faults of its looked-up rows and their gradient.
+
+    glibc returns freed memory to Linux, but keeps twice the largest block, up to 32 MB, that it has
+    seen freed. This frees such a block untouched, as any large temporary would.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _advise(tensor: torch.Tensor, advice: int) -> None:
