@@ -69,6 +69,7 @@ def run_in_torch(case, trace, stride, resume_at, kernel, device):
     return param.detach().cpu().numpy()
 
 
+@pytest.mark.slow
 def test_pytorch(executor):
     @settings(
         max_examples=150 if executor.kernel == "eager" else 30, derandomize=True, deadline=None
@@ -81,6 +82,7 @@ def test_pytorch(executor):
 
 
 @pytest.mark.parametrize(("mode", "examples"), [("eager", 60), ("graph", 12), ("xla", 12)])
+@pytest.mark.slow
 def test_keras(mode, examples):
     @settings(max_examples=examples, derandomize=True, deadline=None)
     @given(cases, traces())

@@ -54,6 +54,7 @@ def test_two_threads_step_at_once():
 
 
 @pytest.mark.parametrize("parent_steps", [True, False])
+@pytest.mark.slow
 def test_a_forked_child_steps(parent_steps):
     run_python(
         f"""

@@ -17,5 +17,6 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kernel", "name", "way"), CASES)
+@pytest.mark.slow
 def test_recorded_bits(kernel, name, way):
     assert digest(name, kernel, way == "grouped") == json.loads(file_of(kernel).read_text())[name]

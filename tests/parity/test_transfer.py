@@ -63,6 +63,7 @@ def path(tmp_path):
 
 @cases()
 @pytest.mark.parametrize(("first", "second"), [(TorchRun, KerasRun), (KerasRun, TorchRun)])
+@pytest.mark.slow
 def test_fifty_steps_in_each_equal_a_hundred(case, first, second, path):
     start = first(case, TRACE.table)
     halfway = start.train(TRACE.steps[:50])

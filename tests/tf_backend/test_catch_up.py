@@ -124,6 +124,7 @@ def assert_close(actual, expected):
     [{"wrap": LossScaleOptimizer}, {"gradient_accumulation_steps": 2, "global_clipnorm": 2.0}],
     ids=["loss scale", "accumulation"],
 )
+@pytest.mark.slow
 def test_fit_ends_on_current_weights(options, mode):
     ours, dense = pair(mode, **options)
     expected = fit(dense, epochs=2)
@@ -155,6 +156,7 @@ def test_nobody_reads_stale_rows(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, LossScaleOptimizer], ids=["plain", "loss scale"])
+@pytest.mark.slow
 def test_a_keras_file_holds_current_weights_and_resumes(wrap, tmp_path):
     ours, dense = halfway(*pair(wrap=wrap))
     ours.save(tmp_path / "model.keras")

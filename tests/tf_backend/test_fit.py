@@ -78,6 +78,7 @@ def check(weights, expected):
     ],
     ids=lambda options: "+".join(options) or "plain",
 )
+@pytest.mark.slow
 def test_the_base_classs_options(options, mode):
     optimizer = LazyAdam(LR, epsilon=EPS, **options)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -167,6 +168,7 @@ def test_shared_tables_and_ragged_ids(use, mode):
         ("tied", {}, None),
     ],
 )
+@pytest.mark.slow
 def test_what_is_dense_by_nature_is_right_and_warns_once(cause, optimizer_options, embedding, mode):
     def build(optimizer, mode):
         return (
@@ -205,6 +207,7 @@ def test_an_overflow_among_duplicates_skips_the_step(wrapper, mode):
     ("policy", "wrap"),
     [("mixed_float16", True), ("mixed_float16", False), ("mixed_bfloat16", False)],
 )
+@pytest.mark.slow
 def test_mixed_precision(policy, wrap, mode):
     keras.config.set_dtype_policy(policy)
     try:
