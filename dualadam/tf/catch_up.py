@@ -117,14 +117,18 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         decay = self.optimizer.weight_decay
         if not decay or self.coasting.follows_any_decay:
             return []
-        if tf.executing_eagerly() or isinstance(lr, float):
-            self.coasting.check_decay(float(lr) * decay)
+
+        def check_now() -> None:
+            # A distributed variable converts to a tensor, but not to a float.
+            self.coasting.check_decay(float(tf.convert_to_tensor(lr)) * decay)
+
+        if tf.executing_eagerly():
+            check_now()
             return []
-        if isinstance(lr, keras.Variable):
-            with (
-                tf.init_scope()
-            ):  # XLA cannot raise, so at least check the rate that it starts with
-                self.coasting.check_decay(float(lr) * decay)
+        # XLA cannot raise, so at least check the rate that it starts with.
+        if isinstance(lr, keras.Variable | float):
+            with tf.init_scope():
+                check_now()
         rate = tf.cast(lr, tf.float64) * decay
         message = f"`weight_decay` {TOO_MUCH_DECAY} Their product is"
         return [] if in_xla() else [tf.raw_ops.Assert(condition=rate <= 1, data=[message, rate])]

@@ -134,7 +134,7 @@ class RowGradient(torch.Tensor):
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self.filled_in("__dlpack__").__dlpack__(**options)
 
     def data_ptr(self) -> int:

@@ -114,7 +114,8 @@ def _commit(moves: list[Move], commits: list[Commit], states: dict[Any, Any]) ->
     changes: list[dict[str, Any]] = []
     for move in moves:
         params.append(param := move.member.param)
-        changes.append(change := {"step": move.step})
+        change: dict[str, Any] = {"step": move.step}
+        changes.append(change)
         if move.binding.settings.auto_sparse:  # stock code expects torch's count: a tensor
             if isinstance(count := move.state.get("step"), torch.Tensor):
                 counts.append(count)
