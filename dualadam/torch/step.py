@@ -124,9 +124,8 @@ def _commit(moves: list[Move], commits: list[Commit], states: dict[Any, Any]) ->
                 change["step"] = step_tensor(move.step)
         if move.binding is not move.member.binding:
             changes[-1] = move.binding.new_state | change
-            states[param] = (
-                move.state
-            )  # until the writes, a new one is empty, as if there were none
+            # Until the writes, a new state is empty, which is as if there were none.
+            states[param] = move.state
     # The kernels write through pointers, which autograd's in-place check cannot see.
     torch.autograd.graph.increment_version(params)
     if counts:
@@ -159,9 +158,10 @@ def _commit(moves: list[Move], commits: list[Commit], states: dict[Any, Any]) ->
 
 
 def _catch_up(moves: list[Move]) -> None:
-    """Catch up this step's share of each table, and its listed rows.
+    """Catch up each table's listed rows, and the few that the sweep reaches at this step.
 
-    Those are up to date if this process looked them up, but another rank may have listed them.
+    The *sweep* passes over a table bit by bit, so that no row outlives the history. Listed rows are
+    up to date if this process looked them up, but another rank may have listed them.
     """
     swept: dict[tuple[Executor, Coasting], list[Refresh]] = {}
     listed: dict[tuple[Executor, Coasting], list[Refresh]] = {}
@@ -173,10 +173,8 @@ def _catch_up(moves: list[Move]) -> None:
         if not (goes_on and history.coasting.covers(settings.coasting)):
             follower.flush()
             continue
-        kind, (first, count) = (
-            (move.binding.executor, history.coasting),
-            sweep(move.step, table.rows),
-        )
+        kind = move.binding.executor, history.coasting
+        first, count = sweep(move.step, table.rows)
         if first < table.rows:
             rows = range(first, min(first + count, table.rows))
             swept.setdefault(kind, []).append(Refresh(table, rows))
