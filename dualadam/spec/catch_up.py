@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dualadam.spec.checks import HyperparameterError
-from dualadam.spec.namespace import Array, Formula
+from dualadam.spec.namespace import Array, Formula, bind
 from dualadam.spec.plan import Coefficients
 
 AGES = 4096  # the length of a history. `sweep` keeps every row younger than this.
@@ -25,41 +25,44 @@ TOO_MUCH_DECAY = (
 )
 
 
+def decayed(lost: "Array", step: "Array") -> "Array":
+    """The share of the weight that decay has taken, after it takes `step[0]` of what is left."""
+    return lost - step[0] * (lost - 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Coasting:
     """How one rule is caught up. A history is a float64 array of shape `(scalars, ages)`.
 
     The first scalar of an age is the share of the weight that decay took. A subclass defines the
-    others, and a `formula(weight, moments, scalars)` that applies all of them to a row.
+    others, and these formulas (see `namespace`), in which `step` is what `step_scalars` returns:
+
+    - `formula(weight, moments, scalars)` applies an age's scalars to a row.
+    - `ageing(scalars, step)` gives them after one more step.
+    - `adding(scalars, age, step)`, if the rule has it, follows that for the first `young` ages.
     """
 
     formula: ClassVar[Formula]
+    ageing: ClassVar[Formula]
+    adding: ClassVar[Formula | None] = None
     follows_any_decay: ClassVar[bool] = True
 
     @property
     def at_rest(self) -> Sequence[float]:
         """The scalars after the first, for an age that changes nothing."""
-        raise NotImplementedError
+        return ()
 
-    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
-        """Those scalars, for each age, after one more step.
+    @property
+    def young(self) -> int:
+        return 0
 
-        Args:
-            arrays: Has NumPy's `concatenate`, `maximum`, `sqrt`, `stack` and `where`.
-            scalars: Their values before the step.
-            kept: The share of the weight that the step's decay leaves.
-            update: The step's coefficients.
-        """
-        raise NotImplementedError
+    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+        """What the formulas need to know of a step. The first is its rate of decay."""
+        return (coefficients.decay[1],)
 
     @property
     def scalar_count(self) -> int:
         return 1 + len(self.at_rest)
-
-    @property
-    def fewest_ages(self) -> int:
-        """The length of the shortest history that `advance` takes."""
-        return 2
 
     def covers(self, other: "Coasting") -> bool:
         """Whether a history of this kind is accurate enough where `other` is asked for."""
@@ -76,13 +79,33 @@ class Coasting:
         """A history in which every age changes nothing."""
         return np.repeat(np.array([0.0, *self.at_rest])[:, None], ages, axis=1)
 
-    def advance(self, arrays: Any, history: Array, coefficients: Coefficients) -> Array:
-        """`history` after one more step: what was age `a` is now age `a + 1`."""
-        _, rate = coefficients.decay
-        lost = history[:1, :-1]
-        rest = self.age(arrays, history[1:, :-1], 1 - rate, coefficients.update)
-        aged = arrays.concatenate([lost + rate * (1 - lost), rest], 0)
-        return arrays.concatenate([history[:, :1], aged], 1)
+    def advance(self, arrays: Any, history: Array, step: tuple[Any, ...]) -> Array:
+        """`history` after one more step: what was age `a` is now age `a + 1`.
+
+        `arrays` is an `xp` that also has `concatenate`, `stack` and `unstack`. The fused kernels
+        run the same formulas in loops of their own.
+        """
+        kind, young = type(self), self.young
+        aged = arrays.stack(bind(kind.ageing, arrays)(arrays.unstack(history[:, :-1]), step))
+        if kind.adding is None:
+            return arrays.concatenate([history[:, :1], aged], 1)
+        ages = np.arange(young, dtype=np.float64)
+        added = bind(kind.adding, arrays)(arrays.unstack(aged[:, :young]), ages, step)
+        return arrays.concatenate([history[:, :1], arrays.stack(added), aged[:, young:]], 1)
+
+
+def coast_by_decay(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    return weight - scalars[0] * weight, moments
+
+
+def age_by_decay(scalars: "Array", step: "Array") -> "Array":
+    return (decayed(scalars[0], step),)
+
+
+class DecayOnly(Coasting):
+    """For a rule whose state rests without a gradient, so that only weight decay acts."""
+
+    formula, ageing = coast_by_decay, age_by_decay
 
 
 def sweep(step: Array, rows: int) -> tuple[Array, int]:

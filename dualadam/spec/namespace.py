@@ -38,6 +38,8 @@ class NumPy:
     sqrt = np.sqrt
     where = np.where
     static_range = range
+    # Not for formulas, but for `Coasting.advance`.
+    concatenate, stack, unstack = staticmethod(np.concatenate), staticmethod(np.stack), tuple
 
     @staticmethod
     def to_bits(x: Array) -> Array:

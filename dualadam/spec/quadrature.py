@@ -27,9 +27,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from dualadam.spec.catch_up import AGES, Coasting
+from dualadam.spec.catch_up import AGES, Coasting, decayed
 from dualadam.spec.checks import HyperparameterError
 from dualadam.spec.namespace import Array, is_finite, xp
+from dualadam.spec.plan import Coefficients
 
 ACCURACY = 5e-6  # of one coast, relative to its length
 TINY = 1e-30
@@ -57,33 +58,47 @@ def gauss_sum(u: "Array", scalars: "Array") -> "Array":
     return root_weight * root_weight * (xp.where(in_range, t, one) / divisor)
 
 
-def add_point(arrays: Any, jacobi: Sequence[Array], x: Array, weight: Array) -> list[Array]:
-    """Add the point `x` with `weight` to measures given as Jacobi matrices, keeping their size.
+def add_point(jacobi: "Array", x: "Array", weight: "Array", negligible: "Array") -> "Array":
+    """Add the point `x` with `weight` to a measure given as a Jacobi matrix, keeping its size.
 
     The point enters as an extra node, linked only to the root. One plane rotation for each node
     restores the tridiagonal form, and moves the extra node a place further, until it falls off the
     end. What is left is the Gauss rule of the old rule and the new point together.
     """
-    result = []
+    result = ()
     # The extra node's link to the node before, its diagonal entry, and its link to node `k`.
-    link, diagonal, cross = arrays.sqrt(weight), x, 0.0
+    link, diagonal, cross = xp.sqrt(weight), x, negligible * 0
     coupling = jacobi[0]  # between the node before and node `k`
-    for k in range(1, len(jacobi), 2):
+    for k in xp.static_range(1, len(jacobi), 2):
         # The rotation that gathers both links in one:  e = sqrt(link^2 + coupling^2).
-        norm = arrays.sqrt(link * link + coupling * coupling)
-        unlinked = norm < TINY**4  # then rotate by zero
-        safe = arrays.where(unlinked, 1 + norm, norm)
-        cos, sin = arrays.where(unlinked, safe, link) / safe, coupling / safe
+        norm = xp.sqrt(link * link + coupling * coupling)
+        unlinked = norm < negligible  # then rotate by zero
+        safe = xp.where(unlinked, norm + 1, norm)
+        cos, sin = xp.where(unlinked, safe, link) / safe, coupling / safe
         # It turns the block [[diagonal, cross], [cross, d]] into one with `shift` moved from its
         # second diagonal entry to its first:  shift = sin^2 (d - diagonal) + 2 sin cos cross.
         gap = jacobi[k] - diagonal
-        shift = sin * (sin * gap + 2 * cos * cross)
-        result += [norm, diagonal + shift]
+        shift = sin * (sin * gap + cos * 2 * cross)
+        result = result + (norm, diagonal + shift)
         if k + 1 < len(jacobi):
             link = cos * sin * gap + (cos - sin) * (cos + sin) * cross
             diagonal = jacobi[k] - shift
             coupling, cross = sin * jacobi[k + 1], cos * jacobi[k + 1]
     return result
+
+
+def fade(scalars: "Array", step: "Array") -> "Array":
+    root_kept, beta1, beta2 = step[1], step[2], step[3]
+    keep_m, keep_v = scalars[1] * beta1, scalars[2] * beta2
+    root_weight = scalars[4] * root_kept  # decay scales every weight so far
+    return (decayed(scalars[0], step), keep_m, keep_v, scalars[3], root_weight) + scalars[5:]
+
+
+def add_term(scalars: "Array", keep_u: "Array", step: "Array") -> "Array":
+    """Add this step's point. `keep_u` is the factor that `u` has faded by."""
+    eps, step_size, tiny, negligible = step[4], step[5], step[6], step[7]
+    left, push = keep_u + tiny, step_size * scalars[1]  # U_j, and a_j M_j
+    return scalars[:4] + add_point(scalars[4:], left / eps, push / left, negligible)
 
 
 class Fading(NamedTuple):
@@ -99,6 +114,7 @@ class Fading(NamedTuple):
 class Quadrature(Coasting):
     """An age's scalars are: decay, the factors on the two moments, a one, and the Jacobi matrix."""
 
+    ageing = fade
     follows_any_decay = False  # the weights of a Gauss rule must be positive
     power: ClassVar[float]  # `u` fades as the second moment's factor to this power
 
@@ -120,41 +136,20 @@ class Quadrature(Coasting):
         return [1.0, 1.0, 1.0] + [0.0] * 2 * self.nodes
 
     @property
-    def fewest_ages(self) -> int:
-        return self.window + 1
+    def young(self) -> int:
+        return self.window
 
     def covers(self, other: Coasting) -> bool:
         if type(other) is not type(self):
             return False
         return self.nodes >= other.nodes and self.window >= other.window
 
-    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
-        return self._fade(arrays, scalars, kept, self.fading(update))
+    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+        return self.pack(coefficients.decay[1], self.fading(coefficients.update))
 
-    def _fade(self, arrays: Any, scalars: Array, kept: Array, step: Fading) -> Array:
-        keep_m, keep_v = scalars[0] * step.beta1, scalars[1] * step.beta2
-        left = keep_v[: self.window] ** self.power + TINY  # U_j
-        push = step.step_size * keep_m[: self.window]  # a_j M_j
-        extra, sums = self.add_term(arrays, scalars[2], scalars[3:], kept, left, push, step)
-        return arrays.concatenate([arrays.stack([keep_m, keep_v, extra]), sums], 0)
-
-    def add_term(
-        self,
-        arrays: Any,
-        extra: Array,
-        sums: Array,
-        kept: Array,
-        left: Array,
-        push: Array,
-        step: Fading,
-    ) -> tuple[Array, Array]:
-        """The fourth scalar and the later ones, with this step's term added to the young ages."""
-        root_weight = sums[:1] * kept**0.5  # decay scales every weight so far
-        young = [root_weight[0, : self.window]]
-        young += [sums[i, : self.window] for i in range(1, 2 * self.nodes)]
-        young = arrays.stack(add_point(arrays, young, left / step.eps, push / left))
-        old = arrays.concatenate([root_weight[:, self.window :], sums[1:, self.window :]], 0)
-        return extra, arrays.concatenate([young, old], 1)
+    def pack(self, rate: Any, fading: Fading) -> tuple[Any, ...]:
+        """`step_scalars` for a step with this rate of decay."""
+        return rate, (1 - rate) ** 0.5, *fading, TINY, TINY**4
 
     def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
         """Rows to try the accuracy on: `m`, `u`, the exact distance, and the scale of its error.
@@ -189,12 +184,12 @@ class Quadrature(Coasting):
         window = min(2 ** math.ceil(math.log2(needed)), AGES - 1)
         for nodes in (count for count in _NODE_COUNTS if count >= fewest_nodes):
             coasting = cls(nodes, window)
-            scalars = coasting.new_history(window)[1:]
+            history = coasting.new_history(window + 1)
+            step = coasting.pack(0.0, Fading(beta1, beta2, 1, 1))
             for _ in range(window):
-                aged = coasting._fade(np, scalars, 1, Fading(beta1, beta2, 1, 1))
-                scalars[:, 1:] = aged[:, :-1]
+                history = coasting.advance(xp, history, step)
             m, u, exact, scale = coasting.trial(beta1, fall)
-            weight, _ = cls.formula(0.0, cls.moments(m, u), [0.0, *aged[:, -1]])
+            weight, _ = cls.formula(0.0, cls.moments(m, u), history[:, -1])
             if (np.abs(weight + exact) <= ACCURACY * scale).all():
                 return coasting
         return None

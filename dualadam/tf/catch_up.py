@@ -7,7 +7,6 @@ update. So a step writes each table once, and inference writes nothing.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -31,9 +30,6 @@ from dualadam.tf.core.variables import (
 from dualadam.tf.internals import all_layers
 from dualadam.tf.tables import Table
 
-_ARRAYS = SimpleNamespace(
-    concatenate=tf.concat, maximum=tf.maximum, sqrt=tf.sqrt, stack=tf.stack, where=tf.where
-)
 _FLUSHED_ROWS = 16_384  # at a time, so that a flush needs no table-sized temporaries
 
 
@@ -157,7 +153,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
 
         def age(history: Variable, coefficients: spec.Coefficients) -> None:
             old = read(history)
-            new = self.coasting.advance(_ARRAYS, old, coefficients)
+            new = self.coasting.advance(Namespace, old, self.coasting.step_scalars(coefficients))
             write(history, None, new if due is None else tf.where(due, new, old))
 
         step, rule = self._now() + 1, dataclasses.replace(self.optimizer._rule(), state_dtype=None)

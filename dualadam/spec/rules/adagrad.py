@@ -4,12 +4,11 @@ s += g^2
 w -= lr g / (sqrt(s) + eps)
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dualadam.spec import checks
-from dualadam.spec.catch_up import Coasting
+from dualadam.spec.catch_up import Coasting, DecayOnly
 from dualadam.spec.namespace import Array, Formula, xp
 from dualadam.spec.rules.base import Moment, Rule, option
 
@@ -21,23 +20,6 @@ def adagrad(
     eps, lr = coefficients
     total = total + square
     return weight - lr * (grad / (xp.sqrt(total) + eps)), (total,)
-
-
-def coast_adagrad(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
-    return weight - scalars[0] * weight, moments
-
-
-class AdagradCoasting(Coasting):
-    """Without a gradient, only weight decay acts."""
-
-    formula = coast_adagrad
-
-    @property
-    def at_rest(self) -> Sequence[float]:
-        return ()
-
-    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
-        return scalars
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,4 +46,4 @@ class Adagrad(Rule):
         return self.eps, lr
 
     def coasting(self) -> Coasting:
-        return AdagradCoasting()
+        return DecayOnly()

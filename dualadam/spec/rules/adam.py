@@ -12,7 +12,7 @@ from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.namespace import Array, Formula, is_finite, xp
-from dualadam.spec.quadrature import Fading, Quadrature, gauss_sum
+from dualadam.spec.quadrature import Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.rules.base import Moment, TwoMoments, option
 
 
@@ -88,8 +88,16 @@ def coast_amsgrad(weight: "Array", moments: "Array", scalars: "Array") -> "Array
     return weight, (faded[0], scalars[2] * v, v_max)
 
 
+def add_adam_term(scalars: "Array", age: "Array", step: "Array") -> "Array":
+    return add_term(scalars, xp.sqrt(scalars[2]), step)
+
+
+def add_amsgrad_term(scalars: "Array", age: "Array", step: "Array") -> "Array":
+    return add_term(scalars, scalars[3], step)  # that scalar is one
+
+
 class AdamCoasting(Quadrature):
-    formula = coast_adam
+    formula, adding = coast_adam, add_adam_term
     power = 0.5
 
     @staticmethod
@@ -103,7 +111,7 @@ class AdamCoasting(Quadrature):
 
 
 class AmsgradCoasting(AdamCoasting):
-    formula = coast_amsgrad
+    formula, adding = coast_amsgrad, add_amsgrad_term
     power = 0.0  # the largest `v` so far does not fade
 
     @staticmethod

@@ -7,14 +7,16 @@
 torch adds `eps` to `|g|`, and not to `u`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dualadam.spec.catch_up import decayed
 from dualadam.spec.namespace import Array, Formula, xp
-from dualadam.spec.quadrature import TINY, Fading, Quadrature, gauss_sum
+from dualadam.spec.quadrature import TINY, Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.rules.adam import average
 from dualadam.spec.rules.base import Moment, TwoMoments
 
@@ -50,8 +52,33 @@ def coast_floored_adamax(weight: "Array", moments: "Array", scalars: "Array") ->
     return weight - (lost * weight - m * negated), (keep_m * m, xp.maximum(keep_u * u, floor))
 
 
+def add_adamax_term(scalars: "Array", age: "Array", step: "Array") -> "Array":
+    return add_term(scalars, scalars[2], step)
+
+
+def fade_lines(scalars: "Array", step: "Array") -> "Array":
+    kept, beta1, beta2, eps = step[1], step[2], step[3], step[4]
+    floor = xp.maximum(beta2 * scalars[3], eps)
+    result = (decayed(scalars[0], step), scalars[1] * beta1, scalars[2] * beta2, floor)
+    for k in xp.static_range(4, len(scalars)):
+        result = result + (kept * scalars[k],)
+    return result
+
+
+def add_to_lines(scalars: "Array", age: "Array", step: "Array") -> "Array":
+    step_size, tiny, switches = step[5], step[6], step[7:]
+    push, floor = step_size * scalars[1], scalars[3]
+    falling, floored = push / (scalars[2] + tiny), push / floor
+    result = scalars[:4]
+    for k in xp.static_range(len(switches)):
+        slope, intercept, early = scalars[4 + 2 * k], scalars[5 + 2 * k], age < switches[k]
+        result = result + (xp.where(early, slope + falling, slope),)
+        result = result + (xp.where(early, intercept, intercept + floored),)
+    return result
+
+
 class AdamaxCoasting(Quadrature):
-    formula = coast_adamax
+    formula, adding = coast_adamax, add_adamax_term
     power = 1.0
 
     @staticmethod
@@ -76,37 +103,17 @@ class FlooredAdamaxCoasting(AdamaxCoasting):
     the intercept for one `s`. The fourth scalar is the floor.
     """
 
-    formula = coast_floored_adamax
+    formula, ageing, adding = coast_floored_adamax, fade_lines, add_to_lines
 
     @property
     def at_rest(self) -> Sequence[float]:
         return [1.0, 1.0, TINY] + [0.0] * 2 * self.nodes
 
-    def add_term(
-        self,
-        arrays: Any,
-        extra: Array,
-        sums: Array,
-        kept: Array,
-        left: Array,
-        push: Array,
-        step: Fading,
-    ) -> tuple[Array, Array]:
-        floor, window = arrays.maximum(step.beta2 * extra, step.eps), self.window
-        slopes, intercepts = self._line_masks()
-        young = kept * sums[:, :window] + slopes * (push / left)
-        young = young + intercepts * (push / floor[:window])
-        return floor, arrays.concatenate([young, kept * sums[:, window:]], 1)
-
-    def _line_masks(self) -> tuple[Array, Array]:
-        """For each scalar and age, whether a step adds to it as a slope, or as an intercept."""
+    def pack(self, rate: Any, fading: Fading) -> tuple[Any, ...]:
         # The lines' values of `s` lie closest where the momentum is still large.
-        shares = np.arange(self.nodes - 1) / (self.nodes - 1)
-        switches = np.append(-self.window / 8 * np.log1p(-shares), np.inf)
-        falling = np.arange(self.window) < switches[:, None]
-        masks = np.zeros((2, 2 * self.nodes, self.window))
-        masks[0, 0::2], masks[1, 1::2] = falling, ~falling
-        return masks[0], masks[1]
+        shares = (k / (self.nodes - 1) for k in range(self.nodes - 1))
+        switches = (-self.window / 8 * math.log1p(-share) for share in shares)
+        return rate, 1 - rate, *fading, TINY, *switches, math.inf
 
     def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
         ages = np.arange(1, self.window + 1)[:, None]

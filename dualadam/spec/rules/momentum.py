@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualadam.spec import checks
-from dualadam.spec.catch_up import Coasting
+from dualadam.spec.catch_up import Coasting, decayed
 from dualadam.spec.namespace import Array, Formula
+from dualadam.spec.plan import Coefficients
 from dualadam.spec.rules.base import Moment, Rule, option
 
 
@@ -35,19 +36,24 @@ def coast_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Arra
     return weight - (lost * weight + distance * velocity), (keep * velocity,)
 
 
+def age_momentum(scalars: "Array", step: "Array") -> "Array":
+    lost, keep, unused, distance = scalars
+    _, kept, mu, velocity_rate = step
+    return decayed(lost, step), keep * mu, unused, kept * distance + velocity_rate * (keep * mu)
+
+
 class MomentumCoasting(Coasting):
     """The move is linear in the velocity, so one number for each age gives it exactly."""
 
-    formula = coast_momentum
+    formula, ageing = coast_momentum, age_momentum
 
     @property
     def at_rest(self) -> Sequence[float]:
         return 1.0, 1.0, 0.0  # the second is unused, but Keras checkpoints hold it
 
-    def age(self, arrays: Any, scalars: Array, kept: Array, update: tuple[Any, ...]) -> Array:
-        mu, _, velocity_rate = update
-        keep = scalars[0] * mu
-        return arrays.stack([keep, scalars[1], kept * scalars[2] + velocity_rate * keep])
+    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+        (_, rate), (mu, _, velocity_rate) = coefficients
+        return rate, 1 - rate, mu, velocity_rate
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,11 @@ class Namespace:
     where = tf.where
     cast = tf.cast
     static_range = range
+    concatenate, stack = tf.concat, tf.stack
+
+    @staticmethod
+    def unstack(x: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tuple(tf.unstack(x))
 
     @staticmethod
     def to_bits(x: tf.Tensor) -> tf.Tensor:
