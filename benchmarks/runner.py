@@ -13,6 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.harness import Record, Timing, line
 
 SUITES = {
+    "fbgemm": "torch_models",
+    "models": "torch_models",
+    "bag_memory": "torch_models",
     "sparse": "torch_sparse",
     "tables": "torch_sparse",
     "scaling": "torch_sparse",
@@ -25,7 +28,6 @@ SUITES = {
     "many": "torch_many",
     "wrapper": "torch_many",
     "dense": "torch_other",
-    "fbgemm": "torch_other",
     "startup": "torch_other",
     "exchange": "distributed",
     "fit": "keras_fit",

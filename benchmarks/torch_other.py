@@ -1,7 +1,6 @@
-"""PyTorch on the CPU: dense parameters, FBGEMM, and the first step."""
+"""PyTorch on the CPU: dense parameters, and the first step."""
 
 import functools
-import itertools
 import os
 import subprocess
 import sys
@@ -10,9 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness import Record, alternate, draw_ids, summarize, timed
-from benchmarks.torch_training import new_table
-from dualadam.torch import LazyAdagrad, LazyAdam
+from benchmarks.harness import Record, alternate, summarize, timed
+from dualadam.torch import LazyAdam
 
 
 def dense() -> Iterator[Record]:
@@ -32,48 +30,6 @@ def dense() -> Iterator[Record]:
             "over default": ours.median / default.median,
             "over fused": ours.median / fused.median,
         }
-
-
-def fbgemm() -> Iterator[Record]:
-    """LazyAdagrad's backward pass and step against FBGEMM's fused backward (2,000,000 rows)."""
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
-
-    rows = 2_000_000
-    for width, rowwise in itertools.product((64, 128), (False, True)):
-        theirs = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)],
-            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD
-            if rowwise
-            else tbe.OptimType.EXACT_ADAGRAD,
-        )
-        ours = torch.nn.Embedding.from_pretrained(new_table(rows, width), False, sparse=True)
-        optimizer = LazyAdagrad(ours.parameters(), rowwise=rowwise)
-
-        def run(lookup, step, pattern, count, bag):
-            ids = torch.from_numpy(draw_ids(pattern, rows, count))
-            output = lookup(ids, torch.arange(0, count + 1, bag))
-            loss = (output @ torch.ones(output.size(1))).sum()
-            return timed(lambda: (loss.backward(), step()))
-
-        def our_lookup(ids, offsets, table=ours.weight):
-            table.grad = None
-            if len(offsets) > len(ids):
-                return torch.nn.functional.embedding(ids, table, sparse=True)
-            options = {"mode": "sum", "sparse": True, "include_last_offset": True}
-            return torch.nn.functional.embedding_bag(ids, table, offsets, **options)
-
-        for case in itertools.product(("uniform", "zipf"), (8192, 65_536), (1, 16)):
-            sides = (our_lookup, optimizer.step), (theirs, lambda: None)
-            runs = {side: functools.partial(run, *side, *case) for side in sides}
-            (our_time,), (their_time,) = alternate(runs, seconds=0.5).values()
-            yield {
-                "width": width,
-                "rowwise": str(rowwise),
-                **dict(zip(("pattern", "ids", "ids per bag"), case, strict=True)),
-                "ms": our_time,
-                "FBGEMM ms": their_time,
-                "speedup": their_time.median / our_time.median,
-            }
 
 
 FIRST_STEP = """

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from dualadam.kernels import bags
 from dualadam.kernels.contract import Executor, UnsupportedError
 from dualadam.kernels.eager import EagerExecutor
 from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan
 
 KERNELS = ("auto", "triton", "numba", "eager")
+_FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _FUSED = {"cpu": "numba", "cuda": "triton"}
 _PACKAGES = {"numba": "dualadam.kernels.cpu", "triton": "dualadam.kernels.gpu"}
 
@@ -45,6 +47,22 @@ def choose(kernel: str, plan: Plan, layout: Layout) -> Executor:
             raise RuntimeError(f"{problem} Or {cure}.") from error
         _warn_once(f'{problem} dualadam uses slower torch ops; pass kernel="eager" to accept that.')
     return EagerExecutor(plan, layout)
+
+
+def for_bags(weight: torch.Tensor) -> Any:
+    """The module whose `locate` and `pool` serve this weight of `EmbeddingBags`."""
+    fits = weight.is_cpu and weight.dtype in _FLOATS
+    return _cpu_bags() if fits and weight.stride(1) == 1 else bags
+
+
+@functools.cache
+def _cpu_bags() -> Any:
+    try:
+        load("numba", torch.device("cpu"))
+    except UnsupportedError as error:
+        _warn_once(f"The numba kernel cannot run: {error}. dualadam uses slower torch ops.")
+        return bags
+    return importlib.import_module("dualadam.kernels.cpu.bags")
 
 
 @functools.cache

@@ -90,6 +90,16 @@ class Executor(abc.ABC):
         The tables' histories are all of the kind `coasting`, and their rows all ids or all ranges.
         """
 
+    def advance(self, history: History, coefficients: Coefficients) -> History:
+        """The history after one more step."""
+        coasting = history.coasting
+        aged = self.age(coasting, history.with_room(), coasting.step_scalars(coefficients))
+        return History(coasting, aged, history.steps + 1)
+
+    @abc.abstractmethod
+    def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
+        """What `coasting.advance` gives, in new memory."""
+
 
 class UnsupportedError(RuntimeError):
     """A fused kernel cannot serve here. The message says why."""

@@ -49,6 +49,7 @@ class Records:
     counts: list[int]
     entries: int  # in all, with padding
     tensors: list[torch.Tensor]  # made for this launch, and so to be kept until it has run
+    most_vectors: int = 0  # in any gradient that has a `source`
 
     def view(self) -> Any:
         return np.frombuffer(self.memory, RECORD)
@@ -57,7 +58,7 @@ class Records:
 def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
     """Describe a step. Each table's entries are padded to a multiple of `multiple`."""
     memory, tables, counts, tensors = array("q"), [], [], []
-    first_entry = rows_before = 0
+    first_entry = rows_before = most_vectors = 0
     shared, coefficients = None, b""
     for update in updates:
         table, (ids, vectors, source, scale) = update.table, update.gradient
@@ -71,6 +72,8 @@ def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
             vectors = torch.empty_like(weight, dtype=vectors.dtype).copy_(vectors)
         elif not table.layout.flat:
             vectors = vectors.contiguous()
+        if source is not None:
+            most_vectors = max(most_vectors, vectors.size(0))
         launch = _pack_launch(
             first_entry, count, rows_before, 0, update.noise_key,
             0 if ids is None else ids.data_ptr(),
@@ -87,7 +90,7 @@ def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
             first_entry + count + -count % multiple,
             rows_before + table.rows + 1,
         )
-    return Records(memory, tables, counts, first_entry, tensors)
+    return Records(memory, tables, counts, first_entry, tensors, most_vectors)
 
 
 def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
@@ -105,7 +108,7 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
             first_entry, count, rows_before, first_row, lag.noise_key,
             ids, 0, 0, 0,
             lag.last.data_ptr(), lag.now,
-            lag.history.address(table.layout.device), lag.history.ages,
+            lag.history.address, lag.history.ages,
         )  # fmt: skip
         memory.frombytes(launch + (table.record or _pack_table(table)) + bytes(8 * len(_ZEROS)))
         tables.append(table)

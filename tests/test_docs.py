@@ -35,7 +35,15 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize(
-    "name", ["reference", "torch.optimizers", "torch.conversion", "tf.optimizers", "tf.loss_scale"]
+    "name",
+    [
+        "reference",
+        "torch.optimizers",
+        "torch.bags",
+        "torch.conversion",
+        "tf.optimizers",
+        "tf.loss_scale",
+    ],
 )
 def test_docstring_examples(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"dualadam.{name}"))

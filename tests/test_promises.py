@@ -95,6 +95,7 @@ def signatures():
                 yield describe(f"{module.__name__}.{name}", value)
     for owner, names in (
         (dualadam.torch.LazyAdam, "attach flush kernel_used detach report"),
+        (dualadam.torch.EmbeddingBags, "forward from_layers to_layers"),
         (dualadam.tf.LazyAdam, "attach flush"),
         (parity.Trace, "generate record save load"),
         (parity.Report, "plot"),

@@ -132,7 +132,10 @@ class LazyOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, as in any torch optimizer."""
         self._roster.paused = False
-        super().zero_grad(set_to_none)
+        if set_to_none and not internals.is_observed():
+            internals.clear_gradients(x for group in self.param_groups for x in group["params"])
+        else:
+            super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, under the keys that `torch.optim` uses."""
@@ -162,7 +165,7 @@ class LazyOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(self._step)()  # the kernels are fused already
         else:
             self._step()

@@ -76,6 +76,10 @@ class Follower:
 
     # What `watch` calls.
 
+    @property
+    def runs_on_numba(self) -> bool:
+        return self.usage.kernel == "numba"
+
     def before_lookup(self, ids: torch.Tensor) -> None:
         self.looked_up = True
         if self.behind:
@@ -147,7 +151,7 @@ class Follower:
         tensors = [self.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
         if not all(map(watch.can_watch, tensors)):
             return f"its class, {type(self.param).__name__}, cannot be watched"
-        if any(x.is_cpu and x.is_shared() for x in tensors):
+        if any(x.is_cpu and x.untyped_storage().is_shared() for x in tensors):
             return "it is in shared memory, where another process may read it"
         if not self.trusts_aliases:
             if any(internals.memory_holders(x) > 1 for x in tensors):

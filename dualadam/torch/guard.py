@@ -48,6 +48,10 @@ def remove(param: torch.Tensor, owner: object) -> None:
             _reached.discard(id(param))
 
 
+def has(param: torch.Tensor) -> bool:
+    return id(param) in _guarded
+
+
 def was_in_backward(param: torch.Tensor) -> bool:
     """Whether autograd has given `param` a gradient. Checkpoint tools step on their own zeros."""
     return id(param) in _reached

@@ -4,8 +4,10 @@ ruff refuses private attributes elsewhere in this package. Each one here has a t
 `tests/torch_backend`, which fails if torch moves it.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -28,6 +30,8 @@ in_function_transform = torch._C._are_functorch_transforms_active
 outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
 TRANSFORM_MODULES = "torch._functorch.eager_transforms", "torch._functorch.vmap"
 PYTREE_MODULE = _pytree.__name__
+_make_wrapper = cast(Any, torch.Tensor)._make_wrapper_subclass
+_profiling = torch._C._autograd._profiler_enabled
 add_to_each = torch._foreach_add_  # one call for all the step counts
 
 SCRIPTING_MODULE = "torch.jit._recursive"  # where `torch.jit.script` takes a module's parameters
@@ -46,8 +50,7 @@ def without_memory(
     cls: type, shape: Sequence[int], strides: Sequence[int], like: torch.Tensor
 ) -> Any:
     """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
-    make = cast(Any, torch.Tensor)._make_wrapper_subclass
-    result = make(cls, shape, strides, dtype=like.dtype, device=like.device)
+    result = _make_wrapper(cls, shape, strides, dtype=like.dtype, device=like.device)
     torch._C._set_throw_on_mutable_data_ptr(result)  # or DLPack would hand out a null pointer
     return result
 
@@ -107,6 +110,20 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def is_observed() -> bool:
+    """Whether a profiler or the compiler is looking on."""
+    return torch.compiler.is_compiling() or _profiling()
+
+
+def clear_gradients(params: Iterable[torch.Tensor]) -> None:
+    """Set each `.grad` to None, without the label for profilers that torch's `zero_grad` has.
+
+    No Python runs while tensors are unwatched, so no signal handler can read one then.
+    """
+    clearing = map(setattr, list(params), itertools.repeat("grad"), itertools.repeat(None))
+    NO_TORCH_FUNCTION(collections.deque, (), (clearing, 0), {})
+
+
 def observed_on_demand(step: Step) -> Step:
     """Stand in for the wrapper that torch puts around `step`, which labels it for profilers.
 
@@ -116,13 +133,12 @@ def observed_on_demand(step: Step) -> Step:
     observed = torch.optim.Optimizer.profile_hook_step(step)
     before = torch_optimizer._global_optimizer_pre_hooks
     after = torch_optimizer._global_optimizer_post_hooks
-    profiling = torch._C._autograd._profiler_enabled
 
     @functools.wraps(step)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         hooks = before or after or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         # A subclass's own `step` has been wrapped already.
-        if (hooks or profiling()) and type(self).step is wrapper:
+        if (hooks or _profiling()) and type(self).step is wrapper:
             return observed(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 

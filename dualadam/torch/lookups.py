@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from dualadam.kernels import choice
+from dualadam.kernels.bags import Bags, bag_of_each_id, bounds_of, lengths
 from dualadam.kernels.gradient import Gradient
+from dualadam.torch import guard
 from dualadam.torch.row_gradient import RowGradient
 
 Tensor = torch.Tensor
+_CPU = torch.device("cpu")
 
 
 class Lookup(NamedTuple):
@@ -22,6 +26,12 @@ class Lookup(NamedTuple):
     sparse: bool = False  # whether torch's own gradient for it is sparse
     with_row_gradient: Callable[[], Tensor] | None = None  # makes the call in that way
     writes: bool = False
+    # The same on the CPU kernel, with the same bits. It gives None for a form that it lacks.
+    on_numba: Callable[[], Tensor | None] | None = None
+
+    def quickest(self) -> Tensor:
+        result = self.on_numba() if self.on_numba else None
+        return self.with_row_gradient() if result is None else result  # type: ignore[misc]
 
 
 def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
@@ -41,32 +51,56 @@ def _are_ids(ids: Any) -> bool:
     return type(ids) is Tensor and ids.dtype in (torch.int64, torch.int32)
 
 
-class _WithRowGradient(torch.autograd.Function):
-    """Gives a table a row gradient, from the result of a lookup that torch made without one."""
+def look_up_bags(
+    kernels: Any, table: Tensor, bags: Bags, bounds: Tensor, padding: int | None = None
+) -> Tensor:
+    """`kernels.look_up`, with a row gradient. See `kernels.bags`."""
+    pooled, (rows, source) = kernels.look_up(table.detach(), bags, bounds)
+    gradient = functools.partial(_found_gradient, padding, bags.mean, bags.length)
+    return _with_row_gradient(pooled, table, gradient, rows, source, bags.offsets, bags.scale)
 
+
+def _with_row_gradient(
+    result: Tensor, table: Tensor, gradient: Callable[..., Gradient], *saved: Any
+) -> Tensor:
+    """`result`, which was looked up in `table.detach()`, linked to the table by a row gradient.
+
+    That is `gradient(vectors, *saved)`, for the gradient of `result` as `vectors`.
+    """
+    # As an argument of its own, `result` would come back as a view that cannot change in place.
+    linked = result if result.requires_grad else None  # as sample weights may make it
+    return _WithRowGradient.apply(table, linked, (result, gradient, saved))  # type: ignore[no-any-return]
+
+
+class _WithRowGradient(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, result: Tensor, table: Tensor, gradient: Callable[..., Gradient], *saved: Any
-    ) -> Tensor:
-        ctx.gradient, ctx.shape, ctx.strides = gradient, table.shape, table.stride()
+    def forward(ctx: Any, table: Tensor, linked: Tensor | None, rest: Any) -> Tensor:
+        result, ctx.gradient, saved = rest
+        ctx.form = table.shape, table.stride(), linked is not None, guard.has(table)
         ctx.save_for_backward(*saved)
-        ctx.mark_dirty(result)  # or it would come back as a view that cannot be changed in place
-        return result
+        if linked is not None:
+            ctx.mark_dirty(linked)
+        return result  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, vectors = ctx.saved_tensors, grad.reshape(-1, *ctx.shape[1:])
+        (shape, strides, linked, guarded), saved = ctx.form, ctx.saved_tensors
+        vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
         if torch.is_grad_enabled():  # create_graph=True needs a gradient that has a gradient
-            result = ctx.gradient(vectors, *saved).add_to(grad.new_zeros(ctx.shape))
+            result = ctx.gradient(vectors, *saved).add_to(grad.new_zeros(shape))
         else:
-            # `.data` holds the memory without holding `grad`, so `settle` can count its users.
-            gradient = ctx.gradient(vectors.contiguous().data, *saved)
-            result = RowGradient.of(ctx.shape, ctx.strides, gradient)
-        return grad if ctx.needs_input_grad[0] else None, result, None, *[None] * len(saved)
+            if guarded and vectors.is_contiguous():
+                vectors = vectors.data  # without `grad`, so that the guard can count its users
+            else:
+                vectors = vectors.clone(memory_format=torch.contiguous_format)
+            result = RowGradient.of(shape, strides, ctx.gradient(vectors, *saved))
+        return result, grad if linked else None, None
 
 
 def _flat_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The caller may refill its buffer before the step."""
+    if tensor.dtype is dtype and tensor.dim() == 1:
+        return tensor.clone()  # which is contiguous, and costs half as much to call
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1)
 
 
@@ -93,21 +127,37 @@ def _bags_gradient(
     weights: Tensor | None,
 ) -> Gradient:
     """One vector for each bag, which all of the bag's entries name as their source."""
-    bags, source = len(vectors), None
+    bags, length = len(vectors), ids.size(-1)
     if offsets is not None:
-        lengths = offsets[:bags].diff(append=offsets.new_full((1,), ids.numel()))
-        source = torch.repeat_interleave(lengths.long(), output_size=ids.numel()) if bags else None
-        ids = ids if bags else ids[:0]
-    elif ids.size(1) != 1:
-        source = torch.arange(bags, device=ids.device)[:, None].expand(ids.shape).reshape(-1)
-    gradient = Gradient(_flat_copy(ids, torch.int64), vectors, source)
+        offsets, ids = offsets[:bags], ids if bags else ids[:0]
+    found = _flat_copy(ids, torch.int64), bag_of_each_id(ids, bags, offsets, length)
+    return _found_gradient(padding, mean, length, vectors, *found, offsets, weights)
+
+
+def _found_gradient(
+    padding: int | None,
+    mean: bool,
+    length: int,
+    vectors: Tensor,
+    rows: Tensor,
+    source: Tensor | None,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+) -> Gradient:
+    gradient = Gradient(rows, vectors, source)
     if weights is not None:
         gradient = gradient._replace(scale=_flat_copy(weights, gradient.sum_dtype))
-    gradient = _without(padding, gradient)
+    if padding is not None:
+        gradient = _without(padding, gradient)
     if not mean or gradient.source is None:
         return gradient
-    ones = gradient.source.new_ones(1).expand(gradient.source.shape)
-    sizes = gradient.source.new_zeros(bags).index_add_(0, gradient.source, ones)
+    if padding is not None:
+        ones = rows.new_ones(1).expand(gradient.source.shape)
+        sizes = rows.new_zeros(len(vectors)).index_add_(0, gradient.source, ones)
+    elif offsets is not None:
+        sizes = lengths(offsets, len(rows))
+    else:
+        return gradient._replace(vectors=vectors / max(length, 1))
     return gradient._replace(vectors=vectors / sizes.clamp_(min=1)[:, None])
 
 
@@ -133,7 +183,26 @@ def _look_up(
 ) -> Tensor:
     result = functional.embedding(ids, table.detach(), padding, *norm)
     gradient = functools.partial(_rows_gradient, _row(padding, table))
-    return _WithRowGradient.apply(result, table, gradient, ids)  # type: ignore[no-any-return]
+    return _with_row_gradient(result, table, gradient, ids)
+
+
+def _on_numba(
+    table: Tensor, ids: Tensor, pooling: Any, padding: int | None = None
+) -> Tensor | None:
+    """`pooling` is the number of bags, their length or offsets, and whether to take the mean."""
+    shape = table.shape
+    if table.dtype is not torch.float32 or len(shape) != 2 or not table.is_contiguous():
+        return None
+    if not (table.is_cpu and shape[1] and (padding is None or 0 <= padding < shape[0])):
+        return None
+    number, length, offsets, mean = pooling or (ids.numel(), 1, None, False)
+    bags = Bags(ids.long().contiguous(), number, offsets, length, None, mean)
+    bounds = bounds_of(shape[:1], _CPU)
+    try:
+        result = look_up_bags(choice.for_bags(table), table, bags, bounds, padding)
+    except IndexError:
+        return None  # torch will say what is wrong
+    return result if pooling or ids.dim() == 1 else result.view(*ids.shape, shape[1])
 
 
 def _row(index: int | None, table: Tensor) -> int | None:
@@ -154,9 +223,9 @@ def _embedding(
 ) -> Lookup:
     arguments = input, weight, _row(padding_idx, weight), (max_norm, norm_type)
     if not scale_grad_by_freq:
-        return Lookup(
-            weight, input, sparse, functools.partial(_look_up, *arguments), bool(max_norm)
-        )
+        run, writes = functools.partial(_look_up, *arguments), max_norm is not None
+        quick = None if writes else functools.partial(_on_numba, weight, input, None, arguments[2])
+        return Lookup(weight, input, sparse, run, writes, quick)
     finish = functools.partial(functional.embedding, scale_grad_by_freq=True)
     run = functools.partial(_through_distinct_rows, *arguments, finish)
     return Lookup(weight, input, sparse, run, bool(max_norm))
@@ -208,9 +277,25 @@ def _embedding_bag(
         )
         gradient = functools.partial(_bags_gradient, padding, mode == "mean")
         saved = input, offsets, per_sample_weights
-        return _WithRowGradient.apply(result, weight, gradient, *saved)  # type: ignore[no-any-return]
+        return _with_row_gradient(result, weight, gradient, *saved)
 
-    return Lookup(weight, input, sparse, run, bool(max_norm))
+    def quick() -> Tensor | None:
+        if input.dim() == 2 and offsets is None:
+            return _on_numba(weight, input, (*input.shape, None, mode == "mean"))
+        if offsets is None or not (_are_ids(offsets) and offsets.is_cpu):
+            return None
+        if (input.dim(), offsets.dim()) != (1, 1):
+            return None
+        number = len(offsets) - include_last_offset
+        if number < 1 or _has_ids_beyond(input, offsets, include_last_offset):
+            return None
+        starts = offsets[:number].long().contiguous()
+        return _on_numba(weight, input, (number, 0, starts, mode == "mean"))
+
+    # With sample weights, torch fuses each multiplication and addition, so its bits differ.
+    options = max_norm, padding, per_sample_weights
+    plain = mode in ("sum", "mean") and not scale_grad_by_freq and all(x is None for x in options)
+    return Lookup(weight, input, sparse, run, bool(max_norm), quick if plain else None)
 
 
 def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> bool:
@@ -223,7 +308,7 @@ def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bo
 def _gathered(table: Tensor, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Lookup:
     def run() -> Tensor:
         gradient = functools.partial(_rows_gradient, None)
-        return _WithRowGradient.apply(gather(table.detach()), table, gradient, ids)  # type: ignore[no-any-return]
+        return _with_row_gradient(gather(table.detach()), table, gradient, ids)
 
     return Lookup(table, ids, False, run)
 

@@ -13,6 +13,7 @@ from dualadam.torch import guard
 from dualadam.torch.catch_up import Follower
 from dualadam.torch.groups import Kernel, Settings
 from dualadam.torch.state import (
+    allocate,
     keep_batches_on_the_heap,
     move_to_huge_pages,
     plan_for,
@@ -20,6 +21,7 @@ from dualadam.torch.state import (
 )
 from dualadam.torch.usage import Usage
 
+_LAST = spec.Slot("last", "int32", per_row=True)
 Executors = dict[tuple[Kernel, spec.Plan, Layout], Executor]
 # What a binding needs to know of a gradient: the dimensions that an id stands for (None if it is
 # dense), the dtype of its vectors, and the shape and device of the whole.
@@ -111,7 +113,7 @@ class Member:
             move_to_huge_pages(param)
             keep_batches_on_the_heap()
         if rule.catch_up and layout.sparse:
-            table.lag = Lag(torch.zeros(rows, dtype=torch.int32, device=param.device))
+            table.lag = Lag(allocate(_LAST, param).zero_())
         # Tables that share an executor share its launches.
         if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
             executor = executors[kernel, plan, layout] = choice.choose(kernel.name, plan, layout)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from dualadam.torch import internals
+from dualadam.torch.bags import EmbeddingBags
 from dualadam.torch.exchange import average_gradients
 
 
@@ -21,7 +22,7 @@ def data_parallel(
     clipping and `GradScaler` see the final values. A rank may leave any table unused.
 
     Args:
-        model: The model. Every `nn.Embedding` and `nn.EmbeddingBag` in it counts as a table.
+        model: The model. Its `nn.Embedding`, `nn.EmbeddingBag` and `EmbeddingBags` are tables.
         tables: More parameters that are looked up, such as those given to `F.embedding`.
         **options: The arguments of `DistributedDataParallel`.
 
@@ -31,7 +32,7 @@ def data_parallel(
     chosen = set(tables)
     if not chosen <= set(model.parameters()):
         raise ValueError("Each of `tables` must be a parameter of `model`.")
-    kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
+    kinds = torch.nn.Embedding, torch.nn.EmbeddingBag, EmbeddingBags
     chosen |= {x.weight for x in model.modules() if isinstance(x, kinds)}
     ours: list[torch.Tensor] = [
         param for param in model.parameters() if param in chosen and param.requires_grad

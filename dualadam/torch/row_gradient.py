@@ -6,6 +6,7 @@ wraps an ordinary dense tensor, which is right but table-sized.
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from dualadam.torch import callers, internals
 from dualadam.torch.sparse import for_norm
 
 aten = torch.ops.aten
+_DETACH = aten.detach.default
+_IDS = operator.attrgetter("ids")
 
 
 @dataclasses.dataclass(slots=True)
@@ -77,10 +80,8 @@ class RowGradient(torch.Tensor):
             if internals.memory_holders(part.vectors) > 1:
                 contents.parts[number] = part._replace(vectors=part.vectors.clone())
         contents.settled = len(contents.parts)
-        if contents.dense is None and _entries(contents) > contents.limit:
-            if contents.limit:
-                self.sums()
-            contents.limit = 2 * _entries(contents)
+        if contents.dense is None and (entries := _entries(contents)) > contents.limit:
+            contents.limit = 2 * (len(self.sums().vectors) if contents.limit else entries)
 
     def to_dense(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """An ordinary tensor with the same values."""
@@ -105,6 +106,8 @@ class RowGradient(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func is _DETACH:  # autograd's, in every backward pass
+            return _wrap(args[0], args[0].contents)
         kwargs = kwargs or {}
         if (handler := _HANDLERS.get(func.overloadpacket)) and "out" not in kwargs:
             result = handler(func, *args, **kwargs)
@@ -160,7 +163,7 @@ def _wrap(like: torch.Tensor, contents: _Contents) -> RowGradient:
 
 
 def _entries(contents: _Contents) -> int:
-    return sum(part.ids.numel() for part in contents.parts if part.ids is not None)
+    return sum(map(torch.Tensor.numel, map(_IDS, contents.parts)))
 
 
 def is_rows(value: Any) -> bool:
@@ -338,11 +341,11 @@ _CLAMPS = {
     **dict.fromkeys((aten.clamp_max_, internals.FOREACH_CLAMP_MAX), (1,)),
 }
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((aten.detach, aten.alias), _alias),
     **dict.fromkeys((aten.add, aten.add_), _add),
     **dict.fromkeys((aten.mul, aten.div), _scaled),
     **dict.fromkeys((aten.mul_, aten.div_, *_CLAMPS), _in_place),
     **dict.fromkeys((internals.FOREACH_MUL, internals.FOREACH_DIV), _in_place),
+    aten.alias: _alias,
     aten.clone: _clone,
     aten.copy_: _copy,
     aten.linalg_vector_norm: _norm,

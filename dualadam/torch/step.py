@@ -191,12 +191,13 @@ def _advance_histories(moves: list[Move]) -> None:
     advanced: dict[tuple[Any, spec.Coefficients], History] = {}
     for move in sorted(moves, key=lambda move: _history(move) is None):
         history, coasting = _history(move), move.binding.settings.coasting
+        device, coefficients = move.table.layout.device, move.coefficients
         assert coasting
-        key = history or coasting, move.coefficients
-        if key not in advanced:
-            advanced[key] = (history or History(coasting)).after(move.coefficients)
-            advanced.setdefault((advanced[key].coasting, move.coefficients), advanced[key])
-        move.history = advanced[key]
+        if (new := advanced.get(key := (history or (coasting, device), coefficients))) is None:
+            old = history or History.blank(coasting, device)
+            new = advanced[key] = move.binding.executor.advance(old, coefficients)
+            advanced.setdefault(((new.coasting, device), coefficients), new)
+        move.history = new
 
 
 def _history(move: Move) -> History | None:

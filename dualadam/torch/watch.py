@@ -12,6 +12,7 @@ identity stays, and so does every reference to it. Copies and pickles of it are 
 """
 
 import functools
+import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -57,6 +58,10 @@ class Watcher(Protocol):
 
     wants_row_gradients: bool
 
+    @property
+    def runs_on_numba(self) -> bool:
+        """Whether its steps do, so that its lookups may too."""
+
     def before_lookup(self, ids: Tensor) -> None: ...
 
     def after_lookup(self, result: Any, sparse: bool) -> None:
@@ -101,6 +106,8 @@ _METADATA = {
 _LIKE_OTHER = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as, Tensor.reshape_as}
 # And these take only that of their first.
 _LIKE_SELF = {Tensor.new, Tensor.new_tensor}
+_SEQUENCES = list, tuple
+_WANTS_ROW_GRADIENTS = operator.attrgetter("wants_row_gradients")
 _NEW_PARAMETER_CODE = torch.nn.Parameter.__new__.__code__
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
@@ -235,18 +242,20 @@ def _use(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
             _edges(args[0]), **kwargs | {"inputs": kwargs["inputs"] and _edges(kwargs["inputs"])}
         )
     with Exclusive():
+        lookup = lookups.recognize(func, args, kwargs)
+        if lookup and (watchers := watchers_of(lookup.table)) and not is_tracing():
+            others = _find_watched((*args, *kwargs.values()))
+            if len(others) > 1:
+                del others[list(map(id, others)).index(id(lookup.table))]
+                for tensor in others:
+                    _use_whole(tensor, func)
+            call = functools.partial(_call, func, types, args, kwargs)
+            return _look_up(lookup, watchers, func, call)
         caller = callers.caller() if func in (_GET_DATA, Tensor.detach) else None
-        if func == _GET_DATA and callers.takes_result_apart(caller) and not _is_tracing():
+        if func == _GET_DATA and callers.takes_result_apart(caller) and not is_tracing():
             return _alias(args[0])
         operands = args[:1] if func in _LIKE_OTHER else (*args, *kwargs.values())
-        operands = operands[1:] if func in _LIKE_SELF else operands
-        watched = _find_watched(operands)
-        lookup = None if _is_tracing() else lookups.recognize(func, args, kwargs)
-        if lookup and watchers_of(lookup.table):
-            for tensor in watched:
-                if tensor is not lookup.table or sum(x is tensor for x in watched) > 1:
-                    _use_whole(tensor, func)
-            return _look_up(lookup, func, functools.partial(_call, func, types, args, kwargs))
+        watched = _find_watched(operands[1:] if func in _LIKE_SELF else operands)
         if caller and caller.f_code is internals.STATE_DICT_CODE:
             return plain_state({"": args[0]})[""]
         for tensor in watched:
@@ -272,12 +281,12 @@ def _find_watched(values: Any) -> list[Any]:
     for value in values:
         if isinstance(value, Watched):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += _find_watched(value)
     return found
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     """Whether the call is being recorded or transformed, so that it must stay torch's own."""
     recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
     return recorded or internals.in_function_transform()
@@ -311,18 +320,30 @@ def _alias(tensor: Any) -> Any:
     return alias
 
 
-def _look_up(lookup: lookups.Lookup, func: Any, call: Callable[[], Any]) -> Any:
-    watchers = watchers_of(lookup.table)
-    trained = lookup.table.requires_grad and torch.is_grad_enabled()
-    if not (trained or lookup.writes) and (watcher := _trained_elsewhere(lookup.table)):
-        return watcher.preview(lookup.ids, call)
-    sparse = trained and lookup.sparse
-    if trained and lookup.with_row_gradient and any(x.wants_row_gradients for x in watchers):
-        call, sparse = lookup.with_row_gradient, False
-    elif trained and not sparse:
-        _use_whole(lookup.table, func)  # its gradient will be dense
+def _look_up(
+    lookup: lookups.Lookup, watchers: Sequence[Watcher], func: Any, call: Callable[[], Any]
+) -> Any:
+    table, sparse = lookup.table, False
+    if table.requires_grad and torch.is_grad_enabled():
+        if lookup.with_row_gradient and any(map(_WANTS_ROW_GRADIENTS, watchers)):
+            call = lookup.quickest if watchers[0].runs_on_numba else lookup.with_row_gradient
+        elif not (sparse := lookup.sparse):
+            _use_whole(table, func)  # its gradient will be dense
+    return read_rows(table, lookup.ids, call, sparse, lookup.writes)
+
+
+def read_rows(
+    table: Tensor, ids: Tensor, call: Callable[[], Any], sparse: bool = False, writes: bool = False
+) -> Any:
+    """Within `Exclusive`: `call()`, which touches only the rows `ids` of `table`.
+
+    `sparse` says that its result will give the table one of torch's sparse gradients.
+    """
+    watchers, trained = watchers_of(table), table.requires_grad and torch.is_grad_enabled()
+    if not (trained or writes) and (watcher := _trained_elsewhere(table)):
+        return watcher.preview(ids, call)
     for watcher in watchers:
-        watcher.before_lookup(lookup.ids)
+        watcher.before_lookup(ids)
     result = None
     try:
         result = call()

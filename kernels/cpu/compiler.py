@@ -81,6 +81,25 @@ def compile_function(function: Any) -> Any:
     return entry
 
 
+def emitter(emit: Callable[..., None]) -> Any:
+    """Make `emit(builder, *arguments)` callable from numba. Tuples arrive as lists of values."""
+
+    @intrinsic
+    def function(typing_context: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, args[0])
+            unpacked = [
+                cgutils.unpack_tuple(builder, value) if isinstance(kind, types.BaseTuple) else value
+                for value, kind in zip(values, arguments, strict=True)
+            ]
+            emit(builder, *unpacked)
+            return context.get_dummy_value()
+
+        return types.void(arguments), generate
+
+    return function
+
+
 @intrinsic
 def pointer(typing_context: Any, address: Any) -> Any:
     """An integer as a pointer, for `numba.carray`."""
@@ -89,6 +108,20 @@ def pointer(typing_context: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def on_the_stack(typing_context: Any, size: Any) -> Any:
+    """The address of a constant number of bytes, which the compiler may keep in registers."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.ArrayType(ir.IntType(8), size.literal_value))
+        memory.align = 64
+        return builder.ptrtoint(memory, ir.IntType(64))
+
+    return types.int64(size), generate
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from dualadam.kernels.cpu.lanes import F32, I32, STORED, Lanes, call, vector
+from dualadam.kernels.cpu.lanes import F32, I32, LANES, STORED, Lanes, call, vector
 from dualadam.kernels.cpu.memory import Mask, Row, for_each_vector
 
 
@@ -22,6 +22,7 @@ class Span(NamedTuple):
     builder: ir.IRBuilder
     width: ir.Value
     element: ir.Type  # of its arithmetic
+    lanes: int = LANES
 
 
 class Piece:
@@ -72,7 +73,7 @@ class Elements:
 
         def emit(at: Piece) -> Lanes:
             start = builder.trunc(builder.add(first, at.column), I32)
-            return Lanes.splat(builder, start) + Lanes.indices(builder, I32)
+            return Lanes.splat(builder, start, span.lanes) + Lanes.indices(builder, I32, span.lanes)
 
         return cls(span, emit)
 
@@ -97,7 +98,7 @@ def store(span: Span, rows: Sequence[Row], values: Sequence[Elements]) -> None:
         for row, lanes in zip(rows, computed, strict=True):
             row.store(column, mask, lanes)
 
-    for_each_vector(span.builder, span.width, body)
+    for_each_vector(span.builder, span.width, body, span.lanes)
 
 
 class Namespace:
@@ -127,7 +128,7 @@ class Namespace:
     @staticmethod
     def row_sum(x: Elements) -> Lanes:
         """The sum of a value that is zero beyond the end of the row, where loads give zeros."""
-        builder, width, element = x.span
+        builder, width, element, _ = x.span
         total = cgutils.alloca_once_value(builder, vector(element)(None))
 
         def add(column: ir.Value, mask: Mask | None) -> None:

@@ -1,6 +1,7 @@
 """From tensors to jobs. Small steps are dominated by this code, so it does little per call."""
 
 import functools
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -17,19 +18,19 @@ from dualadam.kernels.contract import (
 )
 from dualadam.kernels.cpu import sort
 from dualadam.kernels.cpu.catch_up import catch_up_worker
+from dualadam.kernels.cpu.history import ageing_worker
 from dualadam.kernels.cpu.job import BLOCK, Job, compile_worker
-from dualadam.kernels.cpu.lanes import ITEM_SIZE
-from dualadam.kernels.cpu.threads import launch
+from dualadam.kernels.cpu.lanes import ITEM_SIZE, LANES
+from dualadam.kernels.cpu.rows import entries_ahead, fixed_width
+from dualadam.kernels.cpu.threads import launch, share_out
 from dualadam.kernels.cpu.update import block_worker, update_worker
 from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan
 from dualadam.spec.catch_up import Coasting
 
-_ELEMENTS_PER_THREAD = 16_384  # with fewer, waking a thread costs more than it saves
 _IDS_PER_SORTING_THREAD = 2048
-_TASKS_PER_THREAD = 16
 _SORT_TASKS_PER_THREAD = 4
-_CACHE_LINE = 64
+_CACHE_LINE, _SIMD_BYTES = 64, 8 * LANES
 
 _sort_worker = functools.cache(compile_worker)
 
@@ -48,13 +49,21 @@ class NumbaExecutor(Executor):
     def __init__(self, plan: Plan, layout: Layout) -> None:
         super().__init__(plan, layout)
         strides = tuple(stride for pair in require_strides(layout) for stride in pair)
-        self._update = update_worker(plan, layout.grad_dtype, layout.sparse, layout.strided)
-        self._sum_blocks = layout.sparse and block_worker(plan.compute_dtype, layout.grad_dtype)
+        dtype = layout.grad_dtype
+        self._width = width = fixed_width(layout.width) if layout.sparse else 0
+        self._strided = layout.strided
+        self._update = update_worker(plan, dtype, layout.sparse, self._strided, width)
+        self._sum_blocks = layout.sparse and block_worker(plan.compute_dtype, dtype, width)
         self._sum_bytes = layout.width * ITEM_SIZE[plan.compute_dtype]
         # Threads that shared a cache line would slow each other down.
-        row_sum_bytes = self._sum_bytes + -self._sum_bytes % _CACHE_LINE + _CACHE_LINE
-        self._blank_job = Job(width=layout.width, row_sum_bytes=row_sum_bytes, strides=strides)
-        self._entries_per_thread = max(_ELEMENTS_PER_THREAD // max(layout.width, 16), 1)
+        row_sum_bytes = self._sum_bytes + -self._sum_bytes % _SIMD_BYTES + _CACHE_LINE
+        self._blank_job = Job(
+            width=layout.width,
+            row_sum_bytes=row_sum_bytes,
+            strides=strides,
+            rows_ahead=(ahead := entries_ahead(self._sum_bytes)),
+            vectors_ahead=ahead // 2,  # a gradient is new, and so mostly in some cache
+        )
         # Each step reuses the job and its scratch memory, which grows with the batch.
         self._job = Job.from_buffer_copy(self._blank_job)
         self._scratch: torch.Tensor | None = None
@@ -76,18 +85,23 @@ class NumbaExecutor(Executor):
     def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
         described, job = records.of_refreshes(refreshes), Job.from_buffer_copy(self._blank_job)
         if described.entries:
-            kind = type(coasting).formula, coasting.scalar_count, self.layout.strided
+            kind = type(coasting).formula, coasting.scalar_count, self._strided
             team, task_size = self._share_out(job, described)
-            launch(catch_up_worker(self.plan, *kind), job, task_size, team)()
+            launch(catch_up_worker(self.plan, *kind, self._width), job, task_size, team)()
+
+    def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
+        kind, aged = type(coasting), torch.empty_like(scalars)
+        count, ages = scalars.shape
+        words = array("q", (scalars.data_ptr(), aged.data_ptr(), ages, coasting.young))
+        words.frombytes(array("d", step).tobytes())
+        ageing_worker(kind.ageing, kind.adding, count, len(step))(words.buffer_info()[0])
+        return aged
 
     def _share_out(self, job: Job, described: records.Records) -> tuple[int, int]:
         """Point the job at the records. Returns the threads to use, and the entries in a task."""
         job.records, job.table_count = described.memory.buffer_info()[0], len(described.tables)
-        entries = job.entries = described.entries
-        if entries < 2 * self._entries_per_thread:
-            return 1, entries
-        team = min(entries // self._entries_per_thread, torch.get_num_threads())
-        return team, max(entries // (team * _TASKS_PER_THREAD), self._entries_per_thread // 2, 1)
+        job.entries = described.entries
+        return share_out(described.entries, self.layout.width)
 
     def _reserve(self, entries: int, team: int) -> None:
         job, room, team = self._job, max(entries * 5 // 4, self._room), max(team, self._team_room)
@@ -107,25 +121,27 @@ class NumbaExecutor(Executor):
         self._room, self._team_room = room, team
 
     def _sort(self, described: records.Records, team: int) -> None:
-        job, most = self._job, max(described.counts)
-        job.shift, job.refused, job.has_blocks = (
-            most.bit_length(),
-            0,
-            most >= sort.FEWEST_FOR_BUCKETS,
-        )
-        small_team = min(team, len(described.counts), described.entries // _IDS_PER_SORTING_THREAD)
-        launch(_sort_worker(sort.sort_table), job, most, small_team)()
-        if job.refused:
-            raise _refusal(job, described)
-        for number, count in enumerate(described.counts if most >= sort.FEWEST_FOR_BUCKETS else ()):
-            if count >= sort.FEWEST_FOR_BUCKETS:
-                alone = Job.from_buffer_copy(job)
-                alone.records, alone.table_count = job.records + number * records.RECORD.itemsize, 1
-                task_size = -(-count // (team * _SORT_TASKS_PER_THREAD))
-                for phase in (sort.count_buckets, sort.deal, sort.sort_buckets):
-                    launch(_sort_worker(phase), alone, task_size, team)()
-                    if alone.refused:
-                        raise _refusal(alone, described)
+        job, counts, entries = self._job, described.counts, described.entries
+        most, dealt = max(counts), sort.FEWEST_FOR_BUCKETS
+        job.shift = max(most, described.most_vectors).bit_length()
+        job.refused, job.has_blocks = 0, most >= dealt
+        if min(counts) < dealt:
+            small_team = min(team, len(counts), entries // _IDS_PER_SORTING_THREAD)
+            launch(_sort_worker(sort.sort_table), job, most, small_team)()
+            if job.refused:
+                raise _refusal(job, described)
+        for number, count in enumerate(counts) if most >= dealt else ():
+            if count >= dealt:
+                self._deal_and_sort(described, number, team)
+
+    def _deal_and_sort(self, described: records.Records, number: int, team: int) -> None:
+        job = Job.from_buffer_copy(self._job)
+        job.records, job.table_count = job.records + number * records.RECORD.itemsize, 1
+        task_size = -(-described.counts[number] // (team * _SORT_TASKS_PER_THREAD))
+        for phase in (sort.count_buckets, sort.deal, sort.sort_buckets):
+            launch(_sort_worker(phase), job, task_size, team)()
+            if job.refused:
+                raise _refusal(job, described)
 
 
 def _refusal(job: Job, described: records.Records) -> Exception:

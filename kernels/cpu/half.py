@@ -1,13 +1,11 @@
 """Between half-precision bits and float32."""
 
 from llvmlite import ir
-from numba.core.registry import cpu_target
 
-from dualadam.kernels.cpu.lanes import F32, I16, I32, Lanes
+from dualadam.kernels.cpu.lanes import F32, FEATURES, I16, I32, TRIPLE, Lanes
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 # Without F16C, LLVM calls a library function that numba does not link, and the process aborts.
-_IN_HARDWARE = not _TRIPLE.startswith("x86") or "+f16c" in _FEATURES.split(",")
+_IN_HARDWARE = not TRIPLE.startswith("x86") or "+f16c" in FEATURES
 _BIAS_GAP = (127 - 15) << 23  # between the exponents of float32 and float16
 _INFINITY = 0x7C00
 

@@ -18,7 +18,8 @@ _INTEGERS = (
     *("next_task", "next_thread"),  # counters, which start each launch at zero
     *("records", "table_count"),
     *("entries", "task_size", "width"),
-    "shift",  # a sort key is `id << shift | entry`, with the entry counted within its table
+    *("vectors_ahead", "rows_ahead"),  # how many entries early each is prefetched
+    "shift",  # a sort key is `id << shift | payload`
     # What the sort finds.
     "refused",  # 1 + the first entry of a table that it cannot sort
     "has_blocks",  # whether there may be a block of entries that all have one id

@@ -10,7 +10,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
+TRIPLE, _, _listed = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = set(_listed.split(","))  # of the processor that code is compiled for
 LANES = 16
 I1, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -18,8 +21,8 @@ STORED = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "int3
 ITEM_SIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 
 
-def vector(element: ir.Type) -> ir.VectorType:
-    return ir.VectorType(element, LANES)
+def vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
+    return ir.VectorType(element, lanes)
 
 
 def mangle(kind: ir.Type) -> str:
@@ -50,22 +53,22 @@ class Lanes:
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder = builder
         self.value = value
-        self.element = value.type.element
+        self.element, self.lanes = value.type.element, value.type.count
 
     @classmethod
-    def splat(cls, builder: ir.IRBuilder, scalar: ir.Value) -> "Lanes":
+    def splat(cls, builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> "Lanes":
         first = builder.insert_element(vector(scalar.type)(ir.Undefined), scalar, I32(0))
-        return cls(builder, builder.shuffle_vector(first, first, vector(I32)(None)))
+        return cls(builder, builder.shuffle_vector(first, first, vector(I32, lanes)(None)))
 
     @classmethod
-    def indices(cls, builder: ir.IRBuilder, element: ir.Type) -> "Lanes":
-        return cls(builder, vector(element)(list(range(LANES))))
+    def indices(cls, builder: ir.IRBuilder, element: ir.Type, lanes: int = LANES) -> "Lanes":
+        return cls(builder, vector(element, lanes)(list(range(lanes))))
 
     def new(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value)
 
     def operand(self, other: Any) -> ir.Value:
-        return other.value if isinstance(other, Lanes) else self.value.type([other] * LANES)
+        return other.value if isinstance(other, Lanes) else self.value.type([other] * self.lanes)
 
     __add__ = _operator("fadd", "add")
     __sub__ = _operator("fsub", "sub")
@@ -82,10 +85,12 @@ class Lanes:
         return self.new(self.builder.fcmp_ordered("==", self.value, self.operand(other)))
 
     def __lt__(self, other: Any) -> "Lanes":
-        return self.new(self.builder.icmp_signed("<", self.value, self.operand(other)))
+        is_int = isinstance(self.element, ir.IntType)
+        compare = self.builder.icmp_signed if is_int else self.builder.fcmp_ordered
+        return self.new(compare("<", self.value, self.operand(other)))
 
     def convert(self, instruction: str, element: ir.Type) -> "Lanes":
-        return self.new(getattr(self.builder, instruction)(self.value, vector(element)))
+        return self.new(getattr(self.builder, instruction)(self.value, vector(element, self.lanes)))
 
     def intrinsic(self, name: str, *others: "Lanes") -> "Lanes":
         kind = self.value.type

@@ -8,6 +8,7 @@ from numba.core import cgutils
 from dualadam.kernels.cpu import half
 from dualadam.kernels.cpu.lanes import (
     F64,
+    FEATURES,
     I1,
     I16,
     I32,
@@ -22,6 +23,7 @@ from dualadam.kernels.cpu.lanes import (
 )
 
 _CACHE_LINE = 64
+_HAS_MASKED_STORES = {"+avx512bw", "+avx512vl"} <= FEATURES
 _MOST_PREFETCHED = 1024  # bytes of a row; the hardware follows a longer one by itself
 
 
@@ -35,25 +37,37 @@ class Mask(Lanes):
 
 
 def for_each_vector(
-    builder: ir.IRBuilder, width: ir.Value, body: Callable[[ir.Value, Mask | None], None]
+    builder: ir.IRBuilder,
+    width: ir.Value,
+    body: Callable[[ir.Value, Mask | None], None],
+    lanes: int = LANES,
 ) -> None:
-    """Emit `body(column, mask)` across a row. Only a last, partial vector has a mask."""
-    whole = builder.and_(width, I64(-LANES))
-    with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (column, _):
+    """Emit `body(column, mask)` across a row. Only a last, partial vector has a mask.
+
+    Any other number of `lanes` than the usual one must divide the width.
+    """
+    whole = builder.and_(width, I64(-lanes))
+    with cgutils.for_range_slice(builder, I64(0), whole, I64(lanes)) as (column, _):
         body(column, None)
-    with builder.if_then(builder.icmp_signed("<", whole, width)):
-        body(whole, Mask(builder, builder.sub(width, whole)))
+    if lanes == LANES:
+        with builder.if_then(builder.icmp_signed("<", whole, width)):
+            body(whole, Mask(builder, builder.sub(width, whole)))
 
 
 class Row:
     """One row in memory. `stride` is its column stride in elements, or None if contiguous."""
 
     def __init__(
-        self, builder: ir.IRBuilder, address: ir.Value, dtype: str, stride: ir.Value | None = None
+        self,
+        builder: ir.IRBuilder,
+        address: ir.Value,
+        dtype: str,
+        stride: ir.Value | None = None,
+        lanes: int = LANES,  # only the usual number goes with a stride or a mask
     ) -> None:
         self.builder, self.dtype, self.stride = builder, dtype, stride
         self.pointer = builder.inttoptr(address, STORED[dtype].as_pointer())
-        self._kind = vector(STORED[dtype])
+        self._kind = vector(STORED[dtype], lanes)
         self._align = ITEM_SIZE[dtype]
 
     def load(self, column: ir.Value, mask: Mask | None, element: ir.Type) -> Lanes:
@@ -77,9 +91,11 @@ class Row:
         """Store floats that this row's dtype holds exactly."""
         if self._kind.element == I16:
             lanes = half.narrow(lanes, self.dtype)
-        if self.stride is not None:
+        if self.stride is not None or (mask is not None and _HAS_MASKED_STORES):
+            contiguous = f"llvm.masked.store.{mangle(self._kind)}.p0"
+            name = contiguous if self.stride is None else self._strided("scatter")
             args = lanes.value, self._at(column), I32(self._align), self._mask(mask)
-            call(self.builder, self._strided("scatter"), ir.VoidType(), *args)
+            call(self.builder, name, ir.VoidType(), *args)
         elif mask is None:
             self.builder.store(lanes.value, self._at(column), align=self._align)
         else:
@@ -89,12 +105,18 @@ class Row:
         builder = self.builder
         start = builder.ptrtoint(self.pointer, I64)
         size = builder.mul(width, I64(ITEM_SIZE[self.dtype]))
-        stop = builder.add(start, call(builder, "llvm.smin.i64", I64, size, I64(_MOST_PREFETCHED)))
-        first_line = builder.and_(start, I64(-_CACHE_LINE))
-        with cgutils.for_range_slice(builder, first_line, stop, I64(_CACHE_LINE)) as (line, _):
-            pointer = builder.inttoptr(line, cgutils.voidptr_t)
+        size = call(builder, "llvm.smin.i64", I64, size, I64(_MOST_PREFETCHED))
+
+        def fetch(offset: ir.Value) -> None:
+            pointer = builder.inttoptr(builder.add(start, offset), cgutils.voidptr_t)
             # Into L2, which can have many more misses in flight than L1.
             call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+        # The number of fetches does not depend on where a row starts, so it is predictable.
+        with cgutils.for_range_slice(builder, I64(0), size, I64(_CACHE_LINE)) as (offset, _):
+            fetch(offset)
+        with builder.if_then(builder.icmp_signed(">", width, I64(1))):
+            fetch(builder.sub(size, I64(1)))
 
     def _store_in_pieces(self, column: ir.Value, count: ir.Value, value: ir.Value) -> None:
         """One store for each set bit of `count`. A masked store is very slow on AMD's AVX2."""
@@ -126,3 +148,13 @@ class Row:
     @staticmethod
     def _mask(mask: Mask | None) -> ir.Value:
         return vector(I1)([1] * LANES) if mask is None else mask.value
+
+
+class PaddedRow(Row):
+    """Scratch memory that needs no masks. A load would stall after a store of several pieces."""
+
+    def load(self, column: ir.Value, mask: Mask | None, element: ir.Type) -> Lanes:
+        return super().load(column, None, element)
+
+    def store(self, column: ir.Value, mask: Mask | None, lanes: Lanes) -> None:
+        super().store(column, None, lanes)

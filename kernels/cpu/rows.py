@@ -4,40 +4,33 @@ Each intrinsic takes one tuple of arguments. `buffers` is a tuple of the address
 buffers, and `strides` holds a row stride and a column stride for each, in elements.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from dualadam import spec
+from dualadam.kernels.cpu.compiler import emitter
 from dualadam.kernels.cpu.elements import Elements, Namespace, Span, store
-from dualadam.kernels.cpu.lanes import F64, I32, I64, ITEM_SIZE, STORED, Lanes
-from dualadam.kernels.cpu.memory import Row
+from dualadam.kernels.cpu.lanes import F64, I32, I64, ITEM_SIZE, LANES, STORED, Lanes
+from dualadam.kernels.cpu.memory import PaddedRow, Row
 from dualadam.spec.namespace import Formula
 
 Values = Sequence[ir.Value]
 
 
-def _emitter(emit: Callable[..., None]) -> Any:
-    """Make `emit(builder, *arguments)` callable from numba. Tuples arrive as lists of values."""
+def fixed_width(width: int) -> int:
+    """`width` if it is a usual one, which gets code of its own, and otherwise zero.
 
-    @intrinsic
-    def function(typing_context: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, args[0])
-            unpacked = [
-                cgutils.unpack_tuple(builder, value) if isinstance(kind, types.BaseTuple) else value
-                for value, kind in zip(values, arguments, strict=True)
-            ]
-            emit(builder, *unpacked)
-            return context.get_dummy_value()
+    With a constant width, loops unroll and a row's sum stays in registers. The bits are the same.
+    """
+    return width if width % LANES == 0 and width <= 256 else 0
 
-        return types.void(arguments), generate
 
-    return function
+def entries_ahead(row_bytes: int) -> int:
+    """How early to prefetch rows of this size, to keep memory busy."""
+    return min(max(8192 // max(row_bytes, 1), 4), 64)
 
 
 class _TableRow:
@@ -52,21 +45,23 @@ class _TableRow:
         strides: Values,
         row: ir.Value,
         width: ir.Value,
+        *,
+        lanes: int = LANES,
     ) -> None:
-        self.plan, self.span = plan, Span(builder, width, STORED[plan.compute_dtype])
+        self.plan, self.span = plan, Span(builder, width, STORED[plan.compute_dtype], lanes)
         self.memory = []
         for number, buffer in enumerate(plan.buffers):
             row_stride, column_stride = strides[2 * number : 2 * number + 2]
             offset = builder.mul(builder.mul(row, row_stride), I64(ITEM_SIZE[buffer.dtype]))
             address = builder.add(buffers[number], offset)
             self.memory.append(
-                Row(builder, address, buffer.dtype, column_stride if strided else None)
+                Row(builder, address, buffer.dtype, column_stride if strided else None, lanes)
             )
 
     def scalar(self, exact: ir.Value) -> Lanes:
         """A float64 in the compute dtype, in every lane."""
-        builder, _, element = self.span
-        return Lanes.splat(builder, builder.fptrunc(exact, element))
+        builder, _, element, lanes = self.span
+        return Lanes.splat(builder, builder.fptrunc(exact, element), lanes)
 
     def load(self) -> list[Any]:
         builder = self.span.builder
@@ -79,7 +74,7 @@ class _TableRow:
 
     def noise_inputs(self, first_element: ir.Value, noise_key: ir.Value) -> tuple[Elements, Lanes]:
         builder = self.span.builder
-        key = Lanes.splat(builder, builder.trunc(noise_key, I32))
+        key = Lanes.splat(builder, builder.trunc(noise_key, I32), self.span.lanes)
         return Elements.counting_from(self.span, first_element), key
 
     def store(self, old: Sequence[Any], new: Sequence[Any]) -> None:
@@ -95,7 +90,7 @@ class _TableRow:
 
 def vector_prefetcher(dtype: str) -> Any:
     """`prefetch((address, width))` for one contiguous vector."""
-    return _emitter(lambda builder, at, width: Row(builder, at, dtype).prefetch(width))
+    return emitter(lambda builder, at, width: Row(builder, at, dtype).prefetch(width))
 
 
 def row_prefetcher(plan: spec.Plan) -> Any:
@@ -106,20 +101,24 @@ def row_prefetcher(plan: spec.Plan) -> Any:
         for buffer, memory in zip(plan.buffers, row.memory, strict=True):
             memory.prefetch(I64(1) if buffer.per_row else row.span.width)
 
-    return _emitter(emit)
+    return emitter(emit)
 
 
-def vector_summer(total_dtype: str, dtype: str, *, add: bool) -> Any:
-    """`sum((total, vector, scale, width))`: add a scaled vector to `total`, or put it there."""
+def vector_summer(total_dtype: str, dtype: str, *, add: bool, padded: bool = False) -> Any:
+    """`sum((total, vector, scale, width))`: add a scaled vector to `total`, or put it there.
+
+    `padded` says that `total` has room for whole SIMD vectors.
+    """
 
     def emit(
         builder: ir.IRBuilder, total_at: ir.Value, at: ir.Value, scale: ir.Value, width: ir.Value
     ) -> None:
-        span, total = Span(builder, width, STORED[total_dtype]), Row(builder, total_at, total_dtype)
+        span = Span(builder, width, STORED[total_dtype])
+        total = (PaddedRow if padded else Row)(builder, total_at, total_dtype)
         scaled = Elements.load(span, Row(builder, at, dtype)) * Lanes.splat(builder, scale)
         store(span, [total], [Elements.load(span, total) + scaled if add else scaled])
 
-    return _emitter(emit)
+    return emitter(emit)
 
 
 def row_updater(plan: spec.Plan, grad_dtype: str, strided: bool) -> Any:
@@ -140,22 +139,27 @@ def row_updater(plan: spec.Plan, grad_dtype: str, strided: bool) -> Any:
         )
         row.store(old, new)
 
-    return _emitter(emit)
+    return emitter(emit)
 
 
-def row_coaster(plan: spec.Plan, formula: Formula, scalar_count: int, strided: bool) -> Any:
+def row_coaster(
+    plan: spec.Plan, formula: Formula, scalar_count: int, strided: bool, width: int
+) -> Any:
     """`coast((buffers, strides, row, width, scalars, ages, first_element, noise_key))`.
 
-    `scalars` is the address of the first scalar of the row's age, in a history of `ages`.
+    `scalars` is the address of the first scalar of the row's age, in a history of `ages`. `width`
+    is that of `fixed_width`.
     """
+    # Coasting is one long chain of divisions. A wider vector compiles to several, side by side.
+    lanes = math.gcd(width, 4 * LANES) if width and not strided else LANES
 
     def emit(builder: ir.IRBuilder, *arguments: Any) -> None:
         *where, scalars_at, ages, first_element, noise_key = arguments
-        row = _TableRow(builder, plan, strided, *where)
+        row = _TableRow(builder, plan, strided, *where, lanes=lanes)
         first = builder.inttoptr(scalars_at, F64.as_pointer())
         pointers = (builder.gep(first, [builder.mul(ages, I64(i))]) for i in range(scalar_count))
         scalars, old = [row.scalar(builder.load(at)) for at in pointers], row.load()
         noise = row.noise_inputs(first_element, noise_key)
         row.store(old, spec.coast_rows(Namespace, plan, formula, old, scalars, *noise))
 
-    return _emitter(emit)
+    return emitter(emit)

@@ -1,9 +1,11 @@
 """A stable radix sort of all the tables' ids, which also checks them.
 
-It yields *sort keys*, `id << shift | entry`, so that one array carries both and equal ids stay in
-the order of the batch. The table is the leading digit, and the entries are in that order already.
-So a table with few ids is one task. One with many is first dealt into buckets by the leading bits
-of its ids, so that threads can then sort a bucket at a time, within the L1 cache.
+It yields *sort keys*, `id << shift | payload`, in which equal ids stay in the order of the batch.
+The *payload* is the number of the entry's vector, or of the entry itself if that has a scale.
+
+The table is the leading digit, and the entries are in that order already. So a table with few ids
+is one task. One with many is first dealt into buckets by the leading bits of its ids, so that
+threads can then sort a bucket at a time, within the L1 cache.
 """
 
 from typing import Any
@@ -84,14 +86,21 @@ def _thread_counters(job: Any, thread: int) -> np.ndarray:
     return int64s(job.thread_counters + 8 * BUCKETS * thread, BUCKETS)  # type: ignore[no-any-return]
 
 
+@numba.njit(**OPTIONS)
+def _source(table: Any) -> np.ndarray:
+    """Each entry's payload. It is empty if that is the entry's own number."""
+    return int64s(table.source, table.count if table.source and not table.scale else 0)  # type: ignore[no-any-return]
+
+
 def sort_table(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
     """The whole sort, for a table with few ids."""
     if table.count >= FEWEST_FOR_BUCKETS or not _can_sort(job, table, start, stop):
         return
     ids, bits, shift = int64s(table.ids, table.count), _id_bits(table), job.shift
     keys, spare = _halves(job, table, bits)
+    source = _source(table)
     for i in range(stop):
-        keys[at(i)] = ids[at(i)] << shift | i
+        keys[at(i)] = ids[at(i)] << shift | (source[at(i)] if len(source) else i)
     _sort(keys, spare, shift, bits, _thread_counters(job, thread))
     keys = sorted_keys(job, table)
     for first in range(0, stop - BLOCK + 1, BLOCK):
@@ -126,12 +135,12 @@ def deal(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
         max(_id_bits(table) - DIGIT_BITS, 0),
         job.shift,
     )
-    keys, _ = _halves(job, table, low)
+    keys, source = _halves(job, table, low)[0], _source(table)
     for i in range(start, stop):
         row = ids[at(i)]
         target = starts[at(row >> low)]
         starts[at(row >> low)] = target + 1
-        keys[at(target)] = row << shift | i
+        keys[at(target)] = row << shift | (source[at(i)] if len(source) else i)
 
 
 def sort_buckets(job: Any, table: Any, start: int, stop: int, thread: int) -> None:

@@ -16,13 +16,23 @@ from typing import Any
 import torch
 
 from dualadam.kernels.contract import NativeCommit
-from dualadam.kernels.cpu.job import Job
 
+_ELEMENTS_PER_THREAD = 8192  # with fewer, waking a thread costs more than it saves
+_TASKS_PER_THREAD = 16
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the process flags of Linux
 _TORCH_LIBRARY = pathlib.Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
 
-def launch(worker: Any, job: Job, task_size: int, threads: int) -> Any:
+def share_out(entries: int, width: int) -> tuple[int, int]:
+    """The threads to use for this many rows of work, and the number of those in a task."""
+    per_thread = _ELEMENTS_PER_THREAD // (width if width > 16 else 16) or 1
+    if entries < 2 * per_thread:
+        return 1, entries
+    team = min(entries // per_thread, torch.get_num_threads())
+    return team, max(entries // (team * _TASKS_PER_THREAD), per_thread // 2, 1)
+
+
+def launch(worker: Any, job: Any, task_size: int, threads: int) -> Any:
     """A function that runs `worker` on `threads` threads, the caller among them, and waits."""
     job.next_task, job.next_thread, job.task_size = 0, 0, task_size
     address = ctypes.addressof(job)

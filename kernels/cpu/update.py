@@ -13,24 +13,24 @@ import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from dualadam.kernels.cpu import rows
-from dualadam.kernels.cpu.compiler import OPTIONS, int32s, int64s, pointer
+from dualadam.kernels.cpu.compiler import OPTIONS, int32s, int64s, on_the_stack, pointer
 from dualadam.kernels.cpu.job import BLOCK, compile_worker
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.cpu.sort import at, sorted_keys
 from dualadam.spec import Plan
 
-_AHEAD_BYTES = 2048  # how much of each buffer is being prefetched at a time
-
 # What differs between variants. `compile_worker` supplies these as globals.
 BUFFERS = STRIDES = COEFFICIENTS = GRAD_ITEM = SUM_ITEM = 0
+WIDTH = SUM_BYTES = 0  # zero, unless the variant serves one width alone
 SumType = cast(Any, None)
-put_vector = add_vector = add_sum = prefetch_vector = prefetch_row = update_row = cast(Any, None)
+put_vector = add_vector = put_sum = add_sum = save_sum = cast(Any, None)
+prefetch_vector = prefetch_row = prefetch_last = update_row = cast(Any, None)
 
 
 @numba.njit(inline="always", **OPTIONS)
-def _vector(vectors: int, pitch: int, source: int, entry: int) -> int:
-    """The address of an entry's vector."""
-    return vectors + pitch * (int(int64s(source, entry + 1)[at(entry)]) if source else entry)
+def _vector(vectors: int, pitch: int, source: int, payload: int) -> int:
+    """The address of an entry's vector. `source` is zero unless the payload needs it."""
+    return vectors + pitch * (int(int64s(source, payload + 1)[at(payload)]) if source else payload)
 
 
 @numba.njit(inline="always", **OPTIONS)
@@ -40,36 +40,38 @@ def _scale(scales: int, entry: int, dtype: Any) -> Any:
 
 def sum_blocks(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
     """Sum the blocks that begin within this task, and lie within one run."""
-    keys, count, shift, width = sorted_keys(job, table), table.count, job.shift, job.width
-    vectors, source, scales, entry_bits = table.vectors, table.source, table.scale, (1 << shift) - 1
-    pitch = width * GRAD_ITEM
-    ahead = min(max(_AHEAD_BYTES // pitch, 2), 32)
+    keys, count, shift, width = sorted_keys(job, table), table.count, job.shift, WIDTH or job.width
+    vectors, scales, low_bits = table.vectors, table.scale, (1 << shift) - 1
+    source, pitch, ahead = table.source if scales else 0, width * GRAD_ITEM, job.vectors_ahead
+    total = on_the_stack(SUM_BYTES) if WIDTH else job.row_sums + thread * job.row_sum_bytes
     for block in range(-(-start // BLOCK), min(-(-stop // BLOCK), count // BLOCK)):
         first = block * BLOCK
         if keys[first] >> shift != keys[first + BLOCK - 1] >> shift:
             continue
-        total = job.block_sums + (table.first_entry // BLOCK + block) * width * SUM_ITEM
-        for i in range(first, first + BLOCK):
-            entry, coming = keys[i] & entry_bits, keys[min(i + ahead, count - 1)] & entry_bits
+        entry = keys[first] & low_bits
+        vector, scale = _vector(vectors, pitch, source, entry), _scale(scales, entry, SumType)
+        put_vector((total, vector, scale, width))
+        for i in range(first + 1, first + BLOCK):
+            entry, coming = keys[at(i)] & low_bits, keys[at(min(i + ahead, count - 1))] & low_bits
             prefetch_vector((_vector(vectors, pitch, source, coming), width))
             vector, scale = _vector(vectors, pitch, source, entry), _scale(scales, entry, SumType)
-            if i == first:
-                put_vector((total, vector, scale, width))
-            else:
-                add_vector((total, vector, scale, width))
+            add_vector((total, vector, scale, width))
+        target = job.block_sums + (table.first_entry // BLOCK + block) * width * SUM_ITEM
+        save_sum((target, total, SumType(1), width))
 
 
 def update_sparse(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
     """Sum and apply the runs that begin within this task."""
-    keys, count, shift, width = sorted_keys(job, table), table.count, job.shift, job.width
-    vectors, source, scales, entry_bits = table.vectors, table.source, table.scale, (1 << shift) - 1
+    keys, count, shift, width = sorted_keys(job, table), table.count, job.shift, WIDTH or job.width
+    vectors, scales, low_bits = table.vectors, table.scale, (1 << shift) - 1
+    source, pitch = table.source if scales else 0, width * GRAD_ITEM
     buffers = to_fixed_tuple(table.buffers[:BUFFERS], BUFFERS)
     strides = to_fixed_tuple(job.strides[:STRIDES], STRIDES)
     coefficients = to_fixed_tuple(table.coefficients[:COEFFICIENTS], COEFFICIENTS)
-    pitch, sum_pitch, noise_key = width * GRAD_ITEM, width * SUM_ITEM, table.noise_key
-    ahead = min(max(_AHEAD_BYTES // pitch, 2), 32)
+    sum_pitch, noise_key, last, now = width * SUM_ITEM, table.noise_key, table.last, table.now
     block_sums = job.block_sums + table.first_entry // BLOCK * sum_pitch
-    total = job.row_sums + thread * job.row_sum_bytes
+    total = on_the_stack(SUM_BYTES) if WIDTH else job.row_sums + thread * job.row_sum_bytes
+    vectors_ahead, rows_ahead = job.vectors_ahead, job.rows_ahead
 
     i = start
     if i:
@@ -78,25 +80,27 @@ def update_sparse(job: Any, table: Any, start: int, stop: int, thread: int) -> N
             return
         while keys[i] >> shift == previous:
             i += 1
-    fetched, fetched_row = i, -1
+    for early in range(i, min(i + rows_ahead, stop)):
+        prefetch_row((buffers, strides, keys[at(early)] >> shift, width))
     while i < stop:
         row, first = keys[at(i)] >> shift, True
-        while i < count and keys[at(i)] >> shift == row:
+        while first or (i < count and keys[at(i)] >> shift == row):
             if i & (BLOCK - 1) == 0 and i + BLOCK <= count and keys[i + BLOCK - 1] >> shift == row:
+                block_sum = block_sums + i // BLOCK * sum_pitch
                 if first:
-                    numba.carray(pointer(total), width, SumType)[:] = 0
-                add_sum((total, block_sums + i // BLOCK * sum_pitch, SumType(1), width))
-                i += BLOCK
-                fetched, first = max(fetched, i), False
+                    put_sum((total, block_sum, SumType(1), width))
+                else:
+                    add_sum((total, block_sum, SumType(1), width))
+                i, first = i + BLOCK, False
                 continue
-            while fetched < min(i + ahead, count):
-                coming = keys[at(fetched)]
-                prefetch_vector((_vector(vectors, pitch, source, coming & entry_bits), width))
-                if coming >> shift != fetched_row and fetched < stop:
-                    fetched_row = coming >> shift
-                    prefetch_row((buffers, strides, fetched_row, width))
-                fetched += 1
-            entry = keys[at(i)] & entry_bits
+            # Fetching a row again costs less than the branch that would tell.
+            coming = keys[at(min(i + rows_ahead, stop - 1))]
+            prefetch_row((buffers, strides, coming >> shift, width))
+            if last:
+                prefetch_last((last + 4 * (coming >> shift), 1))
+            coming = keys[at(min(i + vectors_ahead, count - 1))]
+            prefetch_vector((_vector(vectors, pitch, source, coming & low_bits), width))
+            entry = keys[at(i)] & low_bits
             vector, scale = _vector(vectors, pitch, source, entry), _scale(scales, entry, SumType)
             if first:
                 put_vector((total, vector, scale, width))
@@ -104,8 +108,8 @@ def update_sparse(job: Any, table: Any, start: int, stop: int, thread: int) -> N
                 add_vector((total, vector, scale, width))
             i, first = i + 1, False
         update_row((buffers, strides, row, width, total, coefficients, row * width, noise_key))
-        if table.last:
-            int32s(table.last, table.rows)[at(row)] = table.now + 1
+        if last:
+            int32s(last, row + 1)[at(row)] = now + 1
 
 
 def update_dense(job: Any, table: Any, start: int, stop: int, thread: int) -> None:
@@ -119,32 +123,39 @@ def update_dense(job: Any, table: Any, start: int, stop: int, thread: int) -> No
         update_row((buffers, strides, row, length, grad, coefficients, first, noise_key))
 
 
-def _summing(compute: str, grad_dtype: str) -> dict[str, Any]:
+def _summing(compute: str, grad_dtype: str, width: int) -> dict[str, Any]:
     return {
         "GRAD_ITEM": ITEM_SIZE[grad_dtype],
         "SUM_ITEM": ITEM_SIZE[compute],
+        "WIDTH": width,
+        "SUM_BYTES": width * ITEM_SIZE[compute],
         "SumType": getattr(np, compute),
-        "put_vector": rows.vector_summer(compute, grad_dtype, add=False),
-        "add_vector": rows.vector_summer(compute, grad_dtype, add=True),
-        "add_sum": rows.vector_summer(compute, compute, add=True),
+        "put_vector": rows.vector_summer(compute, grad_dtype, add=False, padded=True),
+        "add_vector": rows.vector_summer(compute, grad_dtype, add=True, padded=True),
+        "put_sum": rows.vector_summer(compute, compute, add=False, padded=True),
+        "add_sum": rows.vector_summer(compute, compute, add=True, padded=True),
+        "save_sum": rows.vector_summer(compute, compute, add=False),
         "prefetch_vector": rows.vector_prefetcher(grad_dtype),
     }
 
 
 @functools.cache
-def block_worker(compute: str, grad_dtype: str) -> Any:
-    return compile_worker(sum_blocks, compute, grad_dtype, **_summing(compute, grad_dtype))
+def block_worker(compute: str, grad_dtype: str, width: int) -> Any:
+    variant = compute, grad_dtype, width
+    return compile_worker(sum_blocks, *variant, **_summing(*variant))
 
 
 @functools.cache
-def update_worker(plan: Plan, grad_dtype: str, sparse: bool, strided: bool) -> Any:
+def update_worker(plan: Plan, grad_dtype: str, sparse: bool, strided: bool, width: int) -> Any:
+    """`width` is that of `rows.fixed_width`."""
     return compile_worker(
         update_sparse if sparse else update_dense,
-        *(plan, grad_dtype, strided),
+        *(plan, grad_dtype, strided, width),
         BUFFERS=len(plan.buffers),
         STRIDES=2 * len(plan.buffers),
         COEFFICIENTS=2 + plan.coefficient_count,
         prefetch_row=rows.row_prefetcher(plan),
+        prefetch_last=rows.vector_prefetcher("int32"),
         update_row=rows.row_updater(plan, plan.compute_dtype if sparse else grad_dtype, strided),
-        **_summing(plan.compute_dtype, grad_dtype),
+        **_summing(plan.compute_dtype, grad_dtype, width),
     )

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from dualadam import spec
 from dualadam.kernels.contract import Commit, Executor, Refresh, Table, Update, check_ids
 from dualadam.kernels.eager.namespace import Namespace
 from dualadam.spec.catch_up import Coasting
+from dualadam.spec.namespace import NumPy
 
 _ROWS_AT_ONCE = 65_536  # of a catch-up, so that a flush needs no table-sized temporaries
 
@@ -60,12 +62,18 @@ class EagerExecutor(Executor):
             for part in rows.split(_ROWS_AT_ONCE):
                 _write(self._coast(coasting, table, part))
 
+    def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
+        # It takes a hundred small operations, which NumPy calls faster than torch does.
+        with np.errstate(all="ignore"):  # a tiny epsilon overflows, which `gauss_sum` allows for
+            aged = coasting.advance(NumPy, scalars.cpu().numpy(), tuple(step))
+        return torch.from_numpy(aged).to(scalars.device)
+
     def _coast(self, coasting: Coasting, table: Table, rows: torch.Tensor) -> list[_Write]:
         lag, plan = table.lag, self.plan
         assert lag
         assert lag.history
         stale = rows[lag.last[rows] < lag.now]
-        scalars = lag.history.on(self.layout.device)[:, lag.now - lag.last[stale], None]
+        scalars = lag.history.scalars[:, lag.now - lag.last[stale], None]
         scalars = Namespace.cast(scalars, plan.compute_dtype)
         listed = [buffer[stale] for buffer in table.buffers]
         as_rows = [x.reshape(len(stale), self.layout.width) for x in listed]

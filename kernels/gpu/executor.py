@@ -22,6 +22,7 @@ from dualadam.kernels.contract import (
 )
 from dualadam.kernels.gpu import namespace, update
 from dualadam.kernels.gpu.catch_up import catch_up_rows
+from dualadam.kernels.gpu.history import AGES_PER_PROGRAM, age_history
 from dualadam.kernels.gpu.rows import jit
 from dualadam.kernels.gpu.tables import BLOCK, make_keys
 from dualadam.kernels.history import upload
@@ -137,6 +138,16 @@ class TritonExecutor(Executor):
             catch_up_rows[(described.entries // self._tile.rows,)](
                 *uploaded, keys, described.entries, *constants, **self._options
             )
+
+    def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
+        kind, aged, (count, ages) = type(coasting), torch.empty_like(scalars), scalars.shape
+        formulas = (x and bind(x, namespace, jit) for x in (kind.ageing, kind.adding))
+        step_at = upload(torch.tensor(step, dtype=torch.float64, device="cpu"), scalars.device)
+        with _on_device(scalars.device):
+            age_history[(triton.cdiv(ages, AGES_PER_PROGRAM.value),)](
+                scalars, aged, ages, coasting.young, step_at, *formulas, count, len(step), **_EXACT
+            )
+        return aged
 
     def _upload(self, described: records.Records) -> _Uploaded:
         words = torch.frombuffer(described.memory, dtype=torch.int64)

@@ -1,6 +1,7 @@
 import torch
 
 from dualadam.kernels.contract import Lag, Table
+from dualadam.kernels.eager import EagerExecutor
 from dualadam.kernels.history import History
 from dualadam.kernels.layout import describe
 from dualadam.torch.state import new_state
@@ -12,7 +13,8 @@ def table_of(rule, weight, sparse=True, state=None):
     buffers = [weight, *(state or list(new_state(rule, plan, weight).values())[1:])]
     table = Table(buffers, plan, *describe(plan, buffers, 1 if sparse else None, weight.dtype))
     if rule.catch_up:
-        history = History(rule.coasting()).after(rule.coefficients(plan, 0.1, 1))
+        blank = History.blank(rule.coasting(), weight.device)
+        history = EagerExecutor(plan, table.layout).advance(blank, rule.coefficients(plan, 0.1, 1))
         table.lag = Lag(
             torch.zeros(table.rows, dtype=torch.int32, device=weight.device), 1, history
         )

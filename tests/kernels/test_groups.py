@@ -1,7 +1,5 @@
 """Like tables share launches and a history, and none of that shows in their results."""
 
-import tracemalloc
-
 import pytest
 import torch
 
@@ -53,14 +51,12 @@ def test_launches_on_the_cpu_do_not_grow_with_the_tables(monkeypatch):
 
 
 def test_many_tables_share_one_history():
-    def held_bytes(tables):
+    def allocated_bytes(tables):
         optimizer = LazyAdam([table(20, 3) for _ in range(tables)], catch_up=True)
-        train(optimizer, [0])
-        tracemalloc.start()
         train(optimizer, range(3))
-        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, 389047)])
-        tracemalloc.stop()
-        return sum(trace.size for trace in arrays.traces)  # that domain is NumPy's
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            optimizer.step()
+        events = profile.kineto_results.events()
+        return sum(x.nbytes() for x in events if x.name() == "[memory]" and x.nbytes() > 10_000)
 
-    held_bytes(1)  # compiles
-    assert 0 < held_bytes(50) == held_bytes(1)
+    assert 0 < allocated_bytes(50) == allocated_bytes(1)

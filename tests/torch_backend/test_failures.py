@@ -72,7 +72,7 @@ def compilers(kernel):
     if kernel == "numba":
         from dualadam.kernels.cpu import executor
 
-        names = "update_worker", "block_worker", "catch_up_worker", "_sort_worker"
+        names = "update_worker", "block_worker", "catch_up_worker", "_sort_worker", "ageing_worker"
         return [(executor, name) for name in names]
     if kernel == "triton":
         from dualadam.kernels.gpu.executor import TritonExecutor
@@ -92,7 +92,7 @@ def test_each_allocation_and_compilation_fails_in_turn(catch_up, steps, executor
     for number in itertools.count(0, stride):
         run, countdown = Run(executor, catch_up, steps), Countdown(number)
         with monkeypatch.context() as patch:
-            for owner, name in [*compilers(executor.kernel), (History, "after")]:
+            for owner, name in [*compilers(executor.kernel), (History, "with_room")]:
                 patch.setattr(owner, name, countdown.before(getattr(owner, name)))
             try:
                 with countdown:
