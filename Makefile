@@ -3,9 +3,11 @@ TRITON ?= triton==3.6.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
+MAIN := not (slow or interpreter or ptx or stacks or distributed)
+ON_THE_CARD := -m ptx tests/card -k "not (planted or benchmarks)"
 
-.PHONY: demo test test-fast test-slow test-triton test-other-triton test-stacks test-distributed
-.PHONY: test-install format lint bench gpu-check
+.PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
+.PHONY: test-oldest-torch test-install format lint bench gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,7 +23,7 @@ demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	$(PYTEST) -m "not (slow or interpreter or stacks or distributed)"
+	$(PYTEST) -m "$(MAIN)"
 
 # For the edit loop: every rule in both frameworks, and the watching of tables. It compiles little.
 test-fast: .venv/ready
@@ -30,18 +32,31 @@ test-fast: .venv/ready
 		-k "not (numba or graph or xla or export or torchscript or forked or any_mix)"
 
 test-slow: .venv/ready
-	$(PYTEST) -m "slow and not interpreter"
+	$(PYTEST) -m "slow and not (interpreter or ptx)"
+
+test-ptx: .venv/ready
+	EMULATE_CARD=1 $(PYTEST) -m ptx
 
 test-triton: .venv/ready
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
 
-# Whether the kernels compile on another release of Triton, and give the same bits in its interpreter.
+# Whether the kernels compile on another release of Triton, and run right on the emulated card.
 test-other-triton: .venv/ready
 	rm -rf .venv/other-triton
 	$(PIP) --no-deps --target .venv/other-triton "$(TRITON)"
-	PYTHONPATH=.venv/other-triton $(PYTEST) -m compiled tests/kernels
-	PYTHONPATH=.venv/other-triton TRITON_INTERPRET=1 $(PYTEST) -m interpreter tests/kernels \
-		-k "not alone and (not recorded or float or adamw)"
+	PYTHONPATH=.venv/other-triton $(PYTEST) -m compiled tests/kernels -k sm_90
+	PYTHONPATH=.venv/other-triton EMULATE_CARD=1 $(PYTEST) $(ON_THE_CARD)
+
+# The oldest torch that we take, with the Triton that it pins. Only conda-forge has a small build.
+.venv-oldest-torch/ready: requirements/oldest-torch.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		python=3.11 pytorch-cpu=2.8 pip
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+test-oldest-torch: .venv-oldest-torch/ready
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch_backend tests/kernels -k "not sm_80"
+	EMULATE_CARD=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_CARD)
 
 test-stacks: .venv/ready-stacks
 	$(PYTEST) -m stacks
@@ -66,6 +81,4 @@ bench: .venv/ready-bench
 
 # Installs nothing: it needs only torch, Triton, NumPy and pytest in the current Python.
 gpu-check:
-	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
-	$(PYTHON) -m pytest -q -m gpu tests/kernels tests/torch_backend
-	$(PYTHON) -m benchmarks gpu
+	$(PYTHON) scripts/gpu_check.py

@@ -34,7 +34,9 @@ SUITES = {
     "fit_options": "keras_fit",
     "fit_catch_up": "keras_fit",
     "addons": "addons",
-    "gpu": "gpu",
+    "gpu_host": "emulated",
+    "gpu_programs": "emulated",
+    **dict.fromkeys(("gpu", "gpu_anchor", "gpu_graph", "gpu_lazify"), "gpu"),
 }
 
 
@@ -68,7 +70,9 @@ def main() -> None:
     from dualadam.parity.check import versions
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all but gpu)")
+    parser.add_argument(
+        "suites", nargs="*", help=f"of {', '.join(SUITES)} (default: all that need no GPU)"
+    )
     parser.add_argument("--out", type=pathlib.Path, default="benchmarks/results")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -78,7 +82,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     machine = {"processor": processor(), "cores": os.cpu_count(), **versions()}
     print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
-    for suite in arguments.suites or [name for name in SUITES if name != "gpu"]:
+    for suite in arguments.suites or [name for name, file in SUITES.items() if file != "gpu"]:
         # A process each, so that no suite inherits another's threads or heap.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             records, table = pool.submit(run, suite).result()

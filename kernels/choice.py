@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from dualadam.kernels import bags
+from dualadam.kernels import bags, card
 from dualadam.kernels.contract import Executor, UnsupportedError
 from dualadam.kernels.eager import EagerExecutor
 from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan
 
 KERNELS = ("auto", "triton", "numba", "eager")
-_FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
-_FUSED = {"cpu": "numba", "cuda": "triton"}
+FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _PACKAGES = {"numba": "dualadam.kernels.cpu", "triton": "dualadam.kernels.gpu"}
 
 
@@ -33,9 +32,12 @@ def load(kernel: str, device: torch.device) -> type[Executor]:
     return executor
 
 
-def choose(kernel: str, plan: Plan, layout: Layout) -> Executor:
-    """The executor for one of `KERNELS`, or for "fused": the device's fused kernel, or an error."""
-    name = _FUSED.get(layout.device.type, "eager") if kernel in ("auto", "fused") else kernel
+def choose(kernel: str, plan: Plan, layout: Layout, cure: str | None = None) -> Executor:
+    """The executor for one of `KERNELS`, or for "fused": the device's fused kernel, or an error.
+
+    `cure` says how not to insist on that kernel, if it was another option that asked for it.
+    """
+    name = _fused_kernel(layout.device) if kernel in ("auto", "fused") else kernel
     if (kernel, name) == ("fused", "eager"):
         raise RuntimeError(f"There is no fused kernel for {layout.device}. Leave `fused` at None.")
     try:
@@ -43,15 +45,19 @@ def choose(kernel: str, plan: Plan, layout: Layout) -> Executor:
     except UnsupportedError as error:
         problem = f"The {name} kernel cannot run: {error}."
         if kernel != "auto":
-            cure = "leave `fused` at None" if kernel == "fused" else 'pass kernel="auto"'
-            raise RuntimeError(f"{problem} Or {cure}.") from error
+            usual = "leave `fused` at None" if kernel == "fused" else 'pass kernel="auto"'
+            raise RuntimeError(f"{problem} Or {cure or usual}.") from error
         _warn_once(f'{problem} dualadam uses slower torch ops; pass kernel="eager" to accept that.')
     return EagerExecutor(plan, layout)
 
 
+def _fused_kernel(device: torch.device) -> str:
+    return "triton" if card.is_card(device) else "numba" if device.type == "cpu" else "eager"
+
+
 def for_bags(weight: torch.Tensor) -> Any:
-    """The module whose `locate` and `pool` serve this weight of `EmbeddingBags`."""
-    fits = weight.is_cpu and weight.dtype in _FLOATS
+    """The module whose `locate` and `look_up` serve this weight of `EmbeddingBags`."""
+    fits = weight.dtype in FLOATS and _fused_kernel(weight.device) == "numba"
     return _cpu_bags() if fits and weight.stride(1) == 1 else bags
 
 

@@ -13,6 +13,7 @@ from dualadam.kernels.history import History
 from dualadam.kernels.layout import Layout
 from dualadam.spec import Coefficients, Plan
 from dualadam.spec.catch_up import Coasting
+from dualadam.spec.namespace import Formula
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -25,6 +26,21 @@ class Lag:
     noise_key: int = 0  # of the latest step
 
 
+class Clock(NamedTuple):
+    """Under `capturable`: what the device needs to work out a table's coefficients by itself.
+
+    Its update then has those for a learning rate of one, before any bias correction.
+    """
+
+    steps: torch.Tensor  # taken so far: a float64 scalar on the table's device
+    rate: torch.Tensor  # likewise
+    seed: int
+    position: int  # with the seed and the step, it keys the rounding noise
+    proportional: int  # bit `i` is set if coefficient `i` is to be multiplied by the rate
+    debias: Formula
+    inputs: int  # the number of coefficients that `debias` takes
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class Table:
     """A parameter and its state, seen as rows."""
@@ -34,6 +50,7 @@ class Table:
     layout: Layout
     rows: int
     lag: Lag | None = None
+    clock: Clock | None = None  # for the Triton executor alone
     record: bytes | None = None  # the part of `records.RECORD` that never changes, once packed
 
 
@@ -66,7 +83,7 @@ class NativeCommit(functools.partial[None]):
 class Executor(abc.ABC):
     """Runs one plan on any number of tables of one layout.
 
-    A table's result does not depend on the tables beside it. A call takes each table at most once.
+    A table's result does not depend on the tables beside it. A step takes each table at most once.
     """
 
     name: ClassVar[str]
@@ -87,7 +104,7 @@ class Executor(abc.ABC):
     def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
         """Coast rows to their table's `now`. If this fails, no row is left half coasted.
 
-        The tables' histories are all of the kind `coasting`, and their rows all ids or all ranges.
+        The tables' histories are all of the kind `coasting`. A table may come more than once.
         """
 
     def advance(self, history: History, coefficients: Coefficients) -> History:
@@ -116,7 +133,7 @@ class IdError(IndexError):
 def check_ids(updates: Sequence[Update]) -> None:
     """Raise `IdError` if need be. On a GPU, this waits for the device."""
     for update in updates:
-        if (ids := update.gradient.ids) is not None and ids.numel():
+        if (ids := update.gradient.listed().ids) is not None and ids.numel():
             low, high = ids.aminmax()
             if low < 0 or high >= update.table.rows:
                 raise IdError(update.table)

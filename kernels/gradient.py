@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from dualadam.kernels import card
+
+# On a card, this id marks an entry that does not count, since dropping it would take a wait.
+NO_ROW = -(2**62)
+
 
 class Gradient(NamedTuple):
     """Adds `scale[i] * vectors[source[i]]` to row `ids[i]`, for each *entry* `i`.
@@ -24,8 +29,29 @@ class Gradient(NamedTuple):
         """At least float32: summed in bfloat16, 4,096 ones make 256."""
         return torch.promote_types(self.vectors.dtype, torch.float32)
 
+    def without(self, row: int) -> "Gradient":
+        """The gradient without the entries of one row. The vectors stay where they are."""
+        assert self.ids is not None
+        if card.is_card(self.ids.device):
+            return self._replace(ids=self.ids.masked_fill(self.ids == row, NO_ROW))
+        return self._dropping(row)
+
+    def listed(self) -> "Gradient":
+        """The gradient as torch's ops can take it: with no id of `NO_ROW`."""
+        on_a_card = self.ids is not None and card.is_card(self.ids.device)
+        return self._dropping(NO_ROW) if on_a_card else self
+
+    def _dropping(self, row: int) -> "Gradient":
+        ids, vectors, source, scale = self
+        assert ids is not None
+        if (kept := (ids.view(-1) != row).nonzero().view(-1)).numel() == ids.numel():
+            return self
+        source = kept if source is None else source.view(-1)[kept]
+        scale = None if scale is None else scale.view(-1)[kept]
+        return Gradient(ids.view(-1)[kept], vectors, source, scale)
+
     def summed(self) -> "Gradient":
-        """The same gradient in new memory, with its distinct ids in order and a vector for each."""
+        """By torch's ops, in new memory: the distinct ids in order, and a vector for each."""
         assert self.ids is not None
         ids, vectors = self.ids.view(-1), self.vectors.to(self.sum_dtype)
         if self.source is None and self.scale is None:
@@ -48,12 +74,16 @@ class Gradient(NamedTuple):
         )
         return Gradient(rows, sums.view(len(rows), *vectors.shape[1:]))
 
-    def add_to(self, dense: torch.Tensor) -> torch.Tensor:
-        """Add this gradient to `dense`, which has the table's shape, in place."""
-        as_is = self.source is None and self.scale is None and dense.dtype == self.sum_dtype
-        ids, vectors, _, _ = self if as_is and dense.is_cpu else self.summed()
-        assert ids is not None
-        return dense.index_add_(0, ids.view(-1), vectors.to(dense.dtype))
+
+class Sums(NamedTuple):
+    """A gradient in new memory, with its distinct ids in order and a vector for each.
+
+    On a card the host does not know how many those are. There they are followed by entries that
+    add zero to the first id's row, up to the old number of entries or the table's number of rows.
+    """
+
+    gradient: Gradient
+    distinct: torch.Tensor | None  # how many, if such entries may follow
 
 
 def concatenate(parts: Sequence[Gradient]) -> Gradient:

@@ -2,6 +2,7 @@
 
 import torch
 
+from dualadam.kernels import card
 from dualadam.spec.catch_up import AGES, Coasting
 
 
@@ -33,11 +34,4 @@ class History:
 
 
 def _at_rest(coasting: Coasting, ages: int, device: torch.device) -> torch.Tensor:
-    return upload(torch.from_numpy(coasting.new_history(1)), device).repeat(1, ages)
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move a CPU tensor to `device`. Through pinned memory, CUDA does that without waiting."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return card.upload(torch.from_numpy(coasting.new_history(1)), device).repeat(1, ages)

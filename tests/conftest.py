@@ -10,17 +10,24 @@ import pytest
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on other tests' cores
 ROOT = pathlib.Path(__file__).parent.parent
-# Triton reads this when a kernel is defined, so interpreted tests need a process of their own.
+# Each of these changes Triton for a whole process, so their tests need one of their own.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+EMULATING = os.environ.get("EMULATE_CARD") == "1"
+if EMULATING:
+    from tests.ptx.card import install
+
+    install()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("interpreter") and not INTERPRETING:
         pytest.skip("needs TRITON_INTERPRET=1")
+    if item.get_closest_marker("ptx") and not EMULATING:
+        pytest.skip("needs EMULATE_CARD=1")
     if item.get_closest_marker("gpu"):
         import torch
 
-        if INTERPRETING or not torch.cuda.is_available():
+        if INTERPRETING or EMULATING or not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
 
 
@@ -30,7 +37,7 @@ class Executor(NamedTuple):
 
 
 TRITON = [
-    pytest.param(Executor("triton", "cpu"), id="interpreter", marks=pytest.mark.interpreter),
+    pytest.param(Executor("triton", "cpu"), id="emulated", marks=pytest.mark.ptx),
     pytest.param(Executor("triton", "cuda"), id="triton", marks=pytest.mark.gpu),
 ]
 
@@ -49,7 +56,8 @@ def executor(request):
 
 
 @pytest.fixture(params=TRITON)
-def triton_device(request):
+def card(request):
+    """The device of a real card, and of the emulated one."""
     return request.param.device
 
 

@@ -2,10 +2,10 @@
 
 The random bits are a hash of (seed, table, step, element), so there is no generator state:
 a run repeats and resumes exactly, and replicas agree. Integers are int32 and wrap around.
-`noise` and the rounding functions are formulas: see `namespace`.
+`noise`, the keys and the rounding functions are formulas: see `namespace`.
 """
 
-from typing import Any
+import functools
 
 from dualadam.spec.namespace import Array, bind, xp
 
@@ -41,10 +41,13 @@ ROUNDERS = {"bfloat16": to_bfloat16, "float16": to_float16}
 CATCH_UP_STREAM = 16
 
 
-def noise_key(namespace: Any, seed: Array, table: Array, step: Array) -> Array:
-    """The key of one table's step, from three int32 arrays."""
-    mix = bind(noise, namespace)
-    return mix(step, table, mix(seed, table, 1))
+def table_key(seed: "Array", table: "Array") -> "Array":
+    return noise(seed, table, 1)
+
+
+def noise_key(seed: "Array", table: "Array", step: "Array") -> "Array":
+    """The key of one table's step."""
+    return noise(step, table, table_key(seed, table))
 
 
 class _PythonInts:
@@ -55,6 +58,10 @@ class _PythonInts:
         return (x & 0xFFFFFFFF) >> bits
 
 
+_table_key = functools.lru_cache(4096)(bind(table_key, _PythonInts))
+_host_noise_key = bind(noise_key, _PythonInts, table_key=_table_key)
+
+
 def host_noise_key(seed: int, table: int, step: int) -> int:
     """`noise_key` for executors that count steps in Python."""
-    return int(noise_key(_PythonInts, seed, table, step) + 2**31) % 2**32 - 2**31
+    return int(_host_noise_key(seed, table, step) + 2**31) % 2**32 - 2**31

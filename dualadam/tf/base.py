@@ -263,7 +263,7 @@ class LazyOptimizer(KerasOptimizer):
             scalars, key = coefficients(rule, plan), None
             if plan.rounds:
                 parts = (tf.cast(x, tf.int32) for x in (rule.seed, table.position, step))
-                key = noise_key(executor.Namespace, *parts)
+                key = spec.bind(noise_key, executor.Namespace)(*parts)
             refresh = self._catch_up.refresher(table, step) if self._catch_up else None
             return lambda grad: executor.apply_rows(
                 plan, table.buffers, grad._replace(values=clip(grad.values)), scalars, key, refresh

@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
-from dualadam.torch import groups, internals, loading, roster, step, usage, watch
+from dualadam.torch import capture, groups, internals, loading, roster, step, usage, watch
 from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.state import plan_for
 
@@ -59,6 +59,7 @@ class LazyOptimizer(torch.optim.Optimizer):
         with self._editing_groups():
             for options in (self.defaults, *self.param_groups):
                 groups.add_missing_options(self.rule_type, options)
+            capture.adopt(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with options of their own. An invalid group is not added."""
@@ -69,6 +70,7 @@ class LazyOptimizer(torch.optim.Optimizer):
             except Exception:
                 self.param_groups.pop()
                 raise
+            capture.adopt(self.param_groups)
 
     def _check_group(self, number: int) -> None:
         group = self.param_groups[number]
@@ -194,6 +196,8 @@ class LazyOptimizer(torch.optim.Optimizer):
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             param_groups, state = loading.convert(self, self.rule_type, saved)
+            if any(getattr(group, "was_captured", False) for group in self.param_groups):
+                capture.warn_of_stale_graph("A state dict was loaded", stacklevel=1)
             self._roster.forget_state()
             converted.update(state)
             return {"state": {}, "param_groups": param_groups}

@@ -11,11 +11,18 @@ from typing import Any
 import torch
 
 from dualadam import spec
+from dualadam.kernels import card
 from dualadam.kernels.contract import Executor, Refresh, Table
 from dualadam.torch import internals, watch
 from dualadam.torch.callers import blame
 from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.usage import Usage
+
+CANNOT_CAPTURE = (
+    "A CUDA graph cannot replay the use of a table under `catch_up` or `lazify`: it would read "
+    "rows that are out of date. To train in a graph, use a plain lazy optimizer with "
+    "capturable=True. To serve from one, call `optimizer.detach()` first."
+)
 
 
 class Follower:
@@ -23,7 +30,7 @@ class Follower:
 
     def __init__(self, param: torch.Tensor, usage: Usage) -> None:
         self.param, self.usage = param, usage
-        self.wants_row_gradients = False
+        self.wants_row_gradients = self.may_fall_behind = False
         self.watched: list[torch.Tensor] = []
         self.looked_up = False  # ever
         self.on_trial = True  # until a step shows that it is never looked up
@@ -39,6 +46,7 @@ class Follower:
         self._gradient_hook: Any = None
         self._explained = 0  # entries of the coming sparse gradient that watched lookups made
         self._read_stale_rows = False
+        self._stream: Any = None  # on a card, the last one to work on the table
 
     @property
     def behind(self) -> bool:
@@ -81,6 +89,8 @@ class Follower:
         return self.usage.kernel == "numba"
 
     def before_lookup(self, ids: torch.Tensor) -> None:
+        if self.may_fall_behind:
+            self.take_turn()
         self.looked_up = True
         if self.behind:
             self._catch_up(ids.long().contiguous())
@@ -98,6 +108,7 @@ class Follower:
 
     def preview(self, ids: torch.Tensor | None, read: Callable[[], Any]) -> Any:
         table: Any = self.table
+        self.take_turn()
         ids = None if ids is None else ids[(ids >= 0) & (ids < table.rows)].long()
         rows: Any = ... if ids is None else ids
         # Through `.data`, so that neither autograd nor the fingerprint takes it for a write.
@@ -111,6 +122,8 @@ class Follower:
                 tensor[rows] = values
 
     def before_whole_use(self, operation: Any) -> None:
+        if self.table:
+            self.take_turn()
         self._may_be_held = True
         if self.whole_use is None:
             self.whole_use = f"{blame(operation)} uses it whole"
@@ -121,10 +134,34 @@ class Follower:
 
     # Catching up.
 
+    def take_turn(self) -> None:
+        """On a card, queue what follows behind all earlier work on the table, on any stream.
+
+        Users do not order two reads, since they cannot know that a read may write rows.
+        """
+        if not card.is_card(device := self.param.device):
+            return
+        if card.is_capturing():
+            raise RuntimeError(CANNOT_CAPTURE)
+        if (stream := card.current_stream(device)) == self._stream:
+            return
+        if self._stream is not None:
+            stream.wait_stream(self._stream)
+        if (table := self.table) and (lag := table.lag):
+            # These may be freed while this stream still works on them.
+            for tensor in (
+                *table.buffers,
+                lag.last,
+                *([lag.history.scalars] if lag.history else ()),
+            ):
+                tensor.record_stream(stream)
+        self._stream = stream
+
     def flush(self) -> None:
         if self.behind:
             assert self.table
             assert self.table.lag
+            self.take_turn()
             self._catch_up(range(self.table.rows))
             self.table.lag.history = None
 

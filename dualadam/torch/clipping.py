@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from dualadam.spec import checks
-from dualadam.torch import internals
-from dualadam.torch.sparse import for_norm, read, summed
+from dualadam.torch import guard, internals
+from dualadam.torch.row_gradient import check_same_side
+from dualadam.torch.sparse import for_norm, summed, sums_of
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
 
@@ -33,7 +34,7 @@ def clip_grad_norm_(
     if max_norm != math.inf:  # the usual way to ask for the norm alone
         checks.number("max_norm", max_norm, "[0, inf)")
     params = _with_gradients(parameters)
-    grads = [summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
+    grads = [_summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
     entries = [_entries(grad) for grad in grads]
     measured = [
         for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
@@ -58,7 +59,7 @@ def clip_grad_value_(
         torch.nn.utils.clip_grad_value_(dense, clip_value, foreach)
     for param in params:
         if param.grad.is_sparse:
-            param.grad = summed(param.grad)
+            param.grad = _summed(param.grad)
             internals.values(param.grad).clamp_(-clip_value, clip_value)
 
 
@@ -93,7 +94,7 @@ def _sparse_vector_norm(
             "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
             "`keepdim`, call `.to_dense()` first."
         )
-    sums = read(tensor, tensor.sparse_dim()).summed().vectors
+    sums = sums_of(tensor).gradient.vectors
     norm: torch.Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
     return (
         norm.to(dtype)
@@ -105,6 +106,12 @@ def _sparse_vector_norm(
 def _with_gradients(parameters: Parameters) -> list[Any]:
     params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     return [param for param in params if param.grad is not None]
+
+
+def _summed(grad: torch.Tensor) -> torch.Tensor:
+    if (captured := guard.was_captured(grad)) is not None:
+        check_same_side(captured)
+    return summed(grad)
 
 
 def _entries(grad: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,8 @@ _COUNTERPARTS: dict[type, type[LazyOptimizer]] = {
 }
 _HOW_TORCH_RUNS = ("fused", "foreach")  # these choose torch's kernels, and not its result
 _CANNOT_MATCH = {
-    "capturable": "Pass capturable=False, and keep the step out of the CUDA graph",
+    "capturable": "Pass capturable=False: a CUDA graph cannot replay catch-up. Or use a plain lazy "
+    "optimizer, such as LazyAdam(params, auto_sparse=True, capturable=True)",
     "differentiable": "Keep torch's optimizer where you differentiate through the step",
     "dampening": "Pass dampening=0",
     "lr_decay": "Pass lr_decay=0, and use LambdaLR(optimizer, lambda t: 1 / (1 + t * lr_decay))",

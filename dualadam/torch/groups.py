@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
 
     name: str  # as `choice.choose` takes it
     grouped: bool  # whether like parameters share a launch
+    capturable: bool
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -54,7 +55,8 @@ class Settings:
 
 def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
     """The group's options as they stand now. Schedulers and users may rewrite them at any time."""
-    values = _getter(rule_type)(group)
+    # The key is absent unless it is wanted, or else torch.compile would switch it on.
+    values = group.get("capturable", False), *_getter(rule_type)(group)
     try:
         return _cached_settings(rule_type, *values)
     except (TypeError, _MutableOption):
@@ -75,7 +77,7 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     # optimizer are refused.
     others: Iterable[RuleType] = spec.RULES.values()
     known = {name for other in others for name in option_names(other)}
-    known |= {"dampening", "lr_decay", "capturable", "differentiable"}
+    known |= {"dampening", "lr_decay", "differentiable"}
     for name in sorted(known.difference(option_names(rule_type))):
         if group.get(name):
             raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
@@ -100,15 +102,21 @@ def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
 
 
 def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
-    kernel, fused, foreach, auto_sparse, *rest = values
+    capturable, kernel, fused, foreach, auto_sparse, *rest = values
     rule, auto_sparse = _make_rule(rule_type, rest), checks.flag("auto_sparse", auto_sparse)
     if not auto_sparse:
         rule.check_rows_can_rest()
     coasting = rule.coasting() if rule.catch_up and not rule.has_l2_decay else None
-    return Settings(rule, _make_kernel(kernel, fused, foreach), auto_sparse, coasting)
+    if checks.flag("capturable", capturable) and rule.catch_up:
+        raise ValueError(
+            "capturable=True does not go with catch_up=True, which decides on the host which rows "
+            "to bring up to date. Drop one."
+        )
+    kernel = _make_kernel(kernel, fused, foreach, bool(capturable))
+    return Settings(rule, kernel, auto_sparse, coasting)
 
 
-def _make_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
+def _make_kernel(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:
     checks.choice("kernel", name, KERNELS)
     for option, value in (("fused", fused), ("foreach", foreach)):
         checks.choice(option, value, (None, True, False))
@@ -121,7 +129,11 @@ def _make_kernel(name: Any, fused: Any, foreach: Any) -> Kernel:
             "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
             "time. Leave `fused` and `kernel` at their defaults."
         )
-    return Kernel(name, foreach is None or bool(foreach))
+    if capturable and name in ("numba", "eager"):
+        raise ValueError(
+            "capturable=True needs the Triton kernel. Leave `fused` and `kernel` at their defaults."
+        )
+    return Kernel("triton" if capturable else name, foreach is None or bool(foreach), capturable)
 
 
 def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:

@@ -9,15 +9,18 @@ Autograd leaves three traps, which a hook on each parameter closes:
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
 
+from dualadam.kernels import card, sums
 from dualadam.torch import internals
-from dualadam.torch.row_gradient import RowGradient
+from dualadam.torch.row_gradient import RowGradient, is_rows
 from dualadam.torch.sparse import summed, with_entries
 
-_LIMIT = "_dualadam_entry_limit"  # an attribute of gradients that the hook has already seen
+# Attributes of the sparse gradients that the hook has seen.
+_LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
 
 # By the id of each guarded parameter: the hook's handle, and the ids of those who want it.
 _guarded: dict[int, tuple[Any, set[int]]] = {}
@@ -57,6 +60,11 @@ def was_in_backward(param: torch.Tensor) -> bool:
     return id(param) in _reached
 
 
+def was_captured(grad: torch.Tensor) -> bool | None:
+    """Whether a CUDA graph makes this sparse or row gradient. None if autograd did not make it."""
+    return grad.contents.captured if is_rows(grad) else getattr(grad, _CAPTURED, None)  # type: ignore[attr-defined]
+
+
 def _settle(param: torch.Tensor) -> None:
     _reached.add(id(param))
     grad = param.grad
@@ -66,8 +74,9 @@ def _settle(param: torch.Tensor) -> None:
         return
     elif (limit := getattr(grad, _LIMIT, None)) is None:
         _take_over(param, grad, _holders(grad) > _holders_when_unshared())
-    elif internals.entry_count(grad) > limit:  # autograd added to one with memory of its own
-        _store(param, summed(grad))
+    elif (entries := internals.entry_count(grad)) > limit:  # autograd added to one of ours
+        rows = math.prod(grad.shape[: grad.sparse_dim()])
+        _store(param, summed(grad) if sums.can_shrink(entries, rows, grad.device) else grad)
 
 
 def _take_over(param: torch.Tensor, grad: torch.Tensor, shared: bool) -> None:
@@ -77,6 +86,7 @@ def _take_over(param: torch.Tensor, grad: torch.Tensor, shared: bool) -> None:
 
 def _store(param: torch.Tensor, grad: torch.Tensor) -> None:
     setattr(grad, _LIMIT, 2 * internals.entry_count(grad))
+    setattr(grad, _CAPTURED, card.is_capturing())
     param.grad = grad
 
 

@@ -12,7 +12,7 @@ import torch
 
 from dualadam.kernels.gradient import Gradient
 from dualadam.torch import guard, watch
-from dualadam.torch.catch_up import Follower
+from dualadam.torch.catch_up import CANNOT_CAPTURE, Follower
 from dualadam.torch.row_gradient import RowGradient
 
 # What a lazy step costs on a CPU, in elements of a dense step: see the benchmark `no_gain`.
@@ -38,6 +38,7 @@ _MOSTLY_LISTED = Cause("the batch is large for it, so a dense step is faster", F
 def follow_options(follower: Follower, group: dict[str, Any]) -> None:
     """Under `auto_sparse`, watch the parameter, to find out whether it is looked up."""
     follower.wants_row_gradients, param = bool(group.get("auto_sparse")), follower.param
+    follower.may_fall_behind = bool(group.get("catch_up"))
     # `torch.utils.swap_tensors` takes its class away, so go by that.
     if (
         not follower.wants_row_gradients
@@ -72,6 +73,10 @@ def before_step(
     follower: Follower, group: dict[str, Any], state: dict[str, Any], gradient: Gradient, dims: Any
 ) -> Cause | None:
     """Check the parameter. If its step is not to be lazy, say why."""
+    if group["catch_up"] and (gradient.ids is not None or follower.table):
+        if gradient.ids is not None and guard.was_captured(follower.param.grad):  # type: ignore[arg-type]
+            raise RuntimeError(CANNOT_CAPTURE)
+        follower.take_turn()
     for other in watch.watchers_of(follower.param):
         if other is not follower:
             other.before_whole_use("another optimizer's step")

@@ -26,7 +26,7 @@ def convert(
         )
     merged_groups, state = [], {}
     for number, (saved_group, group) in enumerate(zip(*pair, strict=True)):
-        merged = {name: group[name] for name in optimizer.defaults if name in group}
+        merged = {x: group[x] for x in (*optimizer.defaults, "capturable") if x in group}
         merged |= {
             name: value
             for name, value in saved_group.items()
@@ -40,8 +40,9 @@ def convert(
             if any(value is not None for value in entry.values()):  # SGD may hold a buffer of None
                 label = f"parameter {roster.name(group, number, index)}"
                 state[param] = _convert_state(rule, param, entry, label)
-                if merged["auto_sparse"]:
-                    state[param]["step"] = step_tensor(state[param]["step"])
+                if (capturable := merged.get("capturable")) or merged["auto_sparse"]:
+                    device = param.device if capturable else "cpu"
+                    state[param]["step"] = step_tensor(state[param]["step"], device)
         merged_groups.append(merged)
     return merged_groups, state
 

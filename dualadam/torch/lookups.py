@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dualadam.kernels import choice
+from dualadam.kernels import choice, sums
 from dualadam.kernels.bags import Bags, bag_of_each_id, bounds_of, lengths
-from dualadam.kernels.gradient import Gradient
+from dualadam.kernels.gradient import NO_ROW, Gradient
 from dualadam.torch import guard
 from dualadam.torch.row_gradient import RowGradient
 
@@ -87,7 +87,7 @@ class _WithRowGradient(torch.autograd.Function):
         (shape, strides, linked, guarded), saved = ctx.form, ctx.saved_tensors
         vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
         if torch.is_grad_enabled():  # create_graph=True needs a gradient that has a gradient
-            result = ctx.gradient(vectors, *saved).add_to(grad.new_zeros(shape))
+            result = sums.add_to(ctx.gradient(vectors, *saved), grad.new_zeros(shape))
         else:
             if guarded and vectors.is_contiguous():
                 vectors = vectors.data  # without `grad`, so that the guard can count its users
@@ -104,18 +104,9 @@ def _flat_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1)
 
 
-def _without(padding: int | None, gradient: Gradient) -> Gradient:
-    """`gradient` without the entries of the padding row. The vectors stay where they are."""
-    ids, vectors, source, scale = gradient
-    if padding is None or ids is None:
-        return gradient
-    kept = (ids != padding).nonzero().view(-1)
-    source = kept if source is None else source[kept]
-    return Gradient(ids[kept], vectors, source, None if scale is None else scale[kept])
-
-
 def _rows_gradient(padding: int | None, vectors: Tensor, ids: Tensor) -> Gradient:
-    return _without(padding, Gradient(_flat_copy(ids, torch.int64), vectors))
+    gradient = Gradient(_flat_copy(ids, torch.int64), vectors)
+    return gradient if padding is None else gradient.without(padding)
 
 
 def _bags_gradient(
@@ -148,12 +139,12 @@ def _found_gradient(
     if weights is not None:
         gradient = gradient._replace(scale=_flat_copy(weights, gradient.sum_dtype))
     if padding is not None:
-        gradient = _without(padding, gradient)
+        gradient = gradient.without(padding)
     if not mean or gradient.source is None:
         return gradient
     if padding is not None:
-        ones = rows.new_ones(1).expand(gradient.source.shape)
-        sizes = rows.new_zeros(len(vectors)).index_add_(0, gradient.source, ones)
+        counted = torch.ne(gradient.ids, NO_ROW).long()  # type: ignore[arg-type]
+        sizes = rows.new_zeros(len(vectors)).index_add_(0, gradient.source, counted)
     elif offsets is not None:
         sizes = lengths(offsets, len(rows))
     else:

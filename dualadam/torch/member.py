@@ -116,6 +116,11 @@ class Member:
             table.lag = Lag(allocate(_LAST, param).zero_())
         # Tables that share an executor share its launches.
         if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
-            executor = executors[kernel, plan, layout] = choice.choose(kernel.name, plan, layout)
+            executor = executors[kernel, plan, layout] = _choose(kernel, plan, layout)
         signature = self._signature(form, state, names)
         return Binding(table, executor, settings, names, signature, new_state)
+
+
+def _choose(kernel: Kernel, plan: spec.Plan, layout: Layout) -> Executor:
+    cure = "pass capturable=False for this parameter's group" if kernel.capturable else None
+    return choice.choose(kernel.name, plan, layout, cure)

@@ -14,7 +14,8 @@ def _options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The defaults of a param group, from a constructor's `locals()`."""
     if "betas" in arguments:
         _check_fifth_argument(arguments["maximize"], arguments["weight_decay"])
-    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+    left_out = "self", "params", "__class__", "capturable" * (arguments["capturable"] is False)
+    return {name: value for name, value in arguments.items() if name not in left_out}
 
 
 def _check_fifth_argument(maximize: Any, weight_decay: Any) -> None:
@@ -69,6 +70,8 @@ class LazyAdam(LazyOptimizer):
             whatever their layers' `sparse` is.
         fused: As in torch. True insists on a fused kernel, and False asks for plain torch ops.
         foreach: As in torch. False gives each parameter a launch of its own.
+        capturable: Keep the step count and the rate on the GPU, so that a CUDA graph can replay
+            the step.
     """
 
     rule_type = spec.Adam
@@ -94,6 +97,7 @@ class LazyAdam(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -128,6 +132,7 @@ class LazyAdamW(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -164,6 +169,7 @@ class LazyAdamax(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -196,6 +202,7 @@ class LazyMomentum(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -229,6 +236,7 @@ class LazyQHM(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -262,5 +270,6 @@ class LazyAdagrad(LazyOptimizer):
         auto_sparse: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
     ) -> None:
         super().__init__(params, _options(locals()))

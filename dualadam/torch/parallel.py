@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dualadam.torch import internals
 from dualadam.torch.bags import EmbeddingBags
-from dualadam.torch.exchange import average_gradients
+from dualadam.torch.exchange import average_gradients, check_devices
 
 
 def data_parallel(
@@ -43,6 +43,7 @@ def data_parallel(
             "DistributedDataParallel itself."
         )
     group, taken = options.get("process_group"), set(ours)
+    check_devices(ours, group)
     wrapper: torch.nn.Module
     if any(param.requires_grad and param not in taken for param in model.parameters()):
         names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dualadam.kernels import card, sums
 from dualadam.kernels.gradient import Gradient, concatenate
 from dualadam.torch import callers, internals
 from dualadam.torch.sparse import for_norm
@@ -31,6 +32,8 @@ class _Contents:
     limit: int = 0  # the number of entries at which accumulation sums them
     dense: torch.Tensor | None = None  # once filled in
     cause: str | None = None  # of that
+    # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
+    captured: bool = dataclasses.field(default_factory=lambda: card.is_capturing())
 
 
 class RowGradient(torch.Tensor):
@@ -60,7 +63,7 @@ class RowGradient(torch.Tensor):
             return concatenate(contents.parts)
         listed = contents.dense.ne(0).reshape(len(self), -1).any(1)
         for part in contents.parts:
-            listed[part.ids] = True
+            listed[part.listed().ids] = True
         ids = listed.nonzero().view(-1)
         return Gradient(ids, contents.dense[ids])
 
@@ -68,8 +71,9 @@ class RowGradient(torch.Tensor):
         """Its entries with duplicates summed, in memory that may be written."""
         contents = self.contents
         if not contents.owned:
-            contents.parts, contents.owned = [concatenate(contents.parts).summed()], True
-            contents.settled = 1
+            check_same_side(contents.captured)
+            contents.parts = [sums.summed(concatenate(contents.parts), len(self)).gradient]
+            contents.owned, contents.settled = True, 1
         return contents.parts[0]
 
     def settle(self) -> None:
@@ -81,7 +85,8 @@ class RowGradient(torch.Tensor):
                 contents.parts[number] = part._replace(vectors=part.vectors.clone())
         contents.settled = len(contents.parts)
         if contents.dense is None and (entries := _entries(contents)) > contents.limit:
-            contents.limit = 2 * (len(self.sums().vectors) if contents.limit else entries)
+            shrinks = contents.limit and sums.can_shrink(entries, len(self), self.device)
+            contents.limit = 2 * (len(self.sums().vectors) if shrinks else entries)
 
     def to_dense(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """An ordinary tensor with the same values."""
@@ -90,13 +95,14 @@ class RowGradient(torch.Tensor):
             dense = torch.empty_strided(
                 self.shape, self.stride(), dtype=self.dtype, device=self.device
             ).zero_()
-            concatenate(self.contents.parts).add_to(dense)
+            sums.add_to(concatenate(self.contents.parts), dense)
         return dense
 
     def filled_in(self, operation: Any) -> torch.Tensor:
         """The dense tensor that it wraps from now on."""
         contents = self.contents
         if contents.dense is None:
+            check_same_side(contents.captured)
             with torch.inference_mode(False):
                 contents.dense = self.to_dense()
             contents.cause = f"{callers.blame(operation)} made its gradient dense"
@@ -154,6 +160,16 @@ class RowGradient(torch.Tensor):
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"RowGradient({self.to_dense()!r})"
+
+
+def check_same_side(captured: bool) -> None:
+    """Before a gradient's entries move to new memory, where a CUDA graph would not find them."""
+    if captured != card.is_capturing():
+        raise RuntimeError(
+            "This gradient lists rows, so it cannot be changed on one side of a CUDA graph if it "
+            "was made on the other: replays would train on old values. Clip or scale it within the "
+            "graph that runs the backward pass, and call `zero_grad()` just before capturing."
+        )
 
 
 def _wrap(like: torch.Tensor, contents: _Contents) -> RowGradient:
@@ -217,6 +233,8 @@ def _no_rows(like: torch.Tensor) -> list[Gradient]:
 
 
 def _replace(gradient: RowGradient, parts: list[Gradient]) -> RowGradient:
+    if gradient.contents.captured:
+        check_same_side(True)
     _Contents.__init__(gradient.contents, parts)
     return gradient
 
@@ -257,12 +275,13 @@ def _add(func: Any, a: Any, b: Any, alpha: float = 1) -> Any:
         return NotImplemented
     in_place = func.overloadpacket is aten.add_
     if type(a) is torch.Tensor and not a.is_sparse and is_rows(b):  # as with tied weights
-        return b.rows().add_to(a if in_place else a.clone())
+        return sums.add_to(b.rows(), a if in_place else a.clone())
     if type(b) is torch.Tensor and not b.is_sparse and is_rows(a) and not in_place:
-        return a.rows().add_to(b.clone())
+        return sums.add_to(a.rows(), b.clone())
     if (more := _parts(b)) is None:
         return NotImplemented
     if in_place and is_rows(a):
+        check_same_side(a.contents.captured)
         a.contents.parts, a.contents.owned = a.contents.parts + more, False
         return a
     parts = None if in_place else _parts(a)
@@ -303,8 +322,8 @@ def _scaled(func: Any, gradient: Any, factor: Any, **options: Any) -> Any:
         return NotImplemented
     if torch.is_tensor(factor) and factor.dim():
         return NotImplemented  # it could promote the dtype
-    sums = gradient.sums()
-    scaled = sums._replace(vectors=func(sums.vectors, factor))
+    summed = gradient.sums()
+    scaled = summed._replace(vectors=func(summed.vectors, factor))
     return _wrap(gradient, _Contents([scaled], owned=True))
 
 

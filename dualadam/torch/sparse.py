@@ -1,9 +1,12 @@
 """Between torch's sparse tensors and `Gradient`."""
 
+import math
+
 import torch
 
+from dualadam.kernels import sums
 from dualadam.kernels.eager.executor import unravel
-from dualadam.kernels.gradient import Gradient
+from dualadam.kernels.gradient import Gradient, Sums
 from dualadam.torch import internals
 
 
@@ -26,12 +29,26 @@ def with_entries(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
     return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
 
 
+def from_ids(
+    like: torch.Tensor, dims: int, ids: torch.Tensor, values: torch.Tensor
+) -> torch.Tensor:
+    """The reverse of `read`, with the shape and the dtype of `like`."""
+    index = unravel(ids, like.shape[:dims])
+    indices = torch.stack(index) if index else ids.new_empty((0, len(ids)))
+    return with_entries(like, indices, values.to(like.dtype))
+
+
+def sums_of(grad: torch.Tensor) -> Sums:
+    dims = grad.sparse_dim()
+    return sums.summed(read(grad, dims), math.prod(grad.shape[:dims]))
+
+
 def summed(grad: torch.Tensor) -> torch.Tensor:
-    """`grad` with one entry per id, in new memory."""
-    rows, sums, _, _ = read(grad, grad.sparse_dim()).summed()
-    index = unravel(rows, grad.shape[: grad.sparse_dim()])
-    indices = torch.stack(index) if index else sums.new_empty((0, len(sums)), dtype=torch.int64)
-    return internals.mark_coalesced(with_entries(grad, indices, sums.to(grad.dtype)), True)
+    """`grad` in new memory, with each id's vectors added up: see `Sums`."""
+    (ids, vectors, _, _), distinct = sums_of(grad)
+    assert ids is not None
+    result = from_ids(grad, grad.sparse_dim(), ids, vectors)
+    return internals.mark_coalesced(result, distinct is None)
 
 
 def for_norm(entries: torch.Tensor, size: int, norm_type: float) -> torch.Tensor:

@@ -38,10 +38,10 @@ def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str
     return {"step": 0, **slots}
 
 
-def step_tensor(step: int) -> torch.Tensor:
+def step_tensor(step: int, device: torch.device | str = "cpu") -> torch.Tensor:
     """A step count as torch's optimizers keep it, but exact beyond 2^24."""
     with torch.inference_mode(False):
-        return torch.tensor(step, dtype=torch.float64, device="cpu")
+        return torch.full((), step, dtype=torch.float64, device=device)
 
 
 def usable_state(

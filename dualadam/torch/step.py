@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 from dualadam import interrupts, spec
+from dualadam.kernels import card, sums
 from dualadam.kernels.contract import Commit, Executor, IdError, NativeCommit, Refresh, Update
 from dualadam.kernels.gradient import Gradient
 from dualadam.kernels.history import History
 from dualadam.spec.catch_up import Coasting, sweep
 from dualadam.spec.rounding import host_noise_key
-from dualadam.torch import groups, internals, laziness, sparse, watch
+from dualadam.torch import capture, groups, internals, laziness, sparse, watch
 from dualadam.torch.catch_up import history_setting
 from dualadam.torch.member import Binding, Member
 from dualadam.torch.roster import Groups, Roster
@@ -46,6 +47,9 @@ class Move(Update):
 def take(
     rule_type: type[spec.Rule], param_groups: Groups, roster: Roster, states: dict[Any, Any]
 ) -> None:
+    if card.is_capturing():
+        for group, members in zip(param_groups, roster.members_by_group, strict=True):
+            capture.check_group(group, members, groups.option_names(rule_type))
     moves, commits = _prepare(rule_type, param_groups, roster, states)
     _commit(moves, commits, states)
 
@@ -60,12 +64,13 @@ def _prepare(
     batches: dict[Executor, list[Update]] = {}
     watching = watch.anything()
     for group, members in zip(param_groups, roster.members_by_group, strict=True):
-        settings, lr = groups.read(rule_type, group), spec.check_learning_rate(group["lr"])
-        rule = settings.rule
+        settings = groups.read(rule_type, group)
+        rule, capturable = settings.rule, settings.kernel.capturable
+        lr = 1.0 if capturable else spec.check_learning_rate(group["lr"])  # or that could wait
         follows = watching or settings.auto_sparse or rule.catch_up
         if settings.coasting:
             settings.coasting.check_decay(lr * rule.weight_decay)
-        shared: dict[tuple[spec.Plan, int], spec.Coefficients] = {}
+        shared: dict[tuple[spec.Plan, Any], Any] = {}
         for member in members:
             param = member.param
             if (grad := param.grad) is None:
@@ -88,10 +93,15 @@ def _prepare(
 
             form = index_dims, gradient.vectors.dtype, grad.shape, grad.device
             binding = member.bind(settings, state, form, roster.executors)
-            table, step = binding.table, int(state.get("step", 0)) + 1
-            if (coefficients := shared.get((plan := table.plan, step))) is None:
-                coefficients = shared[plan, step] = rule.coefficients(plan, lr, step)
-            noise_key = host_noise_key(rule.seed, member.position, step) if plan.rounds else 0
+            table, step, noise_key = binding.table, 0, 0
+            if capturable:  # the device works out all three
+                coefficients = capture.set_clock(group, member, binding, state, shared)
+            else:
+                step = int(state.get("step", 0)) + 1
+                if (coefficients := shared.get((plan := table.plan, step))) is None:
+                    coefficients = shared[plan, step] = rule.coefficients(plan, lr, step)
+                if plan.rounds:
+                    noise_key = host_noise_key(rule.seed, member.position, step)
             move = Move(
                 table, gradient, coefficients, noise_key, member, binding, state, step, cause
             )
@@ -116,7 +126,10 @@ def _commit(moves: list[Move], commits: list[Commit], states: dict[Any, Any]) ->
         params.append(param := move.member.param)
         change: dict[str, Any] = {"step": move.step}
         changes.append(change)
-        if move.binding.settings.auto_sparse:  # stock code expects torch's count: a tensor
+        if clock := move.table.clock:
+            counts.append(clock.steps)
+            change["step"] = clock.steps
+        elif move.binding.settings.auto_sparse:  # stock code expects torch's count: a tensor
             if isinstance(count := move.state.get("step"), torch.Tensor):
                 counts.append(count)
                 change.clear()
@@ -163,8 +176,7 @@ def _catch_up(moves: list[Move]) -> None:
     The *sweep* passes over a table bit by bit, so that no row outlives the history. Listed rows are
     up to date if this process looked them up, but another rank may have listed them.
     """
-    swept: dict[tuple[Executor, Coasting], list[Refresh]] = {}
-    listed: dict[tuple[Executor, Coasting], list[Refresh]] = {}
+    batches: dict[tuple[Executor, Coasting], list[Refresh]] = {}
     for move in moves:
         table, follower, settings = move.table, move.member.follower, move.binding.settings
         if not (history := _history(move)) or move.gradient.ids is None or not settings.coasting:
@@ -173,13 +185,12 @@ def _catch_up(moves: list[Move]) -> None:
         if not (goes_on and history.coasting.covers(settings.coasting)):
             follower.flush()
             continue
-        kind = move.binding.executor, history.coasting
+        refreshes = batches.setdefault((move.binding.executor, history.coasting), [])
+        refreshes.append(Refresh(table, move.gradient.ids))
         first, count = sweep(move.step, table.rows)
         if first < table.rows:
-            rows = range(first, min(first + count, table.rows))
-            swept.setdefault(kind, []).append(Refresh(table, rows))
-        listed.setdefault(kind, []).append(Refresh(table, move.gradient.ids))
-    for (executor, coasting), refreshes in (*swept.items(), *listed.items()):
+            refreshes.append(Refresh(table, range(first, min(first + count, table.rows))))
+    for (executor, coasting), refreshes in batches.items():
         executor.catch_up(coasting, refreshes)
 
 
@@ -206,6 +217,9 @@ def _history(move: Move) -> History | None:
 
 def _dense(member: Member, gradient: Gradient) -> torch.Tensor:
     grad: Any = member.param.grad
+    if grad.is_sparse and card.is_card(grad.device) and grad.sparse_dim() == 1:
+        dense = torch.zeros(grad.shape, dtype=gradient.sum_dtype, device=grad.device)
+        return sums.add_to(gradient, dense).to(grad.dtype)  # which skips bad ids, and never waits
     if grad.is_sparse and _bad_index(grad) is not None:
         raise _id_error(member)
     if grad.is_sparse and grad.dtype != gradient.sum_dtype:

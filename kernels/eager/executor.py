@@ -34,7 +34,7 @@ class EagerExecutor(Executor):
         return lambda: _write(writes)
 
     def _step(self, update: Update) -> list[_Write]:
-        table, gradient, coefficients = update.table, update.gradient, update.coefficients
+        table, gradient, coefficients = update.table, update.gradient.listed(), update.coefficients
         if not gradient.vectors.numel() or (gradient.ids is not None and not gradient.ids.numel()):
             return []
         shape, split = table.buffers[0].shape, self.layout.index_dims

@@ -6,13 +6,13 @@ import triton.language as tl
 AGES_PER_PROGRAM = tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=["ages", "young"])
+@triton.jit
 def age_history(
     old: tl.tensor,
     new: tl.tensor,
     ages: tl.tensor,
     young: tl.tensor,
-    step_at: tl.tensor,
+    step_bits: "tl.tuple",
     AGEING: tl.constexpr,
     ADDING: tl.constexpr,
     SCALARS: tl.constexpr,
@@ -22,7 +22,7 @@ def age_history(
     age, live = tl.maximum(target - 1, 0), target < ages
     step = ()
     for i in tl.static_range(STEP_SCALARS):
-        step = step + (tl.load(step_at + i),)
+        step = step + (tl.full((), step_bits[i], tl.int64).to(tl.float64, bitcast=True),)
     before = ()
     for i in tl.static_range(SCALARS):
         before = before + (tl.load(old + i * ages + age, mask=live, other=1),)

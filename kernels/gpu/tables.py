@@ -49,6 +49,12 @@ def pointer(field: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.
 
 
 @triton.jit
+def if_given(field: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask` if the record's `field` holds an address, and all false if it does not."""
+    return tl.where(mask, tl.load(field), 0) != 0
+
+
+@triton.jit
 def key_at(keys: tl.tensor, entry: tl.tensor, entries: tl.tensor) -> tl.tensor:
     """The sort key of each entry; beyond either end, a value that no entry has."""
     return tl.load(keys + entry, mask=(entry >= 0) & (entry < entries), other=-1)
@@ -61,8 +67,10 @@ def row_of(record: tl.tensor, key: tl.tensor) -> "tl.tuple":
     return row, row < tl.load(record + ROWS)
 
 
-@triton.jit(do_not_specialize=["table_count"])
-def make_keys(records: tl.tensor, table_count: tl.tensor, keys: tl.tensor) -> None:
+@triton.jit
+def make_keys(
+    records: tl.tensor, table_count: tl.tensor, keys: tl.tensor, KEY_BYTES: tl.constexpr
+) -> None:
     start = tl.program_id(0).to(tl.int64) * BLOCK
     record = record_of(records, table_count, start)
     entry = start + tl.arange(0, BLOCK)

@@ -1,12 +1,12 @@
 """The Triton kernels that sum a gradient and update rows.
 
-After the sort, a *run* is the entries of one id. Exactly one program owns each run, so nothing
-needs atomics, and the order of every sum depends on the table's ids alone.
+After the sort, a *run* is the entries of one id. Each program looks through a *span* of entries,
+and owns the runs that start there. So nothing needs atomics, and the order of every sum depends on
+the table's ids alone.
 
-- A short run belongs to the program that holds its first entry. Such a program works on several
-  runs side by side and adds one entry to each per iteration.
-- A run of `LONG` entries or more has a program to itself, which adds a tile of entries per
-  iteration. It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
+- Short runs are packed into tiles, side by side. Each iteration adds one entry to each.
+- A run of `LONG` entries or more has the tile to itself, and each iteration adds a tile of entries.
+  It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
 
 `keys` are the sorted keys, and `order` says where each of them was before the sort. Ids outside
 their table are skipped. Offsets are 64-bit.
@@ -25,6 +25,7 @@ from dualadam.kernels.gpu.tables import (
     SIZE,
     SOURCE,
     VECTORS,
+    if_given,
     key_at,
     pointer,
     record_of,
@@ -40,12 +41,6 @@ def _columns(TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _if_given(field: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`mask` if the record's `field` holds an address, and all false if it does not."""
-    return tl.where(mask, tl.load(field), 0) != 0
-
-
-@triton.jit
 def _vectors(
     record: tl.tensor, order: tl.tensor, entry: tl.tensor, live: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
@@ -53,13 +48,13 @@ def _vectors(
     own = tl.load(order + entry, mask=live, other=0) - tl.load(record + FIRST_ENTRY)
     source = own
     if TILE.pooled:
-        has_source = _if_given(record + SOURCE, live)
+        has_source = if_given(record + SOURCE, live)
         source = tl.load(pointer(record + SOURCE, tl.int64, False) + own, has_source, other=own)
     column = _columns(TILE)
     at = pointer(record + VECTORS, TILE.grad_dtype, TILE.aligned) + source * TILE.width + column
     vectors = load_as(at, live & (column < TILE.width), TILE.compute)
     if TILE.pooled:
-        has_scale = _if_given(record + SCALE, live)
+        has_scale = if_given(record + SCALE, live)
         vectors *= tl.load(pointer(record + SCALE, TILE.compute, False) + own, has_scale, other=1)
     return vectors
 
@@ -93,7 +88,7 @@ def _add_blocks(
     return total
 
 
-@triton.jit(do_not_specialize=["table_count"])
+@triton.jit
 def sum_blocks(
     records: tl.tensor,
     table_count: tl.tensor,
@@ -178,7 +173,20 @@ def _update_listed(
         tl.store(pointer(record + LAST, tl.int32, False) + row, step, mask=live)
 
 
-@triton.jit(do_not_specialize=["table_count", "entries"])
+@triton.jit
+def _pack(starts: tl.tensor, done: tl.tensor, TILE: tl.constexpr) -> "tl.tuple":
+    """Where in the span the next tile of `starts` are, after `done` of them, and which exist."""
+    number = tl.arange(0, TILE.rows)[:, None]
+    if TILE.span == TILE.rows:
+        offset, live = number, starts[:, None] != 0
+    else:
+        # A start's offset is the number of entries at which its turn has not yet come.
+        offset = tl.sum((tl.cumsum(starts, 0)[None, :] <= done + number).to(tl.int32), 1)[:, None]
+        live = offset < TILE.span
+    return offset, live
+
+
+@triton.jit
 def update_sparse(
     records: tl.tensor,
     table_count: tl.tensor,
@@ -189,37 +197,34 @@ def update_sparse(
     STEP_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Sum and update. The first programs look for long runs, so that those start early."""
-    program = tl.program_id(0).to(tl.int64)
-    long_programs = entries // LONG
-    if program < long_programs:
-        # A long run covers a multiple of LONG. It belongs to the program at the first one.
-        probe = program * LONG
-        hot = tl.load(keys + probe)
-        before = tl.sum((key_at(keys, probe - 1 - tl.arange(0, LONG), entries) == hot).to(tl.int32))
-        start = probe - before
-        if (before < LONG) & (key_at(keys, start + LONG - 1, entries) == hot):
-            hot_record = record_of(records, table_count, probe)
-            hot_row, found = row_of(hot_record, hot)
-            if found:
-                total = _sum_long_run(hot_record, keys, order, block_sums, start, entries, TILE)
-                one_row = tl.zeros((1, 1), tl.int64) + hot_row
-                _update_listed(hot_record, one_row, one_row >= 0, total, STEP_ROW, TILE)
-    else:
-        first = (program - long_programs) * TILE.rows
+    """Sum and apply the runs that start in this program's span."""
+    first, offsets = tl.program_id(0).to(tl.int64) * TILE.span, tl.arange(0, TILE.span)
+    own_keys = tl.load(keys + first + offsets)
+    starts = key_at(keys, first + offsets - 1, entries) != own_keys
+    if tl.max(starts.to(tl.int32)) > 0:
         record = record_of(records, table_count, first)
-        if row_of(record, tl.load(keys + first))[1]:  # or the tile is all padding
-            entry = first + tl.arange(0, TILE.rows)[:, None]
-            key = tl.load(keys + entry)
-            row, in_table = row_of(record, key)
-            is_first = key_at(keys, entry - 1, entries) != key
-            is_short = key_at(keys, entry + LONG - 1, entries) != key
-            live = is_first & is_short & in_table
-            totals = _sum_short_runs(record, keys, order, entry, key, live, entries, TILE)
-            _update_listed(record, row, live, totals, STEP_ROW, TILE)
+        starts &= row_of(record, own_keys)[1]
+        is_long = key_at(keys, first + offsets + LONG - 1, entries) == own_keys
+
+        long_starts = tl.where(starts & is_long, offsets, TILE.span)
+        at = tl.min(long_starts)
+        while at < TILE.span:
+            total = _sum_long_run(record, keys, order, block_sums, first + at, entries, TILE)
+            one_row = tl.zeros((1, 1), tl.int64) + row_of(record, tl.load(keys + first + at))[0]
+            _update_listed(record, one_row, one_row >= 0, total, STEP_ROW, TILE)
+            at = tl.min(tl.where(long_starts > at, long_starts, TILE.span))
+
+        short_starts = (starts & ~is_long).to(tl.int32)
+        done, count = 0, tl.sum(short_starts)
+        while done < count:
+            offset, live = _pack(short_starts, done, TILE)
+            key = tl.load(keys + first + offset, mask=live, other=0)
+            totals = _sum_short_runs(record, keys, order, first + offset, key, live, entries, TILE)
+            _update_listed(record, row_of(record, key)[0], live, totals, STEP_ROW, TILE)
+            done += TILE.rows
 
 
-@triton.jit(do_not_specialize=["table_count"])
+@triton.jit
 def update_dense(
     records: tl.tensor, table_count: tl.tensor, STEP_ROW: tl.constexpr, TILE: tl.constexpr
 ) -> None:

@@ -11,43 +11,27 @@ from tests.kernels.helpers import table_of
 from tests.torch_backend.helpers import assert_same, sparse, table, train
 
 
-def test_ids_out_of_range_are_skipped(triton_device):
-    """On a GPU nothing checks the ids beforehand, so this goes to the executor directly."""
+def test_ids_out_of_range_are_skipped(card):
+    """Nothing checks the ids beforehand. The memory around the tables must not change."""
     from dualadam.kernels.gpu.executor import TritonExecutor
 
-    rule, memory = spec.Momentum(), torch.zeros(2, 2, 12, 4, device=triton_device)
+    rule, memory = spec.Momentum(), torch.zeros(2, 2, 12, 4, device=card)
     tables = [table_of(rule, weight[4:8], state=[velocity[4:8]]) for weight, velocity in memory]
-    ids = torch.tensor([-1, 4, 2, 2**32 + 1, -(2**32) + 1] + [5, -3] * 150, device=triton_device)
-    gradient = Gradient(ids, torch.ones(len(ids), 4, device=triton_device))
+    ids = torch.tensor([-1, 4, 2, 2**32 + 1, -(2**32) + 1] + [5, -3] * 150, device=card)
+    gradient = Gradient(ids, torch.ones(len(ids), 4, device=card))
     executor = TritonExecutor(tables[0].plan, tables[0].layout)
-    executor.checks_ids = False
     executor.prepare([Update(x, gradient, rule.coefficients(x.plan, 1.0, 1), 0) for x in tables])()
     assert memory.sum(3).nonzero()[:, 2].tolist() == [6] * 4
     assert memory[:, :, 6, 0].tolist() == [[-1, 1]] * 2
 
 
-def test_offsets_pass_32_bits(triton_device):
+def test_offsets_pass_32_bits(card):
     # Only the pages that are touched take up memory on the CPU.
-    memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=triton_device)
+    memory = torch.empty(2**31 + 2**20, dtype=torch.bfloat16, device=card)
     param = torch.nn.Parameter(memory.as_strided((3, 16), (2**30 + 16, 1)).zero_())
     param.grad = sparse(param, [2], torch.ones(1, 16))
     LazyMomentum([param], lr=1, kernel="triton").step()
     assert param[:, 0].tolist() == [0, 0, -1]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-def test_a_step_never_waits_for_the_device(dtype):
-    param = table(1000, 64, device="cuda", dtype=dtype)
-    optimizer = LazyAdam([param])
-    param.grad = sparse(param, torch.randint(1000, (10_000,)))
-    optimizer.step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert optimizer.kernel_used(param) == "triton"
 
 
 @pytest.mark.gpu

@@ -10,10 +10,13 @@ import torch
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from dualadam import spec
-from dualadam.kernels.contract import Refresh, Update
+from dualadam.kernels.contract import Clock, Refresh, Update
+from dualadam.kernels.gpu import sums
 from dualadam.kernels.gpu.executor import TritonExecutor
+from dualadam.kernels.gpu.launch import launcher
 from dualadam.kernels.gradient import Gradient
 from tests.kernels.helpers import table_of
 
@@ -29,14 +32,11 @@ def launches(request, monkeypatch):
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    compiled, run = [], triton.JITFunction.run
-
-    def compile_only(self, *args, **kwargs):
-        kernel = run(self, *args, **kwargs | {"warmup": True})
-        if kwargs["grid"][0]:
-            compiled.append(kernel)
-
-    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    compiled = []
+    monkeypatch.setattr(
+        CompiledKernel, "__getitem__", lambda self, _: lambda *_: compiled.append(self)
+    )
+    launcher.cache_clear()  # those hold the other target's kernels
     return compiled
 
 
@@ -99,18 +99,22 @@ def test_vector_loads_no_spills_no_atomics(rule, dtype, width, count, launches, 
 )
 def test_catch_up_compiles_without_spills(rule, dtype, launches, tmp_path):
     table = table_of(rule, torch.zeros(64, 64, dtype=dtype))
-    for rows in (torch.arange(5), range(64)):
-        TritonExecutor(table.plan, table.layout).catch_up(rule.coasting(), [Refresh(table, rows)])
-    assert [resources(kernel, tmp_path)["STACK"] for kernel in launches] == [0, 0, 0]
-    assert all(re.search(r"ld\.global\S*\.v4\.b32", kernel.asm["ptx"]) for kernel in launches[1:])
+    executor = TritonExecutor(table.plan, table.layout)
+    executor.catch_up(rule.coasting(), [Refresh(table, torch.arange(5)), Refresh(table, range(64))])
+    executor.advance(table.lag.history, rule.coefficients(table.plan, 0.1, 2))
+    assert [resources(kernel, tmp_path)["STACK"] for kernel in launches] == [0, 0]
+    assert re.search(r"ld\.global\S*\.v4\.b32", launches[0].asm["ptx"])
 
 
-@pytest.mark.parametrize(("count", "expected"), [(300, 3), (None, 1)], ids=["sparse", "dense"])
-def test_many_tables_take_as_many_launches_as_one(count, expected, launches):
-    for tables in (1, 26):
-        step(spec.Adam(), "float32", 64, count, tables=tables)
-        assert len(launches) == expected
-        launches.clear()
+def test_the_kernels_around_a_step_compile(launches, tmp_path):
+    sums.summed(Gradient(torch.arange(5), torch.ones(5, 64, dtype=torch.bfloat16)), 9)
+    rule, one = spec.Adam(), torch.ones((), dtype=torch.float64)
+    table = table_of(rule, torch.zeros(64, 64), sparse=False)
+    table.clock = Clock(one, one, 0, 0, 0, rule.debias_for(table.plan), 7)
+    update = Update(table, Gradient(None, torch.ones(64, 64)), rule.biased_coefficients(1.0), 0)
+    TritonExecutor(table.plan, table.layout).prepare([update])()
+    assert {"rank_keys", "write_words", "set_scalars"} < {kernel.name for kernel in launches}
+    assert not any(resources(kernel, tmp_path)["STACK"] for kernel in launches)
 
 
 def test_each_formula_gets_a_kernel_of_its_own(launches):

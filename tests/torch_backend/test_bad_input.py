@@ -23,6 +23,7 @@ from tests.torch_backend.helpers import assert_same, sparse, table, train, twin
         (LazyAdam, "auto_sparse", "yes"),
         (LazyAdam, "fused", "yes"),
         (LazyAdam, "kernel", "cuda"),
+        (LazyAdam, "capturable", "yes"),
         (LazyAdam, "state_dtype", torch.float16),
         (LazyAdam, "bias_correction", True),
         (LazyAdam, "seed", -1),
@@ -195,3 +196,15 @@ def test_without_numba_auto_warns_once_and_trains():
     """)
     assert result.stderr.count("RuntimeWarning: The numba kernel cannot run") == 1
     assert "pip install numba" in result.stderr
+
+
+def test_capturable_is_refused_where_no_graph_could_replay_the_step():
+    param = table(6, 3)
+    with pytest.raises(ValueError, match="does not go with catch_up"):
+        LazyAdam([param], capturable=True, catch_up=True)
+    with pytest.raises(ValueError, match="needs the Triton kernel"):
+        LazyAdam([param], capturable=True, fused=False)
+    optimizer, param.grad = LazyAdam([param], capturable=True), sparse(param, [1])
+    with pytest.raises(RuntimeError, match=r"on cpu.* pass capturable=False"):
+        optimizer.step()
+    assert not optimizer.state

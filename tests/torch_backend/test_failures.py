@@ -4,7 +4,6 @@ import copy
 import itertools
 import signal
 import sys
-import traceback
 
 import pytest
 import torch
@@ -60,10 +59,7 @@ class Countdown(TorchDispatchMode):
         return lambda *args, **kwargs: (self.tick(), function(*args, **kwargs))[1]
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        # Triton's interpreter copies a kernel's arguments, which a real launch does not.
-        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        in_interpreter = any(name.endswith("interpreter.py") for name in callers)
-        if not in_interpreter and any(x.alias_info is None for x in func._schema.returns):
+        if any(x.alias_info is None for x in func._schema.returns):
             self.tick()
         return func(*args, **(kwargs or {}))
 
@@ -76,8 +72,9 @@ def compilers(kernel):
         return [(executor, name) for name in names]
     if kernel == "triton":
         from dualadam.kernels.gpu.executor import TritonExecutor
+        from dualadam.kernels.gpu.launch import Launcher
 
-        return [(TritonExecutor, name) for name in ("__init__", "_constant_tile", "_sort")]
+        return [(TritonExecutor, "__init__"), (Launcher, "ready")]
     return []
 
 
@@ -87,7 +84,7 @@ def test_each_allocation_and_compilation_fails_in_turn(catch_up, steps, executor
     unread, read = (Run(executor, catch_up, steps) for _ in range(2))
     before = read.checkpoint()
     unread.optimizer.step(), read.optimizer.step()
-    # torch's ops make hundreds of like allocations, and Triton's interpreter is slow.
+    # torch's ops make hundreds of like allocations, and the emulated card is slow.
     stride = {("eager", executor.device): 7, ("triton", "cpu"): 5}.get(executor, 1)
     for number in itertools.count(0, stride):
         run, countdown = Run(executor, catch_up, steps), Countdown(number)

@@ -63,7 +63,10 @@ class Rule:
         raise NotImplementedError
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
-        """The coefficients of `debias`, or of the update if the rule has no bias to correct."""
+        """The coefficients of `debias`, or of the update if the rule has no bias to correct.
+
+        Each is either constant or proportional to `lr`, so that a device can apply a new rate.
+        """
         raise NotImplementedError
 
     def coasting(self) -> Coasting:
@@ -149,13 +152,19 @@ class Rule:
             len(debias(1, scalars) if debias and not per_row_debias else scalars),
         )
 
+    def biased_coefficients(self, lr: Any) -> Coefficients:
+        """The scalars of any step, before `debias_for` has been applied to those of the update."""
+        rate = lr * self.weight_decay if self.decoupled_weight_decay else self.weight_decay
+        return Coefficients((-1.0 if self.maximize else 1.0, rate), self.scalars(lr))
+
+    def debias_for(self, plan: Plan) -> Formula:
+        """The bias correction that all rows share. If they count their own steps, there is none."""
+        return (not plan.debias and type(self).debias) or stages.already_debiased
+
     def coefficients(self, plan: Plan, lr: Any, step: Any, xp: Any = math) -> Coefficients:
         """The scalars of step number `step`, from floats or from float64 scalars of `xp`."""
-        rate = lr * self.weight_decay if self.decoupled_weight_decay else self.weight_decay
-        scalars = self.scalars(lr)
-        if (debias := type(self).debias) and not plan.debias:
-            scalars = bind(debias, xp)(step, scalars)
-        return Coefficients((-1.0 if self.maximize else 1.0, rate), scalars)
+        decay, scalars = self.biased_coefficients(lr)
+        return Coefficients(decay, bind(self.debias_for(plan), xp)(step, scalars))
 
 
 @dataclass(frozen=True, kw_only=True)

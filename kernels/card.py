@@ -1,0 +1,35 @@
+"""What dualadam asks of CUDA itself, besides Triton's launches.
+
+A *card* is a device that the host does not wait for. Callers reach these functions through the
+module, so that the tests' emulated card can stand in for them.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+
+
+def is_card(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device's current stream, whatever device a tensor is on."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a CPU tensor to `device`. Through pinned memory, CUDA does that without waiting."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def is_capturing() -> bool:
+    """Whether work is being recorded in a CUDA graph, and not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device)

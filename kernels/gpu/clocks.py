@@ -1,0 +1,61 @@
+"""Under `capturable`: working out a step's scalars on the device, so that a graph can replay it.
+
+The host's records hold the coefficients for a learning rate of one, before any bias correction.
+After them comes each table's `Clock`, from which `set_scalars` rewrites them.
+"""
+
+from array import array
+
+import torch
+import triton
+import triton.language as tl
+
+from dualadam.kernels.gpu import namespace
+from dualadam.kernels.gpu.launch import launcher, to_device
+from dualadam.kernels.gpu.rows import jit
+from dualadam.kernels.gpu.tables import COEFFICIENTS, NOISE_KEY, RECORD_WORDS, pointer
+from dualadam.kernels.records import Records
+from dualadam.spec import bind, rounding
+
+STEPS, RATE, SEED, POSITION, PROPORTIONAL, CLOCK_WORDS = map(tl.constexpr, range(6))
+_noise_key = bind(rounding.noise_key, namespace, jit)
+
+
+def upload(described: Records) -> torch.Tensor:
+    """The records on the device, with the coefficients and the noise key of the coming step."""
+    words, first = array("q", described.memory), described.tables[0]
+    for table in described.tables:
+        assert table.clock
+        steps, rate, seed, position, proportional, debias, count = table.clock
+        words.extend((steps.data_ptr(), rate.data_ptr(), seed, position, proportional))
+    device, table_count = first.layout.device, len(described.tables)
+    records = to_device(words, device, for_a_graph=True)
+    constants = bind(debias, namespace, jit), count, first.plan.coefficient_count
+    launcher(set_scalars, device, *constants)((table_count, 1), records, table_count)
+    return records
+
+
+@triton.jit
+def set_scalars(
+    records: tl.tensor,
+    table_count: tl.tensor,
+    DEBIAS: tl.constexpr,
+    BEFORE: tl.constexpr,  # the number of the update's coefficients before `DEBIAS`
+    AFTER: tl.constexpr,
+) -> None:
+    record = records + tl.program_id(0) * RECORD_WORDS
+    clock = records + table_count * RECORD_WORDS + tl.program_id(0) * CLOCK_WORDS
+    step = tl.load(pointer(clock + STEPS, tl.float64, False)) + 1
+    rate = tl.load(pointer(clock + RATE, tl.float64, False))
+    proportional = tl.load(clock + PROPORTIONAL)
+    scalars = ()
+    for i in tl.static_range(2 + BEFORE):
+        at_one = tl.load(record + COEFFICIENTS + i).to(tl.float64, bitcast=True)
+        scalars = scalars + (tl.where((proportional >> i) & 1 != 0, rate * at_one, at_one),)
+    scalars = scalars[:2] + DEBIAS(step, scalars[2:])
+    tl.debug_barrier()  # every thread has read what one of them now overwrites
+    for i in tl.static_range(2 + AFTER):
+        tl.store(record + COEFFICIENTS + i, scalars[i].to(tl.int64, bitcast=True))
+    seed, position = tl.load(clock + SEED).to(tl.int32), tl.load(clock + POSITION).to(tl.int32)
+    noise_key = _noise_key(seed, position, step.to(tl.int64).to(tl.int32))
+    tl.store(record + NOISE_KEY, noise_key.to(tl.int64))

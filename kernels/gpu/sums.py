@@ -1,0 +1,85 @@
+"""Summing a gradient with a step's kernels, whose update here only adds. See `kernels.sums`."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from dualadam import spec
+from dualadam.kernels import card, gradient, records
+from dualadam.kernels.contract import Table, Update
+from dualadam.kernels.gpu.executor import TritonExecutor
+from dualadam.kernels.gpu.launch import launcher
+from dualadam.kernels.gpu.tables import BLOCK
+from dualadam.kernels.gradient import Gradient, Sums
+from dualadam.kernels.layout import describe, dtype_name
+from dualadam.spec import Array
+from dualadam.spec.plan import make_plan
+from dualadam.spec.stages import no_decay
+
+NO_ROW = tl.constexpr(gradient.NO_ROW)
+_executor = functools.cache(TritonExecutor)
+
+
+def add(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return weight + grad, moments
+
+
+def _adding(gradient: Gradient, target: torch.Tensor) -> Update:
+    plan = make_plan(no_decay, add, None, dtype_name(target.dtype), (), 0)
+    table = Table([target], plan, *describe(plan, [target], 1, gradient.vectors.dtype))
+    return Update(table, gradient, spec.Coefficients((1.0, 0.0), ()), 0)
+
+
+def add_to(gradient: Gradient, dense: torch.Tensor) -> None:
+    update = _adding(gradient, dense)
+    _executor(update.table.plan, update.table.layout).prepare([update])()
+
+
+def summed(gradient: Gradient, rows: int) -> Sums:
+    """Sort as for a table of `rows`, and then add each id's vectors to the row of its rank."""
+    ids, vectors, _, _ = gradient
+    assert ids is not None
+    size, device = min(ids.numel(), rows), ids.device
+    sums = vectors.new_zeros((size, *vectors.shape[1:]), dtype=gradient.sum_dtype)
+    distinct, count = ids.new_empty(size), ids.new_empty(())
+    update = _adding(gradient, sums)
+    update.table.rows = rows
+    executor = _executor(update.table.plan, update.table.layout)
+    with card.selected(device):
+        batch = executor.upload(described := records.of_updates([update], BLOCK.value))
+        keys, order = executor.sort(batch)
+        changes, ranks = keys[1:].ne(keys[:-1]).cumsum(0), torch.empty_like(keys)
+        launch = launcher(rank_keys, device, keys.itemsize)
+        sizes = described.entries, rows, size
+        launch((described.entries // BLOCK.value, 1), keys, changes, ranks, distinct, count, *sizes)
+        executor.ready_to_update(batch, ranks, order)()
+    return Sums(Gradient(distinct, sums), count)
+
+
+@triton.jit
+def rank_keys(
+    keys: tl.tensor,  # sorted. Padding and bad ids come last, as `rows`
+    changes: tl.tensor,  # for each key but the first, how many smaller keys there are
+    ranks: tl.tensor,
+    distinct: tl.tensor,
+    count: tl.tensor,
+    entries: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,  # of `distinct`
+    KEY_BYTES: tl.constexpr,
+) -> None:
+    entry = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    key, rank = tl.load(keys + entry), tl.load(changes + entry - 1, mask=entry > 0, other=0)
+    tl.store(ranks + entry, tl.where(key < rows, rank, rows).to(ranks.dtype.element_ty))
+    is_first = key != tl.load(keys + entry - 1, mask=entry > 0, other=-1)
+    tl.store(distinct + rank, key.to(tl.int64), mask=is_first & (key < rows))
+
+    found = tl.load(changes + entries - 2) + (tl.load(keys + entries - 1) < rows).to(tl.int64)
+    filler = tl.where(found > 0, tl.load(keys).to(tl.int64), NO_ROW)
+    tl.store(distinct + entry, filler, mask=(entry >= found) & (entry < size))
+    if tl.program_id(0) == 0:
+        tl.store(count, found)
