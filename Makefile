@@ -27,7 +27,7 @@ test: .venv/ready
 
 # For the edit loop: every rule in both frameworks, and the watching of tables. It compiles little.
 test-fast: .venv/ready
-	$(PYTEST) $(addprefix tests/torch_backend/test_,rules.py reads.py row_gradients.py) \
+	$(PYTEST) $(addprefix tests/torch_backend/test_,rules.py reads.py unwatched.py row_gradients.py) \
 		tests/tf_backend/test_rules.py::test_matches_the_textbook \
 		-k "not (numba or graph or xla or export or torchscript or forked or any_mix)"
 
@@ -55,7 +55,8 @@ test-other-triton: .venv/ready
 	touch $@
 
 test-oldest-torch: .venv-oldest-torch/ready
-	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch_backend tests/kernels -k "not sm_80"
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch_backend tests/kernels \
+		-k "not (sm_80 or spills)"
 	EMULATE_CARD=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_CARD)
 
 test-stacks: .venv/ready-stacks

@@ -39,7 +39,7 @@ def many() -> Iterator[Record]:
         training.optimizer = make()
         training.optimizer.attach(training.lookups)
         run = training.on("uniform", 4)
-        tracemalloc.start()  # it sees the histories, which are NumPy's, and Python's objects
+        tracemalloc.start()  # it sees Python's objects, and not tensors
         run(), run()
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -56,7 +56,7 @@ def many() -> Iterator[Record]:
             "tables": count,
             **{f"{name}, µs": 1e6 * float(x) / count for name, x in seconds.items()},
             "later steps, µs": 1e3 * later / count,
-            "kB besides state": held / count / 1e3,
+            "kB of Python objects": held / count / 1e3,
         }
 
 

@@ -31,14 +31,14 @@ FAULTS = {
         ("kernels/eager/executor.py", "rows[:, None] * width", "rows[:, None]"),
     ],
     (CATCH_UP, "every_executor and numba"): [
-        ("dualadam/spec/quadrature.py", "sums[:1] * kept**0.5", "sums[:1] * kept"),
+        ("dualadam/spec/quadrature.py", "scalars[4] * root_kept", "scalars[4]"),
         ("kernels/cpu/catch_up.py", "min(age, ages - 1)", "min(age, 1)"),
     ],
     # Only large tables and long gaps reach these.
     (CATCH_UP, "large_table and (qhm or (every and eager))"): [
         ("dualadam/spec/catch_up.py", "-(-rows // (AGES - 1))", "1"),
         ("dualadam/spec/catch_up.py", "step % (AGES - 1) * count", "step % (AGES - 1)"),
-        ("kernels/history.py", "self.ages < AGES:", "self.ages < AGES // 2:"),
+        ("kernels/history.py", "self.ages >= AGES:", "self.ages >= AGES // 2:"),
         ("kernels/eager/executor.py", "rows.split(_ROWS_AT_ONCE)", "rows.split(_ROWS_AT_ONCE)[:1]"),
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],
@@ -47,7 +47,7 @@ FAULTS = {
         ("dualadam/tf/catch_up.py", "(first + tf.range(count", "(first // count + tf.range(count"),
     ],
     (TORCH, "numba and (duplicate or stride)"): [
-        ("kernels/cpu/update.py", "range(first, first + BLOCK)", "range(first, first + BLOCK - 1)"),
+        ("kernels/cpu/update.py", "(first + 1, first + BLOCK)", "(first + 2, first + BLOCK)"),
         ("kernels/cpu/update.py", "i // BLOCK * sum_pitch", "i // BLOCK"),
         ("kernels/cpu/rows.py", "builder.mul(row, row_stride)", "builder.mul(row, I64(1))"),
     ],
@@ -61,13 +61,18 @@ FAULTS = {
             "if scales else dtype(1)",
             "if not entry and scales else dtype(1)",
         ),
-        ("dualadam/torch/lookups.py", "(ids != padding)", "(ids != padding - 1)"),
+        ("kernels/gradient.py", "ids.view(-1) != row", "ids.view(-1) != row - 1"),
     ],
-    (TORCH, "interpreter and (duplicate or own_steps or (sliced and sparse))"): [
+    (TORCH, "emulated and (duplicate or own_steps or (sliced and sparse))"): [
         ("kernels/gpu/update.py", "entry += 1", "entry += 2"),
         ("kernels/gpu/update.py", "tail_start, stop, TILE", "tail_start + 1, stop, TILE"),
         ("kernels/gpu/rows.py", "other=0) + 1", "other=0) + 2"),
         ("kernels/gpu/rows.py", "row * TILE.row_strides[i]", "row * TILE.width"),
+    ],
+    ("tests/card/test_capture.py", "emulated and (step_count or noise)"): [
+        ("kernels/gpu/clocks.py", "tl.float64, False)) + 1", "tl.float64, False)) * 0 + 2"),
+        ("kernels/gpu/clocks.py", "_noise_key(seed, position,", "_noise_key(seed, seed,"),
+        ("dualadam/torch/capture.py", "rate.fill_(lr)", "rate.fill_(self['lr'])"),
     ],
     (KERAS, "textbook and adamw"): [
         ("dualadam/tf/core/gradients.py", "segment_sum(values", "segment_max(values"),
@@ -81,7 +86,7 @@ FAULTS = {
 
 
 def caught(copy: pathlib.Path, tests: str, selection: str) -> bool:
-    env = os.environ | {"TRITON_INTERPRET": str(int("interpreter" in selection))}
+    env = os.environ | {"EMULATE_CARD": str(int("emulated" in selection))}
     command = [sys.executable, "-m", "pytest", "-xq", tests, "-k", selection]
     status = subprocess.run(command, cwd=copy, env=env, capture_output=True).returncode
     return status == 1 or status < 0  # a wrong offset may crash the process before a test fails
@@ -92,7 +97,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder, "checkout")
         shutil.copytree(
-            ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__")
+            ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "build")
         )
         for selection, faults in FAULTS.items():
             if caught(copy, *selection):

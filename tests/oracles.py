@@ -7,7 +7,7 @@ import numpy as np
 
 class Textbook:
     def __init__(self, table, rule="adam", **options):
-        self.table = np.array(table, np.float64)
+        self.table = np.asarray(table).astype(np.float64)
         self.rule, self.options = rule, options
         self.state = defaultdict(lambda: defaultdict(float))
         self.steps = 0

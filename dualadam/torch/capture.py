@@ -13,7 +13,7 @@ import torch
 from dualadam import spec
 from dualadam.kernels import card
 from dualadam.kernels.contract import Clock
-from dualadam.torch import guard
+from dualadam.torch import groups, guard
 from dualadam.torch.catch_up import CANNOT_CAPTURE
 from dualadam.torch.member import Binding, Member
 from dualadam.torch.state import step_tensor
@@ -41,7 +41,7 @@ class CapturableGroup(dict[str, Any]):
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
-    def __ior__(self, other: Any) -> Any:  # type: ignore[misc, override]
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
         return self
 
@@ -102,7 +102,7 @@ def warn_of_stale_graph(change: str, stacklevel: int) -> None:
     )
 
 
-def check_group(group: dict[str, Any], members: Iterable[Member], options: Iterable[str]) -> None:
+def check_group(group: dict[str, Any], members: Iterable[Member], rule_type: Any) -> None:
     """Raise unless a graph that is being captured would repeat this group's step correctly."""
     for member in members:
         if (grad := member.param.grad) is None:
@@ -121,7 +121,7 @@ def check_group(group: dict[str, Any], members: Iterable[Member], options: Itera
                 "backward pass too, after `zero_grad()`."
             )
     if isinstance(group, CapturableGroup):
-        group.before_capture(options)
+        group.before_capture(groups.option_names(rule_type))
 
 
 def set_clock(

@@ -113,7 +113,7 @@ def _header(offers: list[_Offer], device: torch.device) -> Tensor:
 def _dense(table: Any, dims: int, own: list[Tensor] | None) -> Tensor:
     if own:
         return sparse.from_ids(table, dims, *own).to_dense()
-    return torch.zeros_like(table) if table.grad is None else table.grad  # type: ignore[no-any-return]
+    return torch.zeros_like(table) if table.grad is None else table.grad
 
 
 def _all_gather(tensor: Tensor, group: Any) -> Tensor:

@@ -34,6 +34,7 @@ _make_wrapper = cast(Any, torch.Tensor)._make_wrapper_subclass
 _profiling = torch._C._autograd._profiler_enabled
 add_to_each = torch._foreach_add_  # one call for all the step counts
 
+_GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
 SCRIPTING_MODULE = "torch.jit._recursive"  # where `torch.jit.script` takes a module's parameters
 # Where a module detaches its parameters for `state_dict()`.
 STATE_DICT_CODE = torch.nn.Module._save_to_state_dict.__code__
@@ -108,6 +109,20 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(
         x for name, x in vars(optimizer).items() if name.endswith(("pre_hooks", "post_hooks"))
     )
+
+
+def is_exporting() -> bool:
+    """In torch 2.8, the public function says yes under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
+def forget_compiled_code() -> None:
+    """After a parameter's class has changed, which older releases of torch.compile do not notice.
+
+    Their code would go on reading its memory unseen.
+    """
+    if _GUARDS_MISS_CLASSES:
+        torch._dynamo.reset_code_caches()
 
 
 def is_observed() -> bool:

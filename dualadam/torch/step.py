@@ -49,7 +49,7 @@ def take(
 ) -> None:
     if card.is_capturing():
         for group, members in zip(param_groups, roster.members_by_group, strict=True):
-            capture.check_group(group, members, groups.option_names(rule_type))
+            capture.check_group(group, members, rule_type)
     moves, commits = _prepare(rule_type, param_groups, roster, states)
     _commit(moves, commits, states)
 
@@ -98,8 +98,9 @@ def _prepare(
                 coefficients = capture.set_clock(group, member, binding, state, shared)
             else:
                 step = int(state.get("step", 0)) + 1
-                if (coefficients := shared.get((plan := table.plan, step))) is None:
-                    coefficients = shared[plan, step] = rule.coefficients(plan, lr, step)
+                if (key := (plan := table.plan, step)) not in shared:
+                    shared[key] = rule.coefficients(plan, lr, step)
+                coefficients = shared[key]
                 if plan.rounds:
                     noise_key = host_noise_key(rule.seed, member.position, step)
             move = Move(

@@ -124,6 +124,8 @@ def watch(tensor: Tensor, watcher: Watcher) -> None:
         _watchers[id(tensor)] = (*others, watcher)
     if not isinstance(tensor, Watched):
         tensor.__class__ = _watched_class(type(tensor))
+        if tensor.requires_grad:
+            internals.forget_compiled_code()
 
 
 def unwatch(tensor: Tensor, watcher: Watcher) -> None:
@@ -288,7 +290,7 @@ def _find_watched(values: Any) -> list[Any]:
 
 def is_tracing() -> bool:
     """Whether the call is being recorded or transformed, so that it must stay torch's own."""
-    recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # type: ignore[attr-defined]
+    recorded = torch.jit.is_tracing() or internals.is_exporting()  # type: ignore[attr-defined]
     return recorded or internals.in_function_transform()
 
 

@@ -142,7 +142,10 @@ class TritonExecutor(Executor):
         block_sums = keys.new_empty((blocks, self._tile.width), dtype=dtype)
         arguments = batch.records, batch.table_count, keys, order, block_sums
         self._launcher(update.sum_blocks, batch)((blocks, self._column_tiles), *arguments)
-        grid = batch.entries // self._tile.span, self._column_tiles
+        grid = (
+            batch.entries // update.LONG.value + batch.entries // self._tile.span,
+            self._column_tiles,
+        )
         sparse = self._launcher(update.update_sparse, batch, self._step_row)
         return sparse.ready(grid, *arguments, batch.entries)
 

@@ -17,7 +17,11 @@ from dualadam.spec import bind, rounding
 def jit(function: Any) -> Any:
     """`triton.jit` for a formula that `bind` has copied."""
     function.__globals__["tl"] = tl  # the interpreter looks for it
-    return triton.jit(function)
+    compiled = triton.jit(function)
+    # Triton 3.4 tells constant functions apart by name alone, and would run one plan's kernel for
+    # another. So the name carries a digest of the source, with that of all that it calls.
+    function.__qualname__ += f"_{getattr(compiled, 'cache_key', '')[:16]}"
+    return compiled
 
 
 _noise = bind(rounding.noise, namespace, jit)

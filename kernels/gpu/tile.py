@@ -56,9 +56,9 @@ def tile_of(plan: Plan, layout: Layout) -> Tile:
     return Tile(
         rows=rows,
         columns=columns,
-        # Skewed ids repeat a few times on average, so this many entries about fill a tile. Picking
-        # the rows out takes `rows * span` comparisons, which rules it out for tall tiles.
-        span=max(rows, min(4 * rows, 32)),
+        # Skewed ids repeat a few times on average, so this many entries about fill a tile. Packing
+        # them takes more registers than a tall tile, or one of float64, has to spare.
+        span=rows if plan.compute_dtype == "float64" else max(rows, min(4 * rows, 32)),
         threads=WARP * min(max(columns // 256, 4), 16),
         width=layout.width,
         buffers=len(plan.buffers),

@@ -1,12 +1,12 @@
 """The Triton kernels that sum a gradient and update rows.
 
-After the sort, a *run* is the entries of one id. Each program looks through a *span* of entries,
-and owns the runs that start there. So nothing needs atomics, and the order of every sum depends on
-the table's ids alone.
+After the sort, a *run* is the entries of one id. Exactly one program owns each run, so nothing
+needs atomics, and the order of every sum depends on the table's ids alone.
 
-- Short runs are packed into tiles, side by side. Each iteration adds one entry to each.
-- A run of `LONG` entries or more has the tile to itself, and each iteration adds a tile of entries.
-  It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
+- A short run belongs to the program whose *span* of entries holds its first one. That packs its
+  runs into tiles, side by side, and adds one entry to each per iteration.
+- A run of `LONG` entries or more has a program to itself, which adds a tile of entries per
+  iteration. It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
 
 `keys` are the sorted keys, and `order` says where each of them was before the sort. Ids outside
 their table are skipped. Offsets are 64-bit.
@@ -139,25 +139,6 @@ def _sum_long_run(
 
 
 @triton.jit
-def _sum_short_runs(
-    record: tl.tensor,
-    keys: tl.tensor,
-    order: tl.tensor,
-    entry: tl.tensor,
-    key: tl.tensor,
-    live: tl.tensor,
-    entries: tl.tensor,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    total = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
-    while tl.max(live.to(tl.int32)) > 0:
-        total += _vectors(record, order, entry, live, TILE)
-        entry += 1
-        live &= key_at(keys, entry, entries) == key
-    return total
-
-
-@triton.jit
 def _update_listed(
     record: tl.tensor,
     row: tl.tensor,
@@ -174,16 +155,23 @@ def _update_listed(
 
 
 @triton.jit
-def _pack(starts: tl.tensor, done: tl.tensor, TILE: tl.constexpr) -> "tl.tuple":
-    """Where in the span the next tile of `starts` are, after `done` of them, and which exist."""
-    number = tl.arange(0, TILE.rows)[:, None]
-    if TILE.span == TILE.rows:
-        offset, live = number, starts[:, None] != 0
-    else:
-        # A start's offset is the number of entries at which its turn has not yet come.
-        offset = tl.sum((tl.cumsum(starts, 0)[None, :] <= done + number).to(tl.int32), 1)[:, None]
-        live = offset < TILE.span
-    return offset, live
+def _update_short_runs(
+    record: tl.tensor,
+    keys: tl.tensor,
+    order: tl.tensor,
+    entry: tl.tensor,  # the first of each run
+    live: tl.tensor,
+    entries: tl.tensor,
+    STEP_ROW: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    key, going = tl.load(keys + entry, mask=live, other=0), live
+    total = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
+    while tl.max(going.to(tl.int32)) > 0:
+        total += _vectors(record, order, entry, going, TILE)
+        entry += 1
+        going &= key_at(keys, entry, entries) == key
+    _update_listed(record, row_of(record, key)[0], live, total, STEP_ROW, TILE)
 
 
 @triton.jit
@@ -197,31 +185,40 @@ def update_sparse(
     STEP_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Sum and apply the runs that start in this program's span."""
-    first, offsets = tl.program_id(0).to(tl.int64) * TILE.span, tl.arange(0, TILE.span)
-    own_keys = tl.load(keys + first + offsets)
-    starts = key_at(keys, first + offsets - 1, entries) != own_keys
-    if tl.max(starts.to(tl.int32)) > 0:
-        record = record_of(records, table_count, first)
-        starts &= row_of(record, own_keys)[1]
-        is_long = key_at(keys, first + offsets + LONG - 1, entries) == own_keys
-
-        long_starts = tl.where(starts & is_long, offsets, TILE.span)
-        at = tl.min(long_starts)
-        while at < TILE.span:
-            total = _sum_long_run(record, keys, order, block_sums, first + at, entries, TILE)
-            one_row = tl.zeros((1, 1), tl.int64) + row_of(record, tl.load(keys + first + at))[0]
-            _update_listed(record, one_row, one_row >= 0, total, STEP_ROW, TILE)
-            at = tl.min(tl.where(long_starts > at, long_starts, TILE.span))
-
-        short_starts = (starts & ~is_long).to(tl.int32)
-        done, count = 0, tl.sum(short_starts)
-        while done < count:
-            offset, live = _pack(short_starts, done, TILE)
-            key = tl.load(keys + first + offset, mask=live, other=0)
-            totals = _sum_short_runs(record, keys, order, first + offset, key, live, entries, TILE)
-            _update_listed(record, row_of(record, key)[0], live, totals, STEP_ROW, TILE)
-            done += TILE.rows
+    """Sum and update. The first programs look for long runs, so that those start early."""
+    program = tl.program_id(0).to(tl.int64)
+    long_programs = entries // LONG
+    if program < long_programs:
+        # A long run covers a multiple of LONG. It belongs to the program at the first one.
+        probe = program * LONG
+        hot = tl.load(keys + probe)
+        before = tl.sum((key_at(keys, probe - 1 - tl.arange(0, LONG), entries) == hot).to(tl.int32))
+        start = probe - before
+        if (before < LONG) & (key_at(keys, start + LONG - 1, entries) == hot):
+            hot_record = record_of(records, table_count, probe)
+            hot_row, found = row_of(hot_record, hot)
+            if found:
+                total = _sum_long_run(hot_record, keys, order, block_sums, start, entries, TILE)
+                one_row = tl.zeros((1, 1), tl.int64) + hot_row
+                _update_listed(hot_record, one_row, one_row >= 0, total, STEP_ROW, TILE)
+    else:
+        first = (program - long_programs) * TILE.span
+        record, span = record_of(records, table_count, first), first + tl.arange(0, TILE.span)
+        key, lane = tl.load(keys + span), tl.arange(0, TILE.rows)[:, None]
+        short = key_at(keys, span - 1, entries) != key
+        short &= (key_at(keys, span + LONG - 1, entries) != key) & row_of(record, key)[1]
+        if TILE.span == TILE.rows:
+            entry, live = first + lane, short[:, None]
+            _update_short_runs(record, keys, order, entry, live, entries, STEP_ROW, TILE)
+        else:
+            started = tl.cumsum(short.to(tl.int32), 0)[None, :]
+            done, count = 0, tl.max(started)
+            while done < count:
+                # Run number `n` starts after all the entries by which at most `n` have started.
+                entry = first + tl.sum((started <= done + lane).to(tl.int32), 1)[:, None]
+                live = done + lane < count
+                _update_short_runs(record, keys, order, entry, live, entries, STEP_ROW, TILE)
+                done += TILE.rows
 
 
 @triton.jit

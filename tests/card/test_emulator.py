@@ -95,9 +95,9 @@ FAULTS = {
     "no barrier": ("rows", "tl.debug_barrier()", "pass", "SHARED_BY_WARPS", "race within a block"),
     "two owners of a run": (
         "update",
-        "first + offsets - 1, entries) != own_keys",
-        "first + offsets - 1, entries) != tl.where(offsets == 0, -2, own_keys)",
-        "OTHERS[5:6]",
+        "span - 1, entries) != key",
+        "span - 1, entries) != tl.where(span == first, -2, key)",
+        "OTHERS[4:6]",
         "race between blocks",
     ),
     "two owners of a stale row": (

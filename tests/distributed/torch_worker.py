@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from dualadam.torch import LazyAdam, clip_grad_norm_, data_parallel, lazify
+from dualadam.torch import EmbeddingBags, LazyAdam, clip_grad_norm_, data_parallel, exchange, lazify
 from tests.cases import TOLERANCE
 from tests.torch_backend.helpers import assert_same, counts, error
 
@@ -27,12 +27,17 @@ class Net(torch.nn.Module):
         torch.manual_seed(seed)
         self.kind = kind
         self.a, self.b = (torch.nn.Embedding(rows, 3, sparse=True) for _ in range(2))
+        if kind == "merged":
+            self.b = EmbeddingBags([rows, 7], 3, "mean")
         self.raw = torch.nn.Parameter(torch.randn(rows, 3)) if kind == "functional" else None
         self.head = torch.nn.Identity() if kind == "tables only" else torch.nn.Linear(3, 3)
 
     def forward(self, ids):
         x = self.a(ids)
-        if self.kind != "unused":
+        if self.kind == "merged":
+            if len(ids):  # or this rank has no gradient for it
+                x = x + self.b(torch.stack([ids, ids % 7], 1)).sum(1)
+        elif self.kind != "unused":
             x = x + self.b(ids // 2)
         if self.kind == "functional":
             x = x * torch.nn.functional.embedding(ids, self.raw, sparse=True)
@@ -92,12 +97,13 @@ def stock():
 
 
 def ours():
-    for kind in ("plain", "unused", "functional", "tied", "tables only", "nested"):
+    for kind in ("plain", "unused", "functional", "tied", "tables only", "nested", "merged"):
         model = Net(kind, seed=dist.get_rank())
         wrapped = data_parallel(model, tables=[model.raw] if kind == "functional" else [])
         scalers = [torch.GradScaler("cpu", init_scale=4) for _ in range(2)]
         train(wrapped, optimizer_for(model), range(6), scaler=scalers[0])
         assert scalers[0].get_scale() == 2
+        assert kind != "merged" or type(model.b.weight.grad).__name__ == "RowGradient"
         check(model, kind, scaler=scalers[1])
 
 
@@ -154,17 +160,17 @@ def beside_fsdp():
 
 def traffic():
     """Only dense collectives, whose size does not depend on the table's."""
-    sent, all_gather = [], dist.all_gather
+    sent, all_gather = [], exchange._all_gather_into
 
     def spy(output, tensor, group):
         assert not tensor.is_sparse
         sent.append(tensor.nbytes)
-        all_gather(output, tensor, group)
+        all_gather(output, tensor, group=group)
 
     for rows in (50, 500_000):
         model = Net("tables only", rows=rows)
         wrapped = data_parallel(model)
-        dist.all_gather, dist.all_reduce = spy, None
+        exchange._all_gather_into, dist.all_reduce = spy, None
         train(wrapped, optimizer_for(model), [1])
     assert sent[:2] == sent[2:]
     assert 0 < sum(sent) < 2000

@@ -31,7 +31,8 @@ def launches(request, monkeypatch):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", request.param, 32),
     )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    config = triton.runtime.driver
+    monkeypatch.setattr(config, "_active" if "_active" in vars(config) else "active", driver)
     compiled = []
     monkeypatch.setattr(
         CompiledKernel, "__getitem__", lambda self, _: lambda *_: compiled.append(self)

@@ -50,6 +50,8 @@ def _build(name, *command, source=None):
 @functools.cache
 def _driver():
     path = _build("libcuda.so.1", "g++", "-O2", "-Wl,-soname,libcuda.so.1", *_SOURCES)
+    with contextlib.suppress(FileExistsError):
+        path.with_suffix("").symlink_to(path.name)  # Triton 3.4 links to it by that name
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 

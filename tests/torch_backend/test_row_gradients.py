@@ -187,10 +187,16 @@ def test_operations_on_the_gradient(name):
 def test_a_gradients_data_can_be_given_to_another_tensor():
     (ours, _optimizer, plain), other = pair(), torch.zeros(30, 5, dtype=torch.float64)
     backward(rows(), ours, plain)
-    with pytest.raises(RuntimeError, match="data pointer"):
-        torch.utils.dlpack.to_dlpack(ours.grad)
     other.data = ours.grad.data
     torch.testing.assert_close(other, plain.grad)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="its `to_dlpack` asks a tensor nothing")
+def test_the_old_way_to_dlpack_is_refused():
+    ours, _optimizer, plain = pair()
+    backward(rows(), ours, plain)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(ours.grad)
 
 
 def test_reading_the_gradient_moves_no_other_row():
