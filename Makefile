@@ -7,7 +7,7 @@ MAIN := not (slow or interpreter or ptx or stacks or distributed)
 ON_THE_CARD := -m ptx tests/card -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
-.PHONY: test-oldest-torch test-install format lint bench gpu-check
+.PHONY: test-oldest-torch test-oldest-tf test-install format lint bench gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -59,7 +59,19 @@ test-oldest-torch: .venv-oldest-torch/ready
 		-k "not (sm_80 or spills)"
 	EMULATE_CARD=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_CARD)
 
-test-stacks: .venv/ready-stacks
+.venv-oldest-tf/ready: requirements/oldest-tf.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+test-oldest-tf: .venv-oldest-tf/ready
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/tf_backend
+
+.venv/ready-keras-stacks: requirements/keras-stacks.txt .venv/ready
+	$(PIP) --no-deps -r $<
+	touch $@
+
+test-stacks: .venv/ready-stacks .venv/ready-keras-stacks
 	$(PYTEST) -m stacks
 
 test-distributed: .venv/ready

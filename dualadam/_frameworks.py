@@ -1,7 +1,8 @@
 """Importing the frameworks, with clear errors."""
 
 import importlib
-import importlib.util
+import importlib.metadata
+import sys
 from types import ModuleType
 
 
@@ -17,3 +18,30 @@ def require(module: str, extra: str) -> ModuleType:
             f'run `pip install ".[{extra}]"` in a clone of dualadam.',
             name=error.name,
         ) from None
+
+
+def load_triton_before_tensorflow() -> None:
+    """TensorFlow 2.20 and 2.21 kill the process if Triton 3.7 or later is loaded after them."""
+    if "tensorflow" not in sys.modules and _clash():
+        importlib.import_module("triton")
+
+
+def refuse_triton_after_tensorflow() -> None:
+    """Making any torch optimizer loads Triton."""
+    if sys.modules.get("tensorflow") and "triton" not in sys.modules and _clash():
+        raise ImportError(
+            "TensorFlow 2.20 and 2.21 kill the process when torch loads Triton after them. Put "
+            "`import triton` before the import of TensorFlow or Keras, or upgrade to TensorFlow 2.22."
+        )
+
+
+def _clash() -> bool:
+    tensorflow = max(map(_release, ("tensorflow", "tensorflow-cpu")))
+    return (2, 20) <= tensorflow < (2, 22) and _release("triton") >= (3, 7)
+
+
+def _release(package: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, importlib.metadata.version(package).split(".")[:2]))
+    except importlib.metadata.PackageNotFoundError:
+        return ()

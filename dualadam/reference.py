@@ -49,7 +49,7 @@ class Reference:
 
         self.steps += 1
         buffers = [x.reshape(height, -1) for x in (self.table, *self.slots.values())]
-        with np.errstate(invalid="ignore", over="ignore"):
+        with np.errstate(all="ignore"):
             results = spec.step_rows(
                 NumPy,
                 plan,

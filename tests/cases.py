@@ -1,5 +1,6 @@
 """The one table of cases that drives the tests of every rule, in both frameworks."""
 
+import importlib
 from typing import NamedTuple
 
 import pytest
@@ -18,14 +19,14 @@ class Case(NamedTuple):
 
         return getattr(dualadam.torch, self.class_name)(params, **{"lr": LR} | self.options | more)
 
-    def keras(self, **more):
-        import dualadam.tf
-
-        spelling = {"eps": "epsilon", "eps_mode": "epsilon_mode"}
+    def keras(self, package="dualadam.tf", **more):
+        spelling = {"eps": "epsilon", "eps_mode": "epsilon_mode", "alpha": "rho"}
+        spelling |= {x: f"{x}_regularization_strength" for x in ("l1", "l2", "l2_shrinkage")}
         options = {spelling.get(name, name): value for name, value in self.options.items()}
         if "betas" in options:
             options["beta_1"], options["beta_2"] = options.pop("betas")
-        return getattr(dualadam.tf, self.class_name)(**{"learning_rate": LR} | options | more)
+        make = getattr(importlib.import_module(package), self.class_name)
+        return make(**{"learning_rate": LR} | options | more)
 
     def spec_options(self):
         options = dict(self.options)
@@ -43,7 +44,9 @@ ADAM = Case("LazyAdam", "adam", {"eps": 1e-8})
 ADAMAX = Case("LazyAdamax", "adamax", {"eps": 1e-8, "betas": (0.8, 0.95)})
 MOMENTUM = Case("LazyMomentum", "momentum", {"momentum": 0.8})
 QHM = Case("LazyQHM", "qhm", {"momentum": 0.95, "nu": 0.6})
-ADAGRAD = Case("LazyAdagrad", "adagrad", {"eps": 1e-7})
+ADAGRAD = Case("LazyAdagrad", "adagrad", {"eps": 1e-7, "initial_accumulator_value": 0.0})
+SGD = Case("LazySGD", "sgd", {})
+RMSPROP = Case("LazyRMSprop", "rmsprop", {"alpha": 0.9, "eps": 1e-3, "eps_mode": "torch"})
 
 CASES = {
     "adam": ADAM,
@@ -62,6 +65,11 @@ CASES = {
     "adam-row-steps": ADAM.but(bias_correction="row", eps_mode="torch"),
     "adamax-row-steps": ADAMAX.but(bias_correction="row"),
     "amsgrad-all-per-row": ADAM.but(amsgrad=True, rowwise=True, bias_correction="row"),
+    "sgd-l2": SGD.but(**L2),
+    "rmsprop-rowwise": RMSPROP.but(rowwise=True),
+    "rmsprop-centered-momentum": RMSPROP.but(centered=True, momentum=0.8, eps_mode="tensorflow"),
+    "ftrl": Case("LazyFtrl", "ftrl", {"l1": 0.3, "l2": 2.0, "l2_shrinkage": 0.5, "beta": 0.2}),
+    "lion-decoupled": Case("LazyLion", "lion", {"betas": (0.8, 0.95), **DECOUPLED}),
 }
 
 

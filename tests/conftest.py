@@ -68,6 +68,12 @@ def any_size(monkeypatch):
     monkeypatch.setattr("dualadam.torch.laziness.COST_PER_TABLE", 0)
 
 
+@pytest.fixture
+def any_keras_size(monkeypatch):
+    """Only a large table draws a warning that its steps are not lazy. With this, any does."""
+    monkeypatch.setattr("dualadam.tf.core.tables.FEWEST_FOR_A_WARNING", 0)
+
+
 @pytest.fixture(params=["eager", "graph", "xla"])
 def mode(request):
     """Each way in which Keras runs a step."""

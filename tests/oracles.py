@@ -27,6 +27,7 @@ class Textbook:
                 g = g + get("weight_decay") * w
             state["visits"] += 1
             t = state["visits"] if get("bias_correction") == "row" else self.steps
+            state["w"], state["lr"] = w, lr
             self.table[row] = w - lr * getattr(self, self.rule)(g, state, t, get)
 
     def square(self, g):
@@ -62,6 +63,35 @@ class Textbook:
     def adagrad(self, g, state, t, get):
         state["s"] = state["s"] + self.square(g)
         return g / (np.sqrt(state["s"] + get("initial_accumulator_value", 0)) + get("eps"))
+
+    def sgd(self, g, state, t, get):
+        return g
+
+    def rmsprop(self, g, state, t, get):
+        alpha, eps, mu = get("alpha"), get("eps"), get("momentum", 0)
+        v = state["v"] = alpha * state["v"] + (1 - alpha) * self.square(g)
+        if get("centered"):
+            state["mean"] = alpha * state["mean"] + (1 - alpha) * g
+            v = v - state["mean"] ** 2
+        if get("eps_mode") == "torch":
+            state["a"] = mu * state["a"] + g / (np.sqrt(v) + eps)
+            return state["a"]
+        state["a"] = mu * state["a"] + state["lr"] * g / np.sqrt(v + eps)
+        return state["a"] / state["lr"]
+
+    def ftrl(self, g, state, t, get):
+        """Algorithm 1 of McMahan et al., whose L2 term is twice Keras's."""
+        w, lr, l1, n = state["w"], state["lr"], get("l1", 0), state["n"] + 0.1
+        sigma = (np.sqrt(n + g**2) - np.sqrt(n)) / lr
+        z = state["z"] = state["z"] + g + 2 * get("l2_shrinkage", 0) * w - sigma * w
+        state["n"] = state["n"] + g**2
+        scale = (get("beta", 0) + np.sqrt(n + g**2)) / lr + 2 * get("l2", 0)
+        return (w - np.where(np.abs(z) <= l1, 0, -(z - np.sign(z) * l1) / scale)) / lr
+
+    def lion(self, g, state, t, get):
+        (b1, b2), m = get("betas"), state["m"]
+        state["m"] = b2 * m + (1 - b2) * g
+        return np.sign(b1 * m + (1 - b1) * g)
 
 
 def textbook_result(trace, rule, lr, **options):

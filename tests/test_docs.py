@@ -41,7 +41,11 @@ def test_links_lead_somewhere():
         "torch.optimizers",
         "torch.bags",
         "torch.conversion",
+        "torch.rows",
+        "torch.base",
         "tf.optimizers",
+        "tf.conversion",
+        "tf.legacy.optimizers",
         "tf.loss_scale",
     ],
 )

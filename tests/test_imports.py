@@ -18,6 +18,7 @@ FORBIDDEN = {
     "dualadam.kernels": {*TF, "dualadam.torch", "dualadam.tf", "dualadam.parity"},
     "dualadam.torch": {*TF, "dualadam.tf", "dualadam.parity"},
     "dualadam.tf.core": {"keras", "tf_keras"},
+    "dualadam.tf.legacy": {"keras"},
     "dualadam.tf": {*TORCH, "dualadam.torch", "dualadam.kernels", "dualadam.parity"},
 }
 
@@ -78,8 +79,24 @@ def test_a_missing_framework_names_the_extra(package, framework):
 
 @pytest.mark.slow
 def test_keras_on_another_backend():
-    result = run_python("import dualadam.tf", check=False, KERAS_BACKEND="torch")
+    result = run_python("from dualadam.tf import LazyAdam", check=False, KERAS_BACKEND="torch")
     assert "Set KERAS_BACKEND=tensorflow" in result.stderr
+
+
+@pytest.mark.parametrize("first", ["dualadam.tf", "tensorflow"])
+def test_the_releases_of_tensorflow_that_triton_would_crash(first, tmp_path):
+    """With stand-ins for both, which only say which releases they are."""
+    for name, release in (("tensorflow", "2.21.0"), ("triton", "3.7.0")):
+        (tmp_path / f"{name}.py").write_text(f"print({name!r})")
+        (info := tmp_path / f"{name}-{release}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {release}")
+    code = f"import sys; sys.modules['keras'] = sys.modules['torch'] = None; import {first}"
+    result = run_python(f"{code}, dualadam.torch", check=False, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    refused = "Put `import triton` before" in result.stderr
+    expected = (
+        (["tensorflow"], True) if first == "tensorflow" else (["triton", "tensorflow"], False)
+    )
+    assert (result.stdout.split(), refused) == expected
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import torch
 
-import dualadam.tf
+import dualadam.tf.legacy
 import dualadam.torch
 from dualadam import parity
 from tests.cases import LR, TOLERANCE
@@ -89,14 +89,14 @@ def signatures():
         bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
         return f"{name}{inspect.Signature(bare)}"
 
-    for module in (dualadam.torch, dualadam.tf, parity):
+    for module in (dualadam.torch, dualadam.tf, dualadam.tf.legacy, parity):
         for name in module.__all__:
             if callable(value := getattr(module, name)):
                 yield describe(f"{module.__name__}.{name}", value)
     for owner, names in (
-        (dualadam.torch.LazyAdam, "attach flush kernel_used detach report"),
+        (dualadam.torch.LazyAdam, "attach flush kernel_used detach report resize"),
         (dualadam.torch.EmbeddingBags, "forward from_layers to_layers"),
-        (dualadam.tf.LazyAdam, "attach flush"),
+        (dualadam.tf.LazyAdam, "attach flush detach"),
         (parity.Trace, "generate record save load"),
         (parity.Report, "plot"),
     ):

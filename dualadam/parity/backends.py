@@ -12,7 +12,16 @@ from dualadam.parity.records import Run
 from dualadam.parity.trace import Trace
 from dualadam.reference import Reference
 
-BACKENDS = ("reference", "numba", "triton", "torch-ops", "keras-eager", "keras-graph", "keras-xla")
+BACKENDS: tuple[str, ...] = (
+    "reference",
+    "numba",
+    "triton",
+    "torch-ops",
+    "keras-eager",
+    "keras-graph",
+    "keras-xla",
+)
+BACKENDS += ("keras-legacy",)
 
 
 class Backend(NamedTuple):
@@ -43,8 +52,11 @@ def backend(name: str, rule: str = "adam", lr: float = 1e-2, **options: Any) -> 
     if name.startswith("keras"):
         from dualadam.parity import keras_glue
 
-        factory = functools.partial(keras_glue.make_optimizer, made, lr)
-        return keras_optimizer(factory, mode=name.removeprefix("keras-"), name=name)
+        legacy = name == "keras-legacy"
+        factory = functools.partial(keras_glue.make_optimizer, made, lr, legacy)
+        return keras_optimizer(
+            factory, mode="graph" if legacy else name.removeprefix("keras-"), name=name
+        )
     from dualadam.parity import torch_glue
 
     kernel = "eager" if name == "torch-ops" else name
@@ -79,7 +91,7 @@ def torch_optimizer(
 def keras_optimizer(
     factory: Callable[[], Any], *, dense: bool = False, mode: str = "eager", name: str | None = None
 ) -> Backend:
-    """Any Keras optimizer.
+    """Any optimizer of Keras 3, or one of Keras 2's legacy kind, such as Addons'.
 
     Args:
         factory: Makes a fresh optimizer: `keras.optimizers.Adam`, for one.

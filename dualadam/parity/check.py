@@ -22,6 +22,10 @@ CASES: dict[str, dict[str, Any]] = {
     "Nesterov": {"rule": "momentum", "nesterov": True},
     "QHM": {"rule": "qhm"},
     "Adagrad": {"rule": "adagrad"},
+    "SGD": {"rule": "sgd"},
+    "RMSprop": {"rule": "rmsprop", "momentum": 0.5, "centered": True},
+    "FTRL": {"rule": "ftrl", "l1": 0.1},
+    "Lion": {"rule": "lion"},
     "Adam, per-row state": {"rowwise": True, "bias_correction": "row"},
     "Adam, bfloat16": {"state_dtype": "bfloat16"},
 }
@@ -43,7 +47,9 @@ def versions() -> dict[str, str | None]:
 def obstacle(name: str) -> str | None:
     """Why the backend `name` cannot run here, or None if it can."""
     try:
-        importlib.import_module("dualadam.tf" if name.startswith("keras") else "dualadam.torch")
+        importlib.import_module(f"dualadam.parity.{'keras' if 'keras' in name else 'torch'}_glue")
+        if name == "keras-legacy":
+            importlib.import_module("dualadam.tf.legacy")
     except ImportError as error:
         return str(error)
     if name.startswith("keras"):

@@ -1,13 +1,14 @@
 """The parity kit's side of Keras."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-import dualadam.tf  # first, for its errors if Keras is missing or on another backend
+from dualadam.tf import LazyAdam  # noqa: F401 (first, for its errors if Keras cannot serve)
 
 # isort: split
 import keras
@@ -16,10 +17,10 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.parity.records import Run, Step, TableState, class_for
 from dualadam.spec.namespace import numpy_dtype
-from dualadam.tf import arguments
 from dualadam.tf.base import LazyOptimizer
+from dualadam.tf.core import arguments
+from dualadam.tf.core.tables import Table
 from dualadam.tf.core.variables import Variable, dtype_name
-from dualadam.tf.tables import Table
 
 
 def read_gradient(grad: Any) -> tuple[NDArray[Any] | None, NDArray[Any]]:
@@ -32,9 +33,10 @@ def assign(variable: Variable, value: NDArray[Any]) -> None:
     variable.assign(value.astype(numpy_dtype(dtype_name(variable))))
 
 
-def make_optimizer(rule: spec.Rule, lr: float) -> Any:
+def make_optimizer(rule: spec.Rule, lr: float, legacy: bool) -> Any:
     _refuse_maximize(rule)
-    return class_for(rule, dualadam.tf)(lr, **arguments.to_options(rule))
+    package = importlib.import_module("dualadam.tf.legacy" if legacy else "dualadam.tf")
+    return class_for(rule, package)(lr, **arguments.to_options(rule))
 
 
 def _refuse_maximize(rule: spec.Rule) -> None:
@@ -44,13 +46,17 @@ def _refuse_maximize(rule: spec.Rule) -> None:
 
 def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any]) -> Run:
     variable = keras.Variable(table.copy(), dtype=table.dtype.name, name="table")
-    optimizer = factory()
-    optimizer.build([variable])
-    lr, scale = float(optimizer.learning_rate), 1.0
+    optimizer, scale = factory(), 1.0
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        optimizer.build([variable])
+    else:
+        variable = variable.value
+    rate = optimizer.learning_rate  # Keras 2 gives a schedule as it is
+    lr = None if callable(rate) else float(rate)
 
     def apply(ids: tf.Tensor | None, values: tf.Tensor) -> None:
         grad = values if ids is None else tf.IndexedSlices(values, ids, tf.constant(table.shape))
-        optimizer.apply([tf.convert_to_tensor(grad) if dense else grad], [variable])
+        optimizer.apply_gradients([(tf.convert_to_tensor(grad) if dense else grad, variable)])
 
     if mode != "eager":
         apply = tf.function(apply, jit_compile=mode == "xla", reduce_retracing=True)
@@ -58,7 +64,7 @@ def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any
     def step(step: Step) -> None:
         nonlocal scale
         if step.lr_scale != scale:
-            if not isinstance(optimizer.learning_rate, keras.Variable):
+            if lr is None or not isinstance(rate, keras.Variable | tf.Variable):
                 raise ValueError(
                     "The trace changes the learning rate, and so does this optimizer's schedule. "
                     "Drop the schedule, or generate the trace with vary_lr=False."
@@ -72,6 +78,11 @@ def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any
 
 
 def parameters(optimizer: LazyOptimizer) -> list[Variable]:
+    if not isinstance(optimizer, LazyOptimizer):
+        raise TypeError(
+            "A Keras 2 optimizer has no neutral file. To move a LazyAdam's run, save a "
+            "`tf.train.Checkpoint`, and read that with `parity.import_addons`."
+        )
     if not optimizer.built:
         raise ValueError("Call `optimizer.build(model.trainable_variables)` first.")
     return [table.variable for table in optimizer._tables]

@@ -42,7 +42,7 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 def read_gradient(grad: torch.Tensor) -> tuple[NDArray[Any] | None, NDArray[Any]]:
     if isinstance(grad, RowGradient):
         ids: Any
-        ids, sums, _, _ = grad.rows().summed()
+        ids, sums, _, _ = grad.rows().listed().summed()
         return to_numpy(ids), to_numpy(sums)
     if not grad.is_sparse:
         return None, to_numpy(grad)
@@ -124,10 +124,12 @@ def snapshot(optimizer: LazyOptimizer, named: dict[str, torch.Tensor]) -> dict[s
     names = {id(param): name for name, param in named.items()}
     states = {}
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        rule = groups.read(optimizer.rule_type, group).rule
+        rule = groups.read(optimizer.rule_type, group).declared
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             plan = plan_for(rule, param, "parameter")
-            state = saved["state"].get(index) or new_state(rule, plan, param)
+            state = saved["state"].get(index, {})
+            if not state.keys() >= {"step", *(slot.name for slot in plan.slots)}:
+                state = new_state(rule, plan, param) | state
             slots = {slot.name: to_numpy(state[slot.name]) for slot in plan.slots}
             step, shape = int(state["step"]), tuple(param.shape)
             states[names[id(param)]] = TableState(rule, float(group["lr"]), step, shape, slots)

@@ -7,22 +7,37 @@ run on which state), and for one step a few scalar `Coefficients`. Executors run
 from dualadam.spec.checks import HyperparameterError, check_learning_rate
 from dualadam.spec.namespace import Array, bind
 from dualadam.spec.plan import Coefficients, Plan, Slot
-from dualadam.spec.rules import QHM, RULES, Adagrad, Adam, Adamax, Momentum
+from dualadam.spec.rules import (
+    QHM,
+    RULES,
+    SGD,
+    Adagrad,
+    Adam,
+    Adamax,
+    Ftrl,
+    Lion,
+    Momentum,
+    RMSprop,
+)
 from dualadam.spec.rules.base import STORAGE_OPTIONS, Rule
 from dualadam.spec.stages import coast_rows, step_rows
 
 __all__ = [
     "QHM",
     "RULES",
+    "SGD",
     "STORAGE_OPTIONS",
     "Adagrad",
     "Adam",
     "Adamax",
     "Array",
     "Coefficients",
+    "Ftrl",
     "HyperparameterError",
+    "Lion",
     "Momentum",
     "Plan",
+    "RMSprop",
     "Rule",
     "Slot",
     "bind",

@@ -65,3 +65,11 @@ def check_learning_rate(value: Any, name: str = "lr") -> float:
     if type(value) is float and 0 <= value < math.inf:  # the usual case, at every step
         return value
     return number(name, value, "[0, inf)")
+
+
+def no_momentum(**options: Any) -> None:
+    """For the arguments that `LazySGD` takes only because each framework's SGD does."""
+    for name, value in options.items():
+        if value:
+            problem = f"is {value!r}, but LazySGD keeps no state. Use LazyMomentum."
+            raise HyperparameterError(name, problem)

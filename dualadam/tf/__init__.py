@@ -1,33 +1,60 @@
-"""Lazy optimizers for Keras 3 on TensorFlow."""
+"""Lazy optimizers for Keras 3 on TensorFlow. Those for Keras 2 are in `dualadam.tf.legacy`."""
 
-from dualadam._frameworks import require
+from typing import Any
 
+from dualadam._frameworks import load_triton_before_tensorflow, require
+
+load_triton_before_tensorflow()
 require("tensorflow", extra="tf")
-_keras = require("keras", extra="tf")
-if int(_keras.__version__.partition(".")[0]) < 3:
-    raise ImportError(f"dualadam.tf needs Keras 3, not {_keras.__version__}. Upgrade `keras`.")
-if _keras.backend.backend() != "tensorflow":
-    raise ImportError(
-        f"dualadam.tf needs Keras on TensorFlow, but its backend is {_keras.backend.backend()!r}. "
-        "Set KERAS_BACKEND=tensorflow before importing Keras, or use dualadam.torch."
-    )
-
-from dualadam.tf.loss_scale import LossScaleOptimizer
-from dualadam.tf.optimizers import (
-    LazyAdagrad,
-    LazyAdam,
-    LazyAdamax,
-    LazyAdamW,
-    LazyMomentum,
-    LazyQHM,
-)
 
 __all__ = [
     "LazyAdagrad",
     "LazyAdam",
     "LazyAdamW",
     "LazyAdamax",
+    "LazyFtrl",
+    "LazyLion",
     "LazyMomentum",
     "LazyQHM",
+    "LazyRMSprop",
+    "LazySGD",
     "LossScaleOptimizer",
+    "lazify",
 ]
+
+
+def _require_keras_3() -> None:
+    keras = require("keras", extra="tf")
+    if int(keras.__version__.partition(".")[0]) < 3:
+        raise ImportError(f"dualadam.tf needs Keras 3, not {keras.__version__}. Upgrade `keras`.")
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ImportError(
+            f"dualadam.tf needs Keras on TensorFlow, but its backend is {backend!r}, for which "
+            "dualadam has no optimizer: `fit` takes only Keras's own kind, so dualadam.torch cannot "
+            "serve there. Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+
+
+try:
+    _require_keras_3()
+except ImportError:
+    # `legacy` needs no Keras 3, so the error waits until one of the names above is asked for.
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            _require_keras_3()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+else:
+    from dualadam.tf.conversion import lazify
+    from dualadam.tf.loss_scale import LossScaleOptimizer
+    from dualadam.tf.optimizers import (
+        LazyAdagrad,
+        LazyAdam,
+        LazyAdamax,
+        LazyAdamW,
+        LazyFtrl,
+        LazyLion,
+        LazyMomentum,
+        LazyQHM,
+        LazyRMSprop,
+        LazySGD,
+    )

@@ -1,37 +1,37 @@
 """The Keras optimizer protocol: building, applying, saving."""
 
-import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from dualadam import interrupts, spec
-from dualadam.spec.rounding import noise_key
-from dualadam.tf import arguments
-from dualadam.tf.catch_up import CatchUp, embedding_layers
-from dualadam.tf.core import executor, gradients
+from dualadam import spec
+from dualadam.tf import keywords, lookups
+from dualadam.tf.catch_up import CatchUp
+from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator, Mean
-from dualadam.tf.core.internals import across_replicas
+from dualadam.tf.core.executor import Step, uninterrupted
+from dualadam.tf.core.internals import across_replicas, in_xla
+from dualadam.tf.core.tables import CONSTRAINED, TIED, Table
 from dualadam.tf.core.variables import (
     Variable,
+    constrain,
     dtype_name,
-    enable_sparse_reads,
     on_each_copy,
     path,
-    read,
-    write,
     writes_last,
 )
 from dualadam.tf.internals import KerasOptimizer
 from dualadam.tf.loss_scale import mend_stock_wrapper
-from dualadam.tf.tables import Table
 
 _EXCLUDED = "excluded_from_weight_decay"
+_REGULARIZED = (
+    "its regularizer makes its gradient dense, even with a factor of zero. Set the variable's "
+    "`regularizer` to None, and use the optimizer's `weight_decay` or an `activity_regularizer`"
+)
 
 
 class LazyOptimizer(KerasOptimizer):
@@ -44,9 +44,9 @@ class LazyOptimizer(KerasOptimizer):
     ) -> None:
         rule = arguments.make_rule(self.rule_type, options)
         super().__init__(
-            learning_rate=arguments.check_learning_rate(learning_rate),
+            learning_rate=keywords.check_learning_rate(learning_rate),
             name=name,
-            **arguments.check_keras_options(kwargs),
+            **keywords.check_keras_options(kwargs),
         )
         for option, value in arguments.to_options(rule).items():
             setattr(self, option, value)
@@ -84,7 +84,7 @@ class LazyOptimizer(KerasOptimizer):
             raise spec.HyperparameterError("catch_up", problem)
         self._build_without_accumulators(variables)
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
-            enable_sparse_reads(variable)
+            lookups.enable(variable)
             add = functools.partial(self._add_state, position, variable)
             state = [
                 add(slot.name, slot.shape(variable.shape), slot.dtype, rule.initial_value(slot))
@@ -107,24 +107,37 @@ class LazyOptimizer(KerasOptimizer):
                 self._catch_up = CatchUp(self, rule)
 
     def attach(self, model: keras.Layer) -> None:
-        """With `catch_up=True`: bring rows up to date whenever `model` looks them up or is saved.
+        """With `catch_up=True`: follow every read of the variables, so that none sees a stale row.
 
         This builds the optimizer for the model's trainable variables, unless it is built.
         """
         if not self.catch_up:
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
         own = self._built_for if self.built else model.trainable_variables
-        layers = embedding_layers(model, own)
+        if not set(map(id, own)).intersection(map(id, model.variables)):
+            raise ValueError(
+                "This optimizer trains none of the model's variables. Build the model."
+            )
+        if foreign := [path(x) for x in own if not isinstance(x, keras.Variable)]:
+            raise TypeError(f"catch_up follows Keras variables only. Wrap {foreign} in those.")
         with self._own_strategy():
             self.build(own)
         assert self._catch_up
-        self._catch_up.attach(model, layers)
+        for table in self._tables:
+            lookups.enable(table.variable)
+        self._catch_up.attach(model)
+
+    def detach(self) -> None:
+        """Flush, and leave the model as if it had never met this optimizer. The state stays."""
+        if self._catch_up:
+            self._catch_up.detach()
+        for table in self._tables:
+            lookups.disable(table.variable)
 
     def flush(self) -> None:
-        """With `catch_up=True`: bring every row up to date, before a table is read directly."""
+        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself."""
         if self._catch_up:
-            with _uninterrupted(), self._own_strategy():
-                self._catch_up.flush()
+            self._catch_up.flush()
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called at the end of `fit`."""
@@ -140,7 +153,7 @@ class LazyOptimizer(KerasOptimizer):
                 tuple(shape),
                 # Keras's `Constant` would round the value to float32 on the way.
                 lambda shape, dtype: tf.fill(shape, tf.constant(value, dtype)),
-                "int64" if dtype == "int32" else dtype,  # TensorFlow keeps int32 on the host
+                arguments.storage_dtype(dtype),
                 name=f"{label}_{name}",
             )
             # As an attribute, it is restored from a tf.train.Checkpoint that was read earlier.
@@ -158,22 +171,31 @@ class LazyOptimizer(KerasOptimizer):
         grads, variables = self._pair_up(grads, trainable_variables)
         tables = [self._tables[self._position(variable)] for variable in variables]
         grads = [gradients.prepare(*pair) for pair in zip(grads, variables, strict=True)]
-        if self._catch_up:
-            self._catch_up.check(tables, grads)
+        lazy = self._catch_up.lazy_among(tables, grads) if self._catch_up else set()
         for table, grad in zip(tables, grads, strict=True):
-            table.warn_if_not_lazy(isinstance(grad, tf.IndexedSlices), self.use_ema)
+            self._note_gradient(table, isinstance(grad, tf.IndexedSlices))
         if self.loss_scale_factor:
             grads = [gradients.divide(grad, self.loss_scale_factor) for grad in grads]
 
         def step(strategy: tf.distribute.Strategy, *grads: Any) -> None:
             # Every replica holds the same sums, so the first one's serve all.
-            self._step(tables, [strategy.experimental_local_results(grad)[0] for grad in grads])
+            self._step(tables, [strategy.experimental_local_results(x)[0] for x in grads], lazy)
 
         with tf.name_scope("lazy_update"):
             if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
                 across_replicas(step, *gradients.all_reduce(grads))
             else:
-                self._step(tables, grads)
+                self._step(tables, grads, lazy)
+
+    def _note_gradient(self, table: Table, sparse: bool) -> None:
+        if sparse:
+            table.expect_sparse_steps()
+        if sparse and self.use_ema:
+            table.warn_not_lazy("`use_ema` averages it whole. Average checkpoints instead")
+        elif sparse and table.variable.constraint:
+            table.warn_not_lazy(CONSTRAINED)
+        elif not sparse and lookups.was_looked_up(table.variable):
+            table.warn_not_lazy(_REGULARIZED if getattr(table.variable, "regularizer", 0) else TIED)
 
     @tf.autograph.experimental.do_not_convert
     def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
@@ -183,93 +205,93 @@ class LazyOptimizer(KerasOptimizer):
         summed = gradients.sum_duplicates(gradients.prepare(gradient, variable), variable)
         table = self._tables[self._position(variable)]
         with tf.control_dependencies(gradients.check_ids(summed, variable)):
-            self._updater(learning_rate)(table, tf.identity)(summed)
+            self._new_step(learning_rate).apply([table], [summed])
 
-    def _step(self, tables: list[Table], grads: list[Any]) -> None:
-        summed, checks = [], []
-        if self._catch_up:
-            checks += self._catch_up.check_decay(self.learning_rate)
-        for table, grad in zip(tables, grads, strict=True):
-            if self._catch_up and isinstance(grad, tf.IndexedSlices):
-                grad = self._catch_up.with_sweep(grad, table)
-            summed.append(gradients.sum_duplicates(grad, table.variable))
-            checks += gradients.check_ids(summed[-1], table.variable)
+    def _step(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> None:
+        """`lazy` holds the tables whose unlisted rows fall behind, under catch-up."""
+        summed, checks, catch_up = {}, [], self._catch_up
         # Our gathers need only the ids, so they could overtake the forward pass. Where that reads
-        # a table plainly, as a ragged lookup does, it would then have to copy the table.
+        # a table plainly, it would then have to copy the table.
         arrived = [grad.values for grad in grads if isinstance(grad, tf.IndexedSlices)]
-        with _uninterrupted(), tf.control_dependencies(checks + arrived):
+        if catch_up:
+            checks += catch_up.checks(self.learning_rate, lazy)
+            grads = catch_up.with_sweeps(tables, grads, lazy)
+        for table, grad in zip(tables, grads, strict=True):
+            summed[table] = gradients.sum_duplicates(grad, table.variable)
+            checks += gradients.check_ids(summed[table], table.variable)
+        with uninterrupted(), tf.control_dependencies(checks + arrived):
+            if catch_up:
+                catch_up.wake_and_rest({table: summed[table] for table in lazy})
+                for table in (table for table in tables if table not in lazy):
+                    summed[table] = gradients.densified(summed[table], table.variable)
             update = self._accumulate if self.gradient_accumulation_steps else self._clip_and_update
-            with tf.control_dependencies(update(tables, summed)):
+            with tf.control_dependencies(update(summed, lazy)):
                 self._finish_densely(tables)
                 self._calls.assign_add(1)
 
     def _accumulate(
-        self, tables: list[Table], summed: list[gradients.Summed]
+        self, summed: dict[Table, gradients.Summed], lazy: set[Table]
     ) -> list[tf.Operation]:
         steps = self.gradient_accumulation_steps
         due = tf.equal((self._calls + 1) % steps, 0)
-        dense = set()
-        for table, grad in zip(tables, summed, strict=True):
+        for table, grad in summed.items():
             assert table.accumulator
             on_each_copy(table.variable, functools.partial(table.accumulator.add, grad))
-            if grad.rows is None:
-                dense.add(table.position)
-        # A variable that has no gradient now may have had one earlier in this round.
-        means = [
-            Mean(t.accumulator, steps, due, t.position in dense or not t.variable.shape.rank)
-            for t in self._tables
-            if t.accumulator
-        ]
-        with tf.control_dependencies(computed := self._clip_and_update(self._tables, means, due)):
-            for table, mean in zip(self._tables, means, strict=True):
+        dense = {table for table, grad in summed.items() if grad.rows is None}
+        # A variable that has no gradient now may have had one earlier in this round. Catch-up
+        # follows Keras's own optimizers, which leave that for a later round.
+        means = {
+            x: Mean(x.accumulator, steps, due, x in dense or not x.variable.shape.rank)
+            for x in (summed if self._catch_up else self._tables)
+            if x.accumulator
+        }
+        with tf.control_dependencies(computed := self._clip_and_update(means, lazy, due)):
+            for table, mean in means.items():
                 on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
         return computed
 
     def _clip_and_update(
-        self, tables: list[Table], grads: Sequence[gradients.Gradient], due: tf.Tensor | None = None
+        self, grads: dict[Table, Any], lazy: set[Table], due: tf.Tensor | None = None
     ) -> list[tf.Operation]:
         """Returns what other writes must wait for, if a step that fails is to change nothing."""
-        pairs = list(zip(tables, grads, strict=True))
-        norms = [functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in pairs]
-        lr = self.learning_rate
-        lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
-        update = self._updater(lr)
+        norms = [
+            functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in grads.items()
+        ]
+        limits = self.clipvalue, self.clipnorm, self.global_clipnorm
+        clippers = dict(zip(grads, gradients.clippers(*limits, norms), strict=True))
+        step, catch_up = self._new_step(self.learning_rate), self._catch_up
+
+        def update(tables: list[Table], *parts: gradients.Summed) -> None:
+            pairs = zip(tables, parts, strict=True)
+            clipped = [x._replace(values=clippers[table](x.values)) for table, x in pairs]
+            refresh = catch_up and tables[0] in lazy and functools.partial(catch_up.refresh, step)
+            step.apply(tables, clipped, refresh or None)
+
+        # Catching up takes many small ops, so like tables share them. XLA fuses them anyway.
+        alike: dict[Any, list[Table]] = {}
+        for table in grads:
+            step.coefficients(table.decays, plan := step.plan(table))  # outside any loop
+            shares = table in lazy and due is None and not in_xla()
+            kind = plan, table.decays, tuple(table.variable.shape[1:])
+            alike.setdefault(kind if shares else table, []).append(table)
         with writes_last() as computed:
-            for (table, grad), clip in zip(pairs, gradients.clippers(self, norms), strict=True):
-                on_each_copy(table.variable, functools.partial(grad.visit, update(table, clip)))
-            if self._catch_up:
-                self._catch_up.advance(lr, due)
+            for tables in alike.values():
+                call = functools.partial(update, tables)
+                if due is None:
+                    on_each_copy(
+                        tables[0].variable, functools.partial(call, *map(grads.get, tables))
+                    )
+                else:
+                    on_each_copy(
+                        tables[0].variable, functools.partial(grads[tables[0]].visit, call)
+                    )
+            if catch_up:
+                catch_up.advance(step, lazy, due)
         return computed
 
-    def _updater(self, lr: Any) -> Callable[..., Callable[[gradients.Summed], None]]:
-        """`updater(table, clip)` is the function that applies this step's gradient to `table`."""
-        step = tf.convert_to_tensor(self.iterations) + 1
-        decaying = self._rule()
-        exempt = dataclasses.replace(decaying, weight_decay=0.0) if self.weight_decay else decaying
-        coefficients = functools.cache(
-            lambda rule, plan: executor.coefficients(rule, plan, lr, step)
-        )
-
-        def updater(
-            table: Table, clip: Callable[[tf.Tensor], tf.Tensor]
-        ) -> Callable[[gradients.Summed], None]:
-            variable, rule = table.variable, decaying if table.decays else exempt
-            plan = rule.plan(dtype_name(variable), len(variable.shape))
-            if plan.slots != table.slots:
-                raise ValueError(
-                    "An option that shapes the state was changed after the optimizer was built. "
-                    "Make a new optimizer."
-                )
-            scalars, key = coefficients(rule, plan), None
-            if plan.rounds:
-                parts = (tf.cast(x, tf.int32) for x in (rule.seed, table.position, step))
-                key = spec.bind(noise_key, executor.Namespace)(*parts)
-            refresh = self._catch_up.refresher(table, step) if self._catch_up else None
-            return lambda grad: executor.apply_rows(
-                plan, table.buffers, grad._replace(values=clip(grad.values)), scalars, key, refresh
-            )
-
-        return updater
+    def _new_step(self, lr: Any) -> Step:
+        lr = tf.convert_to_tensor(lr) if tf.is_tensor(lr) else lr
+        return Step(self._rule(), lr, tf.convert_to_tensor(self.iterations) + 1)
 
     def _finish_densely(self, tables: list[Table]) -> None:
         """The features that visit whole variables, in Keras's order."""
@@ -277,7 +299,7 @@ class LazyOptimizer(KerasOptimizer):
             self._update_averages()
         for variable in (table.variable for table in tables):
             if variable.constraint:
-                on_each_copy(variable, functools.partial(_constrain, variable))
+                on_each_copy(variable, functools.partial(constrain, variable))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replace the state."""
@@ -317,12 +339,3 @@ class LazyOptimizer(KerasOptimizer):
             excluded = set(np.asarray(store[_EXCLUDED]).tolist())
             for table in self._tables:
                 table.decays = table.position not in excluded
-
-
-def _uninterrupted() -> contextlib.AbstractContextManager[None]:
-    """A graph runs outside Python, so only eager ops can have a signal handler between them."""
-    return interrupts.Deferred() if tf.executing_eagerly() else contextlib.nullcontext()
-
-
-def _constrain(variable: Variable) -> None:
-    write(variable, None, variable.constraint(read(variable)))

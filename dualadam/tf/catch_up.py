@@ -1,12 +1,9 @@
-"""Keeping the tables of a `catch_up=True` optimizer up to date wherever they are read.
+"""A step under `catch_up=True`: which tables may fall behind, and the histories that they share."""
 
-A lookup computes a row's current value without storing it, and the step stores it along with the
-update. So a step writes each table once, and inference writes nothing.
-"""
-
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -14,141 +11,199 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.spec.catch_up import AGES, TOO_MUCH_DECAY, sweep
-from dualadam.tf.core.executor import Namespace, coefficients
+from dualadam.spec.catch_up import TOO_MUCH_DECAY, sweep
+from dualadam.tf.core import internals
+from dualadam.tf.core.executor import Step, joined
 from dualadam.tf.core.gradients import Summed
-from dualadam.tf.core.internals import in_xla
-from dualadam.tf.core.variables import (
-    Variable,
-    allow_plain_reads,
-    on_each_copy,
-    path,
-    read,
-    write,
-    writes_last,
-)
+from dualadam.tf.core.namespace import Namespace
+from dualadam.tf.core.tables import CONSTRAINED, Table
+from dualadam.tf.core.variables import Variable, on_each_copy, path, read, write
+from dualadam.tf.follower import RESTING, Follower
 from dualadam.tf.internals import all_layers
-from dualadam.tf.tables import Table
 
-_FLUSHED_ROWS = 16_384  # at a time, so that a flush needs no table-sized temporaries
+_ATTACH = (
+    "Call `optimizer.attach(model)` before training, also after loading a model, after `detach()`, "
+    "or after attaching another optimizer."
+)
 
 
 class CatchUp(tf.Module):  # type: ignore[misc]
-    """How far behind each row of each matrix is, and the histories that bring them up to date.
+    """How far behind each row is, and the histories that bring rows up to date.
 
-    A `tf.train.Checkpoint` holds this. A `.keras` file need not, because saving one flushes.
+    Saving flushes. A `tf.train.Checkpoint` holds this all the same, as those of release 0.1 need.
     """
 
     def __init__(self, optimizer: Any, rule: spec.Rule) -> None:
         super().__init__()
         if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
             raise ValueError("catch_up needs steps in one order, which parameter servers lack.")
-        tables = [table for table in optimizer._tables if len(table.variable.shape) == 2]
-        # Past TensorFlow's tracking, which should see the variables alone.
-        self.__dict__.update(optimizer=optimizer, tables=tables, was_sparse=set())
         self.coasting = rule.coasting()
         self.epsilon: float | None = None  # of the steps in the histories
-        self.traced = False  # whether some graph has built `was_sparse` in
+        self.traced_for_xla = False
         # One history for the tables that are exempt from weight decay, and one for the others.
         blank = self.coasting.new_history()
         self.histories = [tf.Variable(blank, trainable=False) for _ in range(2)]
-        self.last = {
-            str(table.position): tf.Variable(
-                np.zeros(table.variable.shape[0], np.int64), trainable=False
-            )
-            for table in tables
+        followers = {
+            table: Follower(table, tf.Variable(np.full(shape[0], RESTING), trainable=False), self)
+            for table in optimizer._tables
+            if (shape := tuple(table.variable.shape)) and math.prod(shape)
         }
+        matrices = (x for x in followers.values() if len(x.table.variable.shape) == 2)
+        self.last = {str(x.table.position): x.last for x in matrices}
+        # Past TensorFlow's tracking, so that checkpoints hold none of these.
+        attached = _Untracked(tf.Variable(False, trainable=False))
+        vars(self).update(optimizer=optimizer, followers=followers, attached=attached)
+        vars(self).update(models=_Untracked([]))
 
-    def _now(self) -> tf.Tensor:
+    def now(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.optimizer.iterations)
 
-    def _current(self, table: Table, rows: tf.Tensor, stored: list[tf.Tensor]) -> list[tf.Tensor]:
-        """The `stored` weights and slots of `rows`, as they are after the last step."""
-        ages = self._now() - read(self.last[str(table.position)], rows)
-        history = read(self.histories[table.decays])
-        scalars = tf.gather(history, tf.clip_by_value(ages, 0, AGES - 1), axis=1)
-        scalars = tf.unstack(tf.cast(scalars, stored[0].dtype)[..., None])
-        coast = spec.bind(type(self.coasting).formula, Namespace)
-        weight, slots = coast(stored[0], stored[1:], scalars)
-        return [weight, *slots]
+    def set_attached(self, value: bool) -> None:
+        for copy in internals.copies_of(self.attached.value):
+            copy.assign(value)
 
-    def _stamp(self, table: Table, rows: tf.Tensor | None, step: tf.Tensor) -> None:
-        last = self.last[str(table.position)]
-        write(last, rows, tf.fill(last.shape if rows is None else tf.shape(rows), step))
+    def attach(self, model: keras.Layer) -> None:
+        layers = all_layers(model)
+        embeddings = (x for x in layers if isinstance(x, keras.layers.Embedding))
+        tables = {id(y) for x in embeddings for y in x.weights if y.name == "embeddings"}
+        self.models.value += [x for x in layers if isinstance(x, keras.Model)]
+        self._forget_traces()
+        flags = internals.copies_of(self.attached.value)
+        variables = [*flags, *(x.copies[0] for x in self.followers.values())]
+        functions = internals.traced_functions(variables)
+        for follower in self.followers.values():
+            follower.listen()
+            follower.followed |= id(follower.table.variable) in tables
+            # A graph that reads the table, or takes steps, must know how far behind its rows are.
+            needs = {id(x.handle) for x in (*flags, *follower.copies)}
+            knows = {id(x.handle) for x in internals.copies_of(follower.last)}
+            blind = (name for name, used in functions if used & needs and not used & knows)
+            follower.pinned_by = next(blind, None)
+        self.set_attached(True)
 
-    def check(self, tables: list[Table], grads: list[Any]) -> None:
-        """Refuse a step that would not give the dense optimizer's result."""
+    def detach(self) -> None:
+        for follower in self.followers.values():
+            follower.leave()
+        self._forget_traces()
+        self.models.value = []
+        flags = internals.copies_of(self.attached.value)
+        for name, _ in internals.traced_functions(flags)[:1] if self.traced_for_xla else ():
+            warnings.warn(
+                f"dualadam was detached, but `{name}` would go on leaving rows out of date, and "
+                "under XLA it cannot raise. Call `optimizer.attach(model)` before running it again.",
+                stacklevel=3,
+            )
+
+    def _forget_traces(self) -> None:
+        for model in self.models.value:
+            model.train_function = model.test_function = model.predict_function = None
+
+    def flush(self) -> None:
+        for follower in self.followers.values():
+            if follower.followed or len(follower.table.variable.shape) == 2:
+                follower.flush()
+
+    def mark_current(self) -> None:
+        """For state that was loaded whole, which is up to date at whatever step it has."""
+        for follower in self.followers.values():
+            follower.mark_current()
+        self.epsilon = None
+
+    # A step, in order.
+
+    def lazy_among(self, tables: list[Table], grads: list[Any]) -> set[Table]:
+        """Those whose rows may fall behind. This refuses a step that catch-up cannot follow."""
         rule = self.optimizer._rule()
         epsilon = getattr(rule, "eps", None)
         if rule.coasting() != self.coasting or self.epsilon not in (None, epsilon):
             raise ValueError(
                 "With catch_up=True, the betas and epsilon cannot change. Make a new optimizer."
             )
-        pairs = zip(tables, grads, strict=True)
-        sparse = {table.position for table, grad in pairs if isinstance(grad, tf.IndexedSlices)}
-        for table in (table for table in tables if table.position in sparse):
-            if vars(table.variable).get("_flush") != self.optimizer.flush:
+        lazy = set()
+        for table, grad in zip(tables, grads, strict=True):
+            if not isinstance(grad, tf.IndexedSlices) or table not in self.followers:
+                continue
+            if not (follower := self.followers[table]).is_listening:
                 raise ValueError(
                     f"{path(table.variable)!r} has a sparse gradient, but its lookups do not "
-                    "follow this optimizer. Call `optimizer.attach(model)` before training, also "
-                    "after loading a model or attaching another optimizer."
+                    f"follow this optimizer. {_ATTACH}"
                 )
-        for position in self.was_sparse - sparse:
-            raise ValueError(
-                f"{path(self.optimizer._tables[position].variable)!r} had sparse gradients, and "
-                "now has a dense one or none, which catch_up cannot follow. Call "
-                "`optimizer.flush()`, and go on with a new optimizer."
-            )
-        for position in sparse - self.was_sparse if self.traced else ():
-            raise ValueError(
-                f"{path(self.optimizer._tables[position].variable)!r} has a sparse gradient here, "
-                "but not in a step that was traced earlier, which catch_up cannot follow. Give "
-                "every step the same tables, or give this table an optimizer of its own."
-            )
-        self.was_sparse.update(sparse)
-        self.epsilon, self.traced = epsilon, self.traced or not tf.executing_eagerly()
+            follower.follow()
+            if table.variable.constraint:
+                table.warn_not_lazy(CONSTRAINED)
+            elif follower.pinned_by:
+                table.warn_not_lazy(
+                    f"`{follower.pinned_by}` was traced before catch_up followed its reads. Delete "
+                    "that function, call `optimizer.attach(model)` again, and trace it afterwards"
+                )
+            else:
+                lazy.add(table)
+        for follower in self.followers.values():
+            follower.pin()  # this step's graph does not expect those to be behind
+        self.epsilon = epsilon
+        self.traced_for_xla |= bool(lazy) and internals.in_xla()
+        return lazy
 
-    def check_decay(self, lr: Any) -> list[tf.Operation]:
-        """Raise, now or through the ops returned, if this step's decay cannot be followed."""
+    def checks(self, lr: Any, lazy: set[Table]) -> list[tf.Operation]:
+        """Raise, now or through the ops returned, if this step cannot be followed."""
+        checks, in_graph = [], not tf.executing_eagerly()
+        if in_graph and lazy:
+            attached = read(internals.copies_of(self.attached.value)[0])
+            message = f"This step was traced for catch_up, which has left the model. {_ATTACH}"
+            # Under XLA this does nothing, but the read shows `detach` which functions take steps.
+            checks.append(tf.raw_ops.Assert(condition=attached, data=[message]))
         decay = self.optimizer.weight_decay
-        if not decay or self.coasting.follows_any_decay:
-            return []
+        if decay and not self.coasting.follows_any_decay:
+            # XLA cannot raise, so at least check the rate that it starts with.
+            if not in_graph or isinstance(lr, keras.Variable | float):
+                with tf.init_scope():  # a distributed variable is a tensor, but is no float
+                    self.coasting.check_decay(float(tf.convert_to_tensor(lr)) * decay)
+            if in_graph:
+                rate = tf.cast(lr, tf.float64) * decay
+                message = f"`weight_decay` {TOO_MUCH_DECAY} Their product is"
+                checks.append(tf.raw_ops.Assert(condition=rate <= 1, data=[message, rate]))
+        return [] if internals.in_xla() else checks
 
-        def check_now() -> None:
-            # A distributed variable converts to a tensor, but not to a float.
-            self.coasting.check_decay(float(tf.convert_to_tensor(lr)) * decay)
-
-        if tf.executing_eagerly():
-            check_now()
-            return []
-        # XLA cannot raise, so at least check the rate that it starts with.
-        if isinstance(lr, keras.Variable | float):
-            with tf.init_scope():
-                check_now()
-        rate = tf.cast(lr, tf.float64) * decay
-        message = f"`weight_decay` {TOO_MUCH_DECAY} Their product is"
-        return [] if in_xla() else [tf.raw_ops.Assert(condition=rate <= 1, data=[message, rate])]
-
-    def with_sweep(self, grad: tf.IndexedSlices, table: Table) -> tf.IndexedSlices:
+    def with_sweeps(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> list[Any]:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
-        height = table.variable.shape[0]
-        first, count = sweep(self._now(), height)
-        rows = (first + tf.range(count, dtype=tf.int64)) % height
-        ids = tf.concat([tf.cast(grad.indices, tf.int64), rows], 0)
-        return tf.IndexedSlices(tf.pad(grad.values, [[0, count], [0, 0]]), ids, grad.dense_shape)
 
-    def refresher(self, table: Table, step: tf.Tensor) -> Callable[..., list[tf.Tensor]] | None:
-        """The executor's `refresh` for `table` at `step`."""
+        @functools.cache
+        def swept(height: int, dtype: tf.DType) -> tf.Tensor:
+            first, count = sweep(self.now(), height)
+            return tf.cast((first + tf.range(count, dtype=tf.int64)) % height, dtype)
 
-        def refresh(grad: Summed, stored: list[tf.Tensor]) -> list[tf.Tensor]:
-            rows = grad.rows
-            current = self._current(table, rows, stored)
-            self._stamp(table, rows, _after(step, *current, grad.values) if in_xla() else step)
-            return current
+        def with_sweep(table: Table, grad: tf.IndexedSlices) -> tf.IndexedSlices:
+            height, *rest = table.variable.shape
+            ids = grad.indices if height < 2**31 else tf.cast(grad.indices, tf.int64)
+            rows = swept(height, ids.dtype)
+            values = tf.pad(grad.values, [[0, sweep(0, height)[1]], *[[0, 0]] * len(rest)])
+            return tf.IndexedSlices(values, tf.concat([ids, rows], 0), grad.dense_shape)
 
-        return refresh if table.position in self.was_sparse else None
+        return [with_sweep(x, g) if x in lazy else g for x, g in zip(tables, grads, strict=True)]
 
-    def advance(self, lr: Any, due: tf.Tensor | None) -> None:
+    def wake_and_rest(self, lazy: dict[Table, Summed]) -> None:
+        """Let the rows of the `lazy` tables age, and no others. No read can tell the difference."""
+        now = self.now()
+        for table, follower in self.followers.items():
+            if table in lazy:
+                wake = functools.partial(follower.copy().wake, _after(now, lazy[table].values))
+                on_each_copy(table.variable, wake)
+            elif follower.followed:
+                on_each_copy(table.variable, follower.copy().rest)
+
+    def refresh(
+        self, step: Step, tables: Sequence[Table], grads: Sequence[Summed], stored: list[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """The executor's `refresh`, once it has `step`."""
+        lasts = [(self.followers[x].last, g.rows) for x, g in zip(tables, grads, strict=True)]
+        current = (
+            self.followers[tables[0]].copy().current(joined([read(*x) for x in lasts]), stored)
+        )
+        for (last, rows), grad in zip(lasts, grads, strict=True):
+            write(last, rows, _after(step.number, *current, grad.values))
+        return current
+
+    def advance(self, step: Step, lazy: set[Table], due: tf.Tensor | None) -> None:
         """Add the step that was just taken to the histories, if one was `due`."""
 
         def age(history: Variable, coefficients: spec.Coefficients) -> None:
@@ -156,131 +211,22 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             new = self.coasting.advance(Namespace, old, self.coasting.step_scalars(coefficients))
             write(history, None, new if due is None else tf.where(due, new, old))
 
-        step, rule = self._now() + 1, dataclasses.replace(self.optimizer._rule(), state_dtype=None)
-        for decays in sorted({x.decays for x in self.tables if x.position in self.was_sparse}):
-            own = rule if decays else dataclasses.replace(rule, weight_decay=0.0)
-            scalars = coefficients(own, own.plan("float64", 2), lr, step)
-            on_each_copy(
-                history := self.histories[decays], functools.partial(age, history, scalars)
-            )
-        for table in self.tables:
-            if table.position not in self.was_sparse:  # so never behind
-                on_each_copy(table.variable, functools.partial(self._stamp, table, None, step))
+        for decays in sorted({table.decays for table in lazy}):
+            history = self.histories[decays]
+            on_each_copy(history, functools.partial(age, history, step.exact_coefficients(decays)))
 
-    def flush(self) -> None:
-        def flush_copy(table: Table) -> None:
-            stale = tf.where(read(self.last[str(table.position)]) < self._now())[:, 0]
-            for start in range(0, len(stale), _FLUSHED_ROWS):
-                rows = stale[start : start + _FLUSHED_ROWS]
-                current = self._current(table, rows, [read(x, rows) for x in table.buffers])
-                with writes_last():
-                    for buffer, new in zip(table.buffers, current, strict=True):
-                        write(buffer, rows, new)
-                    self._stamp(table, rows, self._now())
-            allow_plain_reads(table.variable)
 
-        for table in self.tables:
-            on_each_copy(table.variable, functools.partial(flush_copy, table))
-
-    def mark_current(self) -> None:
-        """For state that was loaded whole, which is up to date at whatever step it has."""
-        for last in self.last.values():
-            last.assign(tf.fill(last.shape, self._now()))
-        self.epsilon = None
-
-    def attach(self, model: keras.Layer, layers: list[keras.Layer]) -> None:
-        def current(table: Table, ids: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-            def on_this_copy() -> tf.Tensor:
-                return self._current(table, ids, [weights, *(read(x, ids) for x in table.state)])[0]
-
-            if tf.distribute.in_cross_replica_context():  # where `fit` first calls a model
-                return on_each_copy(table.variable, on_this_copy)
-            return on_this_copy()
-
-        for layer in layers:
-            table = self.optimizer._tables[self.optimizer._position(layer.embeddings)]
-            _hook(layer, functools.partial(current, table), self.optimizer.flush)
-        for part in all_layers(model):
-            if isinstance(part, keras.Model):
-                # These were traced with the old lookups.
-                part.train_function = part.test_function = part.predict_function = None
-                vars(part)["export"] = functools.partial(self._export, part, layers)
-
-    def _export(
-        self, model: keras.Model, layers: list[keras.Layer], *args: Any, **kwargs: Any
-    ) -> Any:
-        """A served model gets current weights and plain lookups, and none of the optimizer."""
-        self.optimizer.flush()
-        hooked = [vars(layer).pop("call") for layer in layers]
-        try:
-            return type(model).export(model, *args, **kwargs)
-        finally:
-            for layer, call in zip(layers, hooked, strict=True):
-                vars(layer)["call"] = call
+class _Untracked:
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
 
 def _after(step: tf.Tensor, *earlier: tf.Tensor) -> tf.Tensor:
-    """`step`, which is at least one, made to depend on `earlier`.
+    """`step`, made to depend on `earlier`.
 
     XLA orders by data alone, and copies a variable whose write might come before a read.
     """
+    if not internals.in_xla():
+        return step
     any_nan = tf.math.is_nan(tf.add_n([tf.reduce_sum(x) for x in earlier]))
-    return tf.maximum(step, tf.cast(any_nan, step.dtype))
-
-
-def embedding_layers(model: keras.Layer, trained: Sequence[Variable]) -> list[keras.Layer]:
-    """The Embedding layers in `model` whose tables are `trained`, if catch-up can follow them."""
-    ids = set(map(id, trained))
-    layers = [x for x in all_layers(model) if isinstance(x, keras.layers.Embedding)]
-    layers = [x for x in layers if ids.intersection(map(id, x.trainable_variables))]
-    if not layers:
-        raise ValueError(
-            "The model has no built keras.layers.Embedding whose table this optimizer trains. "
-            "Build the model first; catch_up can only follow lookups through that layer."
-        )
-    for layer in layers:
-        if type(layer).call is not keras.layers.Embedding.call or layer.lora_enabled:
-            raise ValueError(
-                f"Layer {layer.name!r} has LoRA or a `call` of its own, so catch_up cannot tell "
-                "which rows it reads. Let it hold a plain Embedding, and call that."
-            )
-        if layer.embeddings.constraint:
-            raise ValueError(
-                f"The constraint on {path(layer.embeddings)!r} changes every row at every step, "
-                "which catch_up cannot follow. Remove the constraint, or catch_up."
-            )
-    return layers
-
-
-def _hook(
-    layer: keras.Layer,
-    current: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
-    flush: Callable[[], None],
-) -> None:
-    """Make `layer` return `current(ids, stored)`, and `flush` before its table is used whole."""
-    table = layer.embeddings
-
-    def rows(ids: tf.Tensor) -> tf.Tensor:
-        ids = tf.cast(ids, tf.int64)
-        ids = tf.where(ids < 0, ids + layer.input_dim, ids)
-        stored = tf.gather(table, ids)
-        # The value is the current row's, and the gradient goes to the stored one.
-        frozen = tf.stop_gradient(stored)
-        return tf.cast(
-            stored - frozen + tf.stop_gradient(current(ids, frozen)), layer.compute_dtype
-        )
-
-    @tf.autograph.experimental.do_not_convert
-    def call(inputs: Any) -> Any:
-        return tf.ragged.map_flat_values(rows, inputs)
-
-    def after_flush(method: Callable[..., Any], *args: Any) -> Any:
-        if tf.executing_eagerly():
-            flush()
-        return method(*args)
-
-    vars(table).get("_flush", lambda: None)()  # what an earlier optimizer left pending
-    vars(table)["_flush"], vars(layer)["call"] = flush, call
-    for owner, name in ((table, "numpy"), (table, "assign"), (layer, "save_own_variables")):
-        method = getattr(type(owner), name).__get__(owner)
-        vars(owner)[name] = functools.partial(after_flush, method)
+    return tf.maximum(step, tf.cast(any_nan, step.dtype) - 1)

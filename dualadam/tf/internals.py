@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from dualadam.tf.core.internals import copies_of, listener_of, unheard
+from dualadam.tf.core.other_keras import NamesTheOtherKeras
 from dualadam.tf.core.variables import Variable, unwrap
 
 
@@ -23,8 +25,7 @@ def calling_wrapper() -> keras.optimizers.LossScaleOptimizer | None:
     reset of `loss_scale_factor`. The other way to mend its overflow check would be to patch Keras's
     class, for every optimizer in the process.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in _stack():
         if frame.f_code.co_name in ("__init__", "build"):
             caller = frame.f_locals.get("self")
             if isinstance(caller, keras.optimizers.LossScaleOptimizer):
@@ -32,10 +33,65 @@ def calling_wrapper() -> keras.optimizers.LossScaleOptimizer | None:
     return None
 
 
-class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
+def _stack() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _is_in(frame: Any, package: str, function: str) -> bool:
+    return frame.f_code.co_name == function and frame.f_globals["__name__"].startswith(package)  # type: ignore[no-any-return]
+
+
+def is_exporting() -> bool:
+    """Whether `Model.export` is tracing. It tells a model's layers nothing of that."""
+    return any(_is_in(frame, "keras.src.models", "export") for frame in _stack())
+
+
+def is_called_by_take() -> bool:
+    """Whether the nearest caller beyond TensorFlow and dualadam is `keras.ops.take`."""
+    ours = "tensorflow.", "dualadam."
+    outside = (x for x in _stack() if not x.f_globals.get("__name__", "").startswith(ours))
+    return _is_in(next(outside), "keras.src.backend", "take")
+
+
+def copy_exclusions(source: Any, target: Any) -> None:
+    """What `exclude_from_weight_decay` has noted, which no config holds."""
+    for name, value in vars(source).items():
+        if name.startswith("_exclude_from_weight_decay"):
+            setattr(target, name, value)
+
+
+def state_of(optimizer: Any) -> tuple[Any, list[Variable], list[tuple[Variable, ...]]]:
+    """A stock optimizer's rate or schedule, its variables, and their slots in our order."""
+    rate = optimizer._learning_rate
+    rate = float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
+    if not optimizer.built:
+        return rate, [], []
+    names = "_momentums _velocities _velocity_hats _m _u _accumulators"
+    if isinstance(optimizer, keras.optimizers.RMSprop):
+        names = "_velocities _average_gradients _momentums"
+    slots = [x for name in names.split() if (x := getattr(optimizer, name, None))]
+    variables = list(optimizer._trainable_variables)
+    return rate, variables, [tuple(x[i] for x in slots) for i in range(len(variables))]
+
+
+class SavesItself(keras.Variable):  # type: ignore[misc]
+    """A variable that tells its listener of a checkpoint, as a distributed one's copies do not."""
+
+    def _serialize_to_tensors(self) -> Any:
+        for copy in copies_of(unwrap(self)):
+            if listener := listener_of(copy):
+                with unheard:
+                    listener.before_direct_use(copy)
+        return super()._serialize_to_tensors()
+
+
+class KerasOptimizer(NamesTheOtherKeras, keras.optimizers.Optimizer):  # type: ignore[misc]
     """`keras.optimizers.Optimizer`, with names for the parts that its `apply` is made of."""
 
     gradient_accumulation_steps: Any
+    own_keras = 3
 
     @property
     def _calls(self) -> Variable:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from dualadam import spec
+from dualadam.spec import checks
 from dualadam.tf.base import LazyOptimizer
 
 
@@ -226,6 +227,153 @@ class LazyAdagrad(LazyOptimizer):
         state_dtype: str | None = None,
         seed: int = 0,
         catch_up: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazySGD(LazyOptimizer):
+    """Gradient descent on the listed rows, with no state: `w -= learning_rate g`.
+
+    `momentum` and `nesterov` hold the places that they have in `keras.optimizers.SGD`, and must be
+    zero: see `LazyMomentum`. The other arguments are those of `LazyAdam`.
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazySGD(), loss="mse")
+    """
+
+    rule_type = spec.SGD
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        *,
+        name: str | None = None,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        catch_up: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        options = _options(locals())
+        checks.no_momentum(**{x: options.pop(x) for x in ("momentum", "nesterov")})
+        super().__init__(**options)
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyRMSprop(LazyOptimizer):
+    """RMSprop on the listed rows. On a dense gradient, it is `keras.optimizers.RMSprop`.
+
+        v = rho v + (1 - rho) g^2
+        c = rho c + (1 - rho) g              # if `centered`, and otherwise zero
+        a = momentum a + learning_rate g / sqrt(v - c^2 + epsilon)
+        w -= a
+
+    With `epsilon_mode="torch"` it is torch's, which adds `epsilon` to the root and keeps the rate
+    out of `a`. With `rowwise=True` and no momentum, its whole state is one number for each row.
+    The other arguments are those of `LazyAdam`. See Graves, "Generating Sequences With Recurrent
+    Neural Networks" (arXiv:1308.0850).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyRMSprop(), loss="mse")
+    """
+
+    rule_type = spec.RMSprop
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-7,
+        centered: bool = False,
+        *,
+        name: str | None = None,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        epsilon_mode: str = "tensorflow",
+        rowwise: bool = False,
+        catch_up: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyFtrl(LazyOptimizer):
+    """FTRL-Proximal on the listed rows. On a dense gradient, it is `keras.optimizers.Ftrl`.
+
+    With `lr`, `l1`, `l2` and `l2_shrinkage` for the rate and the three strengths:
+
+        z += g + 2 l2_shrinkage w - (sqrt(n + g^2) - sqrt(n)) / lr * w
+        n += g^2
+        w = 0 if |z| <= l1, and otherwise (sign(z) l1 - z) / ((sqrt(n) + beta) / lr + 2 l2)
+
+    `n` starts at `initial_accumulator_value`, and `learning_rate_power` must be -0.5. The other
+    arguments are those of `LazyAdam`. There is no catch-up. See McMahan et al., "Ad Click
+    Prediction: a View from the Trenches" (KDD 2013).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyFtrl(), loss="mse")
+    """
+
+    rule_type = spec.Ftrl
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        learning_rate_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        *,
+        name: str | None = None,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        catch_up: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**_options(locals()))
+
+
+@keras.saving.register_keras_serializable(package="dualadam")
+class LazyLion(LazyOptimizer):
+    """Lion on the listed rows. On a dense gradient, it is `keras.optimizers.Lion`.
+
+        w -= learning_rate sign(beta_1 m + (1 - beta_1) g)
+        m = beta_2 m + (1 - beta_2) g
+
+    The arguments are those of `LazyAdam`. There is no catch-up. See Chen et al., "Symbolic
+    Discovery of Optimization Algorithms" (arXiv:2302.06675).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyLion(), loss="mse")
+    """
+
+    rule_type = spec.Lion
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.99,
+        *,
+        name: str | None = None,
+        weight_decay: float | None = None,
+        decoupled_weight_decay: bool = True,
+        catch_up: bool = False,
+        state_dtype: str | None = None,
+        seed: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**_options(locals()))

@@ -1,7 +1,8 @@
 """Lazy optimizers for PyTorch."""
 
-from dualadam._frameworks import require
+from dualadam._frameworks import refuse_triton_after_tensorflow, require
 
+refuse_triton_after_tensorflow()
 require("torch", extra="torch")
 
 from dualadam.torch.bags import EmbeddingBags
@@ -12,10 +13,15 @@ from dualadam.torch.optimizers import (
     LazyAdam,
     LazyAdamax,
     LazyAdamW,
+    LazyFtrl,
+    LazyLion,
     LazyMomentum,
     LazyQHM,
+    LazyRMSprop,
+    LazySGD,
 )
 from dualadam.torch.parallel import data_parallel
+from dualadam.torch.rows import restrict_grad_
 
 __all__ = [
     "EmbeddingBags",
@@ -23,11 +29,16 @@ __all__ = [
     "LazyAdam",
     "LazyAdamW",
     "LazyAdamax",
+    "LazyFtrl",
+    "LazyLion",
     "LazyMomentum",
     "LazyQHM",
+    "LazyRMSprop",
+    "LazySGD",
     "clip_grad_norm_",
     "clip_grad_value_",
     "data_parallel",
     "enable_sparse_clipping",
     "lazify",
+    "restrict_grad_",
 ]

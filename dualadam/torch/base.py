@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, overload
 
@@ -9,7 +10,18 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
-from dualadam.torch import capture, groups, internals, loading, roster, step, usage, watch
+from dualadam.torch import (
+    capture,
+    groups,
+    internals,
+    loading,
+    roster,
+    state_files,
+    step,
+    usage,
+    watch,
+)
+from dualadam.torch.resizing import Resizing
 from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.state import plan_for
 
@@ -80,6 +92,9 @@ class LazyOptimizer(torch.optim.Optimizer):
         for index, param in enumerate(group["params"]):
             if not torch.nn.parameter.is_lazy(param):
                 plan_for(rule, param, f"parameter {roster.name(group, number, index)}")
+        if group["state_dir"] is not None:
+            group["state_dir"] = os.fspath(group["state_dir"])  # `torch.load` would refuse a Path
+            self._roster.folders.add(state_files.folder_at(group["state_dir"]))
 
     def kernel_used(self, param: torch.Tensor) -> str | None:
         """The kernel that last updated `param`: "triton", "numba", "eager", or None if none has."""
@@ -131,6 +146,44 @@ class LazyOptimizer(torch.optim.Optimizer):
             if isinstance(param.grad, RowGradient):
                 param.grad = param.grad.to_dense()
 
+    def resize(
+        self, param: torch.Tensor, keep: Any = None, append: torch.Tensor | None = None
+    ) -> None:
+        """Prune and grow a parameter in place, together with its state and its gradient.
+
+        Embedding layers that hold it get their new `num_embeddings` and `padding_idx`. If the call
+        is refused, nothing has changed.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> layer = torch.nn.Embedding(5, 2, sparse=True)
+        >>> optimizer = LazyAdam(layer.parameters())
+        >>> optimizer.resize(layer.weight, keep=[0, 4], append=torch.zeros(1, 2))
+        >>> layer
+        Embedding(3, 2, sparse=True)
+
+        Args:
+            param: One of this optimizer's parameters.
+            keep: The rows to keep: a mask, or ids in their new order. By default, all.
+            append: The values of new rows, which come last and start with fresh state.
+        """
+        self._roster.paused = False
+        group = next((x for x in self.param_groups if id(param) in map(id, x["params"])), None)
+        if group is None or (member := self._roster.members.get(id(param))) is None:
+            raise ValueError(
+                "This is not one of the optimizer's parameters. Pass the tensor itself."
+            )
+        with watch.Exclusive():
+            resizing = Resizing(param, keep, append, member.usage.label)
+            for watcher in {*watch.watchers_of(param), *watch.watchers_of(append)}:
+                watcher.before_whole_use("optimizer.resize()")
+            member.follower.forget_table()
+            member.binding = None
+            commit = resizing.prepare(groups.read(self.rule_type, group), self.state.get(param, {}))
+            if getattr(group, "was_captured", False):
+                capture.warn_of_stale_graph("A parameter was resized", stacklevel=3)
+            commit()
+            self._roster.relabel(self.param_groups)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, as in any torch optimizer."""
         self._roster.paused = False
@@ -145,7 +198,13 @@ class LazyOptimizer(torch.optim.Optimizer):
             saved = super().state_dict()
             for key, state in saved["state"].items():
                 if isinstance(state, dict) and any(map(watch.watchers_of, state.values())):
-                    saved["state"][key] = watch.plain_state(state)
+                    saved["state"][key] = state = watch.plain_state(state)
+                if isinstance(state, dict) and self._roster.folders:
+                    tensors = {name: x for name, x in state.items() if torch.is_tensor(x)}
+                    aliases = {
+                        name: state_files.evicted_after_use(x) for name, x in tensors.items()
+                    }
+                    saved["state"][key] = state | aliases
         return saved
 
     @overload
@@ -187,8 +246,8 @@ class LazyOptimizer(torch.optim.Optimizer):
         """Load a copy of what this class, or its counterpart in `torch.optim`, saved.
 
         Saved hyperparameters replace the current ones, as in torch. `kernel`, `auto_sparse`,
-        `state_dtype`, `rowwise`, `bias_correction` and `catch_up` stay, and the state is converted
-        to suit them. If that cannot be done, this raises and nothing has changed.
+        `capturable`, `state_dir`, `state_dtype`, `rowwise`, `bias_correction` and `catch_up` stay,
+        and the state is converted to suit them. If it cannot be, this raises and changes nothing.
         """
         # torch would cast all state to the parameter's dtype, so the state goes around it, in
         # two hooks that run after the user's pre-hooks and before their post-hooks.

@@ -4,6 +4,7 @@ A table is *behind* while some rows have steps to catch up on. To *flush* it is 
 them. A table falls behind only while every way to its memory is watched.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from dualadam import spec
 from dualadam.kernels import card
 from dualadam.kernels.contract import Executor, Refresh, Table
-from dualadam.torch import internals, watch
+from dualadam.torch import internals, state_files, watch
 from dualadam.torch.callers import blame
 from dualadam.torch.row_gradient import RowGradient
 from dualadam.torch.usage import Usage
@@ -169,6 +170,11 @@ class Follower:
         self.check_for_unseen_writes()
         table: Any = self.table
         assert self.executor
+        if (folder := state_files.folder_of(table.lag.last)) and folder.owner != os.getpid():
+            raise RuntimeError(
+                f"A forked process cannot bring the {self.usage.label} up to date, since it shares "
+                "the files in `state_dir` with its parent. Call `optimizer.flush()` before forking."
+            )
         with torch.inference_mode(False), internals.outside_transforms():
             self.executor.catch_up(table.lag.history.coasting, [Refresh(table, rows)])
 
@@ -188,7 +194,7 @@ class Follower:
         tensors = [self.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
         if not all(map(watch.can_watch, tensors)):
             return f"its class, {type(self.param).__name__}, cannot be watched"
-        if any(x.is_cpu and x.untyped_storage().is_shared() for x in tensors):
+        if any(_is_shared(x) for x in tensors):
             return "it is in shared memory, where another process may read it"
         if not self.trusts_aliases:
             if any(internals.memory_holders(x) > 1 for x in tensors):
@@ -254,6 +260,12 @@ def history_setting(rule: spec.Rule, step: int) -> tuple[Any, ...]:
     A few nodes cannot span two epsilons, and the sweep relies on steps being counted one by one.
     """
     return step, getattr(rule, "eps", None), getattr(rule, "eps_mode", None)
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu and tensor.untyped_storage().is_shared() and not state_files.folder_of(tensor)
+    )
 
 
 def _hook(param: torch.Tensor, function: Any) -> Any:

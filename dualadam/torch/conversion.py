@@ -15,6 +15,7 @@ _COUNTERPARTS: dict[type, type[LazyOptimizer]] = {
     torch.optim.Adamax: optimizers.LazyAdamax,
     torch.optim.SGD: optimizers.LazyMomentum,
     torch.optim.Adagrad: optimizers.LazyAdagrad,
+    torch.optim.RMSprop: optimizers.LazyRMSprop,
 }
 _HOW_TORCH_RUNS = ("fused", "foreach")  # these choose torch's kernels, and not its result
 _CANNOT_MATCH = {
@@ -41,8 +42,8 @@ def lazify(optimizer: torch.optim.Optimizer) -> LazyOptimizer:
     0 of group 0 (shape (100000, 32))  numba            1            0        0
 
     Args:
-        optimizer: An `Adam`, `AdamW`, `Adamax`, `SGD` or `Adagrad` from `torch.optim`, which no
-            scheduler holds yet. A group with L2 weight decay stays dense, with a warning.
+        optimizer: An `Adam`, `AdamW`, `Adamax`, `SGD`, `Adagrad` or `RMSprop` from `torch.optim`,
+            which no scheduler holds yet. A group with L2 weight decay stays dense, with a warning.
     """
     kind = _counterpart(optimizer)
     defaults = _translated(kind, optimizer.defaults)

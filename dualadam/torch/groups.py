@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from dualadam.spec import checks
 from dualadam.spec.catch_up import Coasting
 
 RuleType = Any  # a subclass of spec.Rule, which mypy would not accept as a cache key
-_OF_THE_FRONT_END = "kernel", "fused", "foreach", "auto_sparse"
+_OF_THE_FRONT_END = "kernel", "fused", "foreach", "auto_sparse", "state_dir"
 _SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
 
 
@@ -47,9 +48,11 @@ class Kernel(NamedTuple):
 class Settings:
     """A group's options, validated. Equal options mostly give the same object."""
 
-    rule: spec.Rule
+    declared: spec.Rule
+    rule: spec.Rule  # the one that runs, which has the same result
     kernel: Kernel
     auto_sparse: bool
+    state_dir: str | None
     coasting: Coasting | None  # if rows may fall behind
 
 
@@ -65,7 +68,7 @@ def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
 
 def add_missing_options(rule_type: RuleType, options: dict[str, Any]) -> None:
     """Give a group that an earlier release pickled the options that have been added since."""
-    added = {"auto_sparse": False, "fused": None, "foreach": None}
+    added = {"auto_sparse": False, "fused": None, "foreach": None, "state_dir": None}
     for name, default in (to_options(rule_type()) | added).items():
         options.setdefault(name, default)
 
@@ -75,13 +78,14 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     spec.check_learning_rate(group["lr"])
     # Groups may carry keys of the user's own, so only those that mean something to another
     # optimizer are refused.
-    others: Iterable[RuleType] = spec.RULES.values()
+    # Keys that release 0.1 left to the user, such as `alpha`, stay theirs.
+    others: Iterable[RuleType] = spec.Adam, spec.Momentum, spec.QHM, spec.Adagrad
     known = {name for other in others for name in option_names(other)}
     known |= {"dampening", "lr_decay", "differentiable"}
     for name in sorted(known.difference(option_names(rule_type))):
         if group.get(name):
             raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
-    return read(rule_type, group).rule
+    return read(rule_type, group).declared
 
 
 class _MutableOption(Exception):
@@ -102,10 +106,15 @@ def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
 
 
 def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
-    capturable, kernel, fused, foreach, auto_sparse, *rest = values
+    capturable, kernel, fused, foreach, auto_sparse, state_dir, *rest = values
     rule, auto_sparse = _make_rule(rule_type, rest), checks.flag("auto_sparse", auto_sparse)
     if not auto_sparse:
         rule.check_rows_can_rest()
+    if not isinstance(state_dir, str | os.PathLike | None) or state_dir == "":
+        raise ValueError(
+            f"`state_dir` must be the path of a folder, or None, but is {state_dir!r}."
+        )
+    declared, rule = rule, _without_idle_state(rule) if auto_sparse else rule
     coasting = rule.coasting() if rule.catch_up and not rule.has_l2_decay else None
     if checks.flag("capturable", capturable) and rule.catch_up:
         raise ValueError(
@@ -113,7 +122,16 @@ def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
             "to bring up to date. Drop one."
         )
     kernel = _make_kernel(kernel, fused, foreach, bool(capturable))
-    return Settings(rule, kernel, auto_sparse, coasting)
+    return Settings(
+        declared, rule, kernel, auto_sparse, state_dir and os.fspath(state_dir), coasting
+    )
+
+
+def _without_idle_state(rule: spec.Rule) -> spec.Rule:
+    """torch's SGD has no velocity until its momentum is not zero, so `lazify` needs none."""
+    if not (isinstance(rule, spec.Momentum) and rule.paused):
+        return rule
+    return spec.SGD(**{x.name: getattr(rule, x.name) for x in dataclasses.fields(spec.SGD)})
 
 
 def _make_kernel(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:

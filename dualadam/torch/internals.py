@@ -86,6 +86,17 @@ def held_outside_python(param: Any) -> bool:
     return accumulator is not None and int(param._use_count()) > 2
 
 
+def replace_data(param: torch.Tensor, value: torch.Tensor) -> None:
+    """`param.data = value`, for another shape.
+
+    While the last loss is alive, so is the node that autograd keeps for `param`, which expects the
+    old shape. Only a change of dtype makes torch drop it.
+    """
+    other = torch.float64 if value.dtype is torch.float32 else torch.float32
+    param.data = value.new_empty(0, dtype=other)
+    param.data = value
+
+
 def add_first_hook(param: Any, hook: Callable[[torch.Tensor], None]) -> Any:
     """Register a gradient hook that runs before the user's, which may change the gradient."""
     handle = param.register_hook(hook)

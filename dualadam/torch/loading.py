@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from dualadam import spec
-from dualadam.torch import groups, roster
-from dualadam.torch.state import allocate, plan_for, step_tensor
+from dualadam.torch import groups, roster, state_files
+from dualadam.torch.state import copied, plan_for, step_tensor
 
-_NOT_LOADED = ("kernel", "auto_sparse", *spec.STORAGE_OPTIONS)
+_NOT_LOADED = ("kernel", "auto_sparse", "state_dir", *spec.STORAGE_OPTIONS)
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
 
 
@@ -33,13 +33,14 @@ def convert(
             if name not in _TORCH_ONLY and not (name in _NOT_LOADED and name in group)
         }
         rule = groups.check_group(rule_type, merged, type(optimizer).__name__)
+        folder = state_files.folder_at(merged["state_dir"])
         for index, (param, saved_as) in enumerate(
             zip(group["params"], saved_group["params"], strict=True)
         ):
             entry = saved["state"].get(saved_as, {})
             if any(value is not None for value in entry.values()):  # SGD may hold a buffer of None
                 label = f"parameter {roster.name(group, number, index)}"
-                state[param] = _convert_state(rule, param, entry, label)
+                state[param] = _convert_state(rule, param, entry, label, folder)
                 if (capturable := merged.get("capturable")) or merged["auto_sparse"]:
                     device = param.device if capturable else "cpu"
                     state[param]["step"] = step_tensor(state[param]["step"], device)
@@ -48,7 +49,7 @@ def convert(
 
 
 def _convert_state(
-    rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str
+    rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str, folder: Any
 ) -> dict[str, Any]:
     """A copy of `saved` as `rule` stores it. It may come from one of torch's optimizers."""
     plan = plan_for(rule, param, label)
@@ -63,15 +64,20 @@ def _convert_state(
         source, shape = saved.get(slot.name), slot.shape(param.shape)
         if source is None and (stand_in := stand_ins.get(slot.name)):
             source = saved.get(stand_in)
+        if (
+            source is None
+            and isinstance(rule, spec.Momentum)
+            and saved.keys() <= {"step", slot.name}
+        ):
+            continue  # its momentum has been zero so far
         if source is None:
             cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
             raise ValueError(
                 f"The saved state of the {label} has no `{slot.name}`, only {sorted(saved)}. "
                 f"Load it into an optimizer with {cure}."
             )
-        source = source.detach().to_dense()  # SGD's buffer for a sparse gradient is sparse
         if slot.per_row and source.shape == param.shape != shape:
-            source = source.flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
+            source = source.detach().flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
         if source.shape != shape:
             rowwise = source.shape == param.shape[:1]
             raise ValueError(
@@ -79,5 +85,5 @@ def _convert_state(
                 f"{shape}. Load it into an optimizer "
                 + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
             )
-        state[slot.name] = allocate(slot, param).copy_(source)
+        state[slot.name] = copied(slot, param, source, folder)
     return state

@@ -9,11 +9,11 @@ from dualadam import spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import Executor, Lag, Table
 from dualadam.kernels.layout import Layout, describe
-from dualadam.torch import guard
+from dualadam.torch import guard, state_files
 from dualadam.torch.catch_up import Follower
 from dualadam.torch.groups import Kernel, Settings
 from dualadam.torch.state import (
-    allocate,
+    filled,
     keep_batches_on_the_heap,
     move_to_huge_pages,
     plan_for,
@@ -70,7 +70,8 @@ class Member:
         if (old := binding.settings) is settings:
             return binding
         # A scheduler may change the betas at every step, which needs no new table.
-        same = (old.kernel, old.rule.catch_up) == (settings.kernel, settings.rule.catch_up)
+        same = (old.kernel, old.state_dir) == (settings.kernel, settings.state_dir)
+        same = same and old.rule.catch_up == settings.rule.catch_up
         if same and plan_for(settings.rule, self.param, self.usage.label) is binding.table.plan:
             return dataclasses.replace(binding, settings=settings)
         return self._bind_anew(settings, state, form, executors)
@@ -94,7 +95,8 @@ class Member:
         index_dims, grad_dtype, grad_shape, grad_device = form
         self.follower.forget_table()
         plan = plan_for(rule, param, label)
-        new_state = usable_state(rule, plan, param, state, label)
+        folder = state_files.folder_at(settings.state_dir)
+        new_state = usable_state(rule, plan, param, state, label, folder)
         if (grad_shape, grad_device) != (param.shape, param.device):
             raise ValueError(
                 f"The {label} is on {param.device}, but its gradient has shape {tuple(grad_shape)} "
@@ -109,11 +111,11 @@ class Member:
         buffers = [param, *(state[name] for name in names)]
         layout, rows = describe(plan, buffers, index_dims, grad_dtype)
         table = Table(buffers, plan, layout, rows)
-        if layout.sparse:
+        if layout.sparse and not folder:
             move_to_huge_pages(param)
             keep_batches_on_the_heap()
         if rule.catch_up and layout.sparse:
-            table.lag = Lag(allocate(_LAST, param).zero_())
+            table.lag = Lag(filled(_LAST, param, 0, folder))
         # Tables that share an executor share its launches.
         if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
             executor = executors[kernel, plan, layout] = _choose(kernel, plan, layout)

@@ -1,5 +1,6 @@
 """The public optimizers. Each is a signature and a rule of the spec."""
 
+import os
 import warnings
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
+from dualadam.spec import checks
 from dualadam.torch.base import LazyOptimizer
+
+Folder = str | os.PathLike[str] | None
 
 
 def _options(arguments: dict[str, Any]) -> dict[str, Any]:
     """The defaults of a param group, from a constructor's `locals()`."""
-    if "betas" in arguments:
+    if "betas" in arguments and "eps" in arguments:
         _check_fifth_argument(arguments["maximize"], arguments["weight_decay"])
     left_out = "self", "params", "__class__", "capturable" * (arguments["capturable"] is False)
     return {name: value for name, value in arguments.items() if name not in left_out}
@@ -72,6 +76,8 @@ class LazyAdam(LazyOptimizer):
         foreach: As in torch. False gives each parameter a launch of its own.
         capturable: Keep the step count and the rate on the GPU, so that a CUDA graph can replay
             the step.
+        state_dir: A folder in which to keep the state, as memory-mapped files, so that only the
+            rows in use take up memory. The files are no checkpoint.
     """
 
     rule_type = spec.Adam
@@ -98,6 +104,7 @@ class LazyAdam(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -133,6 +140,7 @@ class LazyAdamW(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -170,6 +178,7 @@ class LazyAdamax(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -203,6 +212,7 @@ class LazyMomentum(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -237,6 +247,7 @@ class LazyQHM(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))
 
@@ -271,5 +282,182 @@ class LazyAdagrad(LazyOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
+        state_dir: Folder = None,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazySGD(LazyOptimizer):
+    """Gradient descent on the listed rows, with no state: `w -= lr g`.
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazySGD(table.parameters(), lr=0.1)
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    `momentum`, `dampening` and `nesterov` hold the places that they have in `torch.optim.SGD`, and
+    must be zero: see `LazyMomentum`. The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.SGD
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        catch_up: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        state_dir: Folder = None,
+    ) -> None:
+        options = _options(locals())
+        checks.no_momentum(**{x: options.pop(x) for x in ("momentum", "dampening", "nesterov")})
+        super().__init__(params, options)
+
+
+class LazyRMSprop(LazyOptimizer):
+    """RMSprop on the listed rows. On a dense gradient, it is `torch.optim.RMSprop`.
+
+        v = alpha v + (1 - alpha) g^2
+        c = alpha c + (1 - alpha) g          # if `centered`, and otherwise zero
+        a = momentum a + g / (sqrt(v - c^2) + eps)
+        w -= lr a
+
+    With `eps_mode="tensorflow"` it is Keras's, which puts `eps` under the root and `lr` into `a`.
+    With `rowwise=True` and no momentum, its whole state is one number for each row. See Graves,
+    "Generating Sequences With Recurrent Neural Networks" (arXiv:1308.0850).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyRMSprop(table.parameters(), rowwise=True)
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    The other arguments are those of `LazyAdam`.
+    """
+
+    rule_type = spec.RMSprop
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        eps_mode: str = "torch",
+        rowwise: bool = False,
+        catch_up: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        state_dir: Folder = None,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyFtrl(LazyOptimizer):
+    """FTRL-Proximal on the listed rows, with the defaults of Keras's. `l1` gives exact zeros.
+
+        z += g + 2 l2_shrinkage w - (sqrt(n + g^2) - sqrt(n)) / lr * w
+        n += g^2
+        w = 0 if |z| <= l1, and otherwise (sign(z) l1 - z) / ((sqrt(n) + beta) / lr + 2 l2)
+
+    `n` starts at `initial_accumulator_value`, and `lr_power` must be -0.5. See McMahan et al.,
+    "Ad Click Prediction: a View from the Trenches" (KDD 2013).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyFtrl(table.parameters(), lr=0.1, l1=0.01)
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    The other arguments are those of `LazyAdam`. There is no catch-up.
+    """
+
+    rule_type = spec.Ftrl
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        l2_shrinkage: float = 0.0,
+        beta: float = 0.0,
+        weight_decay: float = 0.0,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        catch_up: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        state_dir: Folder = None,
+    ) -> None:
+        super().__init__(params, _options(locals()))
+
+
+class LazyLion(LazyOptimizer):
+    """Lion on the listed rows, with the paper's defaults, so its weight decay is decoupled.
+
+        w -= lr sign(b1 m + (1 - b1) g)
+        m = b2 m + (1 - b2) g
+
+    See Chen et al., "Symbolic Discovery of Optimization Algorithms" (arXiv:2302.06675).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyLion(table.parameters(), lr=1e-4)
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    The arguments are those of `LazyAdam`. There is no catch-up.
+    """
+
+    rule_type = spec.Lion
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        decoupled_weight_decay: bool = True,
+        maximize: bool = False,
+        catch_up: bool = False,
+        state_dtype: torch.dtype | None = None,
+        seed: int = 0,
+        kernel: str = "auto",
+        auto_sparse: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        state_dir: Folder = None,
     ) -> None:
         super().__init__(params, _options(locals()))

@@ -22,6 +22,9 @@ class Roster:
         self.executors: Executors = {}
         self.paused = False  # while groups are being built, and after `detach`
         self.has_duplicates = False
+        self.folders: set[Any] = (
+            set()
+        )  # those of `state_dir`, which stay locked while they are held
         self._ids: list[list[int]] | None = None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -49,6 +52,11 @@ class Roster:
             listed = sum(map(len, self.members_by_group))
             self.has_duplicates = listed != len(self.members)
             self._ids = ids if listed == sum(map(len, ids)) else None
+
+    def relabel(self, groups: Groups) -> None:
+        """After a parameter's shape has changed."""
+        self._ids = None
+        self.update(groups)
 
     def _member(self, param: torch.Tensor, group: dict[str, Any]) -> Member:
         if (member := self.members.get(id(param))) is None:

@@ -1,19 +1,14 @@
 """A parameter's state: making it and checking it."""
 
-import ctypes
 import functools
-import mmap
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from dualadam import spec
+from dualadam import pages, spec
 from dualadam.kernels.layout import dtype_name
-
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+from dualadam.torch.state_files import Folder, copy_rows, folder_of
 
 
 def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
@@ -31,10 +26,10 @@ def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
     return rule.plan(dtype_name(param.dtype), param.dim())
 
 
-def new_state(rule: spec.Rule, plan: spec.Plan, param: torch.Tensor) -> dict[str, Any]:
-    slots = {
-        slot.name: allocate(slot, param).fill_(rule.initial_value(slot)) for slot in plan.slots
-    }
+def new_state(
+    rule: spec.Rule, plan: spec.Plan, param: torch.Tensor, folder: Folder | None = None
+) -> dict[str, Any]:
+    slots = {x.name: filled(x, param, rule.initial_value(x), folder) for x in plan.slots}
     return {"step": 0, **slots}
 
 
@@ -45,7 +40,12 @@ def step_tensor(step: int, device: torch.device | str = "cpu") -> torch.Tensor:
 
 
 def usable_state(
-    rule: spec.Rule, plan: spec.Plan, param: torch.Tensor, state: Mapping[str, Any], label: str
+    rule: spec.Rule,
+    plan: spec.Plan,
+    param: torch.Tensor,
+    state: Mapping[str, Any],
+    label: str,
+    folder: Folder | None,
 ) -> dict[str, Any]:
     """The entries that `state` needs, added or replaced, before a step. `state` is not changed.
 
@@ -53,8 +53,10 @@ def usable_state(
     """
     if _overlaps_itself(param):
         raise ValueError(f"The {label} is expanded, so its elements share memory. Clone it.")
-    if "step" not in state and not any(slot.name in state for slot in plan.slots):
-        return new_state(rule, plan, param)
+    if not any(slot.name in state for slot in plan.slots) and (
+        "step" not in state or isinstance(rule, spec.Momentum)  # whose momentum was zero so far
+    ):
+        return new_state(rule, plan, param, folder) | {"step": state.get("step", 0)}
     if "step" not in state and rule.debias:  # other rules, like torch's SGD, need no count
         raise ValueError(
             f"The state of the {label} has no `step`. Set it to the number of steps that made "
@@ -81,8 +83,9 @@ def usable_state(
                 "moving a model, run `optimizer.load_state_dict(optimizer.state_dict())`."
             )
         # `torch.cat` with float32 zeros promotes a slot, and SGD's buffer may be sparse.
-        if dtype_name(tensor.dtype) != slot.dtype or tensor.is_sparse or _overlaps_itself(tensor):
-            converted[slot.name] = allocate(slot, param).copy_(tensor.detach().to_dense())
+        odd = dtype_name(tensor.dtype) != slot.dtype or tensor.is_sparse or _overlaps_itself(tensor)
+        if odd or (tensor.numel() and folder_of(tensor) is not folder):
+            converted[slot.name] = copied(slot, param, tensor, folder)
     return converted
 
 
@@ -91,21 +94,48 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
     return bool(tensor.numel()) and any(size > 1 and not stride for size, stride in dimensions)
 
 
-def allocate(slot: spec.Slot, param: torch.Tensor) -> torch.Tensor:
-    """Uninitialised memory for one slot."""
-    dtype = getattr(torch, slot.dtype)
+def allocate(slot: spec.Slot, param: torch.Tensor, folder: Folder | None) -> torch.Tensor:
+    """Memory for one slot. It is uninitialised, unless it is in a file."""
+    dtype, device = getattr(torch, slot.dtype), "meta" if folder and param.numel() else param.device
     if slot.per_row:
-        tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=param.device)
+        tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=device)
     else:
-        tensor = torch.empty_like(param, dtype=dtype)
-    _advise(tensor, _MADV_HUGEPAGE)  # this must come before the memory is first written
+        tensor = torch.empty_like(param, dtype=dtype, device=device)
+    if folder and device == "meta":
+        if not param.is_cpu:
+            raise ValueError(
+                f"`state_dir` serves parameters on the CPU, and one is on {param.device}. Put "
+                "that one in a group with state_dir=None."
+            )
+        return folder.zeros(tensor)
+    if tensor.is_cpu:
+        pages.make_huge(tensor.data_ptr(), tensor.nbytes, pages.BEFORE_FIRST_WRITE)
+    return tensor
+
+
+def filled(
+    slot: spec.Slot, param: torch.Tensor, value: float, folder: Folder | None
+) -> torch.Tensor:
+    tensor = allocate(slot, param, folder)
+    if not folder:
+        return tensor.fill_(value)
+    if value:
+        copy_rows(tensor, tensor.new_full((), value).expand_as(tensor))
+    return tensor
+
+
+def copied(
+    slot: spec.Slot, param: torch.Tensor, source: torch.Tensor, folder: Folder | None
+) -> torch.Tensor:
+    # SGD's buffer for a sparse gradient is sparse.
+    copy_rows(tensor := allocate(slot, param, folder), source.detach().to_dense())
     return tensor
 
 
 def move_to_huge_pages(param: torch.Tensor) -> None:
     """For a table that has been written already. Its address and its values stay."""
-    if param.is_contiguous():
-        _advise(param, _MADV_COLLAPSE)
+    if param.is_cpu and param.is_contiguous():
+        pages.make_huge(param.data_ptr(), param.nbytes, pages.AFTER_WRITING)
 
 
 @functools.cache
@@ -116,14 +146,3 @@ def keep_batches_on_the_heap() -> None:
     seen freed. This frees such a block untouched, as any large temporary would.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
-
-
-def _advise(tensor: torch.Tensor, advice: int) -> None:
-    """Rows are visited at random, so with small pages nearly each one misses the TLB.
-
-    This is only advice: where Linux cannot follow it, nothing changes.
-    """
-    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
-        start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        length = tensor.data_ptr() + tensor.nbytes - start
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), advice)

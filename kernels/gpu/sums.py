@@ -1,4 +1,4 @@
-"""Summing a gradient with a step's kernels, whose update here only adds. See `kernels.sums`."""
+"""Summing a gradient as a step of gradient ascent at a rate of one. See `kernels.sums`."""
 
 import functools
 
@@ -14,24 +14,21 @@ from dualadam.kernels.gpu.launch import launcher
 from dualadam.kernels.gpu.tables import BLOCK
 from dualadam.kernels.gradient import Gradient, Sums
 from dualadam.kernels.layout import describe, dtype_name
-from dualadam.spec import Array
-from dualadam.spec.plan import make_plan
-from dualadam.spec.stages import no_decay
 
 NO_ROW = tl.constexpr(gradient.NO_ROW)
 _executor = functools.cache(TritonExecutor)
 
 
-def add(
-    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
-) -> "Array":
-    return weight + grad, moments
-
-
 def _adding(gradient: Gradient, target: torch.Tensor) -> Update:
-    plan = make_plan(no_decay, add, None, dtype_name(target.dtype), (), 0)
+    plan, coefficients = _ascent(dtype_name(target.dtype))
     table = Table([target], plan, *describe(plan, [target], 1, gradient.vectors.dtype))
-    return Update(table, gradient, spec.Coefficients((1.0, 0.0), ()), 0)
+    return Update(table, gradient, coefficients, 0)
+
+
+@functools.cache
+def _ascent(dtype: str) -> tuple[spec.Plan, spec.Coefficients]:
+    rule = spec.SGD(maximize=True)
+    return (plan := rule.plan(dtype, 2)), rule.coefficients(plan, 1.0, 1)
 
 
 def add_to(gradient: Gradient, dense: torch.Tensor) -> None:

@@ -185,6 +185,7 @@ def leaving():
         dist.destroy_process_group()
         del wrapped
         dist.init_process_group("gloo", f"file://{sys.argv[2]}/{attempt}", **place)
+    dist.barrier()  # or one rank could exit while the other still connects
 
 
 def resumable():

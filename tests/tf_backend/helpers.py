@@ -61,3 +61,8 @@ def assert_same(actual, expected):
 
 def snapshot(*owners):
     return [x.numpy() for owner in owners for x in getattr(owner, "variables", [owner])]
+
+
+def stored(table):
+    """What is in a variable's memory, past whatever follows its reads."""
+    return tf.raw_ops.ReadVariableOp(resource=table._value._handle, dtype=table.dtype).numpy()

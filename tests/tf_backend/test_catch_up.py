@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from dualadam.tf import LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LossScaleOptimizer
+from dualadam.tf import LazyAdam, LazyAdamax, LazyAdamW, LazyLion, LazyMomentum, LossScaleOptimizer
 from tests import cases
 from tests.oracles import Textbook, relative_error
 from tests.tf_backend.helpers import (
@@ -15,6 +15,7 @@ from tests.tf_backend.helpers import (
     fit,
     model,
     slices,
+    stored,
     variable,
     worst_error,
 )
@@ -129,7 +130,7 @@ def test_fit_ends_on_current_weights(options, mode):
     ours, dense = pair(mode, **options)
     expected = fit(dense, epochs=2)
     ours.fit(*data(), batch_size=8, epochs=2, shuffle=False, verbose=0)
-    assert_close([x.value.numpy() for x in ours.weights], expected)
+    assert_close(list(map(stored, ours.weights)), expected)
 
 
 def halfway(*models):
@@ -142,7 +143,7 @@ def halfway(*models):
 def test_nobody_reads_stale_rows(tmp_path):
     ours, dense = halfway(*pair())
     expected, ids = dense.get_weights(), np.arange(40).reshape(10, 4)
-    assert np.abs(ours.weights[0].value.numpy() - expected[0]).max() > 1e-2
+    assert np.abs(stored(ours.weights[0]) - expected[0]).max() > 1e-2
     for read in (ours, ours.predict_on_batch):
         np.testing.assert_allclose(read(ids), dense(ids), atol=1e-5)
     ragged = tf.ragged.constant([[1, 35], [2]])
@@ -198,8 +199,6 @@ def test_steps_that_would_upset_the_history_are_refused():
         optimizer.apply([slices([1], tf.ones((1, 3)))] * count, both.weights[:count])
 
     tf.function(step)(1)
-    with pytest.raises(ValueError, match="traced earlier"):
-        step(2)
     LazyAdam(catch_up=True).attach(both)
     with pytest.raises(ValueError, match="attaching another"):
         step(1)
@@ -215,11 +214,7 @@ def test_refusals():
         LazyAdam(catch_up=True, use_ema=True)
     with pytest.raises(ValueError, match="L2 weight decay"):
         LazyAdamW(catch_up=True, decoupled_weight_decay=False)
-    with pytest.raises(ValueError, match="constraint"):
-        LazyAdam(catch_up=True).attach(model("sgd", embeddings_constraint="unit_norm"))
     with pytest.raises(ValueError, match="not float16"):
         LazyAdam(catch_up=True).build([variable(2, 2, dtype="float16")])
-    ours, _ = pair()
-    ours.optimizer.apply([slices([1], tf.ones((1, 3)))], ours.weights[:1])
-    with pytest.raises(ValueError, match="had sparse gradients"):
-        ours.optimizer.apply([tf.ones((40, 3))], ours.weights[:1])
+    with pytest.raises(ValueError, match="catch_up"):
+        LazyLion(catch_up=True)

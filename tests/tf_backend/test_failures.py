@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from dualadam.tf import LazyAdam
-from dualadam.tf.core.executor import Namespace
+from dualadam.tf.core.namespace import Namespace
 from tests.tf_backend.helpers import assert_same, compiled, slices, snapshot, variable
 
 

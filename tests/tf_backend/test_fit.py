@@ -169,6 +169,7 @@ def test_shared_tables_and_ragged_ids(use, mode):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("any_keras_size")
 def test_what_is_dense_by_nature_is_right_and_warns_once(cause, optimizer_options, embedding, mode):
     def build(optimizer, mode):
         return (

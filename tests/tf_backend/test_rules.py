@@ -8,7 +8,17 @@ import pytest
 import tensorflow as tf
 
 from dualadam import parity
-from dualadam.tf import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum
+from dualadam.tf import (
+    LazyAdagrad,
+    LazyAdam,
+    LazyAdamax,
+    LazyAdamW,
+    LazyFtrl,
+    LazyLion,
+    LazyMomentum,
+    LazyRMSprop,
+    LazySGD,
+)
 from tests.cases import ADAM, LR, MOMENTUM, TOLERANCE, cases
 from tests.conftest import ROOT
 from tests.oracles import Textbook, relative_error, textbook_result
@@ -44,6 +54,22 @@ def test_float64_keeps_its_digits(case, mode):
         (keras.optimizers.Adamax, LazyAdamax, {"epsilon": 1e-2}),
         (keras.optimizers.SGD, LazyMomentum, {"momentum": 0.9, "nesterov": True}),
         (keras.optimizers.Adagrad, LazyAdagrad, {"initial_accumulator_value": 0.1}),
+        (keras.optimizers.SGD, LazySGD, {"weight_decay": 0.5}),
+        (keras.optimizers.RMSprop, LazyRMSprop, {"epsilon": 0.1}),
+        (keras.optimizers.RMSprop, LazyRMSprop, {"momentum": 0.5, "centered": True}),
+        (keras.optimizers.Ftrl, LazyFtrl, {}),
+        (
+            keras.optimizers.Ftrl,
+            LazyFtrl,
+            {
+                "l1_regularization_strength": 2.0,
+                "l2_regularization_strength": 9.0,
+                "l2_shrinkage_regularization_strength": 3.0,
+                "beta": 0.5,
+                "learning_rate": 0.1,
+            },
+        ),
+        (keras.optimizers.Lion, LazyLion, {"weight_decay": 0.5}),
     ],
 )
 def test_equals_keras_when_every_row_is_listed(peer, lazy, options):

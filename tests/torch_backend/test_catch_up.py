@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from dualadam import spec
-from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LazyQHM
+from dualadam.torch import (
+    LazyAdagrad,
+    LazyAdam,
+    LazyAdamax,
+    LazyAdamW,
+    LazyMomentum,
+    LazyQHM,
+    LazyRMSprop,
+)
 from tests.oracles import Textbook
 from tests.torch_backend.helpers import counts, error, sparse, table
 
@@ -19,6 +27,12 @@ RULES = {
     "amsgrad": (torch.optim.Adam, LazyAdam, {"amsgrad": True}, TORCH_EPS),
     "adamax": (torch.optim.Adamax, LazyAdamax, {}, TORCH_EPS),
     "nesterov": (torch.optim.SGD, LazyMomentum, {"momentum": 0.9, "nesterov": True}, {}),
+    "rmsprop": (
+        torch.optim.RMSprop,
+        LazyRMSprop,
+        {"momentum": 0.9, "centered": True, "eps": 0.1},
+        {},
+    ),
 }
 # Columns whose gradients range from large to well below epsilon.
 SCALES = torch.tensor([1, 1, 1e-3, 1e-7, 1e-8, 1e-9], dtype=torch.float64)
@@ -76,7 +90,7 @@ def test_a_thousand_steps_equal_the_dense_optimizers(rule, kernel):
         assert against(run(True, torch.float32), exact) <= 10 * rounding
 
 
-@pytest.mark.parametrize("rule", ["adamw", "amsgrad", "adamax", "nesterov"])
+@pytest.mark.parametrize("rule", ["adamw", "amsgrad", "adamax", "nesterov", "rmsprop"])
 def test_every_executor_catches_up(rule, executor):
     ours = Run(rule, True, kernel=executor.kernel, device=executor.device, bag=True)
     expected = Run(rule, False, bag=True).train(range(25)).weights()

@@ -62,6 +62,7 @@ STOCK = {
     "adamax": functools.partial(optim.Adamax, maximize=True),
     "sgd": optim.SGD,
     "nesterov": functools.partial(optim.SGD, momentum=0.9, nesterov=True),
+    "rmsprop": functools.partial(optim.RMSprop, eps=1e-3),
     "adagrad": functools.partial(optim.Adagrad, initial_accumulator_value=0.1),
 }
 

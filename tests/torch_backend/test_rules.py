@@ -5,7 +5,15 @@ import pytest
 import torch
 
 from dualadam import parity
-from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum
+from dualadam.torch import (
+    LazyAdagrad,
+    LazyAdam,
+    LazyAdamax,
+    LazyAdamW,
+    LazyMomentum,
+    LazyRMSprop,
+    LazySGD,
+)
 from tests.cases import ADAM, LR, TOLERANCE, cases
 from tests.oracles import Textbook, relative_error, textbook_result
 from tests.torch_backend.helpers import assert_same, error, sparse, table, train, twin
@@ -52,6 +60,9 @@ def test_matches_sparse_adam_at_every_step(executor, maximize):
 
 TORCH_EPS = {"eps_mode": "torch"}
 PEERS = [
+    (torch.optim.SGD, LazySGD, {"weight_decay": 0.1, "lr": 0.01}, {}),
+    (torch.optim.RMSprop, LazyRMSprop, {"weight_decay": 0.1, "eps": 0.1}, {}),
+    (torch.optim.RMSprop, LazyRMSprop, {"momentum": 0.5, "centered": True}, {}),
     (torch.optim.Adam, LazyAdam, {"weight_decay": 0.1, "maximize": True}, TORCH_EPS),
     (torch.optim.Adam, LazyAdam, {"amsgrad": True, "betas": (0.9, 0.5)}, TORCH_EPS),
     (torch.optim.Adam, LazyAdam, {"betas": (0.0, 0.0)}, TORCH_EPS),

@@ -7,9 +7,10 @@ A rule's *update* is a formula (see `namespace`) of the form
 where `square` is `grad * grad`, or its mean over the row if a moment is row-wise.
 """
 
+import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -115,6 +116,17 @@ class Rule:
     def _counts_rows(self) -> bool:
         return getattr(self, "bias_correction", None) == "row"
 
+    def with_arrays(self, log: Callable[[Any], Any], options: Mapping[str, Any]) -> "Rule":
+        """For `coefficients`: a copy with float64 arrays for some options, and their `log`."""
+        rule = copy.copy(self)
+        vars(rule).clear()  # of cached properties
+        vars(rule).update({x.name: getattr(self, x.name) for x in fields(self)}, **options, log=log)
+        return rule
+
+    @staticmethod
+    def log(x: float) -> float:
+        return math.log(x) if x else -math.inf
+
     def initial_value(self, slot: Slot) -> float:
         return next((moment.initial for moment in self.moments() if moment.name == slot.name), 0)
 
@@ -180,7 +192,7 @@ class TwoMoments(Rule):
 
     @functools.cached_property
     def log_betas(self) -> tuple[float, ...]:
-        return tuple(math.log(beta) if beta else -math.inf for beta in (self.beta1, self.beta2))
+        return self.log(self.beta1), self.log(self.beta2)
 
     @functools.cached_property
     def placed_eps(self) -> tuple[float, float]:

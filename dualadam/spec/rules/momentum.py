@@ -81,15 +81,15 @@ class Momentum(VelocityRule):
     nesterov: bool = option(False, checks.flag)
 
     @property
-    def _paused(self) -> bool:
+    def paused(self) -> bool:
         # Catch-up follows torch's SGD, which leaves the velocity alone while momentum is zero.
         return self.catch_up and not self.momentum
 
     def formula(self) -> Formula:
-        return paused_momentum if self._paused else momentum
+        return paused_momentum if self.paused else momentum
 
     def scalars(self, lr: Any) -> tuple[Any, ...]:
-        if self._paused:
+        if self.paused:
             return 1.0, lr, 0.0
         mu = self.momentum
         return (mu, lr, lr * mu) if self.nesterov else (mu, 0.0, lr)

@@ -49,7 +49,7 @@ class Accumulator(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """An accumulator's mean as a `Gradient`. It lists no rows unless an update is `due`."""
+    """An accumulator's mean, which may come in several parts. It lists no rows unless an update is `due`."""
 
     accumulator: Accumulator
     steps: int

@@ -1,99 +1,122 @@
 """The executor on resource ops: gather the listed rows, run the plan, scatter them back."""
 
+import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dualadam import spec
+from dualadam import interrupts, spec
+from dualadam.spec.rounding import noise_key
 from dualadam.tf.core.gradients import Summed
-from dualadam.tf.core.variables import Variable, allow_plain_reads, read, write
+from dualadam.tf.core.namespace import Namespace, for_rounding
+from dualadam.tf.core.tables import Table
+from dualadam.tf.core.variables import allow_plain_reads, dtype_name, read, write
+
+# Takes tables, their gradients and their stored rows, and brings those rows up to date.
+Refresh = Callable[[Sequence[Table], Sequence[Summed], list[tf.Tensor]], list[tf.Tensor]]
 
 
-class Namespace:
-    """`xp` for TensorFlow."""
+class Step:
+    """One step of one rule, which can be applied to any of an optimizer's tables."""
 
-    abs = tf.abs
-    expm1 = tf.math.expm1
-    maximum = tf.maximum
-    sqrt = tf.sqrt
-    where = tf.where
-    cast = tf.cast
-    static_range = range
-    concatenate, stack = tf.concat, tf.stack
+    def __init__(
+        self, rule: spec.Rule, lr: Any, number: tf.Tensor, live: Mapping[str, Any] | None = None
+    ) -> None:
+        """`live` holds float64 tensors that take the place of some of the rule's options."""
+        self.lr, self.number, self._live = lr, number, live
+        exempt = dataclasses.replace(rule, weight_decay=0.0) if rule.weight_decay else rule
+        self._rules = exempt, rule
+        self._coefficients: dict[Any, spec.Coefficients] = {}
 
-    @staticmethod
-    def unstack(x: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(tf.unstack(x))
+    def plan(self, table: Table) -> spec.Plan:
+        variable = table.variable
+        plan = self._rules[table.decays].plan(dtype_name(variable), len(variable.shape))
+        if plan.slots != table.slots:
+            raise ValueError(
+                "An option that shapes the state was changed after the optimizer was built. "
+                "Make a new optimizer."
+            )
+        return plan
 
-    @staticmethod
-    def to_bits(x: tf.Tensor) -> tf.Tensor:
-        return tf.bitcast(x, tf.int32)
+    def coefficients(self, decays: bool, plan: spec.Plan) -> spec.Coefficients:
+        """This step's scalars, computed in float64 and then cast."""
+        if (key := (self._rules[decays], plan)) not in self._coefficients:
+            self._coefficients[key] = self._compute(*key)
+        return self._coefficients[key]
 
-    @staticmethod
-    def from_bits(x: tf.Tensor) -> tf.Tensor:
-        return tf.bitcast(x, tf.float32)
+    def exact_coefficients(self, decays: bool) -> spec.Coefficients:
+        rule = dataclasses.replace(self._rules[decays], state_dtype=None)
+        return self.coefficients(decays, rule.plan("float64", 2))
 
-    @staticmethod
-    def shift_right(x: tf.Tensor, bits: int) -> tf.Tensor:
-        return tf.bitwise.right_shift(x, bits) & ((1 << 32 - bits) - 1)
+    def _compute(self, rule: spec.Rule, plan: spec.Plan) -> spec.Coefficients:
+        if tf.executing_eagerly():  # Python is much faster than a dozen scalar ops
+            return rule.coefficients(plan, float(self.lr), int(self.number))
 
-    @staticmethod
-    def row_sum(x: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(x, axis=1, keepdims=True)
+        def cast(scalars: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(tf.cast(x, plan.compute_dtype) if tf.is_tensor(x) else x for x in scalars)
+
+        lr = tf.cast(self.lr, tf.float64) if tf.is_tensor(self.lr) else self.lr
+        rule = rule.with_arrays(tf.math.log, self._live) if self._live else rule
+        exact = rule.coefficients(plan, lr, tf.cast(self.number, tf.float64), Namespace)
+        return spec.Coefficients(*map(cast, exact))
+
+    def apply(
+        self, tables: Sequence[Table], grads: Sequence[Summed], refresh: Refresh | None = None
+    ) -> None:
+        """Update tables and their state. Each variable is written once, or XLA would copy it.
+
+        Several tables share one run of the arithmetic. They must then have sparse gradients, one
+        width and one plan, which rounds nothing.
+        """
+        first, (rows, _, due) = tables[0], grads[0]
+        shape, plan = tuple(first.variable.shape), self.plan(first)
+        if not math.prod(shape):
+            return
+        width, scalars = math.prod(shape[1:]), self.coefficients(first.decays, plan)
+        pairs = list(zip(tables, grads, strict=True))
+        each = ([read(buffer, grad.rows) for buffer in table.buffers] for table, grad in pairs)
+        stored = [joined(parts) for parts in zip(*each, strict=True)]
+        listed = refresh(tables, grads, stored) if refresh else stored
+        as_rows = [
+            _reshape(x, [-1, 1 if buffer.per_row else width])
+            for x, buffer in zip(listed, plan.buffers, strict=True)
+        ]
+        values = _reshape(joined([grad.values for grad in grads]), [-1, width])
+        namespace, *noise = self._noise(first, rows) if plan.rounds else (Namespace,)
+        results = spec.step_rows(namespace, plan, as_rows, values, width, scalars, *noise)
+
+        sizes = tf.stack([tf.size(grad.rows) for grad in grads]) if len(grads) > 1 else None
+        for number, (old, new) in enumerate(zip(listed, results, strict=True)):
+            new = _reshape(new, [-1, *first.buffers[number].shape[1:]] if shape else [])
+            new = new if due is None else tf.where(due, new, old)
+            parts = [new] if sizes is None else tf.split(new, sizes, num=len(grads))
+            for (table, grad), part in zip(pairs, parts, strict=True):
+                write(table.buffers[number], grad.rows, part)
+        for table in tables if rows is not None else ():
+            allow_plain_reads(table.variable)
+
+    def _noise(self, table: Table, rows: tf.Tensor | None) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """For stochastic rounding: the namespace, each element's flat index, and the key."""
+        namespace, shape = for_rounding(), tuple(table.variable.shape)
+        dtype, width = namespace.bits_dtype, math.prod(shape[1:])
+        index = (
+            tf.range(math.prod(shape[:1]), dtype=dtype) if rows is None else tf.cast(rows, dtype)
+        )
+        parts = (tf.cast(x, dtype) for x in (self._rules[0].seed, table.position, self.number))
+        elements = index[:, None] * width + tf.range(width, dtype=dtype)
+        return namespace, elements, spec.bind(noise_key, namespace)(*parts)
 
 
-def coefficients(rule: spec.Rule, plan: spec.Plan, lr: Any, step: tf.Tensor) -> spec.Coefficients:
-    """This step's scalars, computed in float64 and then cast."""
-    if tf.executing_eagerly():  # Python is much faster than a dozen scalar ops
-        return rule.coefficients(plan, float(lr), int(step))
-    if tf.is_tensor(lr):
-        lr = tf.cast(lr, tf.float64)
-
-    def cast(scalars: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(tf.cast(x, plan.compute_dtype) if tf.is_tensor(x) else x for x in scalars)
-
-    exact = rule.coefficients(plan, lr, tf.cast(step, tf.float64), Namespace)
-    return spec.Coefficients(*map(cast, exact))
+def uninterrupted() -> contextlib.AbstractContextManager[None]:
+    """A graph runs outside Python, so only eager ops can have a signal handler between them."""
+    return interrupts.Deferred() if tf.executing_eagerly() else contextlib.nullcontext()
 
 
-def apply_rows(
-    plan: spec.Plan,
-    buffers: Sequence[Variable],
-    grad: Summed,
-    scalars: spec.Coefficients,
-    noise_key: tf.Tensor | None,
-    refresh: Callable[[Summed, list[tf.Tensor]], list[tf.Tensor]] | None = None,
-) -> None:
-    """Update `buffers` (the table, then its state). Each is written once, or XLA would copy it.
-
-    `refresh` brings the listed rows up to date before the update.
-    """
-    rows, values, due = grad
-    shape = tuple(buffers[0].shape)
-    if not math.prod(shape):
-        return
-    width = math.prod(shape[1:])
-    listed = [read(buffer, rows) for buffer in buffers]
-    if refresh and rows is not None:
-        listed = refresh(grad, listed)
-    elements = None
-    if plan.rounds:
-        index = tf.range(math.prod(shape[:1])) if rows is None else tf.cast(rows, tf.int32)
-        elements = index[:, None] * width + tf.range(width)
-
-    as_rows = [
-        _reshape(x, [-1, 1 if buffer.per_row else width])
-        for x, buffer in zip(listed, plan.buffers, strict=True)
-    ]
-    values = _reshape(values, [-1, width])
-    results = spec.step_rows(Namespace, plan, as_rows, values, width, scalars, elements, noise_key)
-    for buffer, old, new in zip(buffers, listed, results, strict=True):
-        new = _reshape(new, [-1, *buffer.shape[1:]] if shape else [])
-        write(buffer, rows, new if due is None else tf.where(due, new, old))
-    if rows is not None:
-        allow_plain_reads(buffers[0])
+def joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:
+    return parts[0] if len(parts) == 1 else tf.concat(list(parts), 0)
 
 
 def _reshape(x: tf.Tensor, shape: list[int]) -> tf.Tensor:

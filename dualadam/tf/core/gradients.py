@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from dualadam.spec.plan import compute_dtype
-from dualadam.tf.core.internals import in_xla
+from dualadam.tf.core.internals import at_its_bound, in_xla
 from dualadam.tf.core.variables import Variable, dtype_name, path
 
 Raw = Any  # a tf.Tensor or tf.IndexedSlices
@@ -22,17 +22,6 @@ class Summed(NamedTuple):
 
     def squared_norm(self) -> tf.Tensor:
         return tf.reduce_sum(tf.square(self.values))
-
-    def visit(self, function: Callable[["Summed"], None]) -> None:
-        function(self)
-
-
-class Gradient(Protocol):
-    """A summed gradient, which may come in several parts."""
-
-    def squared_norm(self) -> tf.Tensor: ...
-
-    def visit(self, function: Callable[[Summed], None]) -> None: ...
 
 
 def prepare(grad: Any, variable: Variable) -> Raw:
@@ -81,14 +70,15 @@ def check_ids(grad: Summed, variable: Variable) -> list[tf.Operation]:
     """Ops that raise on an id out of range. XLA cannot raise: see `sum_duplicates`."""
     if grad.rows is None or in_xla():
         return []
-    low, high = tf.reduce_min(grad.rows), tf.reduce_max(grad.rows)
-    height = variable.shape[0]
+    # A GPU has no kernel for the least int64, and leaves int32 to the host.
+    rows, height = tf.cast(grad.rows, tf.int64), variable.shape[0]
+    low, high = -1 - tf.reduce_max(-1 - rows), tf.reduce_max(rows)
     message = (
         f"The gradient of {path(variable)!r} lists an id out of range for its {height} rows. "
         "Check the ids against the table's size. Nothing was updated. The ids span"
     )
     # `tf.debugging.Assert` would wrap this in a conditional.
-    fine = (low >= 0) & (high <= min(height - 1, high.dtype.max))
+    fine = (low >= 0) & (high < height)
     return [tf.raw_ops.Assert(condition=fine, data=[message, low, high])]
 
 
@@ -100,12 +90,16 @@ def sum_duplicates(grad: Raw, variable: Variable) -> Summed:
         rows, segments = tf.unique(ids)
         return Summed(rows, tf.math.unsorted_segment_sum(values, segments, tf.size(rows)))
 
-    # Under XLA, `tf.unique` is silently wrong on dynamically sized input, so sort instead.
+    # Under XLA, `tf.unique` is silently wrong on dynamically sized input. This sorts instead.
     # Bad ids join the padding, whose sum is zero and whose rows are never written.
     height, count = variable.shape[0], tf.size(ids)
     if ids.shape[0] == 0:
         return Summed(ids, values)
     ids = tf.cast(ids, tf.int64)
+    if ids.shape[0] is None:  # in TensorFlow 2.19, `tf.cumsum` is wrong on that too
+        ids, values, shape = at_its_bound(ids), at_its_bound(values), values.shape
+        ids, count = tf.where(tf.range(tf.size(ids)) < count, ids, height), tf.size(ids)
+        ids.set_shape([None]), values.set_shape(shape)
     ids = tf.where((ids >= 0) & (ids < height), ids, height)
     if height < 2**31:
         ids = tf.cast(ids, tf.int32)
@@ -117,15 +111,24 @@ def sum_duplicates(grad: Raw, variable: Variable) -> Summed:
     return Summed(rows, tf.math.unsorted_segment_sum(tf.gather(values, order), segments, count))
 
 
+def densified(grad: Summed, variable: Variable) -> Summed:
+    if grad.rows is None:
+        return grad
+    return Summed(None, tf.math.unsorted_segment_sum(grad.values, grad.rows, variable.shape[0]))
+
+
 def clippers(
-    optimizer: Any, squared_norms: Sequence[Callable[[], tf.Tensor]]
+    value: float | None,
+    norm: float | None,
+    global_norm: float | None,
+    squared_norms: Sequence[Callable[[], tf.Tensor]],
 ) -> list[Callable[[tf.Tensor], tf.Tensor]]:
-    """For each gradient, the function that clips its summed values as `optimizer` asks."""
-    if limit := optimizer.clipvalue:
+    """For each gradient, the function that clips its summed values to the limit that is given."""
+    if limit := value:
         return [lambda values: tf.clip_by_value(values, -limit, limit)] * len(squared_norms)
-    if limit := optimizer.clipnorm or optimizer.global_clipnorm:
+    if limit := norm or global_norm:
         squares = [tf.cast(squared_norm(), tf.float64) for squared_norm in squared_norms]
-        if optimizer.global_clipnorm:
+        if global_norm:
             squares = [tf.add_n(squares)] * len(squares)
         scales = [limit / tf.maximum(tf.sqrt(square), limit) for square in squares]
         return [functools.partial(_scale, scale) for scale in scales]

@@ -1,8 +1,7 @@
 """Reading and writing rows of variables without copying them.
 
 A gather or scatter on a variable puts it in *copy-on-read* mode, where any plain read copies it
-whole. Stock Keras layers read tables plainly, so this module switches that mode off after each
-write and teaches Keras variables to read sparsely.
+whole. So this module switches that mode off after each write to a table.
 
 Under XLA, shapes are static: lists of rows are padded with the table's height, which a gather
 clamps and a scatter drops.
@@ -10,13 +9,14 @@ clamps and a scatter drops.
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from dualadam.tf.core.internals import in_xla, under_gradient_tape
+from dualadam import pages
+from dualadam.tf.core.internals import copies_of, in_xla, listener_of, under_gradient_tape, unheard
 
 Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
 _Write = tuple[Callable[..., Any], dict[str, tf.Tensor]]  # an op and its inputs
@@ -24,7 +24,8 @@ _held_writes = contextvars.ContextVar[list[_Write] | None]("held_writes", defaul
 
 
 def unwrap(variable: Variable) -> tf.Variable:
-    return variable if isinstance(variable, tf.Variable) else variable.value
+    """The `tf.Variable` within a Keras one, whose `value` may be a cast or a stand-in."""
+    return variable if isinstance(variable, tf.Variable) else variable._value
 
 
 def path(variable: Variable) -> str:
@@ -86,21 +87,27 @@ def writes_last() -> Iterator[list[tf.Operation]]:
             op(**inputs)
 
 
-def look_up(variable: Variable, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+def look_up(variable: tf.Variable, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
     """`tf.gather` on a variable, with a sparse gradient."""
-    value = unwrap(variable)
     # In a training graph, a plain read could still be alive at the scatter, which would then
-    # copy the table. Elsewhere a plain read is free, and leaves copy-on-read mode off for eager
-    # Keras, which reads a table just to learn its shape.
-    if not tf.executing_eagerly() and under_gradient_tape():
-        return value.sparse_read(indices, name=name)
-    return tf.raw_ops.GatherV2(params=value, indices=indices, axis=0, name=name)
+    # copy the table. Elsewhere a plain read is free, and leaves copy-on-read mode off.
+    is_heard = not unheard.depth and listener_of(copies_of(variable)[0])
+    if is_heard or (not tf.executing_eagerly() and under_gradient_tape()):
+        return variable.sparse_read(indices, name=name)
+    return tf.raw_ops.GatherV2(params=variable, indices=indices, axis=0, name=name)
 
 
-def enable_sparse_reads(variable: Variable) -> None:
-    """`tf.gather` calls `sparse_read` if there is one. Keras variables have none."""
-    if not hasattr(variable, "sparse_read"):
-        variable.sparse_read = functools.partial(look_up, variable)
+def move_to_huge_pages(variable: Variable) -> None:
+    """For a variable in this process's own memory. Its address and its values stay."""
+    with tf.init_scope():
+        for copy in copies_of(unwrap(variable)):
+            place = tf.DeviceSpec.from_string(copy.device)
+            large = copy.shape.num_elements() * copy.dtype.size >= pages.FEWEST_FOR_HUGE
+            if large and (place.job, place.device_type) == ("localhost", "CPU"):
+                with tf.device(copy.device):
+                    tf.raw_ops.DisableCopyOnRead(resource=copy.handle)
+                    memory = np.asarray(memoryview(tf.bitcast(read(copy), tf.uint8)))
+                pages.make_huge(memory.ctypes.data, memory.nbytes, pages.AFTER_WRITING)
 
 
 def on_each_copy(variable: Variable, function: Callable[[], Any]) -> Any:
@@ -113,3 +120,7 @@ def on_each_copy(variable: Variable, function: Callable[[], Any]) -> Any:
     extended = tf.distribute.get_strategy().extended
     results = extended.update(unwrap(variable), lambda _: function(), group=False)
     return results[0] if results else None
+
+
+def constrain(variable: Variable) -> None:
+    write(variable, None, variable.constraint(read(variable)))

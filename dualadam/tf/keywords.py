@@ -1,6 +1,5 @@
-"""Keras's and Addons' arguments, read as rules of the spec."""
+"""Validation of the arguments that every Keras 3 optimizer has."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,38 +8,6 @@ import tensorflow as tf
 
 from dualadam import spec
 from dualadam.spec import checks
-
-SPELLING = {"beta1": "beta_1", "beta2": "beta_2", "eps": "epsilon", "eps_mode": "epsilon_mode"}
-
-
-def option_names(rule_type: type[spec.Rule]) -> dict[str, str]:
-    """The spec's name for each argument that makes up a rule."""
-    names = (field.name for field in dataclasses.fields(rule_type))
-    return {SPELLING.get(name, name): name for name in names if name != "maximize"}
-
-
-def to_options(rule: spec.Rule) -> dict[str, Any]:
-    """`rule` in the words of Keras."""
-    options = {ours: getattr(rule, name) for ours, name in option_names(type(rule)).items()}
-    return options | {"weight_decay": rule.weight_decay or None}
-
-
-def make_rule(rule_type: type[spec.Rule], options: Mapping[str, Any]) -> spec.Rule:
-    values = {name: options[ours] for ours, name in option_names(rule_type).items()}
-    if values["weight_decay"] is None:
-        values["weight_decay"] = 0.0
-    if isinstance(values["state_dtype"], tf.DType):
-        values["state_dtype"] = values["state_dtype"].name
-    for name, value in values.items():
-        if isinstance(value, tf.Variable | keras.Variable) or callable(value):
-            problem = "must be a constant: only `learning_rate` can follow a schedule or variable."
-            raise spec.HyperparameterError(name, problem).renamed(SPELLING)
-    try:
-        rule = rule_type(**values)
-    except spec.HyperparameterError as error:
-        raise error.renamed(SPELLING) from None
-    rule.check_rows_can_rest()
-    return rule
 
 
 def check_learning_rate(value: Any) -> Any:

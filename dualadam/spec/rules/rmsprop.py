@@ -1,0 +1,145 @@
+"""RMSprop, with centering and momentum. As torch has it:
+
+    v = alpha v + (1 - alpha) g^2
+    c = alpha c + (1 - alpha) g          # if centered, and otherwise zero
+    a = momentum a + g / (sqrt(v - c^2) + eps)
+    w -= lr a
+
+TensorFlow puts `eps` under the root, and `lr` into `a`. `eps_mode` chooses both.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dualadam.spec import checks
+from dualadam.spec.catch_up import Coasting, decayed
+from dualadam.spec.namespace import Array, Formula, xp
+from dualadam.spec.plan import Coefficients
+from dualadam.spec.rules.adam import average
+from dualadam.spec.rules.base import Moment, Rule, option
+
+
+def scaled(grad: "Array", variance: "Array", coefficients: "Array") -> "Array":
+    _, _, inner_eps, outer_eps, inner_lr, _ = coefficients
+    return inner_lr * (grad / (xp.sqrt(variance + inner_eps) + outer_eps))
+
+
+def plain(grad: "Array", square: "Array", moments: "Array", coefficients: "Array") -> "Array":
+    v = average(moments[0], square, coefficients[0])
+    return scaled(grad, v, coefficients), (v,)
+
+
+def centered(grad: "Array", square: "Array", moments: "Array", coefficients: "Array") -> "Array":
+    v, c = average(moments[0], square, coefficients[0]), average(moments[1], grad, coefficients[0])
+    # Under a steady gradient, rounding can take this difference below zero.
+    return scaled(grad, xp.abs(v - c * c), coefficients), (v, c)
+
+
+def rmsprop(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    step, averages = plain(grad, square, moments, coefficients)
+    return weight - coefficients[5] * step, averages
+
+
+def centered_rmsprop(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    step, averages = centered(grad, square, moments, coefficients)
+    return weight - coefficients[5] * step, averages
+
+
+def rmsprop_with_momentum(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    step, averages = plain(grad, square, moments, coefficients)
+    velocity = coefficients[1] * moments[1] + step
+    return weight - coefficients[5] * velocity, averages + (velocity,)
+
+
+def centered_rmsprop_with_momentum(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    step, averages = centered(grad, square, moments, coefficients)
+    velocity = coefficients[1] * moments[2] + step
+    return weight - coefficients[5] * velocity, averages + (velocity,)
+
+
+def coast_rmsprop(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    faded = ()
+    for i in xp.static_range(len(moments)):
+        faded = faded + (scalars[1] * moments[i],)
+    return weight - scalars[0] * weight, faded
+
+
+def coast_rmsprop_with_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
+    weight, faded = coast_rmsprop(weight, moments[: len(moments) - 1], scalars)
+    velocity = moments[len(moments) - 1]
+    return weight - scalars[3] * velocity, faded + (scalars[2] * velocity,)
+
+
+def age_rmsprop(scalars: "Array", step: "Array") -> "Array":
+    lost, keep_averages, keep_velocity, distance = scalars
+    _, kept, alpha, mu, outer_lr = step
+    moved = kept * distance + outer_lr * (keep_velocity * mu)
+    return decayed(lost, step), keep_averages * alpha, keep_velocity * mu, moved
+
+
+class RMSpropCoasting(Coasting):
+    """The averages fade, and do not move the weight. The velocity moves it as momentum's does."""
+
+    formula, ageing = coast_rmsprop, age_rmsprop
+
+    @property
+    def at_rest(self) -> Sequence[float]:
+        return 1.0, 1.0, 0.0
+
+    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+        (_, rate), (fade, mu, *_, outer_lr) = coefficients
+        return rate, 1 - rate, 1 - fade, mu, outer_lr
+
+
+class RMSpropWithMomentumCoasting(RMSpropCoasting):
+    formula = coast_rmsprop_with_momentum
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSprop(Rule):
+    """RMSprop, with centering and momentum."""
+
+    name = "rmsprop"
+
+    alpha: float = option(0.99, checks.number, "[0, 1)")
+    eps: float = option(1e-8, checks.number, "(0, inf)")
+    momentum: float = option(0.0, checks.number, "[0, 1)")
+    centered: bool = option(False, checks.flag)
+    eps_mode: str = option("torch", checks.choice, ("tensorflow", "torch"))
+    rowwise: bool = option(False, checks.flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.centered and self.rowwise:
+            problem = (
+                "needs an average of squares for each element, and not rowwise=True. Drop one."
+            )
+            raise checks.HyperparameterError("centered", problem)
+
+    def formula(self) -> Formula:
+        if self.momentum:
+            return centered_rmsprop_with_momentum if self.centered else rmsprop_with_momentum
+        return centered_rmsprop if self.centered else rmsprop
+
+    def moments(self) -> tuple[Moment, ...]:
+        return (
+            Moment("square_avg", signed=False, can_be_rowwise=True),
+            *[Moment("grad_avg")] * self.centered,
+            *[Moment("momentum_buffer")] * bool(self.momentum),
+        )
+
+    def scalars(self, lr: Any) -> tuple[Any, ...]:
+        placed = (0.0, self.eps, 1.0, lr) if self.eps_mode == "torch" else (self.eps, 0.0, lr, 1.0)
+        return 1 - self.alpha, self.momentum, *placed
+
+    def coasting(self) -> Coasting:
+        return RMSpropWithMomentumCoasting() if self.momentum else RMSpropCoasting()

@@ -1,0 +1,36 @@
+"""Plain gradient descent, which keeps no state.
+
+w -= lr g
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dualadam.spec.catch_up import Coasting, DecayOnly
+from dualadam.spec.namespace import Array, Formula
+from dualadam.spec.rules.base import Moment, Rule
+
+
+def sgd(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return weight - coefficients[0] * grad, moments
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGD(Rule):
+    """Plain gradient descent."""
+
+    name = "sgd"
+
+    def formula(self) -> Formula:
+        return sgd
+
+    def moments(self) -> tuple[Moment, ...]:
+        return ()
+
+    def scalars(self, lr: Any) -> tuple[Any, ...]:
+        return (lr,)
+
+    def coasting(self) -> Coasting:
+        return DecayOnly()

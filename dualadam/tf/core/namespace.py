@@ -1,0 +1,58 @@
+"""The formulas' functions, on TensorFlow tensors."""
+
+import tensorflow as tf
+
+from dualadam.tf.core.internals import in_xla
+
+
+class Namespace:
+    """`xp` for TensorFlow."""
+
+    abs = tf.abs
+    expm1 = tf.math.expm1
+    maximum = tf.maximum
+    sqrt = tf.sqrt
+    where = tf.where
+    cast = tf.cast
+    static_range = range
+    concatenate, stack = tf.concat, tf.stack
+    bits_dtype = tf.int32
+
+    @staticmethod
+    def unstack(x: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tuple(tf.unstack(x))
+
+    @staticmethod
+    def to_bits(x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(x, tf.int32)
+
+    @staticmethod
+    def from_bits(x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(x, tf.float32)
+
+    @staticmethod
+    def shift_right(x: tf.Tensor, bits: int) -> tf.Tensor:
+        return tf.bitwise.right_shift(x, bits) & ((1 << 32 - bits) - 1)
+
+    @staticmethod
+    def row_sum(x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(x, axis=1, keepdims=True)
+
+
+class WideNamespace(Namespace):
+    """Holds each 32 bits in an int64. The high half is never looked at, so results are the same."""
+
+    bits_dtype = tf.int64
+
+    @staticmethod
+    def to_bits(x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.bitcast(x, tf.int32), tf.int64)
+
+    @staticmethod
+    def from_bits(x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(tf.cast(x, tf.int32), tf.float32)
+
+
+def for_rounding() -> type[Namespace]:
+    """Outside XLA, TensorFlow does a GPU's int32 arithmetic on the host."""
+    return WideNamespace if not in_xla() and tf.config.list_logical_devices("GPU") else Namespace

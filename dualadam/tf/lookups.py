@@ -1,0 +1,93 @@
+"""Making TensorFlow look rows of a Keras variable up, and not read it whole.
+
+TensorFlow knows nothing of Keras 3's variables but that they convert to tensors. So `tf.gather`,
+`tf.nn.embedding_lookup` and even `tf.shape` read the whole table. Such a read shares the table's
+memory, and if it is still alive at our scatter, that has to copy the table. Under catch-up, it
+would also have to bring every row up to date.
+
+So the optimizer changes the class of its variables, in place, to one that those functions know.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dualadam.tf.core import internals
+from dualadam.tf.core.variables import Variable, look_up
+from dualadam.tf.internals import SavesItself, is_called_by_take
+
+
+@internals.allow_dispatch_on
+class LookedUp(SavesItself):
+    """A Keras variable that can be read row by row."""
+
+    was_looked_up = False
+
+    @tf.autograph.experimental.do_not_convert
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        """`tf.gather` calls this."""
+        self.was_looked_up = True
+        if not isinstance(value := self.value, tf.Variable):  # as when mixed precision has cast it
+            return tf.gather(value, indices, name=name)
+        return look_up(value, indices, name)
+
+    def as_tensorflows(self) -> Any:
+        """For a lookup: this replica's plain `tf.Variable`."""
+        self.was_looked_up = True
+        if not isinstance(value := self.value, tf.distribute.DistributedValues):
+            return value
+        return internals.local_copy(value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = {name: x for name, x in vars(self).items() if name != "was_looked_up"}
+        return object.__new__, (keras.Variable,), state
+
+
+def enable(variable: Variable) -> None:
+    if type(variable) is keras.Variable:
+        variable.__class__ = LookedUp
+
+
+def disable(variable: Variable) -> None:
+    if type(variable) is LookedUp:
+        variable.__class__ = keras.Variable
+        vars(variable).pop("was_looked_up", None)
+
+
+def was_looked_up(variable: Variable) -> bool:
+    if isinstance(variable, tf.Variable):
+        return internals.is_gathered_in_this_graph(variable)
+    # LoRA multiplies its two matrices first, and looks the product up.
+    return getattr(variable, "was_looked_up", False) or variable.name == "lora_embeddings_a"
+
+
+@tf.experimental.dispatch_for_api(tf.shape, {"input": LookedUp})
+def _shape(input: LookedUp, out_type: Any = None, name: str | None = None) -> tf.Tensor:
+    return tf.constant(tuple(input.shape), out_type or tf.int32, name=name)
+
+
+@tf.experimental.dispatch_for_api(tf.convert_to_tensor, {"value": LookedUp})
+def _convert(value: LookedUp, dtype: Any = None, dtype_hint: Any = None, name: Any = None) -> Any:
+    # For sparse ids, Keras converts the table before it hands it to a lookup.
+    if is_called_by_take():
+        return value.as_tensorflows()
+    return tf.convert_to_tensor(value.value, dtype, dtype_hint, name)
+
+
+def _embedding_lookup(
+    params: Any,
+    ids: Any,
+    partition_strategy: str = "mod",
+    name: str | None = None,
+    validate_indices: bool = True,
+    max_norm: Any = None,
+) -> Any:
+    """The sampled losses and `tf.nn.embedding_lookup` both come through this older function."""
+    shards = [x.as_tensorflows() for x in (params if isinstance(params, list) else [params])]
+    return tf.compat.v1.nn.embedding_lookup(shards, ids, partition_strategy, name, True, max_norm)
+
+
+tf.experimental.dispatch_for_api(
+    tf.compat.v1.nn.embedding_lookup, {"params": LookedUp}, {"params": list[LookedUp]}
+)(_embedding_lookup)
