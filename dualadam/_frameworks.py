@@ -31,7 +31,8 @@ def refuse_triton_after_tensorflow() -> None:
     if sys.modules.get("tensorflow") and "triton" not in sys.modules and _clash():
         raise ImportError(
             "TensorFlow 2.20 and 2.21 kill the process when torch loads Triton after them. Put "
-            "`import triton` before the import of TensorFlow or Keras, or upgrade to TensorFlow 2.22."
+            "`import triton` before the import of TensorFlow or Keras, or upgrade to "
+            "TensorFlow 2.22."
         )
 
 

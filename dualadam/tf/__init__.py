@@ -30,8 +30,8 @@ def _require_keras_3() -> None:
     if (backend := keras.backend.backend()) != "tensorflow":
         raise ImportError(
             f"dualadam.tf needs Keras on TensorFlow, but its backend is {backend!r}, for which "
-            "dualadam has no optimizer: `fit` takes only Keras's own kind, so dualadam.torch cannot "
-            "serve there. Set KERAS_BACKEND=tensorflow before importing Keras."
+            "dualadam has no optimizer: `fit` takes only Keras's own kind, so dualadam.torch "
+            "cannot serve there. Set KERAS_BACKEND=tensorflow before importing Keras."
         )
 
 

@@ -19,7 +19,7 @@ from dualadam.tf.core.namespace import Namespace
 from dualadam.tf.core.tables import CONSTRAINED, Table
 from dualadam.tf.core.variables import Variable, on_each_copy, path, read, write
 from dualadam.tf.follower import RESTING, Follower
-from dualadam.tf.internals import all_layers
+from dualadam.tf.internals import all_layers, forget_traces
 
 _ATTACH = (
     "Call `optimizer.attach(model)` before training, also after loading a model, after `detach()`, "
@@ -90,13 +90,13 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         for name, _ in internals.traced_functions(flags)[:1] if self.traced_for_xla else ():
             warnings.warn(
                 f"dualadam was detached, but `{name}` would go on leaving rows out of date, and "
-                "under XLA it cannot raise. Call `optimizer.attach(model)` before running it again.",
+                "under XLA it cannot raise. Call `optimizer.attach(model)` before it runs again.",
                 stacklevel=3,
             )
 
     def _forget_traces(self) -> None:
         for model in self.models.value:
-            model.train_function = model.test_function = model.predict_function = None
+            forget_traces(model)
 
     def flush(self) -> None:
         for follower in self.followers.values():
@@ -168,16 +168,15 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
 
         @functools.cache
-        def swept(height: int, dtype: tf.DType) -> tf.Tensor:
+        def swept(height: int) -> tf.Tensor:
             first, count = sweep(self.now(), height)
-            return tf.cast((first + tf.range(count, dtype=tf.int64)) % height, dtype)
+            return (first + tf.range(count, dtype=tf.int64)) % height
 
         def with_sweep(table: Table, grad: tf.IndexedSlices) -> tf.IndexedSlices:
             height, *rest = table.variable.shape
-            ids = grad.indices if height < 2**31 else tf.cast(grad.indices, tf.int64)
-            rows = swept(height, ids.dtype)
+            ids = tf.concat([grad.indices, swept(height)], 0)
             values = tf.pad(grad.values, [[0, sweep(0, height)[1]], *[[0, 0]] * len(rest)])
-            return tf.IndexedSlices(values, tf.concat([ids, rows], 0), grad.dense_shape)
+            return tf.IndexedSlices(values, ids, grad.dense_shape)
 
         return [with_sweep(x, g) if x in lazy else g for x, g in zip(tables, grads, strict=True)]
 

@@ -18,6 +18,13 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def forget_traces(model: keras.Model) -> None:
+    """Drop the graphs of `fit`, `evaluate` and `predict`. TensorFlow's tracking holds them too."""
+    for name in ("train_function", "test_function", "predict_function"):
+        model._delete_tracking(name)
+        setattr(model, name, None)
+
+
 def calling_wrapper() -> keras.optimizers.LossScaleOptimizer | None:
     """The stock `LossScaleOptimizer` that is being made or built further up the stack, if any.
 

@@ -8,9 +8,10 @@ would also have to bring every row up to date.
 So the optimizer changes the class of its variables, in place, to one that those functions know.
 """
 
-from typing import Any
+from typing import Any, Union
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dualadam.tf.core import internals
@@ -88,6 +89,9 @@ def _embedding_lookup(
     return tf.compat.v1.nn.embedding_lookup(shards, ids, partition_strategy, name, True, max_norm)
 
 
+# TensorFlow takes ragged ids apart by itself, and then comes back with the flat ones.
+_FLAT = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
 tf.experimental.dispatch_for_api(
-    tf.compat.v1.nn.embedding_lookup, {"params": LookedUp}, {"params": list[LookedUp]}
+    tf.compat.v1.nn.embedding_lookup,
+    *({"params": kind, "ids": _FLAT} for kind in (LookedUp, list[LookedUp])),
 )(_embedding_lookup)

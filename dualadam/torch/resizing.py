@@ -39,7 +39,7 @@ class Resizing:
         if not isinstance(self.added, Tensor) or not form or form[1:] != param.shape[1:]:
             raise ValueError(
                 f"`append` must be a tensor of new rows for the {label}, with the same shape "
-                f"beyond the first dimension. It is {tuple(form) if form is not None else append!r}."
+                f"beyond the first dimension. It is {append if form is None else tuple(form)!r}."
             )
         self.layers = [(layer, self._attributes(layer)) for layer in _layers_of(param)]
 

@@ -1,4 +1,4 @@
-"""A TensorFlow Recommenders model under Addons' LazyAdam and under ours. Needs TF_USE_LEGACY_KERAS."""
+"""A TensorFlow Recommenders model under Addons and under us. Needs TF_USE_LEGACY_KERAS=1."""
 
 import sys
 

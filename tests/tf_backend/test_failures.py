@@ -34,8 +34,8 @@ def before_nth_root(number, action, monkeypatch):
     monkeypatch.setattr(Namespace, "sqrt", sqrt)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-@pytest.mark.parametrize("number", range(3))
+# TensorFlow's allocator may wait ten seconds before it gives up, so these are the extremes only.
+@pytest.mark.parametrize(("mode", "number"), [("eager", 2), ("graph", 0), ("graph", 2)])
 def test_running_out_of_memory_changes_nothing(number, mode, monkeypatch):
     def exhaust(x):
         size = tf.cast(tf.reduce_max(x) * 0, tf.int64) + 2**45  # known only as the step runs

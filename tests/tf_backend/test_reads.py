@@ -1,6 +1,7 @@
-"""Under catch-up, every way of reading a table gives the dense optimizer's result, or is refused."""
+"""Under catch-up, every read of a table gives the dense optimizer's result, or is refused."""
 
 import copy
+import functools
 import warnings
 
 import keras
@@ -99,6 +100,7 @@ LOOKUPS = {
 WHOLE = {
     "tied": tied,
     "arithmetic": lambda net, ids: tf.gather(net.words.embeddings * 2, ids),
+    "matmul": lambda net, ids: tf.matmul(tf.one_hot(ids, ROWS), net.words.embeddings.value),
     "slice": lambda net, ids: net.words.embeddings[3:9] + net.words.embeddings.value[:6],
     "gather_nd": lambda net, ids: tf.gather_nd(net.words.embeddings.value, ids[:, None]),
 }
@@ -205,13 +207,17 @@ def test_embed_reduce_of_keras_rs(kind):
     assert ours.error(dense) <= 1e-5
 
 
+def halve(net):
+    net.words.embeddings.assign(net.words.embeddings * 0.5)
+
+
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_write_lands_on_current_rows(traced):
     ours, dense = Run(True), Run(False)
     for run in (ours, dense):
         table, step = run.net.words.embeddings, run.stepper(layer_call)
         run.train(step)
-        compiled(lambda x=table: x.assign(x * 0.5)[0], "graph" if traced else "eager")()
+        compiled(functools.partial(halve, run.net), "graph" if traced else "eager")()
         run.train(step)
         table.value.scatter_nd_update([[7]], tf.ones((1, 4)))
         run.train(step)
@@ -294,10 +300,10 @@ def test_one_tower_exports_with_current_rows_and_without_the_optimizer(tmp_path)
 
 def test_a_checkpoint_of_the_weights_alone(tmp_path):
     ours, dense = halfway(*pair())
-    paths = [tf.train.Checkpoint(x.weights[0]).write(tmp_path / x.name) for x in (ours, dense)]
+    paths = [tf.train.Checkpoint(w=x.weights[0]).write(tmp_path / x.name) for x in (ours, dense)]
     halfway(ours, dense)
     for made, path in zip((ours, dense), paths, strict=True):
-        tf.train.Checkpoint(made.weights[0]).read(path)
+        tf.train.Checkpoint(w=made.weights[0]).read(path)
     assert_close(*(x.get_weights() for x in halfway(ours, dense)))
 
 

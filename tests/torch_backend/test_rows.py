@@ -122,7 +122,8 @@ def test_a_vocabulary_changes_between_backward_and_step_under_catch_up(way):
                 names = torch.cat([names[names % 5 > 0], torch.arange(90, 100)])
             optimizer.step(), stock.step()
     assert (layer.num_embeddings, layer.padding_idx) == (82, 5)
-    assert counts(optimizer)[0] == (0 if way == "dense" else 12)
+    # The old loss's graph still holds the table at the step of the resizing, which makes it dense.
+    assert counts(optimizer)[0] == (0 if way == "dense" else 11)
     assert error(layer.weight, whole.weight[names], start[names]) <= 1e-5
 
 

@@ -79,7 +79,8 @@ def test_a_folder_serves_one_run_and_is_cleared_after_a_crash(tmp_path):
     code = f"""
         import os, torch, dualadam.torch
         param = torch.ones(3)
-        param.grad, optimizer = torch.ones(3), dualadam.torch.LazyAdam([param], state_dir={str(tmp_path)!r})
+        param.grad = torch.ones(3)
+        optimizer = dualadam.torch.LazyAdam([param], state_dir={str(tmp_path)!r})
         optimizer.step()
         os._exit(0)
     """

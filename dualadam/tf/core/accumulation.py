@@ -30,7 +30,7 @@ class Accumulator(NamedTuple):
 
     def add(self, grad: Summed) -> None:
         count = read(self.count)
-        rows = tf.cast(tf.range(self.height) if grad.rows is None else grad.rows, tf.int64)
+        rows = tf.range(self.height, dtype=tf.int64) if grad.rows is None else grad.rows
         place = read(self.place, rows)
         known = (place < count) & (read(self.listed, place) == rows)
         as_column = tf.reshape(known, [-1, *[1] * (len(self.total.shape) - 1)])
@@ -49,7 +49,7 @@ class Accumulator(NamedTuple):
 
 
 class Mean(NamedTuple):
-    """An accumulator's mean, which may come in several parts. It lists no rows unless an update is `due`."""
+    """An accumulator's mean, in one part or several. It lists no rows unless an update is `due`."""
 
     accumulator: Accumulator
     steps: int

@@ -25,7 +25,7 @@ class Summed(NamedTuple):
 
 
 def prepare(grad: Any, variable: Variable) -> Raw:
-    """`grad` in the compute dtype, with its shape checked and with one dimension of ids."""
+    """`grad` in the compute dtype, with its shape checked and with one dimension of int64 ids."""
     dtype = compute_dtype(dtype_name(variable))
     if isinstance(grad, tf.SparseTensor | tf.RaggedTensor):
         raise TypeError(
@@ -37,6 +37,9 @@ def prepare(grad: Any, variable: Variable) -> Raw:
     shape = tf.TensorShape(variable.shape)
     if sparse:
         ids = tf.convert_to_tensor(grad.indices, dtype_hint=tf.int64)
+        if not ids.dtype.is_integer:
+            raise TypeError(f"The ids of {path(variable)!r} are {ids.dtype.name}. Pass integers.")
+        ids = tf.cast(ids, tf.int64)  # a GPU leaves int32 to the host
         shape = ids.shape.concatenate(shape[1:])
     if not values.shape.is_compatible_with(shape):
         raise ValueError(
@@ -70,8 +73,8 @@ def check_ids(grad: Summed, variable: Variable) -> list[tf.Operation]:
     """Ops that raise on an id out of range. XLA cannot raise: see `sum_duplicates`."""
     if grad.rows is None or in_xla():
         return []
-    # A GPU has no kernel for the least int64, and leaves int32 to the host.
-    rows, height = tf.cast(grad.rows, tf.int64), variable.shape[0]
+    rows, height = grad.rows, variable.shape[0]
+    # A GPU has no kernel for the least int64.
     low, high = -1 - tf.reduce_max(-1 - rows), tf.reduce_max(rows)
     message = (
         f"The gradient of {path(variable)!r} lists an id out of range for its {height} rows. "
@@ -95,7 +98,6 @@ def sum_duplicates(grad: Raw, variable: Variable) -> Summed:
     height, count = variable.shape[0], tf.size(ids)
     if ids.shape[0] == 0:
         return Summed(ids, values)
-    ids = tf.cast(ids, tf.int64)
     if ids.shape[0] is None:  # in TensorFlow 2.19, `tf.cumsum` is wrong on that too
         ids, values, shape = at_its_bound(ids), at_its_bound(values), values.shape
         ids, count = tf.where(tf.range(tf.size(ids)) < count, ids, height), tf.size(ids)
@@ -108,7 +110,8 @@ def sum_duplicates(grad: Raw, variable: Variable) -> Summed:
     is_first = ids != tf.pad(ids, [[1, 0]], constant_values=-1)[:-1]
     segments = tf.where(ids < height, tf.cumsum(tf.cast(is_first, tf.int32)) - 1, -1)
     rows = tf.minimum(tf.math.unsorted_segment_min(ids, segments, count), height)
-    return Summed(rows, tf.math.unsorted_segment_sum(tf.gather(values, order), segments, count))
+    sums = tf.math.unsorted_segment_sum(tf.gather(values, order), segments, count)
+    return Summed(tf.cast(rows, tf.int64), sums)
 
 
 def densified(grad: Summed, variable: Variable) -> Summed:

@@ -16,12 +16,12 @@ from tensorflow.python.util import dispatch
 _WRITES = "assign assign_add assign_sub scatter_update scatter_add scatter_sub scatter_mul"
 _WRITES += " scatter_div scatter_min scatter_max batch_scatter_update scatter_nd_update"
 _WRITES += " scatter_nd_add scatter_nd_sub scatter_nd_min scatter_nd_max _strided_slice_assign"
+_EAGER_OP = "TFE_Py_FastPathExecute"
 _KNOWN_TO_US = "tensorflow.", "keras.", "dualadam."  # these take a handle for no read of their own
 
 is_writing_saved_model = save_context.in_save_context
-allow_dispatch_on = (
-    dispatch.register_dispatchable_type
-)  # otherwise only composite tensors can have it
+# Otherwise TensorFlow's functions dispatch on composite tensors only.
+allow_dispatch_on = dispatch.register_dispatchable_type
 
 
 def in_xla() -> bool:
@@ -68,7 +68,7 @@ def is_gathered_in_this_graph(variable: tf.Variable) -> bool:
 
 
 def traced_functions(using: Iterable[tf.Variable]) -> list[tuple[str, set[int]]]:
-    """The live graphs that use any of these variables: their names, and the ids of their handles."""
+    """The live graphs that use any of these variables: their names, and their handles' ids."""
     wanted = {id(x.handle) for x in using}
 
     def find() -> list[tuple[str, set[int]]]:
@@ -89,7 +89,7 @@ class Listener(Protocol):
     def whole(self, copy: tf.Variable) -> tf.Tensor: ...
 
     def before_direct_use(self, copy: tf.Variable) -> None:
-        """Its memory is about to be written, saved or restored."""
+        """Its memory is about to be written, saved, restored, or read by an eager op."""
 
     def before_unseen_use(self, how: str) -> None: ...
 
@@ -145,7 +145,7 @@ def _heard_class(plain: Any) -> type:
         return listener.rows(copy, tf.convert_to_tensor(indices), name)
 
     def elements(listener: Listener, copy: Any, indices: Any, name: str | None = None) -> tf.Tensor:
-        return tf.gather_nd(listener.whole(copy), indices, name)
+        return tf.gather_nd(listener.whole(copy), indices, name=name)
 
     def direct(listener: Listener, copy: Any, *_: Any, **__: Any) -> None:
         listener.before_direct_use(copy)
@@ -161,6 +161,13 @@ def _heard_class(plain: Any) -> type:
             self._dualadam_listener.before_unseen_use("reached through its `handle`")
         return plain.handle.fget(self)
 
+    def own_handle(self: Any) -> Any:
+        # An eager op reads a variable among its inputs from C++, and asks it only for this.
+        if _EAGER_OP in sys._getframe(1).f_code.co_names and not unheard.depth:
+            with unheard:
+                self._dualadam_listener.before_direct_use(self)
+        return vars(self)["_handle"]
+
     members = {name: tell(name, direct) for name in (*_WRITES.split(), "_serialize_to_tensors")}
     members |= {
         "_read_variable_op": tell("_read_variable_op", read, instead=True),
@@ -168,5 +175,6 @@ def _heard_class(plain: Any) -> type:
         "gather_nd": tell("gather_nd", elements, instead=True),
         "__tf_tracing_type__": tell("__tf_tracing_type__", passed),
         "handle": property(handle),
+        "_handle": property(own_handle, lambda self, value: vars(self).update(_handle=value)),
     }
     return type(plain)(plain.__name__, (plain,), members | {"plain_class": plain})

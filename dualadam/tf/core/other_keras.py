@@ -6,13 +6,13 @@ from typing import ClassVar
 # By the Keras that the optimizer is for.
 ADVICE = {
     2: "This optimizer is for Keras 2 (tf_keras). For Keras 3, import it from `dualadam.tf`.",
-    3: "This optimizer is for Keras 3. For Keras 2 (tf_keras), import it from `dualadam.tf.legacy`.",
+    3: "This optimizer is for Keras 3. For tf_keras, import it from `dualadam.tf.legacy`.",
 }
 _OTHER_PACKAGE = {2: "keras.", 3: "tf_keras."}
 
 
 class NamesTheOtherKeras:
-    """Keras refuses an optimizer that is not its own by printing it, so that is where this says so."""
+    """Keras prints an optimizer that it refuses, so that is where this gives its advice."""
 
     own_keras: ClassVar[int]
 
