@@ -62,6 +62,11 @@ _table_key = functools.lru_cache(4096)(bind(table_key, _PythonInts))
 _host_noise_key = bind(noise_key, _PythonInts, table_key=_table_key)
 
 
-def host_noise_key(seed: int, table: int, step: int) -> int:
-    """`noise_key` for executors that count steps in Python."""
-    return int(_host_noise_key(seed, table, step) + 2**31) % 2**32 - 2**31
+def host_noise_key(seed: int, table: int, step: int, start: int = 0) -> int:
+    """`noise_key` for executors that count steps in Python.
+
+    A shard that begins at element `start` of its table, and counts from zero, gets a key that makes
+    up for that in the first line of `noise`.
+    """
+    key = _host_noise_key(seed, table, step) + start * -0x61C8864F
+    return int(key + 2**31) % 2**32 - 2**31

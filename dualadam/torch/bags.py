@@ -12,7 +12,7 @@ from torch import nn
 from dualadam.kernels import bags as on_torch_ops
 from dualadam.kernels import choice
 from dualadam.kernels.bags import Bags, bounds_of, in_order
-from dualadam.torch import lookups, watch
+from dualadam.torch import dtensors, lookups, watch
 
 Tensor = torch.Tensor
 _LOST_OPTIONS = {
@@ -153,7 +153,8 @@ class EmbeddingBags(nn.Module):
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         weight = self.weight
-        watched = isinstance(weight, watch.Watched)
+        sharded = dtensors.is_dtensor(weight)
+        watched = isinstance(weight, watch.Watched) and not sharded
         with watch.Exclusive() if watched else _NOT_EXCLUSIVE:
             bags = self._batch(weight, input, offsets, weights)
             kernels, bounds = choice.for_bags(weight), bounds_of(self.num_embeddings, weight.device)
@@ -161,6 +162,8 @@ class EmbeddingBags(nn.Module):
                 kernels = on_torch_ops  # which give them a gradient
             call = functools.partial(lookups.look_up_bags, kernels, weight, bags, bounds)
             try:
+                if sharded:  # its `forward` reroutes torch's lookups
+                    return self._by_sample(on_torch_ops.look_up(weight, bags, bounds)[0], bags)
                 if watched:
                     rows = kernels.locate(weight, bags, bounds).rows
                     return self._by_sample(watch.read_rows(weight, rows, call), bags)

@@ -15,6 +15,7 @@ from dualadam.torch import (
     groups,
     internals,
     loading,
+    local_step,
     roster,
     state_files,
     step,
@@ -139,7 +140,7 @@ class LazyOptimizer(torch.optim.Optimizer):
 
         The state stays, and a later `zero_grad()` or `step()` takes the parameters up again.
         """
-        params = [member.param for member in self._roster.members.values()]
+        params = [member.whole for member in self._roster.members.values()]
         self._roster.release()
         self._roster.paused = True
         for param in params:
@@ -171,6 +172,11 @@ class LazyOptimizer(torch.optim.Optimizer):
         if group is None or (member := self._roster.members.get(id(param))) is None:
             raise ValueError(
                 "This is not one of the optimizer's parameters. Pass the tensor itself."
+            )
+        if member.param is not param:
+            raise TypeError(
+                f"The {member.usage.label} is sharded, and its rows cannot move between ranks. "
+                "Gather a checkpoint, resize the unsharded model, and shard that."
             )
         with watch.Exclusive():
             resizing = Resizing(param, keep, append, member.usage.label)
@@ -236,7 +242,10 @@ class LazyOptimizer(torch.optim.Optimizer):
         members, param_groups = self._roster, vars(self)["param_groups"]
         members.paused = False
         members.update(param_groups)
-        if watch.anything() or any(map(_MAY_FALL_BEHIND, param_groups)):
+        if members.of_dtensors:
+            with watch.Exclusive(), local_step.view(members, self.state) as states:
+                step.take(self.rule_type, param_groups, members, states)
+        elif watch.anything() or any(map(_MAY_FALL_BEHIND, param_groups)):
             with watch.Exclusive():
                 step.take(self.rule_type, param_groups, members, self.state)
         else:  # optimizers may then step at the same time, on several threads

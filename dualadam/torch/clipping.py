@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dualadam.spec import checks
-from dualadam.torch import guard, internals
+from dualadam.torch import dtensors, guard, internals
 from dualadam.torch.row_gradient import check_same_side
 from dualadam.torch.sparse import for_norm, summed, sums_of
 
@@ -36,9 +36,10 @@ def clip_grad_norm_(
     params = _with_gradients(parameters)
     grads = [_summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
     entries = [_entries(grad) for grad in grads]
-    measured = [
+    stand_ins = [
         for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
     ]
+    measured = [y for x in dtensors.kept_apart(stand_ins) for y in _plain(x, float(norm_type))]
     total = torch.nn.utils.get_total_norm(measured, norm_type, error_if_nonfinite, foreach)
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for param, grad, values in zip(params, grads, entries, strict=True):
@@ -55,7 +56,7 @@ def clip_grad_value_(
     if clip_value != math.inf:
         checks.number("clip_value", clip_value, "[0, inf)")
     params = _with_gradients(parameters)
-    if dense := [param for param in params if not param.grad.is_sparse]:
+    for dense in dtensors.kept_apart([param for param in params if not param.grad.is_sparse]):
         torch.nn.utils.clip_grad_value_(dense, clip_value, foreach)
     for param in params:
         if param.grad.is_sparse:
@@ -106,6 +107,14 @@ def _sparse_vector_norm(
 def _with_gradients(parameters: Parameters) -> list[Any]:
     params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
     return [param for param in params if param.grad is not None]
+
+
+def _plain(grads: list[Any], norm_type: float) -> list[torch.Tensor]:
+    """Plain tensors with the same norms. DTensors of one mesh share one collective."""
+    if not dtensors.is_dtensor(grads[0]):
+        return grads
+    norms: Any = torch.stack([torch.linalg.vector_norm(x, norm_type) for x in grads])
+    return list(norms.full_tensor())
 
 
 def _summed(grad: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Averaging sparse gradients over ranks with dense collectives, which NCCL and gloo both have."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +26,9 @@ class _Offer(NamedTuple):
     sums: Any = None
 
 
-def check_devices(tables: Sequence[Tensor], group: Any) -> None:
+def check_devices(devices: Iterable[torch.device], group: Any) -> None:
     served = {entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")}
-    for kind in {table.device.type for table in tables} - served:
+    for kind in {device.type for device in devices} - served:
         raise ValueError(
             f"A table is on the {kind}, for which the process group has no backend. Move it, or "
             'call `init_process_group("cpu:gloo,cuda:nccl")`.'

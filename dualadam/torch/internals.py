@@ -45,6 +45,8 @@ FOREACH_NORM, FOREACH_ZERO = _aten._foreach_norm, _aten._foreach_zero_
 FOREACH_MUL, FOREACH_DIV = _aten._foreach_mul_, _aten._foreach_div_
 FOREACH_CLAMP_MIN, FOREACH_CLAMP_MAX = _aten._foreach_clamp_min_, _aten._foreach_clamp_max_
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
+# Two of them as Python calls them.
+foreach_norm, unscale = torch._foreach_norm, torch._amp_foreach_non_finite_check_and_unscale_
 
 
 def without_memory(
@@ -114,6 +116,20 @@ def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
     """DDP has no public way to leave some parameters alone."""
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
     model._ddp_params_and_buffers_to_ignore = [*names, *ignored]  # type: ignore[assignment]
+
+
+def local_tensor(dtensor: Any) -> Any:
+    """The tensor within a DTensor. `to_local()` makes a new view of it each time."""
+    return dtensor._local_tensor
+
+
+def set_local_tensor(dtensor: Any, part: torch.Tensor) -> None:
+    dtensor._local_tensor = part
+
+
+def local_offsets(dtensor: Any) -> Sequence[int]:
+    """Where this rank's part starts, as a DTensor tells `torch.distributed.checkpoint`."""
+    return tuple(dtensor.__create_chunk_list__()[0].offsets)
 
 
 def has_hooks(optimizer: torch.optim.Optimizer) -> bool:

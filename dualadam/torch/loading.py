@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dualadam import spec
-from dualadam.torch import groups, roster, state_files
+from dualadam.torch import dtensors, groups, roster, state_files
 from dualadam.torch.state import copied, plan_for, step_tensor
 
 _NOT_LOADED = ("kernel", "auto_sparse", "state_dir", *spec.STORAGE_OPTIONS)
@@ -85,5 +85,6 @@ def _convert_state(
                 f"{shape}. Load it into an optimizer "
                 + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
             )
-        state[slot.name] = copied(slot, param, source, folder)
+        own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
+        state[slot.name] = dtensors.split_like(param, own)
     return state

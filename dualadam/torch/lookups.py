@@ -11,7 +11,7 @@ from torch.nn import functional
 from dualadam.kernels import choice, sums
 from dualadam.kernels.bags import Bags, bag_of_each_id, bounds_of, lengths
 from dualadam.kernels.gradient import NO_ROW, Gradient
-from dualadam.torch import guard
+from dualadam.torch import dtensors, guard
 from dualadam.torch.row_gradient import RowGradient
 
 Tensor = torch.Tensor
@@ -42,12 +42,14 @@ def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
         return None  # torch will say what is wrong with the arguments
     if lookup is None or not isinstance(lookup.ids, Tensor) or not lookup.table.dim():
         return None
+    if dtensors.is_dtensor(lookup.table):
+        return None  # these ids are not those of the local rows
     if lookup.ids.is_nested:
         return lookup._replace(ids=lookup.ids.values(), with_row_gradient=None)
-    return lookup if _are_ids(lookup.ids) and lookup.ids.device == lookup.table.device else None
+    return lookup if are_ids(lookup.ids) and lookup.ids.device == lookup.table.device else None
 
 
-def _are_ids(ids: Any) -> bool:
+def are_ids(ids: Any) -> bool:
     return type(ids) is Tensor and ids.dtype in (torch.int64, torch.int32)
 
 
@@ -273,7 +275,7 @@ def _embedding_bag(
     def quick() -> Tensor | None:
         if input.dim() == 2 and offsets is None:
             return _on_numba(weight, input, (*input.shape, None, mode == "mean"))
-        if offsets is None or not (_are_ids(offsets) and offsets.is_cpu):
+        if offsets is None or not (are_ids(offsets) and offsets.is_cpu):
             return None
         if (input.dim(), offsets.dim()) != (1, 1):
             return None
@@ -317,7 +319,7 @@ def _getitem(table: Tensor, index: Any) -> Lookup | None:
     elif isinstance(first, np.ndarray) and first.dtype in (np.int64, np.int32):
         first = torch.tensor(first.copy())
     whole_rows = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
-    if not (_are_ids(first) and first.dim() and whole_rows and table.dim()):
+    if not (are_ids(first) and first.dim() and whole_rows and table.dim()):
         return None  # a single id gives a view, which could be written later
     first = first.to(table.device)
     ids = torch.where(first < 0, first + len(table), first)

@@ -1,6 +1,7 @@
 """What an optimizer keeps for one of its parameters, besides the state that it saves."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from dualadam import spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import Executor, Lag, Table
 from dualadam.kernels.layout import Layout, describe
-from dualadam.torch import guard, state_files
+from dualadam.torch import dtensors, guard, state_files
 from dualadam.torch.catch_up import Follower
 from dualadam.torch.groups import Kernel, Settings
 from dualadam.torch.state import (
@@ -44,16 +45,35 @@ class Binding:
 
 
 class Member:
-    """One parameter of an optimizer."""
+    """One parameter of an optimizer. `whole` is the user's tensor, and `param` the one to update.
 
-    __slots__ = ("binding", "follower", "param", "position", "usage")
+    They are the same, unless `whole` is a DTensor and `param` its local tensor.
+    """
 
-    def __init__(self, param: torch.Tensor) -> None:
-        self.param, self.usage = param, Usage()
-        self.follower = Follower(param, self.usage)
+    __slots__ = ("binding", "first_row", "follower", "param", "position", "start", "usage", "whole")
+
+    def __init__(self, whole: torch.Tensor) -> None:
+        self.whole, self.usage = whole, Usage()
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
+        self._take(dtensors.local(whole))
+
+    def _take(self, param: torch.Tensor) -> None:
+        self.param, self.follower = param, Follower(param, self.usage)
         self.binding: Binding | None = None
-        guard.add(param, self)
+        self.first_row = self.start = 0  # where `param` begins in `whole`: its row and its element
+        if param is self.whole:
+            guard.add(param, self)
+        else:
+            self.follower.on_trial = False  # a sharded layer gives row gradients by itself
+            corner = dtensors.corner(self.whole)
+            self.first_row = corner[0] if corner else 0
+            self.start = sum(map(operator.mul, corner, self.whole.stride()))
+
+    def follow_local_tensor(self) -> None:
+        """FSDP, and moving a model, may give a DTensor another one."""
+        if (param := dtensors.local(self.whole)) is not self.param:
+            self.release()
+            self._take(param)
 
     def release(self) -> None:
         """Leave the parameter as if it had never met the optimizer."""
@@ -72,7 +92,7 @@ class Member:
         # A scheduler may change the betas at every step, which needs no new table.
         same = (old.kernel, old.state_dir) == (settings.kernel, settings.state_dir)
         same = same and old.rule.catch_up == settings.rule.catch_up
-        if same and plan_for(settings.rule, self.param, self.usage.label) is binding.table.plan:
+        if same and plan_for(settings.rule, self.whole, self.usage.label) is binding.table.plan:
             return dataclasses.replace(binding, settings=settings)
         return self._bind_anew(settings, state, form, executors)
 
@@ -94,7 +114,12 @@ class Member:
         param, label, rule, kernel = self.param, self.usage.label, settings.rule, settings.kernel
         index_dims, grad_dtype, grad_shape, grad_device = form
         self.follower.forget_table()
-        plan = plan_for(rule, param, label)
+        plan = plan_for(rule, self.whole, label)
+        if kernel.capturable and param is not self.whole:
+            raise ValueError(
+                f"The {label} is a DTensor, whose step a CUDA graph cannot replay. Put it in a "
+                "group with capturable=False."
+            )
         folder = state_files.folder_at(settings.state_dir)
         new_state = usable_state(rule, plan, param, state, label, folder)
         if (grad_shape, grad_device) != (param.shape, param.device):

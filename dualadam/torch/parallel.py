@@ -1,63 +1,87 @@
-"""DistributedDataParallel with the sparse tables taken out of its hands."""
+"""DistributedDataParallel with the tables taken out of its hands."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from dualadam.torch import internals
-from dualadam.torch.bags import EmbeddingBags
+from dualadam.torch import dtensors, internals, sharding
 from dualadam.torch.exchange import average_gradients, check_devices
+from dualadam.torch.shard_gradient import ShardGradient, send_to_owners
+from dualadam.torch.shard_lookups import ShardedForward
 
 
 def data_parallel(
-    model: torch.nn.Module, *, tables: Iterable[torch.Tensor] = (), **options: Any
+    model: torch.nn.Module,
+    *,
+    tables: Iterable[torch.Tensor] = (),
+    shard: Iterable[torch.nn.Module] = (),
+    **options: Any,
 ) -> torch.nn.Module:
-    """Wrap `model` as `DistributedDataParallel` does, with sparse tables on any backend.
+    """Wrap `model` as `DistributedDataParallel` does, with lazy tables on any backend.
 
     The tables' gradients are averaged with dense collectives before `backward()` returns, so
-    clipping and `GradScaler` see the final values. A rank may leave any table unused.
+    clipping and `GradScaler` see the final values. Parameters under FSDP2 are left to it.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> layer = torch.nn.Embedding(1000, 8, device="meta")
+    >>> model = data_parallel(layer, shard=[layer])
+    >>> layer.weight.placements, model(torch.tensor([3, 14])).shape
+    ((Shard(dim=0),), torch.Size([2, 8]))
+    >>> dist.destroy_process_group()
 
     Args:
         model: The model. Its `nn.Embedding`, `nn.EmbeddingBag` and `EmbeddingBags` are tables.
+            Every rank holds a copy of each, and may leave any unused.
         tables: More parameters that are looked up, such as those given to `F.embedding`.
+        shard: Layers of those kinds whose rows are to be split over the ranks. Their weights become
+            DTensors, so build the optimizer afterwards. All ranks must call them in the same
+            order. One on the meta device is initialised shard by shard.
         **options: The arguments of `DistributedDataParallel`.
 
     Returns:
         A module with `.module` and `.no_sync()`.
     """
-    chosen = set(tables)
-    if not chosen <= set(model.parameters()):
-        raise ValueError("Each of `tables` must be a parameter of `model`.")
-    kinds = torch.nn.Embedding, torch.nn.EmbeddingBag, EmbeddingBags
-    chosen |= {x.weight for x in model.modules() if isinstance(x, kinds)}
-    ours: list[torch.Tensor] = [
-        param for param in model.parameters() if param in chosen and param.requires_grad
-    ]
-    if not ours:
+    layers = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
+    group, sync = options.get("process_group"), options.get("init_sync", True)
+    sharding.check(model, layers)
+    replicated = _replicated_tables(model, set(tables), {x.weight for x in layers})
+    if not (replicated or layers):
         raise ValueError(
             "The model has no trainable embedding layer. Name its tables in `tables`, or use "
             "DistributedDataParallel itself."
         )
-    group, taken = options.get("process_group"), set(ours)
-    check_devices(ours, group)
+    weights = *replicated, *(x.weight for x in layers)
+    check_devices([sharding.device_of(x, model, group) for x in weights], group)
+    sharded = sharding.split(model, layers, group, sync) if layers else []
+
+    taken = {*replicated, *filter(dtensors.is_dtensor, model.parameters())}
     wrapper: torch.nn.Module
     if any(param.requires_grad and param not in taken for param in model.parameters()):
         names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]
         # DDP looks a top-level parameter up both with and without a leading dot.
         names += [f".{name}" for name in names if "." not in name]
         internals.hide_from_ddp(model, names)
-        wrapper, to_share = _WithoutTables(model, **options), ours
+        wrapper, to_share = _WithoutTables(model, **options), replicated
     else:
         wrapper, to_share = _TablesOnly(model), [*model.parameters(), *model.buffers()]
-    if options.get("init_sync", True):
-        for tensor in to_share:
+    for tensor in to_share if sync else ():
+        if not dtensors.is_dtensor(tensor):
             dist.broadcast(tensor.detach(), group=group, group_src=0)
-    _Exchange(wrapper, ours, group)
+    _Exchange(wrapper, replicated, sharded, group)
     return wrapper
+
+
+def _replicated_tables(model: torch.nn.Module, named: set[Any], sharded: set[Any]) -> list[Any]:
+    if not named <= set(model.parameters()):
+        raise ValueError("Each of `tables` must be a parameter of `model`.")
+    found = {x.weight for x in model.modules() if isinstance(x, sharding.LAYERS)}
+    chosen = {x for x in (named | found) - sharded if not dtensors.is_dtensor(x)}
+    return [param for param in model.parameters() if param in chosen and param.requires_grad]
 
 
 class _WithoutTables(DistributedDataParallel):
@@ -95,10 +119,16 @@ class _TablesOnly(torch.nn.Module):
 
 
 class _Exchange:
-    """Hooks that run `average_gradients` at the end of each synchronised backward pass."""
+    """Hooks that exchange the tables' gradients at the end of each synchronised backward pass."""
 
-    def __init__(self, wrapper: torch.nn.Module, tables: list[torch.Tensor], group: Any) -> None:
-        self.tables, self.group = tables, group
+    sharded: Sequence[ShardedForward] = ()  # a model that release 0.1 pickled lacks these two
+    beside_fsdp = False
+
+    def __init__(
+        self, wrapper: torch.nn.Module, tables: list[Any], sharded: list[ShardedForward], group: Any
+    ) -> None:
+        self.tables, self.sharded, self.group = tables, sharded, group
+        self.beside_fsdp = sum(map(dtensors.is_dtensor, wrapper.parameters())) > len(sharded)
         self.wanted = self.queued = self.accumulated = False
         wrapper.register_forward_hook(self.after_forward)
         for param in wrapper.parameters():
@@ -117,14 +147,22 @@ class _Exchange:
 
     def after_accumulation(self, param: torch.Tensor) -> None:
         self.accumulated = True
+        if isinstance(param.grad, ShardGradient):
+            param.grad.settle()
         self.queue(param)
 
     def queue(self, _: torch.Tensor) -> None:
         if self.wanted and not self.queued:
             self.queued = True
-            internals.after_backward(self.finish)
+            internals.after_backward(self.requeue if self.beside_fsdp else self.finish)
+
+    def requeue(self) -> None:
+        """FSDP may accumulate its gradients in a callback of its own, which must come first."""
+        internals.after_backward(self.finish)
 
     def finish(self) -> None:
         accumulated, self.accumulated, self.queued = self.accumulated, False, False
         if accumulated:  # torch.autograd.grad passes the outputs too, but leaves `.grad` alone
+            for forward in self.sharded:
+                send_to_owners(forward.layer.weight, forward.shard())
             average_gradients(self.tables, self.group)

@@ -22,9 +22,8 @@ class Roster:
         self.executors: Executors = {}
         self.paused = False  # while groups are being built, and after `detach`
         self.has_duplicates = False
-        self.folders: set[Any] = (
-            set()
-        )  # those of `state_dir`, which stay locked while they are held
+        self.of_dtensors: list[Member] = []
+        self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
         self._ids: list[list[int]] | None = None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -49,6 +48,7 @@ class Roster:
                         member.position = position
                         member.usage.label = f"parameter {name(group, number, index)}"
                         self.members_by_group[number].append(member)
+            self.of_dtensors = [x for x in self.members.values() if x.param is not x.whole]
             listed = sum(map(len, self.members_by_group))
             self.has_duplicates = listed != len(self.members)
             self._ids = ids if listed == sum(map(len, ids)) else None
@@ -79,7 +79,7 @@ class Roster:
 
     def release(self) -> None:
         with watch.Exclusive():
-            self._ids, self.members_by_group = None, []
+            self._ids, self.members_by_group, self.of_dtensors = None, [], []
             while self.members:
                 self.members.popitem()[1].release()
             self.executors.clear()

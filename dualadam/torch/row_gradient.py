@@ -51,6 +51,19 @@ class RowGradient(torch.Tensor):
         result.contents = _Contents([gradient])
         return result
 
+    @staticmethod
+    def like(
+        other: torch.Tensor, gradient: Gradient, shape: Any = None, summed: bool = False
+    ) -> "RowGradient":
+        """`gradient`, whose memory nothing else will write, with the dtype of the matrix `other`.
+
+        `summed` says that its ids are distinct and in order, and that its memory may be written.
+        """
+        shape = shape or other.shape
+        result: RowGradient = internals.without_memory(RowGradient, shape, (shape[1], 1), other)
+        result.contents = _Contents([gradient], owned=summed, settled=1)
+        return result
+
     @property
     def cause(self) -> str | None:
         """What filled it in, if anything has."""

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from dualadam.kernels.gradient import Gradient
+from dualadam.torch import dtensors
 from dualadam.torch.row_gradient import RowGradient
 
 
-def ids_of(name: str, rows: Any, height: int, device: torch.device) -> torch.Tensor:
+def ids_of(name: str, given: Any, height: int, device: torch.device) -> torch.Tensor:
     """The int64 ids that a mask or a list of ids stands for, in new memory."""
-    rows = torch.as_tensor(rows, device=device)
+    rows = torch.as_tensor(given, device=device)
     if rows.dtype is torch.bool:
         if rows.shape != (height,):
             raise ValueError(
@@ -58,6 +59,8 @@ def restrict_grad_(parameters: torch.Tensor | Iterable[torch.Tensor], rows: Any)
             "The parameters must all have the same number of rows, but have shapes "
             f"{[tuple(param.shape) for param in params]}. Pass only those that `rows` refers to."
         )
+    if any(map(dtensors.is_dtensor, params)):
+        raise TypeError("`restrict_grad_` cannot take a DTensor. Keep those parameters unsharded.")
     if any(x.grad.layout is not torch.strided or type(x.grad) is RowGradient for x in params):
         raise TypeError(
             "A gradient lists rows already. `restrict_grad_` takes dense ones: call it once, after "

@@ -8,22 +8,21 @@ import torch
 
 from dualadam import pages, spec
 from dualadam.kernels.layout import dtype_name
+from dualadam.torch import dtensors
 from dualadam.torch.state_files import Folder, copy_rows, folder_of
 
 
 def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
     """The plan for `param`, if it is a tensor that can be updated in place."""
-    if hasattr(param, "device_mesh"):
-        raise TypeError(
-            f"The {label} is a DTensor, which lazy optimizers do not take. Keep the tables out of "
-            "the sharded module, and give the sharded parameters a torch optimizer."
-        )
     if param.layout != torch.strided:
         raise TypeError(
             f"The {label} has layout {param.layout}. Parameters must be dense, though their "
             "gradients may be sparse; call `.to_dense()` on it."
         )
-    return rule.plan(dtype_name(param.dtype), param.dim())
+    plan = rule.plan(dtype_name(param.dtype), param.dim())
+    if dtensors.is_dtensor(param):
+        dtensors.check_placements(param, label, plan.elementwise)
+    return plan
 
 
 def new_state(

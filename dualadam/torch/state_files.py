@@ -14,6 +14,7 @@ import weakref
 import torch
 
 from dualadam import pages
+from dualadam.torch import dtensors
 
 _PREFIX, _SUFFIX = "dualadam-", ".state"
 _BYTES_AT_ONCE = 16 << 20
@@ -64,7 +65,7 @@ class Folder:
         pages.advise(address := flat.data_ptr(), like.nbytes, pages.NO_READING_AHEAD)
         _mapped[address] = self
         weakref.finalize(flat.untyped_storage(), self._forget, address, name)
-        return flat.set_(flat.untyped_storage(), 0, like.shape, like.stride())  # type: ignore[call-overload, no-any-return]
+        return flat.set_(flat.untyped_storage(), 0, like.shape, like.stride())
 
     def _forget(self, address: int, name: str) -> None:
         del _mapped[address]
@@ -84,6 +85,7 @@ def folder_at(path: str | None) -> Folder | None:
 
 def folder_of(tensor: torch.Tensor) -> Folder | None:
     """The folder that holds `tensor`, if it is one of our files."""
+    tensor = dtensors.local(tensor)
     plain = _mapped and tensor.is_cpu and tensor.layout is torch.strided
     return _mapped.get(tensor.untyped_storage().data_ptr()) if plain else None
 
@@ -91,7 +93,7 @@ def folder_of(tensor: torch.Tensor) -> Folder | None:
 def evict(tensor: torch.Tensor) -> None:
     """Give up the memory of a slot in a file. Its rows come back as they are used."""
     if folder_of(tensor):
-        storage = tensor.untyped_storage()
+        storage = dtensors.local(tensor).untyped_storage()
         pages.advise(storage.data_ptr(), storage.nbytes(), pages.NOT_NEEDED)
 
 

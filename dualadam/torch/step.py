@@ -102,7 +102,7 @@ def _prepare(
                     shared[key] = rule.coefficients(plan, lr, step)
                 coefficients = shared[key]
                 if plan.rounds:
-                    noise_key = host_noise_key(rule.seed, member.position, step)
+                    noise_key = host_noise_key(rule.seed, member.position, step, member.start)
             move = Move(
                 table, gradient, coefficients, noise_key, member, binding, state, step, cause
             )
@@ -188,11 +188,18 @@ def _catch_up(moves: list[Move]) -> None:
             continue
         refreshes = batches.setdefault((move.binding.executor, history.coasting), [])
         refreshes.append(Refresh(table, move.gradient.ids))
-        first, count = sweep(move.step, table.rows)
-        if first < table.rows:
-            refreshes.append(Refresh(table, range(first, min(first + count, table.rows))))
+        if swept := _swept(move):
+            refreshes.append(Refresh(table, swept))
     for (executor, coasting), refreshes in batches.items():
         executor.catch_up(coasting, refreshes)
+
+
+def _swept(move: Move) -> range:
+    """Each catch-up of a row rounds it, so shards that round take turns in the whole's sweep."""
+    member, rows = move.member, move.table.rows
+    offset, height = (member.first_row, len(member.whole)) if move.table.plan.rounds else (0, rows)
+    first, count = sweep(move.step, height)
+    return range(max(first - offset, 0), min(first + count - offset, rows))
 
 
 def _advance_histories(moves: list[Move]) -> None:

@@ -317,7 +317,7 @@ def _alias(tensor: Any) -> Any:
     """`tensor.data`, watched. It must not be passed on: `other.data = alias` asks it nothing."""
     alias = tensor.data
     if watchers_of(tensor):
-        alias.__class__ = _watched_class(Tensor)
+        alias.__class__ = _watched_class(type(alias))
         vars(alias)[_ORIGIN] = vars(tensor).get(_ORIGIN, tensor)
     return alias
 

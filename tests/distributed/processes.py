@@ -34,3 +34,9 @@ def started(arguments, environments):
 def exit_codes(arguments, environments, timeout=200):
     with started(arguments, environments) as processes:
         return [process.wait(timeout) for process in processes]
+
+
+def torchrun(world, *arguments):
+    host, port = free_addresses(1)[0].split(":")
+    options = "--nproc-per-node", world, "--master-addr", host, "--master-port", port
+    assert exit_codes(["-m", "torch.distributed.run", *options, *arguments], [{}], 400) == [0]

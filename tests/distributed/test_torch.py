@@ -4,22 +4,16 @@ import signal
 import pytest
 import torch
 
-from tests.distributed.processes import exit_codes, free_addresses
+from tests.distributed.processes import exit_codes, free_addresses, torchrun
 from tests.torch_backend.helpers import assert_same
 
 pytestmark = pytest.mark.distributed
 WORKER = "-m", "tests.distributed.torch_worker"
 
 
-def torchrun(world, *arguments):
-    host, port = free_addresses(1)[0].split(":")
-    options = "--nproc-per-node", world, "--master-addr", host, "--master-port", port
-    assert exit_codes(["-m", "torch.distributed.run", *options, *arguments], [{}]) == [0]
-
-
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_equal_one_process(world):
-    torchrun(world, *WORKER, "stock,ours,catch_up,lazified,beside_fsdp,traffic")
+    torchrun(world, *WORKER, "stock,ours,catch_up,lazified,traffic")
 
 
 def test_ranks_shut_down(tmp_path):

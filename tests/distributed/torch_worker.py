@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import EmbeddingBags, LazyAdam, clip_grad_norm_, data_parallel, exchange, lazify
@@ -136,26 +134,6 @@ def lazified():
             train(wrapped or wrap(model), optimizer, range(6))
             assert counts(optimizer)[:2] == steps, optimizer.report()
             compare(model, expected, net())
-
-
-def beside_fsdp():
-    """The documented way around FSDP: the tables stay outside the sharded module."""
-    rank, world = dist.get_rank(), dist.get_world_size()
-
-    def run(model, alone):
-        tables, head = model.a if alone else data_parallel(model.a), model.head
-        if not alone:
-            fully_shard(head, mesh=init_device_mesh("cpu", (world,)))
-        optimizers = optimizer_for(tables), torch.optim.SGD(head.parameters(), 0.1)
-        for step in (1, 2, 4):
-            ids = shares(step, 1)[0] if alone else shares(step, world)[rank]
-            ((head(tables(ids)) - 1).square().sum() * (1 if alone else world) / 10).backward()
-            for optimizer in optimizers:
-                optimizer.step()
-                optimizer.zero_grad()
-        return model.a.weight
-
-    assert error(run(Net(), False), run(Net(), True), Net().a.weight) <= TOLERANCE
 
 
 def traffic():

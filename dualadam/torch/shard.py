@@ -1,0 +1,78 @@
+"""Which rank owns which rows of a sharded table, and the all-to-all traffic to and from the owners.
+
+Rank `r` of `n` owns the rows from `r * ceil(rows / n)` on, as DTensor's `Shard(0)` has it.
+"""
+
+import enum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Tensor = torch.Tensor
+
+
+class Purpose(enum.IntEnum):
+    """What the ranks meet for."""
+
+    LOOKING_UP = enum.auto()
+    ENDING_A_BACKWARD_PASS_OF = enum.auto()
+    TAKING_THE_GRADIENT_NORM_OF = enum.auto()
+    UNSCALING_THE_GRADIENT_OF = enum.auto()
+
+
+class Shard:
+    """This rank's share of one table. `number` is the table's place among the sharded ones."""
+
+    def __init__(self, mesh: Any, rows: int, device: torch.device, number: int) -> None:
+        self.mesh, self.rows, self.device, self.number = mesh, rows, device, number
+        self.world, self.rank = mesh.size(), mesh.get_local_rank()
+        most = -(-rows // self.world)
+        self.bounds = [min(rank * most, rows) for rank in range(self.world + 1)]
+        self.own = range(*self.bounds[self.rank : self.rank + 2])
+
+    def meet(self, purpose: Purpose, value: int, counts: Any = None) -> tuple[list[int], list[int]]:
+        """Every rank's `value`, and the count that each has for this rank.
+
+        All traffic starts with this message, so ranks that are out of step find out together.
+        """
+        mine = [(purpose, self.number, value, count) for count in counts or [0] * self.world]
+        header = torch.tensor(mine, device=self.device)
+        ones = [1] * self.world
+        purposes, numbers, values, counts = self.all_to_all(header, ones, ones).T.tolist()
+        for rank, other in enumerate(zip(purposes, numbers, strict=True)):
+            if other != (purpose, self.number):
+                raise RuntimeError(
+                    f"Rank {self.rank} is {_doing(purpose, self.number)}, while rank {rank} is "
+                    f"{_doing(*other)}. All ranks must use sharded layers in the same order. Let a "
+                    "rank that has no ids look up an empty batch."
+                )
+        return values, counts
+
+    def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """`sent` and `received` are the numbers of rows of `tensor` to and from each rank."""
+        result = tensor.new_empty((sum(received), *tensor.shape[1:]))
+        group = self.mesh.get_group()
+        dist.all_to_all_single(result, tensor.contiguous(), received, sent, group)
+        return result
+
+
+def _doing(purpose: int, number: int) -> str:
+    return f"{Purpose(purpose).name.lower().replace('_', ' ')} sharded table {number}"
+
+
+class Route:
+    """The way between this rank's sorted, distinct `ids` and their owners. All ranks make one."""
+
+    def __init__(self, shard: Shard, purpose: Purpose, ids: Tensor, value: int) -> None:
+        self.shard = shard
+        self.sent = torch.searchsorted(ids, ids.new_tensor(shard.bounds)).diff().tolist()
+        self.values, self.received = shard.meet(purpose, value, self.sent)
+
+    def to_owners(self, tensor: Tensor) -> Tensor:
+        """Takes a row for each id, and gives what the ranks sent here, in rank order."""
+        return self.shard.all_to_all(tensor, self.sent, self.received)
+
+    def from_owners(self, tensor: Tensor) -> Tensor:
+        """The reverse."""
+        return self.shard.all_to_all(tensor, self.received, self.sent)
