@@ -126,7 +126,9 @@ def _agree(weights: list[Tensor], group: Any) -> list[int | None]:
 def _existing_rows(weight: Tensor, shard: Shard, sync: bool) -> Tensor:
     if not sync:
         if weight.is_meta:
-            raise ValueError("A table on the meta device needs rank 0's rows. Drop init_sync=False.")
+            raise ValueError(
+                "A table on the meta device needs rank 0's rows. Drop init_sync=False."
+            )
         return weight.detach()[shard.own.start : shard.own.stop].clone()
     sent, received = [0] * shard.world, [len(shard.own)] + [0] * (shard.world - 1)
     if shard.rank:

@@ -198,9 +198,8 @@ def rounding():
             torch.manual_seed(0)
             layer = nn.Embedding(41, 8, sparse=True, dtype=torch.bfloat16)
             model = layer if alone else data_parallel(layer, shard=layer)
-            optimizer = LazyAdamW(
-                model.parameters(), 0.01, state_dtype=torch.bfloat16, catch_up=catches_up
-            )
+            option = {"catch_up": True} if catches_up else {"state_dtype": torch.bfloat16}
+            optimizer = LazyAdamW(model.parameters(), 0.01, **option)
             for step in range(45):
                 optimizer.zero_grad()
                 ids = shares(step, 1)[0] if alone else shares(step, world)[rank]
