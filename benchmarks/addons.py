@@ -11,7 +11,7 @@ os.environ["TF_USE_LEGACY_KERAS"] = "1"  # Addons is built on Keras 2
 import tensorflow as tf
 
 from benchmarks.harness import Record, alternate, draw_ids, timed
-from dualadam.tf import LazyAdam
+from dualadam.tf import LazyAdam, legacy
 
 ROWS, WIDTH = 2_000_000, 64
 
@@ -31,18 +31,20 @@ def stepper(optimizer: Any) -> Callable[[str, int], float]:
 
 
 def addons() -> Iterator[Record]:
-    """`apply_gradients` in a graph, against Addons' LazyAdam (2,000,000 x 64)."""
+    """`apply_gradients` in a graph, against Addons' LazyAdam (2,000,000 x 64). The speedup is
+    that of the Keras 2 optimizer, which replaces it."""
     with warnings.catch_warnings(action="ignore"):
         import tensorflow_addons as tfa
 
-    sides = stepper(LazyAdam()), stepper(tfa.optimizers.LazyAdam())
+    sides = [stepper(x()) for x in (legacy.LazyAdam, LazyAdam, tfa.optimizers.LazyAdam)]
     for case in itertools.product(("uniform", "zipf"), (256, 8192, 65_536)):
         runs = {side: lambda side=side, case=case: side(*case) for side in sides}
-        (ours,), (theirs,) = alternate(runs, seconds=2).values()
+        (ours,), (keras_3,), (theirs,) = alternate(runs, seconds=3).values()
         yield {
             "pattern": case[0],
             "ids": case[1],
             "ms": ours,
             "Addons ms": theirs,
             "speedup": theirs.median / ours.median,
+            "of Keras 3's": theirs.median / keras_3.median,
         }

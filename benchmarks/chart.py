@@ -3,27 +3,26 @@
 import pathlib
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.harness import PATTERNS
-
-TITLES = {"uniform": "Uniform ids", "zipf": "Zipf 1.05", "hot": "One id is half the batch"}
+FORMS = {"speedup": "EmbeddingBags", "of layers": "a stock layer for each table"}
 
 
 def draw(result: dict[str, Any], path: pathlib.Path) -> None:
-    records = [x for x in result["records"] if x["rows"] == 2_000_000]
     figure = Figure((9, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(PATTERNS), sharey=True)
-    for axes, pattern in zip(panels, PATTERNS, strict=True):
-        for width in sorted({x["width"] for x in records}):
-            chosen = [x for x in records if (x["pattern"], x["width"]) == (pattern, width)]
-            counts = [f"{x['ids']:,}" for x in chosen]
-            axes.plot(counts, [x["speedup"] for x in chosen], marker="o", label=f"width {width}")
-        axes.axhline(1, color="gray", linestyle="--", label="SparseAdam")
-        axes.set(title=TITLES[pattern], xlabel="ids in the batch")
+    for axes, rule in zip(figure.subplots(1, 2, sharey=True), ("row-wise", "plain"), strict=True):
+        records = [x for x in result["records"] if x["Adagrad"] == rule]
+        places = np.arange(len(records))
+        for shift, (column, label) in zip((-0.2, 0.2), FORMS.items(), strict=True):
+            bars = axes.barh(places + shift, [x[column] for x in records], 0.4, label=label)
+            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize="x-small")
+        axes.axvline(1, color="gray", linestyle="--")
+        axes.set(title=f"{rule} Adagrad", xlabel="times faster than FBGEMM")
+        axes.set_yticks(places, [x["model"] for x in records])
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="times faster than SparseAdam", ylim=(0, None))
-    panels[0].legend(frameon=False, fontsize="small")
+    axes.invert_yaxis()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     machine = result["machine"]
-    figure.suptitle(f"step() on 2,000,000 rows ({machine['processor']}, {machine['cores']} cores)")
+    figure.suptitle(f"A whole training step ({machine['processor']}, {machine['cores']} cores)")
     figure.savefig(path, dpi=110)

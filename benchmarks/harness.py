@@ -1,5 +1,6 @@
 """Timing, id patterns and tables of results."""
 
+import pathlib
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -13,11 +14,14 @@ _random = np.random.default_rng(0)
 
 
 def draw_ids(pattern: str, rows: int, count: int) -> np.ndarray:
-    """Fresh ids: uniform, Zipf with exponent 1.05, or with one id making up half the batch."""
-    if pattern == "zipf":
+    """Fresh ids: uniform, Zipf with exponent 1.05, or with one id making up half the batch.
+
+    "sorted zipf" numbers the rows by frequency, as many vocabularies do.
+    """
+    if pattern.endswith("zipf"):
         # Ranks by inverting the power law's distribution function, then spread over the table.
         ranks = (1 - _random.random(count) * (1 - (rows + 1) ** -0.05)) ** -20
-        return ranks.astype(np.int64) * 1_000_003 % rows
+        return ranks.astype(np.int64) * (1_000_003 if pattern == "zipf" else 1) % rows
     ids = _random.integers(rows, size=count)
     return np.where(_random.random(count) < 0.5, rows // 3, ids) if pattern == "hot" else ids
 
@@ -69,3 +73,9 @@ def cell(value: Any) -> str:
 
 def line(values: Any) -> str:
     return "| " + " | ".join(map(cell, values)) + " |"
+
+
+def anonymous_megabytes() -> float:
+    """This process's resident memory that no file backs. Linux only."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from benchmarks.harness import Record, alternate, draw_ids, timed
 from dualadam.tf import LazyAdam, LossScaleOptimizer
@@ -102,3 +103,41 @@ def fit_catch_up() -> Iterator[Record]:
             "over plain lazy": caught.median / plain.median,
             "speedup over dense": dense.median / caught.median,
         }
+
+
+def _many_tables(catch_up: bool) -> tuple[Callable[[], float], int]:
+    """A contender, and the number of operations in its graph, with those of the branches."""
+    ids = keras.Input((26,), dtype="int32")
+    vectors = [keras.layers.Embedding(20_000, 16)(ids[:, field]) for field in range(26)]
+    model = keras.Model(ids, keras.layers.Dense(1)(keras.layers.Concatenate()(vectors)))
+    model.compile(LazyAdam(catch_up=catch_up), "mse", jit_compile=False)
+    if catch_up:
+        model.optimizer.attach(model)
+
+    def draw(steps: int) -> tuple[np.ndarray, np.ndarray]:
+        drawn = draw_ids("uniform", 20_000, steps * 512 * 26).astype("int32")
+        return drawn.reshape(-1, 26), np.ones((steps * 512, 1), "float32")
+
+    def run() -> float:
+        watch = Stopwatch()
+        model.fit(*draw(50), 512, verbose=0, shuffle=False, callbacks=[watch])
+        return np.diff(watch.ticks[1:]).mean()
+
+    run()
+    traced = tf.function(model.train_step).get_concrete_function(tuple(map(tf.constant, draw(1))))
+    graph = traced.graph.as_graph_def()
+    return run, len(graph.node) + sum(len(x.node_def) for x in graph.library.function)
+
+
+def fit_many() -> Iterator[Record]:
+    """A `fit` step in graph mode on 26 tables of 20,000 x 16, with batches of 512: with catch-up,
+    and without."""
+    (caught, operations), (plain, plain_operations) = _many_tables(True), _many_tables(False)
+    (ours,), (theirs,) = alternate({"caught": caught, "plain": plain}).values()
+    yield {
+        "ms": ours,
+        "plain lazy ms": theirs,
+        "ratio": ours.median / theirs.median,
+        "operations": operations,
+        "over plain lazy's": operations / plain_operations,
+    }

@@ -29,10 +29,12 @@ SUITES = {
     "wrapper": "torch_many",
     "dense": "torch_other",
     "startup": "torch_other",
-    "exchange": "distributed",
+    **dict.fromkeys(("rules", "restrict", "state_dir"), "torch_rows"),
+    **dict.fromkeys(("exchange", "shard_speed", "shard_memory", "shard_traffic"), "distributed"),
     "fit": "keras_fit",
     "fit_options": "keras_fit",
     "fit_catch_up": "keras_fit",
+    "fit_many": "keras_fit",
     "addons": "addons",
     "gpu_host": "emulated",
     "gpu_programs": "emulated",
@@ -89,7 +91,7 @@ def main() -> None:
         result = {"machine": machine, "records": records}
         (arguments.out / f"{suite}.json").write_text(json.dumps(result, indent=1))
         (arguments.out / f"{suite}.md").write_text(table)
-        if suite == "sparse":
+        if suite == "fbgemm":
             from benchmarks.chart import draw
 
             draw(result, arguments.out / "speedup.png")

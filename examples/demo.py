@@ -1,4 +1,4 @@
-"""Train one embedding model in PyTorch and in Keras, from the same weights and batches.
+"""Train one stock model with dense and lazy optimizers, from the same weights and batches.
 
 The model reads a few words of Python's bundled documentation and guesses their topic. As in
 fastText, words and word pairs are hashed into a large table, of which a batch uses little.
@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pydoc_data.topics import topics
+from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # compare like with like
@@ -23,7 +24,7 @@ from tqdm import tqdm
 import dualadam.tf
 import dualadam.torch
 
-ROWS, WIDTH, WINDOW, BATCH, STEPS = 1_000_000, 32, 8, 512, 300
+ROWS, WIDTH, WINDOW, BATCH, STEPS = 1_000_000, 32, 8, 512, 150
 LR, EPS = 0.01, 1e-7
 Step = Callable[[np.ndarray, np.ndarray], float]
 
@@ -41,26 +42,32 @@ def read_examples() -> tuple[np.ndarray, np.ndarray]:
     return np.array(windows), np.array(labels)
 
 
-def torch_run(weights: list[np.ndarray], lazy: bool) -> tuple[Step, torch.Tensor, list]:
-    table, kernel = (torch.nn.Parameter(torch.tensor(x)) for x in weights)
-    if lazy:
-        optimizers = [dualadam.torch.LazyAdam([table, kernel], LR, eps=EPS)]
-    else:  # SparseAdam refuses dense parameters
-        optimizers = [
-            torch.optim.SparseAdam([table], LR, eps=EPS),
-            torch.optim.Adam([kernel], LR, eps=EPS),
-        ]
+def torch_run(weights: list[np.ndarray], make: Callable) -> tuple[Step, torch.Tensor, Any]:
+    """A stock model. Only the optimizer that `make` returns differs between the runs."""
+    model = torch.nn.Sequential(
+        torch.nn.EmbeddingBag(ROWS, WIDTH, mode="mean"), torch.nn.Linear(WIDTH, len(topics), False)
+    )
+    model.load_state_dict(
+        {"0.weight": torch.tensor(weights[0]), "1.weight": torch.tensor(weights[1].T)}
+    )
+    optimizer = make(model.named_parameters())
 
     def step(ids: np.ndarray, labels: np.ndarray) -> float:
-        vectors = torch.nn.functional.embedding(torch.from_numpy(ids), table, sparse=True)
-        loss = torch.nn.functional.cross_entropy(vectors.mean(1) @ kernel, torch.from_numpy(labels))
+        loss = torch.nn.functional.cross_entropy(model(torch.tensor(ids)), torch.tensor(labels))
         loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         return loss.item()
 
-    return step, table, optimizers
+    return step, model[0].weight, optimizer
+
+
+def adam(params: Any) -> torch.optim.Adam:
+    return torch.optim.Adam(params, LR, eps=EPS, fused=True)
+
+
+def lazy_adam(params: Any) -> dualadam.torch.LazyAdam:
+    return dualadam.torch.LazyAdam(params, LR, eps=EPS, auto_sparse=True)
 
 
 def keras_run(weights: list[np.ndarray], lazy: bool) -> tuple[Step, keras.Model]:
@@ -101,20 +108,28 @@ def main() -> None:
     weights = [0.05 * random.standard_normal(shape, np.float32) for shape in shapes]
     print(f"{len(ids):,} snippets, {len(topics)} topics, a {ROWS:,} x {WIDTH} table\n")
 
-    torch_step, table, (optimizer,) = torch_run(weights, lazy=True)
+    stock_step, stock, _ = torch_run(weights, adam)
+    one_line_step, one_line, optimizer = torch_run(
+        weights, lambda x: dualadam.torch.lazify(adam(x))
+    )
+    lazy_step, lazy, _ = torch_run(weights, lazy_adam)
     keras_step, model = keras_run(weights, lazy=True)
     lines = [
-        train("dualadam, PyTorch", torch_step, batches),
-        train("SparseAdam", torch_run(weights, lazy=False)[0], batches),
-        train("dualadam, Keras", keras_step, batches),
-        train("Keras Adam", keras_run(weights, lazy=False)[0], batches[:20]),  # too slow for more
+        train("torch's fused Adam", stock_step, batches),
+        train("lazify(that Adam)", one_line_step, batches),
+        train("LazyAdam, PyTorch", lazy_step, batches),
+        train("LazyAdam, Keras", keras_step, batches),
+        train("Keras's Adam", keras_run(weights, lazy=False)[0], batches[:20]),  # too slow for more
     ]
     print(f"\n{'':<18} steps  first loss  last loss   ms/step", *lines, sep="\n")
+    print(f"\n{optimizer.report()}\n")
 
-    ours = table.detach().numpy()
-    gap, moved = (np.abs(ours - other).max() for other in (model.get_weights()[0], weights[0]))
-    print(f"\nPyTorch ran the {optimizer.kernel_used(table)} kernel; Keras ran scatter ops.")
-    print(f"The two tables differ by at most {gap:.1e}, after moving by up to {moved:.2f}.")
+    stock, one_line, lazy = (table.detach().numpy() for table in (stock, one_line, lazy))
+    print(f"Weights moved by up to {abs(stock - weights[0]).max():.2f}. The largest difference:")
+    print(f"  {abs(one_line - stock).max():.1e} between lazify and torch's Adam")
+    print(
+        f"  {abs(lazy - model.get_weights()[0]).max():.1e} between LazyAdam in PyTorch and in Keras"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Matrix factorisation on several processes.
+"""Matrix factorisation on several processes, which split the users and copy the items.
 
 torchrun --nproc-per-node 2 examples/distributed_torch.py
 """
@@ -14,11 +14,11 @@ USERS, ITEMS, WIDTH = 100_000, 1000, 16
 
 
 class Recommender(torch.nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.users = torch.nn.Embedding(USERS, WIDTH, sparse=True)
-        self.items = torch.nn.Embedding(ITEMS, WIDTH, sparse=True)
-        self.head = torch.nn.Linear(2 * WIDTH, 1)
+        self.users = torch.nn.Embedding(USERS, WIDTH, device="meta")  # never whole on one rank
+        self.items = torch.nn.Embedding(ITEMS, WIDTH, sparse=True, device=device)
+        self.head = torch.nn.Linear(2 * WIDTH, 1, device=device)
 
     def forward(self, users: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
         user, item = self.users(users), self.items(items)
@@ -29,7 +29,8 @@ def main() -> None:
     gpus = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else torch.device("cpu")
     dist.init_process_group("nccl" if gpus else "gloo", device_id=device if gpus else None)
-    model = data_parallel(Recommender().to(device))  # in place of DistributedDataParallel
+    model = Recommender(device)
+    model = data_parallel(model, shard=[model.users])  # in place of DistributedDataParallel
     optimizer = LazyAdam(model.parameters(), lr=0.02)
 
     torch.manual_seed(dist.get_rank())  # each rank has its own data

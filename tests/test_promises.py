@@ -96,7 +96,8 @@ def signatures():
     for owner, names in (
         (dualadam.torch.LazyAdam, "attach flush kernel_used detach report resize"),
         (dualadam.torch.EmbeddingBags, "forward from_layers to_layers"),
-        (dualadam.tf.LazyAdam, "attach flush detach"),
+        (dualadam.tf.LazyAdam, "attach flush detach report"),
+        (dualadam.tf.legacy.LazyAdam, "report"),
         (parity.Trace, "generate record save load"),
         (parity.Report, "plot"),
     ):

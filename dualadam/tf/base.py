@@ -15,7 +15,7 @@ from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator, Mean
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.internals import across_replicas, in_xla
-from dualadam.tf.core.tables import CONSTRAINED, TIED, Table
+from dualadam.tf.core.tables import CONSTRAINED, TIED, Table, report
 from dualadam.tf.core.variables import (
     Variable,
     constrain,
@@ -139,6 +139,20 @@ class LazyOptimizer(KerasOptimizer):
         if self._catch_up:
             self._catch_up.flush()
 
+    def report(self) -> str:
+        """A table of the variables: whether their step is lazy or dense, and the cause.
+
+        A graph's steps are all alike, so it describes the step that was last run or traced.
+
+        >>> from dualadam.tf import LazyAdam
+        >>> optimizer, table = LazyAdam(), tf.Variable(tf.zeros((1000, 8)), name="words")
+        >>> _ = optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((1, 8)), [3]), table)])
+        >>> optimizer.report()
+        variable  shape      step  cause
+        words:0   (1000, 8)  lazy
+        """
+        return report(self._tables)
+
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called at the end of `fit`."""
         self.flush()
@@ -171,9 +185,9 @@ class LazyOptimizer(KerasOptimizer):
         grads, variables = self._pair_up(grads, trainable_variables)
         tables = [self._tables[self._position(variable)] for variable in variables]
         grads = [gradients.prepare(*pair) for pair in zip(grads, variables, strict=True)]
-        lazy = self._catch_up.lazy_among(tables, grads) if self._catch_up else set()
         for table, grad in zip(tables, grads, strict=True):
             self._note_gradient(table, isinstance(grad, tf.IndexedSlices))
+        lazy = self._catch_up.lazy_among(tables, grads) if self._catch_up else set()
         if self.loss_scale_factor:
             grads = [gradients.divide(grad, self.loss_scale_factor) for grad in grads]
 
@@ -188,8 +202,7 @@ class LazyOptimizer(KerasOptimizer):
                 self._step(tables, grads, lazy)
 
     def _note_gradient(self, table: Table, sparse: bool) -> None:
-        if sparse:
-            table.expect_sparse_steps()
+        table.note_gradient(sparse)
         if sparse and self.use_ema:
             table.warn_not_lazy("`use_ema` averages it whole. Average checkpoints instead")
         elif sparse and table.variable.constraint:

@@ -52,8 +52,8 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         self.last = {str(x.table.position): x.last for x in matrices}
         # Past TensorFlow's tracking, so that checkpoints hold none of these.
         attached = _Untracked(tf.Variable(False, trainable=False))
-        vars(self).update(optimizer=optimizer, followers=followers, attached=attached)
-        vars(self).update(models=_Untracked([]))
+        self.__dict__.update(optimizer=optimizer, followers=followers, attached=attached)
+        self.__dict__.update(models=_Untracked([]))
 
     def now(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.optimizer.iterations)
@@ -200,7 +200,7 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         )
         for (last, rows), grad in zip(lasts, grads, strict=True):
             write(last, rows, _after(step.number, *current, grad.values))
-        return current
+        return list(current)
 
     def advance(self, step: Step, lazy: set[Table], due: tf.Tensor | None) -> None:
         """Add the step that was just taken to the histories, if one was `due`."""

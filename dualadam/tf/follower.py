@@ -145,7 +145,8 @@ class Follower:
         if plain is not None:
             index = list(map(id, self.copies)).index(id(plain))
             variables = [internals.copies_of(unwrap(x))[index] for x in variables]
-        return Copy(variables[:-2], *variables[-2:], type(shared.coasting).formula, shared.now)
+        *buffers, last, history = variables
+        return Copy(buffers, last, history, type(shared.coasting).formula, shared.now)
 
     def listen(self) -> None:
         if (earlier := internals.listener_of(self.copies[0])) not in (None, self):

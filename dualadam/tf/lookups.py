@@ -53,7 +53,7 @@ def enable(variable: Variable) -> None:
 def disable(variable: Variable) -> None:
     if type(variable) is LookedUp:
         variable.__class__ = keras.Variable
-        vars(variable).pop("was_looked_up", None)
+        variable.__dict__.pop("was_looked_up", None)
 
 
 def was_looked_up(variable: Variable) -> bool:
@@ -90,7 +90,7 @@ def _embedding_lookup(
 
 
 # TensorFlow takes ragged ids apart by itself, and then comes back with the flat ones.
-_FLAT = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
+_FLAT: Any = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
 tf.experimental.dispatch_for_api(
     tf.compat.v1.nn.embedding_lookup,
     *({"params": kind, "ids": _FLAT} for kind in (LookedUp, list[LookedUp])),

@@ -122,9 +122,8 @@ def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
             "to bring up to date. Drop one."
         )
     kernel = _make_kernel(kernel, fused, foreach, bool(capturable))
-    return Settings(
-        declared, rule, kernel, auto_sparse, state_dir and os.fspath(state_dir), coasting
-    )
+    folder = None if state_dir is None else os.fspath(state_dir)
+    return Settings(declared, rule, kernel, auto_sparse, folder, coasting)
 
 
 def _without_idle_state(rule: spec.Rule) -> spec.Rule:

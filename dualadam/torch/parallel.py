@@ -46,7 +46,7 @@ def data_parallel(
     Returns:
         A module with `.module` and `.no_sync()`.
     """
-    layers = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
+    layers: list[Any] = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
     group, sync = options.get("process_group"), options.get("init_sync", True)
     sharding.check(model, layers)
     replicated = _replicated_tables(model, set(tables), {x.weight for x in layers})

@@ -72,7 +72,7 @@ class ShardGradient(RowGradient):
     def data(self, value: Tensor) -> None:
         self.filled_in(".grad.data = ...")
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: Any) -> str:
         return f"ShardGradient(shape={tuple(self.shape)}, own_rows={self.shard.own})"
 
     @classmethod

@@ -82,11 +82,12 @@ def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> li
     users: dict[int, list[Any]] = {}
     for layer in dict.fromkeys(layers):
         users.setdefault(id(layer.weight), []).append(layer)
+    group = group or dist.group.WORLD
     seeds = _agree([same[0].weight for same in users.values()], group)
     for number, (same, seed) in enumerate(zip(users.values(), seeds, strict=True)):
         old = same[0].weight
         device = device_of(old, model, group)
-        mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)
+        mesh = DeviceMesh.from_group(group, device.type)
         shard = Shard(mesh, len(old), device, number)
         own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
         new = nn.Parameter(dtensors.split_by_rows(own, mesh, len(old)), old.requires_grad)

@@ -4,6 +4,8 @@ import dataclasses
 import warnings
 from collections.abc import Iterable
 
+from dualadam import text_table
+
 _PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
 
 
@@ -31,18 +33,9 @@ class Usage:
             )
 
 
-class Report(str):
-    """A table in plain text, which a prompt or a notebook shows as it prints."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def report(parameters: Iterable[tuple[str, Usage]]) -> Report:
+def report(parameters: Iterable[tuple[str, Usage]]) -> str:
     lines = [("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")]
     for name, usage in parameters:
         lazy, dense, flushes = map(str, (usage.lazy_steps, usage.dense_steps, usage.flushes))
         lines.append((name, usage.kernel or "-", lazy, dense, flushes, usage.cause or ""))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    template = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<>>><", widths, strict=True))
-    return Report("\n".join(template.format(*line).rstrip() for line in lines))
+    return text_table.lay_out(lines, "<<>>><")

@@ -315,7 +315,7 @@ def plain_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def _alias(tensor: Any) -> Any:
     """`tensor.data`, watched. It must not be passed on: `other.data = alias` asks it nothing."""
-    alias = tensor.data
+    alias: Any = tensor.data
     if watchers_of(tensor):
         alias.__class__ = _watched_class(type(alias))
         vars(alias)[_ORIGIN] = vars(tensor).get(_ORIGIN, tensor)

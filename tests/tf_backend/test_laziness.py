@@ -40,6 +40,8 @@ def test_the_warning_goes_by_lookups_and_size_and_its_cure_works(cured, mode):
     messages = [str(x.message) for x in caught if "Each step visits" in str(x.message)]
     assert len(messages) == (not cured)
     assert all("/ids'" in x and "`regularizer` to None" in x for x in messages)
+    (line,) = (x for x in made.optimizer.report().splitlines() if "/ids " in x)
+    assert line.endswith("lazy") if cured else "dense  its regularizer" in line
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def listener_of(copy: tf.Variable) -> Any:
 
 def set_listener(copy: tf.Variable, listener: Listener | None) -> None:
     """Change the class of a plain variable, in place, to one that tells `listener`; or back."""
-    plain = getattr(type(copy), "plain_class", type(copy))
+    plain: Any = getattr(type(copy), "plain_class", type(copy))
     copy.__class__ = _heard_class(plain) if listener else plain
     vars(copy).pop("_dualadam_listener", None)
     if listener:
@@ -177,4 +177,5 @@ def _heard_class(plain: Any) -> type:
         "handle": property(handle),
         "_handle": property(own_handle, lambda self, value: vars(self).update(_handle=value)),
     }
-    return type(plain)(plain.__name__, (plain,), members | {"plain_class": plain})
+    heard: type = type(plain)(plain.__name__, (plain,), members | {"plain_class": plain})
+    return heard

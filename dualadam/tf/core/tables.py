@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Iterable
 
-from dualadam import spec
+from dualadam import spec, text_table
 from dualadam.tf.core.accumulation import Accumulator
 from dualadam.tf.core.variables import Variable, move_to_huge_pages, path
 
@@ -25,20 +26,29 @@ class Table:
     accumulator: Accumulator | None = None
     warned: bool = False
     had_sparse_gradient: bool = False
+    step: str = "-"  # "lazy" or "dense", as last run or traced
+    cause: str = ""  # why a table that is looked up takes dense steps
 
     @property
     def buffers(self) -> list[Variable]:
         return [self.variable, *self.state]
 
-    def expect_sparse_steps(self) -> None:
-        if not self.had_sparse_gradient:
+    def note_gradient(self, sparse: bool) -> None:
+        self.step, self.cause = "lazy" if sparse else "dense", ""
+        if sparse and not self.had_sparse_gradient:
             self.had_sparse_gradient = True
             for buffer in self.buffers:
                 move_to_huge_pages(buffer)
 
     def warn_not_lazy(self, cause: str) -> None:
         """For a table that is looked up, and whose steps cost what dense ones do."""
+        self.step, self.cause = "dense", cause
         if not self.warned and math.prod(self.variable.shape) >= FEWEST_FOR_A_WARNING:
             self.warned = True
             message = f"Each step visits all of {path(self.variable)!r}: {cause}."
             warnings.warn(message, stacklevel=1)
+
+
+def report(tables: Iterable[Table]) -> str:
+    lines = [(path(x.variable), str(tuple(x.variable.shape)), x.step, x.cause) for x in tables]
+    return text_table.lay_out([("variable", "shape", "step", "cause"), *lines], "<<<<")

@@ -13,7 +13,7 @@ from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.internals import is_gathered_in_this_graph
 from dualadam.tf.core.other_keras import ADVICE
-from dualadam.tf.core.tables import CONSTRAINED, Table
+from dualadam.tf.core.tables import CONSTRAINED, Table, report
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy, writes_last
 from dualadam.tf.legacy.internals import KerasOptimizer
 
@@ -57,7 +57,7 @@ class LazyOptimizer(KerasOptimizer):
         for option in options:
             setattr(self, option, checked[option])
         # Past TensorFlow's tracking, which must find what it finds in Addons' optimizer.
-        vars(self).update(
+        self.__dict__.update(
             _live=tuple(live), _fixed=tuple(options), _tables={}, _stand_ins=stand_ins
         )
 
@@ -66,6 +66,20 @@ class LazyOptimizer(KerasOptimizer):
         live = {x: self._stored_value(x) for x in ("learning_rate", *self._live)}
         fixed = {x: getattr(self, x) for x in self._fixed}
         return {**super().get_config(), **live, "decay": self._decay, **fixed}
+
+    def report(self) -> str:
+        """A table of the variables: whether their step is lazy or dense, and the cause.
+
+        A graph's steps are all alike, so it describes the step that was last run or traced.
+
+        >>> from dualadam.tf.legacy import LazyAdam
+        >>> optimizer, table = LazyAdam(), tf.Variable(tf.zeros((1000, 8)), name="words")
+        >>> _ = optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((1, 8)), [3]), table)])
+        >>> optimizer.report()
+        variable  shape      step  cause
+        words:0   (1000, 8)  lazy
+        """
+        return report(self._tables.values())
 
     def _rule(self) -> spec.Rule:
         """With the first values of the live options, which decide what slots there are."""
@@ -165,8 +179,7 @@ def _is_fixed(value: Any) -> bool:
 
 
 def _note_gradient(table: Table, sparse: bool) -> None:
-    if sparse:
-        table.expect_sparse_steps()
+    table.note_gradient(sparse)
     if sparse and table.variable.constraint:
         table.warn_not_lazy(CONSTRAINED)
     elif not sparse and is_gathered_in_this_graph(table.variable):
