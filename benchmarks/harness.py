@@ -21,7 +21,7 @@ def draw_ids(pattern: str, rows: int, count: int) -> np.ndarray:
     if pattern.endswith("zipf"):
         # Ranks by inverting the power law's distribution function, then spread over the table.
         ranks = (1 - _random.random(count) * (1 - (rows + 1) ** -0.05)) ** -20
-        return ranks.astype(np.int64) * (1_000_003 if pattern == "zipf" else 1) % rows
+        return ranks.astype(np.int64) * (2_654_435_761 if pattern == "zipf" else 1) % rows
     ids = _random.integers(rows, size=count)
     return np.where(_random.random(count) < 0.5, rows // 3, ids) if pattern == "hot" else ids
 

@@ -23,7 +23,7 @@ def ftrl(
     root = xp.sqrt(total + square)
     z = linear + (grad + twice_shrinkage * weight - (root - xp.sqrt(total)) / lr * weight)
     excess, zero = xp.abs(z) - l1, root - root
-    pulled = xp.where(z < 0, excess, -excess) / ((root + beta) / lr + twice_l2)
+    pulled = xp.where(z < 0, excess, -excess) * lr / (root + (beta + twice_l2 * lr))
     moved, halted = xp.where((excess < 0) | (excess == 0), zero, pulled), zero + lr == 0
     return xp.where(halted, weight, moved), (total + square, xp.where(halted, linear, z))
 
