@@ -3,4 +3,4 @@
 Import `dualadam.torch` or `dualadam.tf`. This package itself imports neither framework.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -45,14 +45,15 @@ class TwoTowers(tfrs.Model):
             )
             for seed, (name, rows) in enumerate([("queries", QUERIES), ("words", words)])
         )
-        candidates = tf.data.Dataset.range(words).batch(words).map(self.words)
+        every_word = tf.data.Dataset.range(words).batch(words).map(lambda x: (x, self.words(x)))
+        candidates = tfrs.layers.factorized_top_k.Streaming(k=100).index_from_dataset(every_word)
         self.task = tfrs.tasks.Retrieval(
             metrics=tfrs.metrics.FactorizedTopK(candidates, ks=(10, 100))
         )
 
     def compute_loss(self, pairs: tf.Tensor, training: bool = False) -> tf.Tensor:
         towers = self.queries(pairs[:, 0]), self.words(pairs[:, 1])
-        return self.task(*towers, compute_metrics=not training)
+        return self.task(*towers, candidate_ids=pairs[:, 1], compute_metrics=not training)
 
 
 def run(name: str, optimizer: tf.keras.optimizers.legacy.Optimizer, epochs: int) -> str:
@@ -64,7 +65,7 @@ def run(name: str, optimizer: tf.keras.optimizers.legacy.Optimizer, epochs: int)
     model.compile(optimizer)
     model.fit(training.take(1), verbose=0)  # tracing is not timed
     start = time.perf_counter()
-    model.fit(training, epochs=epochs)
+    model.fit(training, epochs=epochs, verbose=2)
     seconds = time.perf_counter() - start
     top_10, top_100, loss, *_ = model.evaluate(held_out, verbose=0)
     return f"{name:<10}{loss:>10.3f}{top_10:>8.4f}{top_100:>9.4f}{seconds:>9.1f}"

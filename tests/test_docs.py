@@ -9,10 +9,13 @@ import tarfile
 
 import pytest
 
+import dualadam.tf.legacy
+import dualadam.torch
+from dualadam import parity
 from examples.link_prediction import triples
 from tests.conftest import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_of(page):
@@ -34,23 +37,22 @@ def test_links_lead_somewhere():
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "reference",
-        "torch.optimizers",
-        "torch.bags",
-        "torch.conversion",
-        "torch.rows",
-        "torch.base",
-        "tf.optimizers",
-        "tf.conversion",
-        "tf.legacy.optimizers",
-        "tf.loss_scale",
-    ],
-)
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"dualadam.{name}"))
+def public_objects():
+    for package in (dualadam.torch, dualadam.tf, dualadam.tf.legacy, parity):
+        yield from filter(callable, (getattr(package, name) for name in package.__all__))
+
+
+def test_every_public_name_has_an_example():
+    assert [x for x in public_objects() if ">>>" not in x.__doc__] == []
+
+
+BASES = "dualadam.torch.base", "dualadam.tf.base", "dualadam.tf.legacy.base", "dualadam.reference"
+
+
+@pytest.mark.parametrize("name", sorted({*BASES, *(x.__module__ for x in public_objects())}))
+def test_docstring_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert (failed, attempted > 0) == (0, True)
 
 

@@ -29,6 +29,17 @@ def import_addons(
     Keras 3 itself restores nothing from such a checkpoint, and does not say so. If this raises,
     nothing has changed.
 
+    >>> import tensorflow as tf, torch
+    >>> from dualadam.tf import legacy  # which writes the checkpoints that Addons does
+    >>> from dualadam.torch import LazyAdam
+    >>> old, words = legacy.LazyAdam(), tf.Variable(tf.ones((10, 4)))
+    >>> _ = old.apply_gradients([(tf.ones((10, 4)), words)])
+    >>> prefix = tf.train.Checkpoint(words=words, optimizer=old).write("old")
+    >>> table = torch.nn.Parameter(torch.zeros(10, 4))
+    >>> import_addons(LazyAdam([table]), {"words": table}, prefix, old.get_config())
+    >>> round(table[0, 0].item(), 3)
+    0.999
+
     Args:
         optimizer: A dualadam `LazyAdam` of either framework. In Keras it must be built.
         params: Its parameters, under their paths in the checkpoint. The error lists those.

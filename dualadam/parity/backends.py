@@ -34,6 +34,11 @@ class Backend(NamedTuple):
 def backend(name: str, rule: str = "adam", lr: float = 1e-2, **options: Any) -> Backend:
     """One of dualadam's own executors.
 
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> parity.replay(trace, backend("torch-ops", "adagrad", rowwise=True)).shape
+    (200, 8)
+
     Args:
         name: One of `BACKENDS`.
         rule: The rule's name in lower case, such as "adam" or "qhm".
@@ -74,6 +79,12 @@ def torch_optimizer(
 ) -> Backend:
     """Any torch optimizer.
 
+    >>> import torch
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> sparse_adam = torch_optimizer(torch.optim.SparseAdam)
+    >>> parity.assert_parity(trace, sparse_adam, backend("torch-ops", lr=1e-3))
+
     Args:
         factory: Makes the optimizer from a list of parameters: `torch.optim.Adam`, for one.
         dense: Whether to make gradients dense first. By default, only if it refuses sparse ones.
@@ -92,6 +103,12 @@ def keras_optimizer(
     factory: Callable[[], Any], *, dense: bool = False, mode: str = "eager", name: str | None = None
 ) -> Backend:
     """Any optimizer of Keras 3, or one of Keras 2's legacy kind, such as Addons'.
+
+    >>> import keras
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> sgd = keras_optimizer(keras.optimizers.SGD)
+    >>> parity.assert_parity(trace, sgd, backend("reference", "sgd"))
 
     Args:
         factory: Makes a fresh optimizer: `keras.optimizers.Adam`, for one.
@@ -119,7 +136,17 @@ def start_run(backend: Backend, trace: Trace) -> Run:
 
 
 def replay(trace: Trace, backend: Backend) -> NDArray[Any]:
-    """The table after every step of `trace`."""
+    """The table after every step of `trace`.
+
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> replay(trace, backend("reference")).shape
+    (200, 8)
+
+    Args:
+        trace: The table to start from, and the gradients.
+        backend: The optimizer to run.
+    """
     run = start_run(backend, trace)
     for step in trace.steps:
         run.step(step)

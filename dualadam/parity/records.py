@@ -14,6 +14,9 @@ class Step(NamedTuple):
     """One gradient: a vector of `values` per id, or per row if `ids` is None.
 
     `lr_scale` multiplies the learning rate that each optimizer was given.
+
+    >>> Step(np.array([3, 3]), np.ones((2, 8))).lr_scale
+    1.0
     """
 
     ids: NDArray[np.int64] | None

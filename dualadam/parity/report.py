@@ -22,6 +22,13 @@ _HALF_TOLERANCES = {"bfloat16": 2.0**-6, "float16": 2.0**-9}
 class Report:
     """The outcome of `compare`. Print it.
 
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> slow, fast = (parity.backend("reference", lr=lr) for lr in (0.01, 0.02))
+    >>> report = parity.compare(trace, slow, fast)
+    >>> report.ok, report.first_step
+    (False, 1)
+
     Attributes:
         names: The expected backend, and the actual one.
         errors: After each step, the largest difference between the two tables, over the largest
@@ -41,10 +48,12 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether the backends agree at every step."""
         return self.first_step is None
 
     @property
     def max_error(self) -> float:
+        """The largest of `errors`."""
         return float(self.errors.max())
 
     def __bool__(self) -> bool:
@@ -87,6 +96,17 @@ def compare(
     """Replay `trace` on two backends, and report where and why they differ.
 
     The default tolerance is 2e-5, or a few rounding steps if anything is in half precision.
+
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> compare(trace, parity.backend("reference"), parity.backend("torch-ops")).ok
+    True
+
+    Args:
+        trace: The gradients.
+        expected: The backend to measure from.
+        actual: The backend to measure.
+        tolerance: The largest error that counts as agreement.
     """
     if not trace.steps:
         raise ValueError("The trace has no steps, so there is nothing to compare. Record some.")
@@ -124,7 +144,18 @@ def compare(
 def assert_parity(
     trace: Trace, expected: Backend, *actual: Backend, tolerance: float | None = None
 ) -> None:
-    """Raise an `AssertionError` with the report of each backend that differs from `expected`."""
+    """Raise an `AssertionError` with the report of each backend that differs from `expected`.
+
+    >>> from dualadam import parity
+    >>> trace = parity.Trace.generate(steps=5)
+    >>> assert_parity(trace, parity.backend("reference"), parity.backend("torch-ops"))
+
+    Args:
+        trace: The gradients.
+        expected: The backend to measure from.
+        *actual: The backends to measure.
+        tolerance: As for `compare`.
+    """
     __tracebackhide__ = True
     if not actual:
         raise TypeError("assert_parity needs at least two backends.")

@@ -32,6 +32,11 @@ def _read(tensor: Any) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
 class Trace:
     """A table's initial value, and a gradient for each step.
 
+    >>> trace = Trace(np.zeros((10, 4), "float32"))
+    >>> trace.record(np.ones((10, 4), "float32"))
+    >>> len(trace.steps)
+    1
+
     Args:
         table: An array, tensor or variable, which is copied.
         steps: Gradients to start with. `record` adds more.
@@ -83,6 +88,15 @@ class Trace:
         Rows change from step to step and repeat within one, a tenth are never listed, and
         gradients range in size from 1 to below epsilon. With `vary_lr`, the learning rate
         warms up and then falls.
+
+        Args:
+            rows: Of the table.
+            width: Of the table.
+            steps: How many gradients there are.
+            ids: How many ids a gradient has.
+            dtype: Of the table and the gradients.
+            vary_lr: Whether the learning rate changes from step to step.
+            seed: Of the random numbers.
         """
         random = np.random.default_rng(seed)
         trace = cls(random.normal(0, 0.02, (rows, width)).astype(numpy_dtype(dtype)))

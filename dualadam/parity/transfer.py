@@ -19,6 +19,11 @@ Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
 def export_state(optimizer: Any, params: Named, path: files.Path) -> None:
     """Save an optimizer's hyperparameters, step counts and slots, atomically.
 
+    >>> import torch
+    >>> from dualadam.torch import LazyAdam
+    >>> params = dict(torch.nn.Embedding(10, 4).named_parameters())
+    >>> export_state(LazyAdam(params.values()), params, "state.safetensors")
+
     Args:
         optimizer: A dualadam optimizer of either framework.
         params: A name for each of its parameters, such as `model.named_parameters()`.
@@ -45,6 +50,15 @@ def import_state(
     optimizer: Any, params: Named, path: files.Path, *, transpose: Collection[str] = ()
 ) -> None:
     """Load what `export_state` saved from either framework. If this raises, nothing has changed.
+
+    >>> import torch
+    >>> from dualadam.torch import LazyAdam
+    >>> params = dict(torch.nn.Embedding(10, 4).named_parameters())
+    >>> export_state(LazyAdam(params.values(), lr=0.5), params, "state.safetensors")
+    >>> optimizer = LazyAdam(params.values())
+    >>> import_state(optimizer, params, "state.safetensors")
+    >>> optimizer.param_groups[0]["lr"]
+    0.5
 
     Args:
         optimizer: A dualadam optimizer of the saved rule. In Keras it must be built.

@@ -110,6 +110,14 @@ class LazyOptimizer(KerasOptimizer):
         """With `catch_up=True`: follow every read of the variables, so that none sees a stale row.
 
         This builds the optimizer for the model's trainable variables, unless it is built.
+
+        >>> from dualadam.tf import LazyAdam
+        >>> model = keras.Sequential([keras.Input(()), keras.layers.Embedding(1000, 8)])
+        >>> optimizer = LazyAdam(catch_up=True)
+        >>> optimizer.attach(model)
+
+        Args:
+            model: A built model or layer.
         """
         if not self.catch_up:
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
@@ -128,14 +136,28 @@ class LazyOptimizer(KerasOptimizer):
         self._catch_up.attach(model)
 
     def detach(self) -> None:
-        """Flush, and leave the model as if it had never met this optimizer. The state stays."""
+        """Flush, and leave the model as if it had never met this optimizer. The state stays.
+
+        >>> from dualadam.tf import LazyAdam
+        >>> model = keras.Sequential([keras.Input(()), keras.layers.Embedding(1000, 8)])
+        >>> optimizer = LazyAdam(catch_up=True)
+        >>> optimizer.attach(model)
+        >>> optimizer.detach()
+        """
         if self._catch_up:
             self._catch_up.detach()
         for table in self._tables:
             lookups.disable(table.variable)
 
     def flush(self) -> None:
-        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself."""
+        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself.
+
+        >>> from dualadam.tf import LazyAdam
+        >>> model = keras.Sequential([keras.Input(()), keras.layers.Embedding(1000, 8)])
+        >>> optimizer = LazyAdam(catch_up=True)
+        >>> optimizer.attach(model)
+        >>> optimizer.flush()
+        """
         if self._catch_up:
             self._catch_up.flush()
 
@@ -149,7 +171,7 @@ class LazyOptimizer(KerasOptimizer):
         >>> _ = optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((1, 8)), [3]), table)])
         >>> optimizer.report()
         variable  shape      step  cause
-        words:0   (1000, 8)  lazy
+        words     (1000, 8)  lazy
         """
         return report(self._tables)
 

@@ -27,6 +27,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):  # type: ignore[m
 
     >>> from dualadam.tf import LazyAdam
     >>> optimizer = LossScaleOptimizer(LazyAdam())
+
+    Args:
+        inner_optimizer: A dualadam optimizer.
+        initial_scale: The first factor on the loss.
+        dynamic_growth_steps: The scale doubles after this many steps without an overflow.
     """
 
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:

@@ -79,8 +79,16 @@ class LazyAdam(LazyOptimizer):
 class LazyAdamW(LazyOptimizer):
     """`LazyAdam` with the default of `keras.optimizers.AdamW`: decoupled weight decay of 0.004.
 
-    Only listed rows decay. See Loshchilov and Hutter, "Decoupled Weight Decay Regularization"
-    (arXiv:1711.05101).
+        w *= 1 - learning_rate weight_decay
+        m = beta_1 m + (1 - beta_1) g
+        v = beta_2 v + (1 - beta_2) g^2
+        w -= learning_rate sqrt(1 - beta_2^t) / (1 - beta_1^t) * m / (sqrt(v) + epsilon)
+
+    Only listed rows decay, unless `catch_up` is on. The arguments are those of `LazyAdam`. See
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (arXiv:1711.05101).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdamW(), loss="mse")
     """
 
     rule_type = spec.Adam
@@ -115,8 +123,14 @@ class LazyAdamax(LazyOptimizer):
         u = max(beta_2 u, |g|)
         w -= learning_rate / (1 - beta_1^t) * m / (u + epsilon)
 
-    With `epsilon_mode="torch"`, `epsilon` is added to `|g|` and not to `u`, as in
-    `torch.optim.Adamax`. The arguments are those of `LazyAdam`.
+    The other arguments are those of `LazyAdam`. See section 7 of Kingma and Ba, "Adam"
+    (arXiv:1412.6980).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdamax(), loss="mse")
+
+    Args:
+        epsilon_mode: "torch" adds `epsilon` to `|g|` and not to `u`, as `torch.optim.Adamax` does.
     """
 
     rule_type = spec.Adamax
@@ -149,7 +163,15 @@ class LazyMomentum(LazyOptimizer):
         w -= learning_rate a         # or, with `nesterov`: w -= learning_rate (g + momentum a)
 
     `keras.optimizers.SGD` folds the learning rate into `a`, which is the same while the rate is
-    constant. The other arguments are those of `LazyAdam`.
+    constant. The other arguments are those of `LazyAdam`. See Sutskever et al., "On the importance
+    of initialization and momentum in deep learning" (ICML 2013).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyMomentum(), loss="mse")
+
+    Args:
+        momentum: The decay rate of `a`.
+        nesterov: Look one step ahead.
     """
 
     rule_type = spec.Momentum
@@ -178,8 +200,15 @@ class LazyQHM(LazyOptimizer):
         a = momentum a + g
         w -= learning_rate ((1 - nu) g + nu (1 - momentum) a)
 
-    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum
-    and Adam for deep learning" (arXiv:1810.06801).
+    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum and
+    Adam for deep learning" (arXiv:1810.06801).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyQHM(), loss="mse")
+
+    Args:
+        momentum: The decay rate of `a`.
+        nu: The share of the average in the mix.
     """
 
     rule_type = spec.QHM
@@ -208,8 +237,16 @@ class LazyAdagrad(LazyOptimizer):
         s += g^2
         w -= learning_rate g / (sqrt(s) + epsilon)
 
-    `s` starts at `initial_accumulator_value`. (`keras.optimizers.Adagrad` starts it at 0.1, and
-    puts `epsilon` under the root.) The other arguments are those of `LazyAdam`.
+    `keras.optimizers.Adagrad` starts `s` at 0.1, and puts `epsilon` under the root. The other
+    arguments are those of `LazyAdam`. See Duchi et al., "Adaptive Subgradient Methods for Online
+    Learning and Stochastic Optimization" (JMLR 2011).
+
+    >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdagrad(), loss="mse")
+
+    Args:
+        initial_accumulator_value: Where `s` starts.
+        rowwise: Keep one `s` per row, from the mean of `g^2`, as FBGEMM does.
     """
 
     rule_type = spec.Adagrad
@@ -236,11 +273,15 @@ class LazyAdagrad(LazyOptimizer):
 class LazySGD(LazyOptimizer):
     """Gradient descent on the listed rows, with no state: `w -= learning_rate g`.
 
-    `momentum` and `nesterov` hold the places that they have in `keras.optimizers.SGD`, and must be
-    zero: see `LazyMomentum`. The other arguments are those of `LazyAdam`.
+    The other arguments are those of `LazyAdam`. See Robbins and Monro, "A Stochastic Approximation
+    Method" (1951).
 
     >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
     >>> model.compile(optimizer=LazySGD(), loss="mse")
+
+    Args:
+        momentum: Must be zero. It holds its place in `keras.optimizers.SGD`: see `LazyMomentum`.
+        nesterov: Must be False.
     """
 
     rule_type = spec.SGD
@@ -280,6 +321,11 @@ class LazyRMSprop(LazyOptimizer):
 
     >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
     >>> model.compile(optimizer=LazyRMSprop(), loss="mse")
+
+    Args:
+        rho: The decay rate of `v` and `c`.
+        momentum: The decay rate of `a`.
+        centered: Divide by the gradient's deviation from its mean.
     """
 
     rule_type = spec.RMSprop
@@ -321,6 +367,12 @@ class LazyFtrl(LazyOptimizer):
 
     >>> model = keras.Sequential([keras.layers.Embedding(1000, 8)])
     >>> model.compile(optimizer=LazyFtrl(), loss="mse")
+
+    Args:
+        l1_regularization_strength: The L1 penalty.
+        l2_regularization_strength: The L2 penalty.
+        l2_shrinkage_regularization_strength: An L2 penalty that enters through the gradient.
+        beta: Added to `sqrt(n)`, to temper the first steps.
     """
 
     rule_type = spec.Ftrl

@@ -98,7 +98,16 @@ class LazyOptimizer(torch.optim.Optimizer):
             self._roster.folders.add(state_files.folder_at(group["state_dir"]))
 
     def kernel_used(self, param: torch.Tensor) -> str | None:
-        """The kernel that last updated `param`: "triton", "numba", "eager", or None if none has."""
+        """The kernel that last updated `param`: "triton", "numba", "eager", or None if none has.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), kernel="eager")
+        >>> table(torch.tensor([3])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.kernel_used(table.weight)
+        'eager'
+        """
         member = self._roster.members.get(id(param))
         return member.usage.kernel if member else None
 
@@ -106,6 +115,13 @@ class LazyOptimizer(torch.optim.Optimizer):
         """A table of the parameters: their kernel, lazy and dense steps, flushes, and the cause.
 
         The cause is that of the latest dense step or flush, with the line of your code behind it.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters())
+        >>> optimizer.report()
+        parameter                       kernel  lazy steps  dense steps  flushes  cause
+        0 of group 0 (shape (1000, 8))  -                0            0        0
         """
         members, lines = self._roster.members, []
         for number, group in enumerate(self.param_groups):
@@ -119,6 +135,14 @@ class LazyOptimizer(torch.optim.Optimizer):
 
         Catch-up needs no such call. Without it, a table gets dense steps while another tensor
         shares its memory, or while TorchScript or DistributedDataParallel holds it.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
+        >>> optimizer.attach(table)
+
+        Args:
+            model: The module that holds the tables.
         """
         wanted = {
             id(x) for group in self.param_groups if group["catch_up"] for x in group["params"]
@@ -132,13 +156,26 @@ class LazyOptimizer(torch.optim.Optimizer):
                 member.follower.trusts_aliases = True
 
     def flush(self) -> None:
-        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself."""
+        """With `catch_up=True`: bring every row up to date. Reading a table does that by itself.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
+        >>> optimizer.flush()
+        """
         self._roster.flush("optimizer.flush()")
 
     def detach(self) -> None:
         """Flush, and leave the model as if it had never met this optimizer.
 
         The state stays, and a later `zero_grad()` or `step()` takes the parameters up again.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
+        >>> optimizer.detach()
+        >>> type(table.weight) is torch.nn.Parameter
+        True
         """
         params = [member.whole for member in self._roster.members.values()]
         self._roster.release()

@@ -28,6 +28,18 @@ def clip_grad_norm_(
     The norm is that of the equivalent dense gradients, so duplicates are summed first. They
     stay summed, which spares the optimizer that work.
 
+    >>> table = torch.nn.Embedding(1000, 1, sparse=True)
+    >>> table(torch.tensor([3, 3, 3])).sum().backward()
+    >>> clip_grad_norm_(table.parameters(), max_norm=1.0)
+    tensor(3.)
+
+    Args:
+        parameters: Those whose gradients are scaled, in place and by one factor.
+        max_norm: The largest total norm.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Raise if the total norm is NaN or infinite.
+        foreach: As in torch, for the dense gradients.
+
     Returns:
         The total norm before clipping.
     """
@@ -52,7 +64,19 @@ def clip_grad_norm_(
 def clip_grad_value_(
     parameters: Parameters, clip_value: float, foreach: bool | None = None
 ) -> None:
-    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too. Duplicates are summed first."""
+    """`torch.nn.utils.clip_grad_value_`, for sparse gradients too. Duplicates are summed first.
+
+    >>> table = torch.nn.Embedding(1000, 1, sparse=True)
+    >>> table(torch.tensor([3, 3, 3])).sum().backward()
+    >>> clip_grad_value_(table.parameters(), 2.0)
+    >>> table.weight.grad.to_dense()[3]
+    tensor([2.])
+
+    Args:
+        parameters: Those whose gradients are clamped, in place.
+        clip_value: The largest absolute value.
+        foreach: As in torch, for the dense gradients.
+    """
     if clip_value != math.inf:
         checks.number("clip_value", clip_value, "[0, inf)")
     params = _with_gradients(parameters)
@@ -70,6 +94,12 @@ def enable_sparse_clipping() -> None:
     Trainers such as Lightning, accelerate and Transformers call those. This registers a vector
     norm for sparse tensors in the whole process, which is why it is not done on import.
     Calling it again does nothing.
+
+    >>> table = torch.nn.Embedding(1000, 1, sparse=True)
+    >>> table(torch.tensor([3, 3, 3])).sum().backward()
+    >>> enable_sparse_clipping()
+    >>> torch.nn.utils.clip_grad_norm_(table.parameters(), max_norm=1.0)
+    tensor(3.)
     """
     _register_sparse_norm()
 

@@ -112,8 +112,18 @@ class LazyAdam(LazyOptimizer):
 class LazyAdamW(LazyOptimizer):
     """`LazyAdam` with the defaults of `torch.optim.AdamW`: decoupled weight decay of 0.01.
 
-    Only listed rows decay. See Loshchilov and Hutter, "Decoupled Weight Decay Regularization"
-    (arXiv:1711.05101).
+        w *= 1 - lr weight_decay
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g^2
+        w -= lr sqrt(1 - b2^t) / (1 - b1^t) * m / (sqrt(v) + eps)
+
+    Only listed rows decay, unless `catch_up` is on. The arguments are those of `LazyAdam`. See
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (arXiv:1711.05101).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyAdamW(table.parameters())
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
     """
 
     rule_type = spec.Adam
@@ -152,8 +162,16 @@ class LazyAdamax(LazyOptimizer):
         u = max(b2 u, |g|)
         w -= lr / (1 - b1^t) * m / (u + eps)
 
-    With `eps_mode="torch"`, `eps` is added to `|g|` and not to `u`, as in `torch.optim.Adamax`.
-    The arguments are those of `LazyAdam`.
+    The other arguments are those of `LazyAdam`. See section 7 of Kingma and Ba, "Adam"
+    (arXiv:1412.6980).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyAdamax(table.parameters())
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    Args:
+        eps_mode: "torch" adds `eps` to `|g|` and not to `u`, as `torch.optim.Adamax` does.
     """
 
     rule_type = spec.Adamax
@@ -189,7 +207,17 @@ class LazyMomentum(LazyOptimizer):
         a = momentum a + g
         w -= lr a                    # or, with `nesterov`: w -= lr (g + momentum a)
 
-    The other arguments are those of `LazyAdam`.
+    The other arguments are those of `LazyAdam`. See Sutskever et al., "On the importance of
+    initialization and momentum in deep learning" (ICML 2013).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyMomentum(table.parameters())
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    Args:
+        momentum: The decay rate of `a`.
+        nesterov: Look one step ahead.
     """
 
     rule_type = spec.Momentum
@@ -223,8 +251,17 @@ class LazyQHM(LazyOptimizer):
         a = momentum a + g
         w -= lr ((1 - nu) g + nu (1 - momentum) a)
 
-    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum
-    and Adam for deep learning" (arXiv:1810.06801).
+    The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum and
+    Adam for deep learning" (arXiv:1810.06801).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyQHM(table.parameters())
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    Args:
+        momentum: The decay rate of `a`.
+        nu: The share of the average in the mix.
     """
 
     rule_type = spec.QHM
@@ -258,7 +295,17 @@ class LazyAdagrad(LazyOptimizer):
         s += g^2
         w -= lr g / (sqrt(s) + eps)
 
-    `s` starts at `initial_accumulator_value`. The other arguments are those of `LazyAdam`.
+    The other arguments are those of `LazyAdam`. See Duchi et al., "Adaptive Subgradient Methods for
+    Online Learning and Stochastic Optimization" (JMLR 2011).
+
+    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+    >>> optimizer = LazyAdagrad(table.parameters())
+    >>> table(torch.tensor([3, 3, 7])).sum().backward()
+    >>> optimizer.step()
+
+    Args:
+        initial_accumulator_value: Where `s` starts.
+        rowwise: Keep one `s` per row, from the mean of `g^2`, as FBGEMM does.
     """
 
     rule_type = spec.Adagrad
@@ -290,13 +337,18 @@ class LazyAdagrad(LazyOptimizer):
 class LazySGD(LazyOptimizer):
     """Gradient descent on the listed rows, with no state: `w -= lr g`.
 
+    The other arguments are those of `LazyAdam`. See Robbins and Monro, "A Stochastic Approximation
+    Method" (1951).
+
     >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazySGD(table.parameters(), lr=0.1)
+    >>> optimizer = LazySGD(table.parameters())
     >>> table(torch.tensor([3, 3, 7])).sum().backward()
     >>> optimizer.step()
 
-    `momentum`, `dampening` and `nesterov` hold the places that they have in `torch.optim.SGD`, and
-    must be zero: see `LazyMomentum`. The other arguments are those of `LazyAdam`.
+    Args:
+        momentum: Must be zero. It holds its place in `torch.optim.SGD`: see `LazyMomentum`.
+        dampening: Must be zero.
+        nesterov: Must be False.
     """
 
     rule_type = spec.SGD
@@ -345,6 +397,11 @@ class LazyRMSprop(LazyOptimizer):
     >>> optimizer.step()
 
     The other arguments are those of `LazyAdam`.
+
+    Args:
+        alpha: The decay rate of `v` and `c`.
+        momentum: The decay rate of `a`.
+        centered: Divide by the gradient's deviation from its mean.
     """
 
     rule_type = spec.RMSprop
@@ -392,6 +449,12 @@ class LazyFtrl(LazyOptimizer):
     >>> optimizer.step()
 
     The other arguments are those of `LazyAdam`. There is no catch-up.
+
+    Args:
+        l1: The L1 penalty.
+        l2: The L2 penalty.
+        l2_shrinkage: An L2 penalty that enters through the gradient.
+        beta: Added to `sqrt(n)`, to temper the first steps.
     """
 
     rule_type = spec.Ftrl

@@ -77,7 +77,7 @@ class LazyOptimizer(KerasOptimizer):
         >>> _ = optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((1, 8)), [3]), table)])
         >>> optimizer.report()
         variable  shape      step  cause
-        words:0   (1000, 8)  lazy
+        words     (1000, 8)  lazy
         """
         return report(self._tables.values())
 

@@ -55,7 +55,13 @@ class LazyAdam(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyAdamW(LazyOptimizer):
-    """`dualadam.tf.LazyAdamW`, for Keras 2."""
+    """`dualadam.tf.LazyAdamW`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdamW(), loss="mse")
+    """
 
     rule_type = spec.Adam
     slot_names: ClassVar = _ADAM_SLOTS
@@ -83,7 +89,13 @@ class LazyAdamW(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyAdamax(LazyOptimizer):
-    """`dualadam.tf.LazyAdamax`, for Keras 2."""
+    """`dualadam.tf.LazyAdamax`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdamax(), loss="mse")
+    """
 
     rule_type = spec.Adamax
     slot_names: ClassVar = {"exp_avg": "m", "exp_inf": "v"}
@@ -109,7 +121,13 @@ class LazyAdamax(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyMomentum(LazyOptimizer):
-    """`dualadam.tf.LazyMomentum`, for Keras 2."""
+    """`dualadam.tf.LazyMomentum`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyMomentum(), loss="mse")
+    """
 
     rule_type = spec.Momentum
 
@@ -131,7 +149,13 @@ class LazyMomentum(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyQHM(LazyOptimizer):
-    """`dualadam.tf.LazyQHM`, for Keras 2."""
+    """`dualadam.tf.LazyQHM`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyQHM(), loss="mse")
+    """
 
     rule_type = spec.QHM
 
@@ -153,7 +177,13 @@ class LazyQHM(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyAdagrad(LazyOptimizer):
-    """`dualadam.tf.LazyAdagrad`, for Keras 2, with the defaults of that one's Adagrad."""
+    """`dualadam.tf.LazyAdagrad`, for Keras 2, with the defaults of that one's Adagrad.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyAdagrad(), loss="mse")
+    """
 
     rule_type = spec.Adagrad
     slot_names: ClassVar = {"sum": "accumulator"}
@@ -177,7 +207,13 @@ class LazyAdagrad(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazySGD(LazyOptimizer):
-    """`dualadam.tf.LazySGD`, for Keras 2."""
+    """`dualadam.tf.LazySGD`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazySGD(), loss="mse")
+    """
 
     rule_type = spec.SGD
 
@@ -205,6 +241,11 @@ class LazyRMSprop(LazyOptimizer):
 
     By default `epsilon` goes where Keras 2 puts it for a dense gradient: under the root if there
     is momentum, and otherwise beside it.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyRMSprop(), loss="mse")
     """
 
     rule_type = spec.RMSprop
@@ -233,7 +274,13 @@ class LazyRMSprop(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyFtrl(LazyOptimizer):
-    """`dualadam.tf.LazyFtrl`, for Keras 2."""
+    """`dualadam.tf.LazyFtrl`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyFtrl(), loss="mse")
+    """
 
     rule_type = spec.Ftrl
     slot_names: ClassVar = {"sum": "accumulator"}
@@ -260,7 +307,13 @@ class LazyFtrl(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyLion(LazyOptimizer):
-    """`dualadam.tf.LazyLion`, for Keras 2."""
+    """`dualadam.tf.LazyLion`, for Keras 2.
+
+    Its equations, paper and arguments are given there. It has no `catch_up`.
+
+    >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(1000, 8)])
+    >>> model.compile(optimizer=LazyLion(), loss="mse")
+    """
 
     rule_type = spec.Lion
 
