@@ -7,7 +7,7 @@ MAIN := not (slow or interpreter or ptx or stacks or distributed)
 ON_THE_CARD := -m ptx tests/card -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
-.PHONY: test-oldest-torch test-oldest-tf test-install format lint bench gpu-check
+.PHONY: test-oldest-torch test-oldest-tf test-install format lint docs bench gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,11 +25,8 @@ demo: .venv/ready
 test: .venv/ready
 	$(PYTEST) -m "$(MAIN)"
 
-# For the edit loop: every rule in both frameworks, and the watching of tables. It compiles little.
 test-fast: .venv/ready
-	$(PYTEST) $(addprefix tests/torch_backend/test_,rules.py reads.py unwatched.py row_gradients.py) \
-		tests/tf_backend/test_rules.py::test_matches_the_textbook \
-		-k "not (numba or graph or xla or export or torchscript or forked or any_mix)"
+	PYTHON=$(BIN)/python scripts/fast_tests.sh
 
 test-slow: .venv/ready
 	$(PYTEST) -m "slow and not (interpreter or ptx)"
@@ -88,6 +85,10 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a site, in site/. Any warning, such as a dead link, fails it.
+docs: .venv/ready-docs
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/ready-bench
 	$(BIN)/python -m benchmarks

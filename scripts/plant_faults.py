@@ -43,7 +43,7 @@ FAULTS = {
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],
     ("tests/tf_backend/test_catch_up.py", "large_table and qhm"): [
-        ("dualadam/tf/catch_up.py", "len(stale), _FLUSHED_ROWS)", "len(stale), _FLUSHED_ROWS + 1)"),
+        ("dualadam/tf/follower.py", "return (start + size,)", "return (start + size + 1,)"),
         ("dualadam/tf/catch_up.py", "(first + tf.range(count", "(first // count + tf.range(count"),
     ],
     (TORCH, "numba and (duplicate or stride)"): [

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 
 import dualadam.tf.legacy
@@ -17,6 +18,8 @@ from tests.data.saved import record_objects as objects
 from tests.data.saved.record import CASE, HALFWAY, keras_model, train_keras, train_torch
 from tests.oracles import relative_error, textbook_result
 from tests.tf_backend.helpers import fit
+
+RELEASES = {"0.1": objects.FIRST_CLASSES, "0.2": objects.CLASSES}
 
 
 def from_torch_file(folder, steps, neutral=False):
@@ -43,7 +46,7 @@ def from_checkpoint(folder, steps):
     return train_keras(model, steps)
 
 
-@pytest.mark.parametrize("release", ["0.1"])
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(
     "resume", [from_torch_file, from_neutral_file, from_keras_file, from_checkpoint]
 )
@@ -54,32 +57,58 @@ def test_old_files_resume(resume, release):
     assert relative_error(resume(folder, trace.steps[HALFWAY:]), expected, trace.table) <= TOLERANCE
 
 
-OBJECTS = ROOT / "tests/data/saved/0.1/objects"
+def saved_object(release, name):
+    return ROOT / "tests/data/saved" / release / "objects" / name
 
 
-def test_a_pickled_attached_model_and_its_optimizer_resume():
+def unpickled(release, name):
+    return torch.load(saved_object(release, name), weights_only=False)
+
+
+def classes(*more):
+    pairs = [(release, x) for release, names in RELEASES.items() for x in (*names, *more)]
+    return pytest.mark.parametrize(("release", "name"), pairs)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_pickled_attached_model_and_its_optimizer_resume(release):
     dense = objects.torch_model(sparse=False)
     stock = torch.optim.AdamW(dense.parameters())
     halfway = objects.train(dense, stock, range(objects.HALFWAY)).clone()
-    alone = torch.load(OBJECTS / "attached_model.pt", weights_only=False)
+    alone = unpickled(release, "attached_model.pt")
     alone.load_state_dict(alone.state_dict())
     torch.testing.assert_close(alone(torch.arange(20)), halfway)
-    pair, later = torch.load(OBJECTS / "attached_pair.pt", weights_only=False), range(6, 12)
+    pair, later = unpickled(release, "attached_pair.pt"), range(6, 12)
     pair[1].attach(pair[0])
     torch.testing.assert_close(objects.train(*pair, later), objects.train(dense, stock, later))
 
 
-@pytest.mark.parametrize("name", objects.CLASSES)
-def test_pickled_optimizers_resume(name):
-    pair, fresh = torch.load(OBJECTS / "pairs.pt", weights_only=False)[name], objects.torch_model()
+def test_pickled_bags_and_a_lazified_optimizer_resume():
+    fresh = objects.bags_model()
+    expected = objects.train(fresh, torch.optim.AdamW(fresh.parameters()), range(12))
+    pair = unpickled("0.2", "lazified_bags.pt")
+    torch.testing.assert_close(objects.train(*pair, range(objects.HALFWAY, 12)), expected)
+
+
+def test_an_h5_file_of_keras_2_resumes():
+    model = tf_keras.models.load_model(saved_object("0.2", "legacy.h5"))
+    initial, expected = model.get_weights()[0], np.load(saved_object("0.2", "legacy.npy"))
+    assert relative_error(objects.legacy.fit(model, seed=1)[0], expected, initial) <= TOLERANCE
+
+
+@classes()
+def test_pickled_optimizers_resume(release, name):
+    pair, fresh = unpickled(release, "pairs.pt")[name], objects.torch_model()
     expected = objects.train(fresh, getattr(dualadam.torch, name)(fresh.parameters()), range(12))
     torch.testing.assert_close(objects.train(*pair, range(objects.HALFWAY, 12)), expected)
 
 
-@pytest.mark.parametrize("name", [*objects.CLASSES, "scaled-catch-up"])
-def test_keras_files_of_every_class_resume(name):
-    model = objects.attach_if_needed(keras.saving.load_model(OBJECTS / f"{name}.keras"))
-    initial, expected = model.get_weights()[0], np.load(OBJECTS / f"{name}.npy")
+@classes("scaled-catch-up")
+def test_keras_files_of_every_class_resume(release, name):
+    model = objects.attach_if_needed(
+        keras.saving.load_model(saved_object(release, f"{name}.keras"))
+    )
+    initial, expected = model.get_weights()[0], np.load(saved_object(release, f"{name}.npy"))
     assert relative_error(fit(model, seed=1)[0], expected, initial) <= TOLERANCE
 
 

@@ -10,11 +10,13 @@ import keras
 import numpy as np
 import torch
 
-import dualadam.tf
+import dualadam.tf.legacy
 import dualadam.torch
+from tests.tf_backend import test_legacy as legacy
 from tests.tf_backend.helpers import fit, model
 
-CLASSES = "LazyAdam", "LazyAdamW", "LazyAdamax", "LazyMomentum", "LazyQHM", "LazyAdagrad"
+FIRST_CLASSES = "LazyAdam", "LazyAdamW", "LazyAdamax", "LazyMomentum", "LazyQHM", "LazyAdagrad"
+CLASSES = *FIRST_CLASSES, "LazySGD", "LazyRMSprop", "LazyFtrl", "LazyLion"
 HALFWAY = 6
 
 
@@ -25,10 +27,16 @@ def torch_model(sparse=True):
 
 def train(model, optimizer, steps):
     for step in steps:
-        model(torch.tensor([step, 3 * step % 7])).square().sum().backward()
+        model(torch.tensor([[step, 3 * step % 7]])).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.state_dict()["0.weight"]
+
+
+def bags_model():
+    bags = dualadam.torch.EmbeddingBags([20, 7], 3, "mean", dtype=torch.float64)
+    bags.load_state_dict({"weight": torch.arange(81.0).view(27, 3) / 81})
+    return torch.nn.Sequential(bags)
 
 
 def keras_optimizers():
@@ -59,6 +67,16 @@ def record(folder):
         pairs[name] = plain, getattr(dualadam.torch, name)(plain.parameters())
         train(*pairs[name], range(HALFWAY))
     torch.save(pairs, folder / "pairs.pt")
+
+    bags = bags_model()
+    lazified = dualadam.torch.lazify(torch.optim.AdamW(bags.parameters()))
+    train(bags, lazified, range(HALFWAY))
+    torch.save((bags, lazified), folder / "lazified_bags.pt")
+
+    keras_2 = legacy.model(dualadam.tf.legacy.LazyAdamW(amsgrad=True))
+    legacy.fit(keras_2)
+    keras_2.save(folder / "legacy.h5")
+    np.save(folder / "legacy.npy", legacy.fit(keras_2, seed=1)[0])
 
     for name, optimizer in keras_optimizers().items():
         made = attach_if_needed(model(optimizer))
