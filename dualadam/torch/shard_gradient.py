@@ -72,11 +72,11 @@ class ShardGradient(RowGradient):
     def data(self, value: Tensor) -> None:
         self.filled_in(".grad.data = ...")
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"ShardGradient(shape={tuple(self.shape)}, own_rows={self.shard.own})"
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         # These come before dispatch, where a DTensor among the arguments would take the call.

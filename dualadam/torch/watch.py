@@ -315,9 +315,10 @@ def plain_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def _alias(tensor: Any) -> Any:
     """`tensor.data`, watched. It must not be passed on: `other.data = alias` asks it nothing."""
-    alias: Any = tensor.data
+    alias = tensor.data
     if watchers_of(tensor):
-        alias.__class__ = _watched_class(type(alias))
+        kind: Any = type(alias)
+        alias.__class__ = _watched_class(kind)
         vars(alias)[_ORIGIN] = vars(tensor).get(_ORIGIN, tensor)
     return alias
 

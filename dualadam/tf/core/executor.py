@@ -100,7 +100,8 @@ class Step:
 
     def _noise(self, table: Table, rows: tf.Tensor | None) -> tuple[Any, tf.Tensor, tf.Tensor]:
         """For stochastic rounding: the namespace, each element's flat index, and the key."""
-        namespace, shape = for_rounding(), tuple(table.variable.shape)
+        namespace: Any = for_rounding()
+        shape = tuple(table.variable.shape)
         dtype, width = namespace.bits_dtype, math.prod(shape[1:])
         index = (
             tf.range(math.prod(shape[:1]), dtype=dtype) if rows is None else tf.cast(rows, dtype)
