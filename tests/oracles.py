@@ -28,7 +28,8 @@ class Textbook:
             state["visits"] += 1
             t = state["visits"] if get("bias_correction") == "row" else self.steps
             state["w"], state["lr"] = w, lr
-            self.table[row] = w - lr * getattr(self, self.rule)(g, state, t, get)
+            direction = getattr(self, self.rule)(g, state, t, get)  # or it sets state["w"] itself
+            self.table[row] = state["w"] - lr * direction
 
     def square(self, g):
         return np.mean(g**2) if self.options.get("rowwise") else g**2
@@ -77,16 +78,20 @@ class Textbook:
             state["a"] = mu * state["a"] + g / (np.sqrt(v) + eps)
             return state["a"]
         state["a"] = mu * state["a"] + state["lr"] * g / np.sqrt(v + eps)
-        return state["a"] / state["lr"]
+        state["w"] = state["w"] - state["a"]
+        return 0
 
     def ftrl(self, g, state, t, get):
         """Algorithm 1 of McMahan et al., whose L2 term is twice Keras's."""
         w, lr, l1, n = state["w"], state["lr"], get("l1", 0), state["n"] + 0.1
+        state["n"] = state["n"] + g**2
+        if lr == 0:  # where the paper has no value
+            return 0
         sigma = (np.sqrt(n + g**2) - np.sqrt(n)) / lr
         z = state["z"] = state["z"] + g + 2 * get("l2_shrinkage", 0) * w - sigma * w
-        state["n"] = state["n"] + g**2
         scale = (get("beta", 0) + np.sqrt(n + g**2)) / lr + 2 * get("l2", 0)
-        return (w - np.where(np.abs(z) <= l1, 0, -(z - np.sign(z) * l1) / scale)) / lr
+        state["w"] = np.where(np.abs(z) <= l1, 0, -(z - np.sign(z) * l1) / scale)
+        return 0
 
     def lion(self, g, state, t, get):
         (b1, b2), m = get("betas"), state["m"]

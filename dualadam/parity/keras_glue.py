@@ -132,7 +132,8 @@ def restore(
         if saved != wanted:
             raise ValueError(
                 f"The saved state of {name!r} is {saved}, but this optimizer keeps {wanted}. Give "
-                f"it the saved `amsgrad`, `rowwise` and `bias_correction`: {states[name].rule}."
+                "it the saved options that shape the state (`amsgrad`, `rowwise`, "
+                f"`bias_correction`, RMSprop's `centered` and `momentum`): {states[name].rule}."
             )
     calls = step * (optimizer.gradient_accumulation_steps or 1)
     if calls > tf.as_dtype(optimizer._calls.dtype).max or (lr or 0) > float(tf.float32.max):

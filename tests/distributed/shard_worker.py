@@ -322,6 +322,7 @@ def resumable():
     if done:
         dcp.load(saved := state(), checkpoint_id=folder / str(done))
         set_state_dict(model, optimizer, **saved)
+        del saved  # which shares the tables' memory, and so would keep their steps dense
     for step in range(done, 6):
         if str(step) == os.environ.get("DIE_AT") and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -332,7 +333,8 @@ def resumable():
     alone = adam(expected.parameters(), catch_up=True)
     train(expected, alone, range(6))
     compare(model, expected)
-    assert counts(optimizer)[:2] == (6 - done, 0), optimizer.report()
+    # To make state to load into, `get_state_dict` takes a dense step at a rate of zero.
+    assert counts(optimizer)[:2] == (6 - done, 1 if done else 0), optimizer.report()
 
     # Gathered in memory, or from the files, it trains on in one process.
     whole, path = state(full_state_dict=True), folder / f"whole{dist.get_rank()}.pt"

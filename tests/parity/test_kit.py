@@ -164,7 +164,8 @@ def test_check_with_only_keras():
     found = json.loads(result.stdout)
     assert (result.returncode, found["ok"]) == (0, True)
     assert "needs `torch`" in found["executors"]["numba"]["reason"]
-    assert {x["executor"] for x in found["parity"]} == {"keras-eager", "keras-graph", "keras-xla"}
+    modes = "eager", "graph", "xla", "legacy"
+    assert {x["executor"] for x in found["parity"]} == {f"keras-{mode}" for mode in modes}
 
 
 @pytest.mark.slow

@@ -69,9 +69,9 @@ def test_fifty_steps_in_each_equal_a_hundred(case, first, second, path):
     halfway = start.train(TRACE.steps[:50])
     parity.export_state(start.optimizer, {"table": start.param}, path)
     # Only the layout is given again: the hyperparameters must come from the file.
-    layout = {
-        k: v for k, v in case.options.items() if k in ("amsgrad", "rowwise", "bias_correction")
-    }
+    shaping = ["amsgrad", "rowwise", "bias_correction"]
+    shaping += ["centered", "momentum"] * (case.rule == "rmsprop")
+    layout = {k: v for k, v in case.options.items() if k in shaping}
     finish = second(case._replace(options=layout), halfway)
     parity.import_state(finish.optimizer, {"table": finish.param}, path)
     expected = textbook_result(TRACE, case.rule, LR, **case.options)
