@@ -117,6 +117,7 @@ def test_steps_per_execution(mode):
     check(fit(model(LazyAdam(LR, epsilon=EPS), mode, steps_per_execution=4)), by_hand())
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="Keras 3.12 lacks it")
 def test_multi_optimizer_gives_each_variable_its_own_hyperparameters(mode):
     choices = keras.optimizers.OptimizerMap(LazyAdam(0.0), {".*embeddings": LazyAdam(LR)})
     frozen_head = model(LazyAdam(LR), mode)
