@@ -78,7 +78,9 @@ class _WithRowGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, linked: Tensor | None, rest: Any) -> Tensor:
         result, ctx.gradient, saved = rest
-        ctx.form = table.shape, table.stride(), linked is not None, guard.has(table)
+        # The guard copies vectors that others share, and a sharded table sums them at once.
+        guarded = guard.has(table) or hasattr(table.grad_fn, "shard")
+        ctx.form = table.shape, table.stride(), linked is not None, guarded
         ctx.save_for_backward(*saved)
         if linked is not None:
             ctx.mark_dirty(linked)
