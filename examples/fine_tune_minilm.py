@@ -63,35 +63,33 @@ class Run:
         self.losses.append(loss.item())
 
     @torch.no_grad()
-    def accuracy(self, pairs: list[tuple[str, str]]) -> float:
+    def evaluate(self, pairs: list[tuple[str, str]]) -> str:
         self.model.eval()
-        found = self.scores(pairs).argmax(1) == torch.arange(len(pairs))
+        scores, right = self.scores(pairs), torch.arange(len(pairs))
         self.model.train()
-        return found.float().mean().item()
+        loss, found = torch.nn.functional.cross_entropy(scores, right), scores.argmax(1) == right
+        return f"{loss:>13.4f}{found.float().mean():>10.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument(
         "--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder"
     )
     arguments, pairs = parser.parse_args(), read_pairs()
     held_out, training = pairs[:HELD_OUT], pairs[HELD_OUT:]
     runs = stock, lazy, _ = [Run(x, arguments.model) for x in ("AdamW", "lazify", "frozen table")]
-    print(
-        f"Before training, {stock.accuracy(held_out):.3f} of the held-out passages find their next."
-    )
+    before = stock.evaluate(held_out)
 
     for step in tqdm(range(arguments.steps), unit="step"):
         batch = random.Random(step).sample(training, PAIRS)
         for run in runs:
             run.step(batch)
 
-    print(f"\n{'':<14}mean loss  accuracy  ms/step")
+    print(f"\n{'':<14}held-out loss  accuracy  ms/step\n{'before':<14}{before}")
     for run in runs:
-        loss, milliseconds = statistics.mean(run.losses), 1e3 * statistics.median(run.seconds)
-        print(f"{run.name:<14}{loss:>9.5f}{run.accuracy(held_out):>10.3f}{milliseconds:>9.0f}")
+        print(f"{run.name:<14}{run.evaluate(held_out)}{1e3 * statistics.median(run.seconds):>9.0f}")
     gap = max(abs(a - b) for a, b in zip(stock.losses, lazy.losses, strict=True))
     print(f"\nAt any step, the losses of AdamW and lazify differ by at most {gap:.1e}.\n")
     print(*lazy.optimizer.report().splitlines()[:4], "...", sep="\n")
