@@ -96,7 +96,7 @@ def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
 def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
     """Describe a catch-up. Each table's entries are padded to a multiple of `multiple`."""
     memory, tables, counts = array("q"), [], []
-    first_entry = rows_before = 0
+    first_entry = 0
     for table, rows in refreshes:
         if isinstance(rows, range):
             count, first_row, ids = len(rows), rows.start, 0
@@ -105,7 +105,7 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
         if not count or not (lag := table.lag) or not lag.history:
             continue
         launch = _pack_launch(
-            first_entry, count, rows_before, first_row, lag.noise_key,
+            first_entry, count, 0, first_row, lag.noise_key,
             ids, 0, 0, 0,
             lag.last.data_ptr(), lag.now,
             lag.history.address, lag.history.ages,
@@ -113,10 +113,7 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
         memory.frombytes(launch + (table.record or _pack_table(table)) + bytes(8 * len(_ZEROS)))
         tables.append(table)
         counts.append(count)
-        first_entry, rows_before = (
-            first_entry + count + -count % multiple,
-            rows_before + table.rows + 1,
-        )
+        first_entry += count + -count % multiple
     return Records(memory, tables, counts, first_entry, [])
 
 

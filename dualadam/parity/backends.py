@@ -20,8 +20,8 @@ BACKENDS: tuple[str, ...] = (
     "keras-eager",
     "keras-graph",
     "keras-xla",
+    "keras-legacy",
 )
-BACKENDS += ("keras-legacy",)
 
 
 class Backend(NamedTuple):

@@ -1,8 +1,9 @@
 """The formula language, and how one formula runs on every executor.
 
 A *formula* is a Python function that Triton can compile and that can be traced into LLVM. So it
-keeps to `+ - * /`, the functions of `xp`, tuple unpacking and quoted annotations. It may call other
-formulas, and holds no float literals: constants arrive as coefficients.
+keeps to arithmetic, `==`, `<`, `&`, `|`, `^`, the functions of `xp`, tuple unpacking and quoted
+annotations. It may call other formulas, and holds no float literals: constants arrive as
+coefficients.
 
 Formulas reach array functions through the module global `xp`. `bind` gives a formula another
 `xp`, so the same code object runs on NumPy, torch, TensorFlow, LLVM vectors and Triton blocks.

@@ -144,6 +144,7 @@ class LazyOptimizer(torch.optim.Optimizer):
         Args:
             model: The module that holds the tables.
         """
+        self._roster.paused = False
         wanted = {
             id(x) for group in self.param_groups if group["catch_up"] for x in group["params"]
         }
@@ -291,9 +292,10 @@ class LazyOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of what this class, or its counterpart in `torch.optim`, saved.
 
-        Saved hyperparameters replace the current ones, as in torch. `kernel`, `auto_sparse`,
-        `capturable`, `state_dir`, `state_dtype`, `rowwise`, `bias_correction` and `catch_up` stay,
-        and the state is converted to suit them. If it cannot be, this raises and changes nothing.
+        Saved hyperparameters replace the current ones, as in torch. `kernel`, `fused`, `foreach`,
+        `auto_sparse`, `capturable`, `state_dir`, `state_dtype`, `rowwise`, `bias_correction` and
+        `catch_up` stay, and the state is converted to suit them. If it cannot be, this raises and
+        changes nothing.
         """
         # torch would cast all state to the parameter's dtype, so the state goes around it, in
         # two hooks that run after the user's pre-hooks and before their post-hooks.

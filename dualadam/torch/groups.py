@@ -73,7 +73,12 @@ def add_missing_options(rule_type: RuleType, options: dict[str, Any]) -> None:
         options.setdefault(name, default)
 
 
-def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> spec.Rule:
+def check_group(
+    rule_type: RuleType,
+    group: Mapping[str, Any],
+    owner: str,
+    cure: str = "Remove it from the param group",
+) -> spec.Rule:
     """Validate all that a group holds, and return its rule."""
     spec.check_learning_rate(group["lr"])
     # Groups may carry keys of the user's own, so only those that mean something to another
@@ -84,7 +89,7 @@ def check_group(rule_type: RuleType, group: Mapping[str, Any], owner: str) -> sp
     known |= {"dampening", "lr_decay", "differentiable"}
     for name in sorted(known.difference(option_names(rule_type))):
         if group.get(name):
-            raise ValueError(f"{owner} has no option `{name}`. Remove it from the param group.")
+            raise ValueError(f"{owner} has no option `{name}`. {cure}.")
     return read(rule_type, group).declared
 
 

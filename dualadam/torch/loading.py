@@ -11,6 +11,10 @@ from dualadam.torch.state import copied, plan_for, step_tensor
 
 _NOT_LOADED = ("kernel", "auto_sparse", "state_dir", *spec.STORAGE_OPTIONS)
 _TORCH_ONLY = ("foreach", "fused", "capturable", "differentiable")
+_OTHER_RULE = (
+    "The state dict has it, so load that into an optimizer of the rule that saved it. For SGD with "
+    "momentum, that is LazyMomentum"
+)
 
 
 def convert(
@@ -32,7 +36,7 @@ def convert(
             for name, value in saved_group.items()
             if name not in _TORCH_ONLY and not (name in _NOT_LOADED and name in group)
         }
-        rule = groups.check_group(rule_type, merged, type(optimizer).__name__)
+        rule = groups.check_group(rule_type, merged, type(optimizer).__name__, _OTHER_RULE)
         folder = state_files.folder_at(merged["state_dir"])
         for index, (param, saved_as) in enumerate(
             zip(group["params"], saved_group["params"], strict=True)

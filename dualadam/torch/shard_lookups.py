@@ -4,6 +4,7 @@ A rank fetches each of its distinct ids once from the owner. Those rows make a s
 the layer's own lookup then runs, so that every option of the layer keeps its meaning.
 """
 
+import zlib
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class ShardedForward:
 
     def __init__(self, layer: Any, number: int) -> None:
         self.layer, self.number, self.forward = layer, number, layer.forward
+        self.first_sample: int | None = _sample(layer.weight)  # until the first lookup
 
     def shard(self) -> Shard:
         weight = self.layer.weight  # as it is now, since moving or loading a model may replace it
@@ -34,8 +36,32 @@ class ShardedForward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.first_sample is not None:
+            self._refuse_equal_shards()
         with _Rerouting(self):
             return self.forward(*args, **kwargs)
+
+    def _refuse_equal_shards(self) -> None:
+        """On CPUs, a DTensor's random numbers come from each rank's own generator."""
+        sample = _sample(self.layer.weight)
+        samples, _ = self.shard().meet(Purpose.LOOKING_UP, sample * (sample != self.first_sample))
+        if len(set(changed := [x for x in samples if x])) < len(changed):
+            raise RuntimeError(
+                f"Ranks hold the same rows of sharded table {self.number}, as they do when "
+                "`torch.nn.init` runs on it under one seed. Initialise it before `data_parallel`, "
+                "or seed each rank differently, or scale its standard normal rows with `mul_`."
+            )
+        self.first_sample = None
+
+
+@torch.no_grad()
+def _sample(weight: Tensor) -> int:
+    """A digest of a few of this rank's rows, or zero if they are too few or repeat each other."""
+    own = dtensors.local(weight)
+    if len(own) < 9:
+        return 0
+    rows = own[torch.arange(1, 9, device=own.device)].cpu().double()  # row 0 is often padding
+    return zlib.crc32(rows.numpy().tobytes()) if len(rows.unique(dim=0)) == len(rows) else 0
 
 
 class _Rerouting(TorchFunctionMode):

@@ -92,7 +92,8 @@ def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> li
         own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
         new = nn.Parameter(dtensors.split_by_rows(own, mesh, len(old)), old.requires_grad)
         for layer in same:
-            layer.weight, layer.forward = new, ShardedForward(layer, number)
+            layer.weight = new
+            layer.forward = ShardedForward(layer, number)
         old.__class__ = _Replaced
     return [same[0].forward for same in users.values()]
 

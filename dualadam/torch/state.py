@@ -74,7 +74,8 @@ def usable_state(
             raise ValueError(
                 f"The {label} was resized after its state was made: `{slot.name}` has shape "
                 f"{tuple(tensor.shape)}, not {shape}. Resize `optimizer.state[param]"
-                f"[{slot.name!r}]` in the same way, or delete that state to start afresh."
+                f"[{slot.name!r}]` in the same way, or delete that state to start afresh. "
+                "`optimizer.resize` changes a parameter together with its state."
             )
         if tensor.device != param.device:
             raise ValueError(

@@ -269,6 +269,17 @@ def refusals():
         model = Net()
     refuses("is on the meta device", model, model.to_shard())
 
+    model = data_parallel(layer := nn.Embedding(300, 2, 0, device="meta"), shard=[layer])
+    torch.manual_seed(0)
+    nn.init.normal_(layer.weight)
+    with pytest.raises(RuntimeError, match="Ranks hold the same rows"):
+        model(torch.tensor([1]))
+    torch.manual_seed(dist.get_rank())
+    nn.init.normal_(layer.weight)
+    model(torch.tensor([1]))
+    tiled = nn.Embedding.from_pretrained(torch.randn(10, 2).repeat(dist.get_world_size(), 1))
+    data_parallel(tiled, shard=[tiled])(torch.tensor([1]))  # which is as its user made it
+
     layer = nn.Embedding(9, 2)
     early = torch.optim.Adam(layer.parameters())
     model = data_parallel(layer, shard=[layer])
@@ -299,6 +310,7 @@ def traffic():
     for rows in (50, 500_000):
         layer = nn.Embedding(rows, 4)
         model, optimizer = data_parallel(layer, shard=[layer]), adam(layer.parameters())
+        model(torch.tensor([0]))  # the first lookup has one more message
         sent.clear()
         with pytest.MonkeyPatch.context() as patch, torch.profiler.profile() as profile:
             patch.setattr(dist, "all_to_all_single", spy)

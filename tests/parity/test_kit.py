@@ -43,8 +43,8 @@ def test_half_precision_rounds_alike_everywhere(dtype):
     assert all((table == tables[0]).mean() > 0.99 for table in tables[1:])
 
 
-def causes(first, second, trace=TRACE):
-    return [cause.partition(":")[0] for cause in parity.compare(trace, first, second).causes]
+def causes(first, second):
+    return [cause.partition(":")[0] for cause in parity.compare(TRACE, first, second).causes]
 
 
 def test_names_why_torch_adam_and_keras_adam_differ():

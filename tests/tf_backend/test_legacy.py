@@ -172,3 +172,18 @@ def test_each_keras_names_the_import_that_it_needs():
 @pytest.mark.slow
 def test_it_needs_no_keras_3():
     run_python("from dualadam.tf.legacy import LazyAdam; LazyAdam()", KERAS_BACKEND="numpy")
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_rmsprop_refuses_a_momentum_that_it_has_no_slot_for(mode):
+    weights, optimizer = table(4, 2), LazyRMSprop()
+
+    def step(grad):
+        optimizer.apply_gradients([(grad, weights)])
+
+    step = compiled(step, mode)
+    step(tf.ones((4, 2)))
+    before, optimizer.momentum = weights.numpy(), 0.5
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`momentum` was zero"):
+        step(tf.ones((4, 2)))
+    np.testing.assert_array_equal(weights, before)

@@ -27,9 +27,9 @@ def sparse(param, ids, values=None, seed=0):
     )
 
 
-def random_gradient(param, seed, count=12):
+def random_gradient(param, seed):
     generator = torch.Generator().manual_seed(seed)
-    return sparse(param, torch.randint(len(param), (count,), generator=generator), seed=seed)
+    return sparse(param, torch.randint(len(param), (12,), generator=generator), seed=seed)
 
 
 def train(optimizer, steps, dense=False):

@@ -6,7 +6,15 @@ import math
 import pytest
 import torch
 
-from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, LazyQHM
+from dualadam.torch import (
+    LazyAdagrad,
+    LazyAdam,
+    LazyAdamax,
+    LazyAdamW,
+    LazyMomentum,
+    LazyQHM,
+    LazySGD,
+)
 from tests.conftest import run_python
 from tests.torch_backend.helpers import assert_same, sparse, table, train, twin
 
@@ -208,3 +216,9 @@ def test_capturable_is_refused_where_no_graph_could_replay_the_step():
     with pytest.raises(RuntimeError, match=r"on cpu.* pass capturable=False"):
         optimizer.step()
     assert not optimizer.state
+
+
+def test_the_state_of_sgd_with_momentum_names_the_class_that_takes_it():
+    params = [torch.nn.Parameter(torch.ones(2))]
+    with pytest.raises(ValueError, match="that is LazyMomentum"):
+        LazySGD(params).load_state_dict(torch.optim.SGD(params, momentum=0.9).state_dict())

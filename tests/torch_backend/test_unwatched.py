@@ -44,6 +44,7 @@ def test_a_table_stays_current_while_an_alias_lives(alias, way):
 def test_after_attach_aliases_are_trusted_but_a_write_through_one_is_refused():
     run, dense = Run("sparse"), Run().train()
     alias = run.weight.detach()
+    run.optimizer.detach()  # which `attach` ends
     run.optimizer.attach(run.model)
     assert counts(run.train().optimizer) == (6, 0, 0)
     assert error(alias, dense.weight, INITIAL) > 1e-2

@@ -140,7 +140,8 @@ class LazyOptimizer(KerasOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
-        tables, summed, id_checks = [self._tables[self._key(x)] for x in variables], [], []
+        tables, summed = [self._tables[self._key(x)] for x in variables], []
+        guards = self._check_momentum()
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")
         for table, grad in zip(tables, grads, strict=True):
@@ -148,13 +149,13 @@ class LazyOptimizer(KerasOptimizer):
             summed.append(
                 gradients.sum_duplicates(gradients.prepare(grad, table.variable), table.variable)
             )
-            id_checks += gradients.check_ids(summed[-1], table.variable)
+            guards += gradients.check_ids(summed[-1], table.variable)
         if limit := self.clipvalue:  # Keras 2 allows this before a norm's clipping
             summed = [x._replace(values=tf.clip_by_value(x.values, -limit, limit)) for x in summed]
         norms = [x.squared_norm for x in summed]
         clippers = gradients.clippers(None, self.clipnorm, self.global_clipnorm, norms)
         step = self._new_step()
-        with uninterrupted(), tf.control_dependencies(id_checks + [x.values for x in summed]):
+        with uninterrupted(), tf.control_dependencies(guards + [x.values for x in summed]):
             with writes_last() as computed:
                 for table, grad, clip in zip(tables, summed, clippers, strict=True):
                     clipped = grad._replace(values=clip(grad.values))
@@ -163,6 +164,13 @@ class LazyOptimizer(KerasOptimizer):
                 for variable in (x for x in variables if x.constraint):
                     on_each_copy(variable, functools.partial(constrain, variable))
                 self.iterations.assign_add(1, read_value=False)
+
+    def _check_momentum(self) -> list[tf.Operation]:
+        """RMSprop that began without momentum has no slot for it."""
+        if self.rule_type is not spec.RMSprop or self._stand_ins["momentum"]:
+            return []
+        message = "`momentum` was zero when this optimizer was made. Make a new optimizer."
+        return [tf.debugging.Assert(self._live_value("momentum") == 0, [message])]
 
     def _new_step(self) -> Step:
         names = arguments.option_names(self.rule_type)

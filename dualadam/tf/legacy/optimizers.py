@@ -177,7 +177,7 @@ class LazyQHM(LazyOptimizer):
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
 class LazyAdagrad(LazyOptimizer):
-    """`dualadam.tf.LazyAdagrad`, for Keras 2, with the defaults of that one's Adagrad.
+    """`dualadam.tf.LazyAdagrad`, for Keras 2, with the defaults of Keras 2's Adagrad.
 
     Its equations, paper and arguments are given there. It has no `catch_up`.
 
