@@ -1,4 +1,4 @@
-"""The examples on other people's models, at a small size: both optimizers print the same quality."""
+"""The examples on real models, at a small size: both optimizers print the same quality."""
 
 import numpy as np
 import pytest
