@@ -144,7 +144,6 @@ class LazyOptimizer(torch.optim.Optimizer):
         Args:
             model: The module that holds the tables.
         """
-        self._roster.paused = False
         wanted = {
             id(x) for group in self.param_groups if group["catch_up"] for x in group["params"]
         }
@@ -152,6 +151,8 @@ class LazyOptimizer(torch.optim.Optimizer):
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
         if not (found := wanted.intersection(map(id, model.parameters()))):
             raise ValueError("This optimizer catches up none of the model's parameters.")
+        self._roster.paused = False  # only now, so that a refused call does not undo `detach`
+        self._roster.update(self.param_groups)
         for member in (self._roster.members.get(key) for key in found):
             if member:
                 member.follower.trusts_aliases = True

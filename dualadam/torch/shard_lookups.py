@@ -28,7 +28,8 @@ class ShardedForward:
 
     def __init__(self, layer: Any, number: int) -> None:
         self.layer, self.number, self.forward = layer, number, layer.forward
-        self.first_sample: int | None = _sample(layer.weight)  # until the first lookup
+        # Of the rows as they were sharded. It is None once the first lookup has checked them.
+        self.initial_digest: int | None = _digest(layer.weight)
 
     def shard(self) -> Shard:
         weight = self.layer.weight  # as it is now, since moving or loading a model may replace it
@@ -36,26 +37,30 @@ class ShardedForward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.first_sample is not None:
+        if self.initial_digest is not None:
             self._refuse_equal_shards()
         with _Rerouting(self):
             return self.forward(*args, **kwargs)
 
     def _refuse_equal_shards(self) -> None:
-        """On CPUs, a DTensor's random numbers come from each rank's own generator."""
-        sample = _sample(self.layer.weight)
-        samples, _ = self.shard().meet(Purpose.LOOKING_UP, sample * (sample != self.first_sample))
-        if len(set(changed := [x for x in samples if x])) < len(changed):
+        """On CPUs, a DTensor's random numbers come from each rank's own generator.
+
+        Only rows that have changed since sharding count, as a user's own table may repeat itself.
+        """
+        digest = _digest(self.layer.weight)
+        own = 0 if digest == self.initial_digest else digest
+        changed = [x for x in self.shard().meet(Purpose.LOOKING_UP, own)[0] if x]
+        if len(set(changed)) < len(changed):
             raise RuntimeError(
                 f"Ranks hold the same rows of sharded table {self.number}, as they do when "
                 "`torch.nn.init` runs on it under one seed. Initialise it before `data_parallel`, "
                 "or seed each rank differently, or scale its standard normal rows with `mul_`."
             )
-        self.first_sample = None
+        self.initial_digest = None
 
 
 @torch.no_grad()
-def _sample(weight: Tensor) -> int:
+def _digest(weight: Tensor) -> int:
     """A digest of a few of this rank's rows, or zero if they are too few or repeat each other."""
     own = dtensors.local(weight)
     if len(own) < 9:

@@ -44,7 +44,10 @@ def test_a_table_stays_current_while_an_alias_lives(alias, way):
 def test_after_attach_aliases_are_trusted_but_a_write_through_one_is_refused():
     run, dense = Run("sparse"), Run().train()
     alias = run.weight.detach()
-    run.optimizer.detach()  # which `attach` ends
+    run.optimizer.detach()  # which `attach` ends, unless it is refused
+    with pytest.raises(ValueError, match="none of the model's"):
+        run.optimizer.attach(torch.nn.Linear(1, 1))
+    assert type(run.weight) is torch.nn.Parameter
     run.optimizer.attach(run.model)
     assert counts(run.train().optimizer) == (6, 0, 0)
     assert error(alias, dense.weight, INITIAL) > 1e-2

@@ -41,7 +41,10 @@ class Table:
                 move_to_huge_pages(buffer)
 
     def warn_not_lazy(self, cause: str) -> None:
-        """For a table that is looked up, and whose steps cost what dense ones do."""
+        """For a table that is looked up, and whose steps cost what dense ones do.
+
+        `report` names the cause at any size. The warning comes once, and only for a large table.
+        """
         self.step, self.cause = "dense", cause
         if not self.warned and math.prod(self.variable.shape) >= FEWEST_FOR_A_WARNING:
             self.warned = True
