@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
 MAIN := not (slow or interpreter or ptx or stacks or distributed)
-ON_THE_CARD := -m ptx tests/card -k "not (planted or benchmarks)"
+ON_THE_CARD := -m ptx tests/gpu -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
 .PHONY: test-oldest-torch test-oldest-tf test-install format lint docs bench gpu-check
@@ -52,7 +52,7 @@ test-other-triton: .venv/ready
 	touch $@
 
 test-oldest-torch: .venv-oldest-torch/ready
-	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch_backend tests/kernels \
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch tests/kernels \
 		-k "not (sm_80 or spills)"
 	EMULATE_CARD=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_CARD)
 
@@ -62,7 +62,7 @@ test-oldest-torch: .venv-oldest-torch/ready
 	touch $@
 
 test-oldest-tf: .venv-oldest-tf/ready
-	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/tf_backend
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/tf
 
 .venv/ready-keras-stacks: requirements/keras-stacks.txt .venv/ready
 	$(PIP) --no-deps -r $<
@@ -72,7 +72,7 @@ test-stacks: .venv/ready-stacks .venv/ready-keras-stacks
 	$(PYTEST) -m stacks
 
 test-distributed: .venv/ready
-	$(BIN)/python -m pytest -q -m distributed tests/distributed
+	$(BIN)/python -m pytest -q -m distributed tests/torch/distributed tests/tf/test_distributed.py
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from tests.ptx import card, streams
+from tests.support.ptx import card, streams
 
 card.install()
 

@@ -37,7 +37,6 @@ def many() -> Iterator[Record]:
         make = functools.partial(LazyAdamW, list(training.lookups.parameters()), catch_up=True)
         construction = min(timed(make) for _ in range(3))
         training.optimizer = make()
-        training.optimizer.attach(training.lookups)
         run = training.on("uniform", 4)
         tracemalloc.start()  # it sees Python's objects, and not tensors
         run(), run()
@@ -49,7 +48,6 @@ def many() -> Iterator[Record]:
         firsts = []
         for _ in range(3):
             training.optimizer = make()
-            training.optimizer.attach(training.lookups)
             firsts.append(run()[0])
         seconds = {"construction": construction, "first step": np.min(firsts), "loading": loading}
         yield {

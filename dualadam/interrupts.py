@@ -1,16 +1,24 @@
-"""Holding back Python's signal handlers, so that a handler never finds a step half taken."""
+"""Keeping Python's signal handlers out of a step's writes, so that none finds it half taken."""
 
 # `signal` wraps these two in conversions to enums, which would cost more than all the rest.
 import _signal  # type: ignore[import-not-found]
+import collections
 import contextlib
 import itertools
+import operator
 import signal
 import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Those on which programs stop or save: Ctrl-C, and the notices of schedulers and of preemption.
 _NAMES = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGXCPU SIGBREAK"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name)]
+
+
+def run_as_one(calls: Iterable[Callable[[], Any]]) -> None:
+    """Make calls that run no Python. Handlers run between bytecodes, so none can come between."""
+    collections.deque(map(operator.call, calls), 0)
 
 
 class Deferred:

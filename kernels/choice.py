@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from dualadam.kernels import bags, card
-from dualadam.kernels.contract import Executor, UnsupportedError
-from dualadam.kernels.eager import EagerExecutor
-from dualadam.kernels.layout import Layout
+from dualadam.kernels.contract import card
+from dualadam.kernels.contract.executor import Executor, UnsupportedError
+from dualadam.kernels.contract.layout import Layout
+from dualadam.kernels.eager import EagerExecutor, bags
 from dualadam.spec import Plan
 
 KERNELS = ("auto", "triton", "numba", "eager")

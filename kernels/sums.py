@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from dualadam.kernels import card, choice
-from dualadam.kernels.contract import UnsupportedError
-from dualadam.kernels.gradient import Gradient, Sums
+from dualadam.kernels import choice
+from dualadam.kernels.contract import card
+from dualadam.kernels.contract.executor import UnsupportedError
+from dualadam.kernels.contract.gradient import Gradient, Sums
 
 
 def summed(gradient: Gradient, rows: int) -> Sums:

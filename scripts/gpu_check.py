@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 ROOT = pathlib.Path(__file__).parent.parent
 RESULTS = ROOT / "gpu-check.md"
-FOLDERS = "tests/card", "tests/kernels", "tests/torch_backend"
+FOLDERS = "tests/gpu", "tests/kernels", "tests/torch"
 SUITES = "gpu_anchor", "gpu_graph", "gpu_lazify", "gpu"
 TEST_SECONDS, ALL_SECONDS = 330, 570
 PYTEST = "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"

@@ -8,8 +8,8 @@ import sys
 import tempfile
 
 ROOT = pathlib.Path(__file__).parent.parent
-TORCH, KERAS = "tests/torch_backend/test_rules.py", "tests/tf_backend/test_rules.py"
-CATCH_UP, ROWS = "tests/torch_backend/test_catch_up.py", "tests/torch_backend/test_row_gradients.py"
+TORCH, KERAS = "tests/torch/test_rules.py", "tests/tf/test_rules.py"
+CATCH_UP, ROWS = "tests/torch/step/test_catch_up.py", "tests/torch/gradients/test_row_gradients.py"
 
 # Which tests to run, and under each: the file, the right text and the wrong one.
 FAULTS = {
@@ -22,11 +22,11 @@ FAULTS = {
         ),
         ("dualadam/spec/rules/momentum.py", "(mu, lr, lr * mu)", "(mu, lr, lr)"),
         ("dualadam/spec/stages.py", "buffers[-1] + 1", "buffers[-1] + 2"),
-        ("kernels/gradient.py", "sums.index_add_(", "sums.index_copy_("),
-        ("dualadam/torch/sparse.py", "ids * size + index", "ids + index * size"),
-        ("dualadam/torch/step.py", 'int(state.get("step", 0)) + 1', "1"),
+        ("kernels/contract/gradient.py", "sums.index_add_(", "sums.index_copy_("),
+        ("dualadam/torch/gradients/sparse.py", "ids * size + index", "ids + index * size"),
+        ("dualadam/torch/step/step.py", 'int(state.get("step", 0)) + 1', "1"),
     ],
-    ("tests/torch_backend/test_memory.py", "without_bias or share_their"): [
+    ("tests/torch/state/test_memory.py", "without_bias or share_their"): [
         ("dualadam/spec/rounding.py", "bits & 0xFFFF", "bits & 0x7FFF"),
         ("kernels/eager/executor.py", "rows[:, None] * width", "rows[:, None]"),
     ],
@@ -38,11 +38,11 @@ FAULTS = {
     (CATCH_UP, "large_table and (qhm or (every and eager))"): [
         ("dualadam/spec/catch_up.py", "-(-rows // (AGES - 1))", "1"),
         ("dualadam/spec/catch_up.py", "step % (AGES - 1) * count", "step % (AGES - 1)"),
-        ("kernels/history.py", "self.ages >= AGES:", "self.ages >= AGES // 2:"),
+        ("kernels/contract/history.py", "self.ages >= AGES:", "self.ages >= AGES // 2:"),
         ("kernels/eager/executor.py", "rows.split(_ROWS_AT_ONCE)", "rows.split(_ROWS_AT_ONCE)[:1]"),
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],
-    ("tests/tf_backend/test_catch_up.py", "large_table and qhm"): [
+    ("tests/tf/test_catch_up.py", "large_table and qhm"): [
         ("dualadam/tf/follower.py", "return (start + size,)", "return (start + size + 1,)"),
         ("dualadam/tf/catch_up.py", "(first + tf.range(count", "(first // count + tf.range(count"),
     ],
@@ -52,7 +52,7 @@ FAULTS = {
         ("kernels/cpu/rows.py", "builder.mul(row, row_stride)", "builder.mul(row, I64(1))"),
     ],
     ("tests/kernels/test_groups.py", "own_rates and numba"): [
-        ("kernels/records.py", "update.coefficients is not shared", "shared is None"),
+        ("kernels/contract/records.py", "update.coefficients is not shared", "shared is None"),
         ("kernels/cpu/sort.py", "job.keys + 8 * table.first_entry", "job.keys"),
     ],
     (ROWS, "hot_ids and numba or padding_row"): [
@@ -61,7 +61,7 @@ FAULTS = {
             "if scales else dtype(1)",
             "if not entry and scales else dtype(1)",
         ),
-        ("kernels/gradient.py", "ids.view(-1) != row", "ids.view(-1) != row - 1"),
+        ("kernels/contract/gradient.py", "ids.view(-1) != row", "ids.view(-1) != row - 1"),
     ],
     (TORCH, "emulated and (duplicate or own_steps or (sliced and sparse))"): [
         ("kernels/gpu/update.py", "entry += 1", "entry += 2"),
@@ -69,10 +69,10 @@ FAULTS = {
         ("kernels/gpu/rows.py", "other=0) + 1", "other=0) + 2"),
         ("kernels/gpu/rows.py", "row * TILE.row_strides[i]", "row * TILE.width"),
     ],
-    ("tests/card/test_capture.py", "emulated and (step_count or noise)"): [
+    ("tests/gpu/test_capture.py", "emulated and (step_count or noise)"): [
         ("kernels/gpu/clocks.py", "tl.float64, False)) + 1", "tl.float64, False)) * 0 + 2"),
         ("kernels/gpu/clocks.py", "_noise_key(seed, position,", "_noise_key(seed, seed,"),
-        ("dualadam/torch/capture.py", "rate.fill_(lr)", "rate.fill_(self['lr'])"),
+        ("dualadam/torch/step/capture.py", "rate.fill_(lr)", "rate.fill_(self['lr'])"),
     ],
     (KERAS, "textbook and adamw"): [
         ("dualadam/tf/core/gradients.py", "segment_sum(values", "segment_max(values"),

@@ -14,7 +14,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 EMULATING = os.environ.get("EMULATE_CARD") == "1"
 if EMULATING:
-    from tests.ptx.card import install
+    from tests.support.ptx.card import install
 
     install()
 
@@ -64,8 +64,8 @@ def card(request):
 @pytest.fixture
 def any_size(monkeypatch):
     """`lazify` leaves small tables dense. With this, tests can be quick and still be lazy."""
-    monkeypatch.setattr("dualadam.torch.laziness.COST_PER_GROUP", 0)
-    monkeypatch.setattr("dualadam.torch.laziness.COST_PER_TABLE", 0)
+    monkeypatch.setattr("dualadam.torch.step.laziness.COST_PER_OPTIMIZER", 0)
+    monkeypatch.setattr("dualadam.torch.step.laziness.COST_PER_TABLE", 0)
 
 
 @pytest.fixture

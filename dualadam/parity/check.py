@@ -57,7 +57,7 @@ def obstacle(name: str) -> str | None:
     import torch
 
     from dualadam.kernels.choice import load
-    from dualadam.kernels.contract import UnsupportedError
+    from dualadam.kernels.contract.executor import UnsupportedError
     from dualadam.parity.torch_glue import triton_device
 
     device = triton_device() if name == "triton" else "cpu"

@@ -77,6 +77,10 @@ def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any
     return Run(step, variable.numpy, *declared)
 
 
+def rule_type(optimizer: Any) -> Any:
+    return getattr(optimizer, "rule_type", None)
+
+
 def parameters(optimizer: LazyOptimizer) -> list[Variable]:
     if not isinstance(optimizer, LazyOptimizer):
         raise TypeError(

@@ -13,13 +13,15 @@ import dualadam.torch  # first, for its error if torch is missing
 import torch
 
 from dualadam import spec
-from dualadam.kernels.layout import dtype_name
+from dualadam.kernels.contract.layout import dtype_name
 from dualadam.parity.records import Run, Step, TableState, class_for
 from dualadam.spec.namespace import numpy_dtype
-from dualadam.torch import groups, internals
+from dualadam.torch._private import internals
 from dualadam.torch.base import LazyOptimizer
-from dualadam.torch.row_gradient import RowGradient
-from dualadam.torch.state import new_state, plan_for
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.state.slots import new_state, plan_for
+from dualadam.torch.step import groups
+from dualadam.torch.step.methods import ENGINE
 
 Factory = Callable[[list[Any]], Any]
 
@@ -115,6 +117,10 @@ def start(factory: Factory, dense: bool, device: str, table: NDArray[Any]) -> Ru
     )
 
 
+def rule_type(optimizer: Any) -> Any:
+    return getattr(vars(optimizer).get(ENGINE), "rule_type", None)
+
+
 def parameters(optimizer: LazyOptimizer) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
@@ -124,12 +130,12 @@ def snapshot(optimizer: LazyOptimizer, named: dict[str, torch.Tensor]) -> dict[s
     names = {id(param): name for name, param in named.items()}
     states = {}
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        rule = groups.read(optimizer.rule_type, group).declared
+        rule = vars(optimizer)[ENGINE].settings(group).declared
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             plan = plan_for(rule, param, "parameter")
             state = saved["state"].get(index, {})
             if not state.keys() >= {"step", *(slot.name for slot in plan.slots)}:
-                state = new_state(rule, plan, param) | state
+                state = {"step": 0} | new_state(rule, plan, param) | state
             slots = {slot.name: to_numpy(state[slot.name]) for slot in plan.slots}
             step, shape = int(state["step"]), tuple(param.shape)
             states[names[id(param)]] = TableState(rule, float(group["lr"]), step, shape, slots)
@@ -148,9 +154,12 @@ def restore(
                 f"{sorted(members)} were saved with different hyperparameters, but share a param "
                 "group. Put them in groups of their own."
             )
-        new_group = group | {"params": list(members)}
+        new_group = vars(optimizer)[ENGINE].options(group) | group | {"params": list(members)}
         for name, (rule, lr, step, _, slots) in members.items():
             new_group |= groups.to_options(rule) | ({} if lr is None else {"lr": lr})
-            loaded["state"][name] = {"step": step} | {k: from_numpy(x) for k, x in slots.items()}
+            copies = {
+                k: from_numpy(x).clone() for k, x in slots.items()
+            }  # a stock class keeps them
+            loaded["state"][name] = {"step": step} | copies
         loaded["param_groups"].append(new_group)
     optimizer.load_state_dict(loaded)

@@ -123,7 +123,7 @@ def _matched(
     optimizer: Any, params: Named, states: dict[str, TableState], transpose: Collection[str]
 ) -> dict[str, TableState]:
     """`states`, transposed as asked, if their names, rule and shapes are the optimizer's."""
-    _, optimizer, named = resolve(optimizer, params)
+    glue, optimizer, named = resolve(optimizer, params)
     if set(named) != set(states) or not set(transpose) <= set(states):
         raise ValueError(
             f"The saved parameters are {sorted(states)}, but the names given are "
@@ -131,10 +131,10 @@ def _matched(
         )
     states = {k: _transposed(k, x) if k in transpose else x for k, x in states.items()}
     for name, state in states.items():
-        if type(state.rule) is not optimizer.rule_type:
+        if type(state.rule) is not glue.rule_type(optimizer):
             raise ValueError(
                 f"The saved rule is {state.rule.name!r}, but {type(optimizer).__name__} runs "
-                f"{optimizer.rule_type.name!r}. Use the optimizer of the saved rule."
+                f"{glue.rule_type(optimizer).name!r}. Use the optimizer of the saved rule."
             )
         if state.shape != (shape := tuple(named[name].shape)):
             cure = f"Pass transpose=[{name!r}]" if state.shape == shape[::-1] else "Check the names"
@@ -146,7 +146,7 @@ def resolve(optimizer: Any, params: Named) -> tuple[ModuleType, Any, dict[str, A
     """The framework's glue, the optimizer without a loss-scaling wrapper, and the names."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     glue = glue_for(optimizer)
-    if glue is None or not hasattr(optimizer, "rule_type"):
+    if glue is None or not glue.rule_type(optimizer):
         raise TypeError(f"Expected one of dualadam's optimizers, not {type(optimizer).__name__}.")
     named, own = dict(params), glue.parameters(optimizer)
     if sorted(map(id, named.values())) != sorted(map(id, own)):

@@ -5,9 +5,14 @@ from dualadam._frameworks import refuse_triton_after_tensorflow, require
 refuse_triton_after_tensorflow()
 require("torch", extra="torch")
 
-from dualadam.torch.bags import EmbeddingBags
-from dualadam.torch.clipping import clip_grad_norm_, clip_grad_value_, enable_sparse_clipping
-from dualadam.torch.conversion import lazify
+from dualadam.torch.distributed.parallel import data_parallel
+from dualadam.torch.gradients.clipping import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    enable_sparse_clipping,
+)
+from dualadam.torch.gradients.restricting import restrict_grad_
+from dualadam.torch.lazify import lazify
 from dualadam.torch.optimizers import (
     LazyAdagrad,
     LazyAdam,
@@ -20,8 +25,7 @@ from dualadam.torch.optimizers import (
     LazyRMSprop,
     LazySGD,
 )
-from dualadam.torch.parallel import data_parallel
-from dualadam.torch.rows import restrict_grad_
+from dualadam.torch.tables.bags import EmbeddingBags
 
 __all__ = [
     "EmbeddingBags",

@@ -1,8 +1,7 @@
 """The public optimizers. Each is a signature and a rule of the spec."""
 
 import os
-import warnings
-from typing import Any
+from typing import TypedDict, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -11,28 +10,65 @@ from dualadam import spec
 from dualadam.spec import checks
 from dualadam.torch.base import LazyOptimizer
 
-Folder = str | os.PathLike[str] | None
+Rate = float | torch.Tensor
+Betas = tuple[float, float]
 
 
-def _options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The defaults of a param group, from a constructor's `locals()`."""
-    if "betas" in arguments and "eps" in arguments:
-        _check_fifth_argument(arguments["maximize"], arguments["weight_decay"])
-    left_out = "self", "params", "__class__", "capturable" * (arguments["capturable"] is False)
-    return {name: value for name, value in arguments.items() if name not in left_out}
+class Options(TypedDict, total=False):
+    """The keyword arguments that every optimizer takes. Any option can also be set per group.
+
+    Attributes:
+        decoupled_weight_decay: Apply `w *= 1 - lr wd` before the update, and not `g += wd w`.
+        maximize: Climb the gradient.
+        catch_up: Give the dense optimizer's result at the lazy cost.
+        state_dtype: `torch.bfloat16` halves the state. By default it is float32, or float64
+            for float64 parameters.
+        seed: Keys the stochastic rounding of half-precision weights and state.
+        kernel: "auto", or "triton", "numba" or "eager" to insist on one.
+        auto_sparse: Give parameters that are only looked up a gradient of just those rows,
+            whatever their layers' `sparse` is.
+        fused: As in torch. True insists on a fused kernel, and False asks for plain torch ops.
+        foreach: As in torch. False gives each parameter a launch of its own.
+        capturable: Keep the step count and the rate on the GPU, so that a CUDA graph can replay
+            the step.
+        state_dir: A folder in which to keep the state, as memory-mapped files, so that only the
+            rows in use take up memory. The files are no checkpoint.
+    """
+
+    decoupled_weight_decay: bool
+    maximize: bool
+    catch_up: bool
+    state_dtype: torch.dtype | None
+    seed: int
+    kernel: str
+    auto_sparse: bool
+    fused: bool | None
+    foreach: bool | None
+    capturable: bool
+    state_dir: str | os.PathLike[str] | None
 
 
-def _check_fifth_argument(maximize: Any, weight_decay: Any) -> None:
-    advice = (
-        "The fifth positional argument is `maximize`, as in SparseAdam, and not `weight_decay`, as "
-        f"in torch's dense optimizers. For decay, write `weight_decay={maximize!r}`."
-    )
-    if isinstance(maximize, float):
-        raise spec.HyperparameterError("maximize", f"must be True or False. {advice}")
-    if type(maximize) is int and (maximize or weight_decay):  # the two readings differ
-        warnings.warn(
-            f"dualadam reads {maximize} as maximize={bool(maximize)}. {advice}", stacklevel=4
-        )
+class DecayOptions(Options, total=False):
+    weight_decay: float
+
+
+class AdamaxOptions(DecayOptions, total=False):
+    eps_mode: str
+    bias_correction: str
+
+
+class AdamOptions(AdamaxOptions, total=False):
+    amsgrad: bool
+    rowwise: bool
+
+
+class FtrlOptions(DecayOptions, total=False):
+    lr_power: float
+    initial_accumulator_value: float
+    l1: float
+    l2: float
+    l2_shrinkage: float
+    beta: float
 
 
 class LazyAdam(LazyOptimizer):
@@ -53,31 +89,20 @@ class LazyAdam(LazyOptimizer):
     >>> optimizer.step()
 
     Args:
-        params: Parameters, named parameters or param groups. Any option can be set per group.
+        params: Parameters, named parameters or param groups.
         lr: The learning rate.
         betas: The decay rates of the two moments.
         eps: Added to the denominator. Must be positive.
-        maximize: Climb the gradient.
+
+    Keyword Args:
         weight_decay: Decay of the listed rows.
-        decoupled_weight_decay: Apply `w *= 1 - lr wd` before the update, and not `g += wd w`.
         amsgrad: Divide by the largest `v` so far.
         eps_mode: "tensorflow" is the formula above, which is also SparseAdam's. "torch" scales
             `eps` by `sqrt(1 - b2^t)`, as `torch.optim.Adam` does.
         bias_correction: With "row", `t` counts the steps that listed this row.
         rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
-        catch_up: Give dense Adam's result at the lazy cost.
-        state_dtype: `torch.bfloat16` halves the state. By default it is float32, or float64
-            for float64 parameters.
-        seed: Keys the stochastic rounding of half-precision weights and state.
-        kernel: "auto", or "triton", "numba" or "eager" to insist on one.
-        auto_sparse: Give parameters that are only looked up a gradient of just those rows,
-            whatever their layers' `sparse` is.
-        fused: As in torch. True insists on a fused kernel, and False asks for plain torch ops.
-        foreach: As in torch. False gives each parameter a launch of its own.
-        capturable: Keep the step count and the rate on the GPU, so that a CUDA graph can replay
-            the step.
-        state_dir: A folder in which to keep the state, as memory-mapped files, so that only the
-            rows in use take up memory. The files are no checkpoint.
+
+    It also takes the `Options` that all optimizers share.
     """
 
     rule_type = spec.Adam
@@ -85,28 +110,12 @@ class LazyAdam(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: Rate = 1e-3,
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
-        maximize: bool = False,
-        *,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        amsgrad: bool = False,
-        eps_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options, lr=lr, betas=betas, eps=eps)
 
 
 class LazyAdamW(LazyOptimizer):
@@ -131,28 +140,13 @@ class LazyAdamW(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: Rate = 1e-3,
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
-        maximize: bool = False,
-        *,
-        weight_decay: float = 1e-2,
-        decoupled_weight_decay: bool = True,
-        amsgrad: bool = False,
-        eps_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        decay = {"weight_decay": 1e-2, "decoupled_weight_decay": True}
+        super().__init__(params, decay | options, lr=lr, betas=betas, eps=eps)
 
 
 class LazyAdamax(LazyOptimizer):
@@ -170,7 +164,7 @@ class LazyAdamax(LazyOptimizer):
     >>> table(torch.tensor([3, 3, 7])).sum().backward()
     >>> optimizer.step()
 
-    Args:
+    Keyword Args:
         eps_mode: "torch" adds `eps` to `|g|` and not to `u`, as `torch.optim.Adamax` does.
     """
 
@@ -179,26 +173,12 @@ class LazyAdamax(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 2e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
+        lr: Rate = 2e-3,
+        betas: Betas = (0.9, 0.999),
         eps: float = 1e-8,
-        maximize: bool = False,
-        *,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        eps_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[AdamaxOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options, lr=lr, betas=betas, eps=eps)
 
 
 class LazyMomentum(LazyOptimizer):
@@ -225,24 +205,12 @@ class LazyMomentum(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
+        lr: Rate = 1e-3,
         momentum: float = 0.9,
         nesterov: bool = False,
-        *,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[DecayOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options, lr=lr, momentum=momentum, nesterov=nesterov)
 
 
 class LazyQHM(LazyOptimizer):
@@ -269,24 +237,12 @@ class LazyQHM(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
+        lr: Rate = 1e-3,
         momentum: float = 0.999,
         nu: float = 0.7,
-        *,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[DecayOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        super().__init__(params, options, lr=lr, momentum=momentum, nu=nu)
 
 
 class LazyAdagrad(LazyOptimizer):
@@ -313,25 +269,15 @@ class LazyAdagrad(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-2,
+        lr: Rate = 1e-2,
         *,  # torch's third argument is `lr_decay`, which must not pass for `eps`
         eps: float = 1e-10,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
         initial_accumulator_value: float = 0.0,
-        maximize: bool = False,
         rowwise: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        catch_up: bool = False,
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[DecayOptions],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        own = {"eps": eps, "initial_accumulator_value": initial_accumulator_value}
+        super().__init__(params, options, lr=lr, rowwise=rowwise, **own)
 
 
 class LazySGD(LazyOptimizer):
@@ -356,27 +302,15 @@ class LazySGD(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
+        lr: Rate = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
-        *,
-        decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[Options],
     ) -> None:
-        options = _options(locals())
-        checks.no_momentum(**{x: options.pop(x) for x in ("momentum", "dampening", "nesterov")})
-        super().__init__(params, options)
+        checks.no_momentum(momentum=momentum, dampening=dampening, nesterov=nesterov)
+        super().__init__(params, options, lr=lr, weight_decay=weight_decay)
 
 
 class LazyRMSprop(LazyOptimizer):
@@ -409,28 +343,21 @@ class LazyRMSprop(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-2,
+        lr: Rate = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         momentum: float = 0.0,
         centered: bool = False,
         *,
-        decoupled_weight_decay: bool = False,
-        maximize: bool = False,
         eps_mode: str = "torch",
         rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        own = {"alpha": alpha, "momentum": momentum, "centered": centered, "rowwise": rowwise}
+        super().__init__(
+            params, own | options, lr=lr, eps=eps, eps_mode=eps_mode, weight_decay=weight_decay
+        )
 
 
 class LazyFtrl(LazyOptimizer):
@@ -440,8 +367,8 @@ class LazyFtrl(LazyOptimizer):
         n += g^2
         w = 0 if |z| <= l1, and otherwise (sign(z) l1 - z) / ((sqrt(n) + beta) / lr + 2 l2)
 
-    `n` starts at `initial_accumulator_value`, and `lr_power` must be -0.5. See McMahan et al.,
-    "Ad Click Prediction: a View from the Trenches" (KDD 2013).
+    `n` starts at `initial_accumulator_value` (0.1), and `lr_power` must be -0.5. See McMahan et
+    al., "Ad Click Prediction: a View from the Trenches" (KDD 2013).
 
     >>> table = torch.nn.Embedding(1000, 8, sparse=True)
     >>> optimizer = LazyFtrl(table.parameters(), lr=0.1, l1=0.01)
@@ -450,7 +377,7 @@ class LazyFtrl(LazyOptimizer):
 
     The other arguments are those of `LazyAdam`. There is no catch-up.
 
-    Args:
+    Keyword Args:
         l1: The L1 penalty.
         l2: The L2 penalty.
         l2_shrinkage: An L2 penalty that enters through the gradient.
@@ -459,31 +386,8 @@ class LazyFtrl(LazyOptimizer):
 
     rule_type = spec.Ftrl
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | torch.Tensor = 1e-3,
-        *,
-        lr_power: float = -0.5,
-        initial_accumulator_value: float = 0.1,
-        l1: float = 0.0,
-        l2: float = 0.0,
-        l2_shrinkage: float = 0.0,
-        beta: float = 0.0,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
-    ) -> None:
-        super().__init__(params, _options(locals()))
+    def __init__(self, params: ParamsT, lr: Rate = 1e-3, **options: Unpack[FtrlOptions]) -> None:
+        super().__init__(params, options, lr=lr)
 
 
 class LazyLion(LazyOptimizer):
@@ -507,20 +411,10 @@ class LazyLion(LazyOptimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | torch.Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        lr: Rate = 1e-4,
+        betas: Betas = (0.9, 0.99),
         weight_decay: float = 0.0,
-        *,
-        decoupled_weight_decay: bool = True,
-        maximize: bool = False,
-        catch_up: bool = False,
-        state_dtype: torch.dtype | None = None,
-        seed: int = 0,
-        kernel: str = "auto",
-        auto_sparse: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        state_dir: Folder = None,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, _options(locals()))
+        given = {"decoupled_weight_decay": True} | options
+        super().__init__(params, given, lr=lr, betas=betas, weight_decay=weight_decay)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualadam.kernels.bags import Bags, Found
+from dualadam.kernels.contract.layout import dtype_name
 from dualadam.kernels.cpu import rows
 from dualadam.kernels.cpu.compiler import (
     OPTIONS,
@@ -24,7 +24,7 @@ from dualadam.kernels.cpu.compiler import (
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.cpu.sort import at
 from dualadam.kernels.cpu.threads import launch, share_out
-from dualadam.kernels.layout import dtype_name
+from dualadam.kernels.eager.bags import Bags, Found
 from dualadam.spec.plan import compute_dtype
 
 _INTEGERS = (

@@ -18,7 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 import dualadam.spec
-from dualadam.kernels import records
+from dualadam.kernels.contract import records
 from dualadam.kernels.cpu import cache
 
 OPTIONS = {"error_model": "numpy", "boundscheck": False}

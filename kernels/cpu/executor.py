@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from dualadam.kernels import records
-from dualadam.kernels.contract import (
+from dualadam.kernels.contract import records
+from dualadam.kernels.contract.executor import (
     Commit,
     Executor,
     IdError,
@@ -16,6 +16,7 @@ from dualadam.kernels.contract import (
     Update,
     require_strides,
 )
+from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.cpu import sort
 from dualadam.kernels.cpu.catch_up import catch_up_worker
 from dualadam.kernels.cpu.history import ageing_worker
@@ -24,7 +25,6 @@ from dualadam.kernels.cpu.lanes import ITEM_SIZE, LANES
 from dualadam.kernels.cpu.rows import entries_ahead, fixed_width
 from dualadam.kernels.cpu.threads import launch, share_out
 from dualadam.kernels.cpu.update import block_worker, update_worker
-from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan
 from dualadam.spec.catch_up import Coasting
 

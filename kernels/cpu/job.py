@@ -11,8 +11,8 @@ from typing import Any, cast
 import numba
 import numpy as np
 
+from dualadam.kernels.contract.records import MOST_BUFFERS, RECORD
 from dualadam.kernels.cpu.compiler import OPTIONS, claim, compile_function, pointer, variant_of
-from dualadam.kernels.records import MOST_BUFFERS, RECORD
 
 _INTEGERS = (
     *("next_task", "next_thread"),  # counters, which start each launch at zero

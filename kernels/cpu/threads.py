@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from dualadam.kernels.contract import NativeCommit
+from dualadam.kernels.contract.executor import NativeCommit
 
 _ELEMENTS_PER_THREAD = 8192  # with fewer, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 16

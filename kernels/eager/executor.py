@@ -1,6 +1,9 @@
 """Gather the listed rows, run the plan on them, and scatter them back, one table at a time."""
 
+import collections
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +11,15 @@ import numpy as np
 import torch
 
 from dualadam import spec
-from dualadam.kernels.contract import Commit, Executor, Refresh, Table, Update, check_ids
+from dualadam.kernels.contract.executor import (
+    Commit,
+    Executor,
+    NativeCommit,
+    Refresh,
+    Table,
+    Update,
+    check_ids,
+)
 from dualadam.kernels.eager.namespace import Namespace
 from dualadam.spec.catch_up import Coasting
 from dualadam.spec.namespace import NumPy
@@ -30,8 +41,7 @@ class EagerExecutor(Executor):
     @torch.no_grad()
     def prepare(self, updates: Sequence[Update]) -> Commit:
         check_ids(updates)
-        writes = [write for update in updates for write in self._step(update)]
-        return lambda: _write(writes)
+        return _writing([write for update in updates for write in self._step(update)])
 
     def _step(self, update: Update) -> list[_Write]:
         table, gradient, coefficients = update.table, update.gradient.listed(), update.coefficients
@@ -60,7 +70,7 @@ class EagerExecutor(Executor):
             else:
                 rows = rows[(rows >= 0) & (rows < table.rows)].unique()
             for part in rows.split(_ROWS_AT_ONCE):
-                _write(self._coast(coasting, table, part))
+                _writing(self._coast(coasting, table, part))()
 
     def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
         # It takes a hundred small operations, which NumPy calls faster than torch does.
@@ -69,11 +79,11 @@ class EagerExecutor(Executor):
         return torch.from_numpy(aged).to(scalars.device)
 
     def _coast(self, coasting: Coasting, table: Table, rows: torch.Tensor) -> list[_Write]:
-        lag, plan = table.lag, self.plan
-        assert lag
-        assert lag.history
+        plan = self.plan
+        if not ((lag := table.lag) and (history := lag.history)):
+            return []
         stale = rows[lag.last[rows] < lag.now]
-        scalars = lag.history.scalars[:, lag.now - lag.last[stale], None]
+        scalars = history.scalars[:, lag.now - lag.last[stale], None]
         scalars = Namespace.cast(scalars, plan.compute_dtype)
         listed = [buffer[stale] for buffer in table.buffers]
         as_rows = [x.reshape(len(stale), self.layout.width) for x in listed]
@@ -109,8 +119,7 @@ def _writes(
     return writes
 
 
-@torch.no_grad()
-def _write(writes: list[_Write]) -> None:
-    for target, rows, values in writes:
-        # Through `.data`, as the fused kernels write through pointers: the caller counts versions.
-        target.data[rows] = values
+def _writing(writes: list[_Write]) -> Commit:
+    # Through `.data`, as the fused kernels write through pointers: the caller counts versions.
+    arguments = [(target.data, rows, values) for target, rows, values in writes]
+    return NativeCommit(collections.deque, itertools.starmap(operator.setitem, arguments), 0)

@@ -10,11 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
+from dualadam.kernels.contract.records import Records
 from dualadam.kernels.gpu import namespace
 from dualadam.kernels.gpu.launch import launcher, to_device
 from dualadam.kernels.gpu.rows import jit
 from dualadam.kernels.gpu.tables import COEFFICIENTS, NOISE_KEY, RECORD_WORDS, pointer
-from dualadam.kernels.records import Records
 from dualadam.spec import bind, rounding
 
 STEPS, RATE, SEED, POSITION, PROPORTIONAL, CLOCK_WORDS = map(tl.constexpr, range(6))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dualadam.kernels import card, records
-from dualadam.kernels.contract import (
+from dualadam.kernels.contract import card, records
+from dualadam.kernels.contract.executor import (
     Commit,
     Executor,
     Refresh,
@@ -16,13 +16,13 @@ from dualadam.kernels.contract import (
     Update,
     check_ids,
 )
+from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.gpu import clocks, namespace, tables, update
 from dualadam.kernels.gpu.catch_up import catch_up_rows
 from dualadam.kernels.gpu.history import AGES_PER_PROGRAM, age_history
 from dualadam.kernels.gpu.launch import INTERPRETED, Launcher, launcher, to_device, try_launching
 from dualadam.kernels.gpu.rows import jit
 from dualadam.kernels.gpu.tile import WARP, tile_of
-from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan, bind
 from dualadam.spec.catch_up import Coasting
 from dualadam.spec.stages import row_formula

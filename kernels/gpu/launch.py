@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dualadam.kernels import card
+from dualadam.kernels.contract import card
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Triton specialises on integers that are small, one, or multiples of 16. This is none of those.

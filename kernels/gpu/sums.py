@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from dualadam import spec
-from dualadam.kernels import card, gradient, records
-from dualadam.kernels.contract import Table, Update
+from dualadam.kernels.contract import card, gradient, records
+from dualadam.kernels.contract.executor import Table, Update
+from dualadam.kernels.contract.gradient import Gradient, Sums
+from dualadam.kernels.contract.layout import describe, dtype_name
 from dualadam.kernels.gpu.executor import TritonExecutor
 from dualadam.kernels.gpu.launch import launcher
 from dualadam.kernels.gpu.tables import BLOCK
-from dualadam.kernels.gradient import Gradient, Sums
-from dualadam.kernels.layout import describe, dtype_name
 
 NO_ROW = tl.constexpr(gradient.NO_ROW)
 _executor = functools.cache(TritonExecutor)

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from dualadam.kernels.records import RECORD
+from dualadam.kernels.contract.records import RECORD
 
 
 def _offset(field: str) -> Any:

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from dualadam.kernels.contract import UnsupportedError, require_strides
+from dualadam.kernels.contract.executor import UnsupportedError, require_strides
+from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.gpu.tables import BLOCK
-from dualadam.kernels.layout import Layout
 from dualadam.spec import Plan
 
 WARP = 64 if torch.version.hip else 32  # threads

@@ -1,10 +1,10 @@
 import torch
 
-from dualadam.kernels.contract import Lag, Table
+from dualadam.kernels.contract.executor import Lag, Table
+from dualadam.kernels.contract.history import History
+from dualadam.kernels.contract.layout import describe
 from dualadam.kernels.eager import EagerExecutor
-from dualadam.kernels.history import History
-from dualadam.kernels.layout import describe
-from dualadam.torch.state import new_state
+from dualadam.torch.state.slots import new_state
 
 
 def table_of(rule, weight, sparse=True, state=None):

@@ -8,7 +8,7 @@ import torch
 
 from dualadam.torch import LazyAdam, LazyMomentum
 from tests.conftest import ROOT, run_python
-from tests.torch_backend.helpers import assert_same, sparse, table
+from tests.support.tensors import assert_same, sparse, table
 
 
 def large_run():
@@ -144,7 +144,7 @@ def test_a_step_allocates_nothing_of_the_tables_size():
     result = run_python("""
         import resource, torch
         from dualadam.torch import LazyAdam
-        from tests.torch_backend.helpers import train
+        from tests.support.tensors import train
         for kernel in ("numba", "eager"):
             optimizer = LazyAdam([torch.nn.Parameter(torch.ones(500_000, 64))], kernel=kernel)
             train(optimizer, [0])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dualadam.torch import LazyAdam, LazyMomentum
-from tests.torch_backend.helpers import assert_same, sparse, table, train
+from tests.support.tensors import assert_same, sparse, table, train
 
 
 def test_tables_with_their_own_rates_heights_and_batches(executor):

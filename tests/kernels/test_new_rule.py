@@ -8,8 +8,7 @@ from dualadam import spec
 from dualadam.spec.namespace import Array, xp
 from dualadam.spec.rules.base import Moment
 from dualadam.torch.base import LazyOptimizer
-from dualadam.torch.groups import add_missing_options
-from tests.torch_backend.helpers import sparse
+from tests.support.tensors import sparse
 
 
 def peak_update(
@@ -38,9 +37,8 @@ class LazyPeak(LazyOptimizer):
 
 
 def test_a_new_rule(executor):
-    param, defaults = torch.zeros(3, device=executor.device), {"lr": 0.5, "kernel": executor.kernel}
-    add_missing_options(Peak, defaults)
-    optimizer = LazyPeak([param], defaults)
+    param = torch.zeros(3, device=executor.device)
+    optimizer = LazyPeak([param], {"kernel": executor.kernel}, lr=0.5)
     for values in ([1, 2, 1], [0, 0, 2]):
         param.grad = sparse(param, [0, 0, 2], values)
         optimizer.step()

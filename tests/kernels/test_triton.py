@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from dualadam import spec
-from dualadam.kernels.contract import Update
-from dualadam.kernels.gradient import Gradient
+from dualadam.kernels.contract.executor import Update
+from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch import LazyAdam, LazyMomentum
 from tests.kernels.helpers import table_of
-from tests.torch_backend.helpers import assert_same, sparse, table, train
+from tests.support.tensors import assert_same, sparse, table, train
 
 
 def test_ids_out_of_range_are_skipped(card):

@@ -13,11 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from dualadam import spec
-from dualadam.kernels.contract import Clock, Refresh, Update
+from dualadam.kernels.contract.executor import Clock, Refresh, Update
+from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.gpu import sums
 from dualadam.kernels.gpu.executor import TritonExecutor
 from dualadam.kernels.gpu.launch import launcher
-from dualadam.kernels.gradient import Gradient
 from tests.kernels.helpers import table_of
 
 pytestmark = pytest.mark.compiled

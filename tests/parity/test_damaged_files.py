@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from dualadam import parity
 from dualadam.torch import LazyAdam
 from tests.conftest import run_python
-from tests.torch_backend.helpers import table, train
+from tests.support.tensors import table, train
 
 
 def trained(steps=1):
@@ -201,7 +201,7 @@ def test_fuzzed_content_is_refused_or_trains(state):
 @pytest.mark.parametrize("change", [entry(lr=1e300), entry(step=-1), entry(lr="x")])
 def test_keras_checks_everything_first(change, state):
     from dualadam.tf import LazyAdam
-    from tests.tf_backend.helpers import snapshot, variable
+    from tests.tf.helpers import snapshot, variable
 
     named, optimizer = {"w": variable(6, 2)}, LazyAdam(beta_1=0.5, bias_correction="row")
     optimizer.build(list(named.values()))

@@ -9,9 +9,9 @@ import tensorflow as tf
 import torch
 
 from dualadam import parity
-from tests.cases import LR, TOLERANCE, cases
 from tests.conftest import run_python
-from tests.oracles import relative_error, textbook_result
+from tests.support.cases import LR, TOLERANCE, cases
+from tests.support.oracles import relative_error, textbook_result
 
 TRACE = parity.Trace.generate(steps=20)
 

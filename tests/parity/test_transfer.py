@@ -13,11 +13,11 @@ import torch
 import dualadam.tf
 import dualadam.torch
 from dualadam import parity
-from tests.cases import ADAM, ADAMAX, LR, TOLERANCE, cases
 from tests.conftest import ROOT
-from tests.oracles import relative_error, textbook_result
-from tests.tf_backend.helpers import assert_same, slices, snapshot, variable
-from tests.torch_backend.helpers import sparse, table, train
+from tests.support.cases import ADAM, ADAMAX, LR, TOLERANCE, cases
+from tests.support.oracles import relative_error, textbook_result
+from tests.support.tensors import sparse, table, train
+from tests.tf.helpers import assert_same, slices, snapshot, variable
 
 ADDONS = ROOT / "tests/data/addons"
 

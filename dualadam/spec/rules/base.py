@@ -46,6 +46,8 @@ class Rule:
     name: ClassVar[str]
     # For a rule with a bias to correct: `debias(step, scalars)` gives the update's coefficients.
     debias: ClassVar[Formula | None] = None
+    # Whether steps may have been taken before the slots were needed, so that state can lack them.
+    makes_slots_late: ClassVar[bool] = False
 
     weight_decay: float = option(0.0, checks.number, "[0, inf)")
     decoupled_weight_decay: bool = option(False, checks.flag)
@@ -74,6 +76,15 @@ class Rule:
         """How rows are caught up. A rule that does not say refuses `catch_up`."""
         problem = f"is not available for the rule {self.name!r}. Leave it at False."
         raise checks.HyperparameterError("catch_up", problem)
+
+    @property
+    def history_key(self) -> Any:
+        """The options that all the steps of one catch-up history must share."""
+        return None
+
+    def without_idle_state(self) -> "Rule":
+        """A rule with the same result, and no slot that this one's options leave unused."""
+        return self
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -198,6 +209,10 @@ class TwoMoments(Rule):
     def placed_eps(self) -> tuple[float, float]:
         """Epsilon in TensorFlow's place and in torch's. One of them is zero."""
         return (0.0, self.eps) if self.eps_mode == "torch" else (self.eps, 0.0)
+
+    @property
+    def history_key(self) -> Any:
+        return self.placed_eps  # a few nodes cannot span two epsilons
 
     @property
     def fewest_nodes(self) -> int:

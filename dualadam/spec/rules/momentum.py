@@ -5,7 +5,7 @@ w -= lr a                    # or, with Nesterov: w -= lr (g + momentum a)
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from dualadam.spec import checks
@@ -13,6 +13,7 @@ from dualadam.spec.catch_up import Coasting, decayed
 from dualadam.spec.namespace import Array, Formula
 from dualadam.spec.plan import Coefficients
 from dualadam.spec.rules.base import Moment, Rule, option
+from dualadam.spec.rules.sgd import SGD
 
 
 def momentum(
@@ -77,6 +78,7 @@ class Momentum(VelocityRule):
     """Heavy-ball and Nesterov momentum."""
 
     name = "momentum"
+    makes_slots_late = True  # as torch's SGD does, once its momentum is not zero
 
     nesterov: bool = option(False, checks.flag)
 
@@ -84,6 +86,9 @@ class Momentum(VelocityRule):
     def paused(self) -> bool:
         # Catch-up follows torch's SGD, which leaves the velocity alone while momentum is zero.
         return self.catch_up and not self.momentum
+
+    def without_idle_state(self) -> Rule:
+        return SGD(**{x.name: getattr(self, x.name) for x in fields(SGD)}) if self.paused else self
 
     def formula(self) -> Formula:
         return paused_momentum if self.paused else momentum

@@ -141,7 +141,7 @@ class LazyOptimizer(KerasOptimizer):
     @tf.autograph.experimental.do_not_convert
     def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
         tables, summed = [self._tables[self._key(x)] for x in variables], []
-        guards = self._check_momentum()
+        guards = self._option_checks()
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")
         for table, grad in zip(tables, grads, strict=True):
@@ -165,12 +165,9 @@ class LazyOptimizer(KerasOptimizer):
                     on_each_copy(variable, functools.partial(constrain, variable))
                 self.iterations.assign_add(1, read_value=False)
 
-    def _check_momentum(self) -> list[tf.Operation]:
-        """RMSprop that began without momentum has no slot for it."""
-        if self.rule_type is not spec.RMSprop or self._stand_ins["momentum"]:
-            return []
-        message = "`momentum` was zero when this optimizer was made. Make a new optimizer."
-        return [tf.debugging.Assert(self._live_value("momentum") == 0, [message])]
+    def _option_checks(self) -> list[tf.Operation]:
+        """Assertions on the options that may change as training goes on."""
+        return []
 
     def _new_step(self) -> Step:
         names = arguments.option_names(self.rule_type)

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import tensorflow as tf
 import tf_keras
 
 from dualadam import spec
@@ -270,6 +271,12 @@ class LazyRMSprop(LazyOptimizer):
     ) -> None:
         epsilon_mode = epsilon_mode or ("torch" if momentum == 0 else "tensorflow")
         super().__init__(**_options(locals()))
+
+    def _option_checks(self) -> list[tf.Operation]:
+        if self._stand_ins["momentum"]:
+            return []  # or else there is no slot for it
+        message = "`momentum` was zero when this optimizer was made. Make a new optimizer."
+        return [tf.debugging.Assert(self._live_value("momentum") == 0, [message])]
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")

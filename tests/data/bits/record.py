@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tests.cases import ADAM, ADAMAX, CASES, DECOUPLED, LR, MOMENTUM, QHM, Case
-from tests.torch_backend.helpers import sparse
+from tests.support.cases import ADAM, ADAMAX, CASES, DECOUPLED, LR, MOMENTUM, QHM, Case
+from tests.support.tensors import sparse
 
 HEIGHTS, WIDTH = (9, 40, 3), 20
 COUNTS = 30, 7, 300  # ids in a batch. The last table gets long runs of one id.
@@ -61,8 +61,6 @@ def digest(name, kernel, together):
         for rows in HEIGHTS
     )
     optimizer = case.torch(layers.parameters(), kernel=kernel)
-    if catch_up:
-        optimizer.attach(layers)
     for step in range(5 if catch_up else 3):
         optimizer.param_groups[0]["lr"] = LR * (1 + step / 3)
         for number, (layer, count) in enumerate(zip(layers, COUNTS, strict=True)):

@@ -13,9 +13,9 @@ import tensorflow as tf
 import torch
 
 from dualadam import parity
-from tests.cases import CASES
-from tests.tf_backend.helpers import slices
-from tests.torch_backend.helpers import sparse
+from tests.support.cases import CASES
+from tests.support.tensors import sparse
+from tests.tf.helpers import slices
 
 CASE = CASES["amsgrad-all-per-row"]
 HALFWAY = 4

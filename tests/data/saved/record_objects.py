@@ -12,8 +12,8 @@ import torch
 
 import dualadam.tf.legacy
 import dualadam.torch
-from tests.tf_backend import test_legacy as legacy
-from tests.tf_backend.helpers import fit, model
+from tests.tf import test_legacy as legacy
+from tests.tf.helpers import fit, model
 
 FIRST_CLASSES = "LazyAdam", "LazyAdamW", "LazyAdamax", "LazyMomentum", "LazyQHM", "LazyAdagrad"
 CLASSES = *FIRST_CLASSES, "LazySGD", "LazyRMSprop", "LazyFtrl", "LazyLion"

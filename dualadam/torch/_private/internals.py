@@ -1,0 +1,122 @@
+"""Small private interfaces of torch. A test of behaviour fails if torch moves any of them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim import optimizer as torch_optimizer
+from torch.utils import _pytree
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+# The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
+# and sums half precision in half precision.
+indices, values, entry_count = torch.Tensor._indices, torch.Tensor._values, torch.Tensor._nnz
+mark_coalesced = torch.Tensor._coalesced_
+
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
+has_storage = torch._C._has_storage  # a tensor that either kind of `vmap` has batched has none
+add_to_each = torch._foreach_add_  # one call for all the step counts
+_profiling = torch._C._autograd._profiler_enabled
+
+# The foreach forms that clipping calls, and GradScaler's one operation.
+_aten = torch.ops.aten
+FOREACH_NORM, FOREACH_ZERO = _aten._foreach_norm, _aten._foreach_zero_
+FOREACH_MUL, FOREACH_DIV = _aten._foreach_mul_, _aten._foreach_div_
+FOREACH_CLAMP_MIN, FOREACH_CLAMP_MAX = _aten._foreach_clamp_min_, _aten._foreach_clamp_max_
+UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
+# Two of them as Python calls them.
+foreach_norm, unscale = torch._foreach_norm, torch._amp_foreach_non_finite_check_and_unscale_
+# What `embedding_bag` dispatches.
+BAGS = _aten._embedding_bag.default, _aten._embedding_bag_forward_only.default
+SAMPLE_WEIGHTS_BACKWARD = _aten._embedding_bag_per_sample_weights_backward.default
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place writes, through any view."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> Any:
+    return (tensor._post_accumulate_grad_hooks or {}).values()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the backward pass that is under way, as DDP does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """DDP has no public way to skip a parameter: https://github.com/pytorch/pytorch/issues/43690."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    model._ddp_params_and_buffers_to_ignore = [*names, *ignored]  # type: ignore[assignment]
+
+
+def is_tracing() -> bool:
+    """Whether a call is being recorded or transformed, so that it must stay torch's own."""
+    # In torch 2.8, the public `is_exporting` says yes under `torch.compile` too.
+    recorded = torch.jit.is_tracing() or torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+    return bool(recorded or torch._C._are_functorch_transforms_active())
+
+
+def forget_compiled_code() -> None:
+    """Older releases of torch.compile do not notice that a parameter's class has changed."""
+    if torch.__version__ < "2.13":
+        torch._dynamo.reset_code_caches()
+
+
+def is_observed() -> bool:
+    """Whether a profiler or the compiler is looking on."""
+    return torch.compiler.is_compiling() or _profiling()
+
+
+def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Unlike `torch.compiler.disable` alone, this costs nothing outside compilation."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    return (torch.compiler.disable(function) if compiling else function)(*args)
+
+
+def step_code(kind: Any) -> tuple[Any, ...]:
+    """The two functions that make up the step of one of torch's optimizer classes."""
+
+    def is_the_users(wrapper: Any) -> bool:  # torch wraps them for hooks and for its compiler
+        return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("torch.")
+
+    parts = (getattr(kind, name, lambda: None) for name in ("step", "_init_group"))
+    return tuple(inspect.unwrap(part, stop=is_the_users) for part in parts)
+
+
+def new_stock_count(steps: int, group: dict[str, Any], param: torch.Tensor) -> torch.Tensor:
+    """`state["step"]`, with the dtype and device that torch's optimizers give it."""
+    dtype = torch_optimizer._get_scalar_dtype(is_fused=(fused := group.get("fused")))
+    return torch.full((), steps, dtype=dtype, device=param.device if fused else "cpu")
+
+
+def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> None:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+
+
+def observed_on_demand(step: Step) -> Step:
+    """Stand in for the wrapper that torch puts around `step`, which labels it for profilers.
+
+    That label is a large part of a small step: see the benchmark `wrapper`. torch's own wrapper
+    still runs whenever there is a hook or a profiler.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+    before = torch_optimizer._global_optimizer_pre_hooks
+    after = torch_optimizer._global_optimizer_post_hooks
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks = before or after or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        # A subclass's own `step` has been wrapped already.
+        if (hooks or _profiling()) and type(self).step is wrapper:
+            return observed(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return cast(Step, wrapper)

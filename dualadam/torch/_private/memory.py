@@ -1,0 +1,70 @@
+"""Who else can reach a tensor's memory, without any operation on that tensor."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from dualadam.torch._private import dispatch
+
+Tensor = torch.Tensor
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors use the memory of `tensor`, itself among them."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_held_unseen(tensor: Any) -> bool:
+    """Whether Python code has kept its storage object, or C++ code this very tensor.
+
+    DLPack does the second, and reads through the address that it took at the time.
+    """
+    if sys.getrefcount(tensor.untyped_storage()) > _references_to_an_unkept_storage():
+        return True
+    if not tensor.requires_grad:
+        return int(tensor._use_count()) > 1
+    edge = dispatch.gradient_edge(tensor)  # autograd may hold it too, so make sure that it does
+    return edge is not None and int(tensor._use_count()) > 2
+
+
+@functools.cache
+def _references_to_an_unkept_storage() -> int:
+    probe = torch.empty(1, device="cpu")
+    return sys.getrefcount(probe.untyped_storage())
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is another library's, as after `from_numpy` or `from_dlpack`.
+
+    Only the function that frees a storage tells. `resizable()` is also false after `torch.load`.
+    """
+    return _deleter_of_borrowed_memory() in _deleter_and_context(tensor)
+
+
+@functools.cache
+def _deleter_of_borrowed_memory() -> int:
+    one, other = (torch.frombuffer(bytearray(1), dtype=torch.uint8) for _ in range(2))
+    (deleter,) = _deleter_and_context(one) & _deleter_and_context(other)
+    return deleter
+
+
+def _deleter_and_context(tensor: Tensor) -> set[int]:
+    """A StorageImpl keeps these two after its data's address, in the compiler's own order."""
+    storage = tensor.untyped_storage()
+    words = list((ctypes.c_size_t * 8).from_address(storage._cdata))
+    return set(words[words.index(storage.data_ptr()) + 1 :][:2])
+
+
+def replace_data(param: Tensor, value: Tensor) -> None:
+    """`param.data = value`, for another shape.
+
+    While the last loss is alive, so is the node that autograd keeps for `param`, which expects the
+    old shape. Only a change of dtype makes torch drop it.
+    """
+    other = torch.float64 if value.dtype is torch.float32 else torch.float32
+    param.data = value.new_empty(0, dtype=other)
+    param.data = value

@@ -1,0 +1,171 @@
+"""DistributedDataParallel with the tables taken out of its hands."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from dualadam.torch._private import dtensors, internals
+from dualadam.torch.distributed import sharding
+from dualadam.torch.distributed.exchange import average_gradients, check_devices
+from dualadam.torch.distributed.shard_gradient import ShardGradient, send_to_owners
+from dualadam.torch.distributed.shard_lookups import ShardedForward
+
+
+def data_parallel(
+    model: torch.nn.Module,
+    *,
+    tables: Iterable[torch.Tensor] = (),
+    shard: Iterable[torch.nn.Module] = (),
+    **options: Any,
+) -> torch.nn.Module:
+    """Wrap `model` as `DistributedDataParallel` does, with lazy tables on any backend.
+
+    The tables' gradients are averaged with dense collectives before `backward()` returns, so
+    clipping and `GradScaler` see the final values. Parameters under FSDP2 are left to it.
+
+    >>> import torch.distributed as dist
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> layer = torch.nn.Embedding(1000, 8, device="meta")
+    >>> model = data_parallel(layer, shard=[layer])
+    >>> layer.weight.placements, model(torch.tensor([3, 14])).shape
+    ((Shard(dim=0),), torch.Size([2, 8]))
+    >>> dist.destroy_process_group()
+
+    Args:
+        model: The model. Its `nn.Embedding`, `nn.EmbeddingBag` and `EmbeddingBags` are tables.
+            Every rank holds a copy of each, and may leave any unused.
+        tables: More parameters that are looked up, such as those given to `F.embedding`.
+        shard: Layers of those kinds whose rows are to be split over the ranks. Their weights become
+            DTensors, so build the optimizer afterwards. All ranks must call them in the same
+            order. One on the meta device is initialised shard by shard.
+        **options: The arguments of `DistributedDataParallel`.
+
+    Returns:
+        A module with `.module` and `.no_sync()`.
+    """
+    layers: list[Any] = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
+    group, sync = options.get("process_group"), options.get("init_sync", True)
+    sharding.check(model, layers)
+    replicated = _replicated_tables(model, set(tables), {x.weight for x in layers})
+    if not (replicated or layers):
+        raise ValueError(
+            "The model has no trainable embedding layer. Name its tables in `tables`, or use "
+            "DistributedDataParallel itself."
+        )
+    weights = *replicated, *(x.weight for x in layers)
+    check_devices([sharding.device_of(x, model, group) for x in weights], group)
+    sharded = sharding.split(model, layers, group, sync) if layers else []
+
+    taken = {*replicated, *filter(dtensors.is_dtensor, model.parameters())}
+    wrapper: torch.nn.Module
+    if any(param.requires_grad and param not in taken for param in model.parameters()):
+        names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]
+        # DDP looks a top-level parameter up both with and without a leading dot.
+        names += [f".{name}" for name in names if "." not in name]
+        internals.hide_from_ddp(model, names)
+        wrapper, to_share = WithoutTables(model, **options), replicated
+    else:
+        wrapper, to_share = TablesOnly(model), [*model.parameters(), *model.buffers()]
+    for tensor in to_share if sync else ():
+        if not dtensors.is_dtensor(tensor):
+            dist.broadcast(tensor.detach(), group=group, group_src=0)
+    Exchange(wrapper, replicated, sharded, group)
+    return wrapper
+
+
+def _replicated_tables(model: torch.nn.Module, named: set[Any], sharded: set[Any]) -> list[Any]:
+    if not named <= set(model.parameters()):
+        raise ValueError("Each of `tables` must be a parameter of `model`.")
+    found = {x.weight for x in model.modules() if isinstance(x, sharding.LAYERS)}
+    chosen = {x for x in (named | found) - sharded if not dtensors.is_dtensor(x)}
+    return [param for param in model.parameters() if param in chosen and param.requires_grad]
+
+
+class WithoutTables(DistributedDataParallel):
+    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
+        super().__init__(module, **options)
+        # Attributes are freed in order, and the group must outlive DDP's reducer. That would join
+        # gloo's threads while holding the GIL, which they need to free our last messages.
+        vars(self)["process_group"] = vars(self).pop("process_group")
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "join() cannot stand in for a rank's table gradients. Let a rank that has run out "
+            "of data step on empty batches."
+        )
+
+
+class TablesOnly(torch.nn.Module):
+    """DDP refuses a model that leaves it no parameters."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.require_backward_grad_sync = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = before
+
+
+class Exchange:
+    """Hooks that exchange the tables' gradients at the end of each synchronised backward pass."""
+
+    def __init__(
+        self, wrapper: torch.nn.Module, tables: list[Any], sharded: list[ShardedForward], group: Any
+    ) -> None:
+        self.tables, self.sharded, self.group = tables, sharded, group
+        self.beside_fsdp = sum(map(dtensors.is_dtensor, wrapper.parameters())) > len(sharded)
+        self.wanted = self.queued = self.accumulated = False
+        wrapper.register_forward_hook(self.after_forward)
+        self.hooked = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"hooked": False}  # a parameter's hooks are neither pickled nor copied
+
+    def after_forward(self, wrapper: Any, inputs: Any, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        for param in () if self.hooked else wrapper.parameters():
+            if param.requires_grad:
+                param.register_post_accumulate_grad_hook(self.after_accumulation)
+        self.hooked = True
+        self.wanted, self.queued = wrapper.require_backward_grad_sync, False
+        # Queued from a parameter's hook, the exchange could land in a nested backward pass (that
+        # of reentrant checkpointing) and run too early. The outputs' hooks come before those.
+        for leaf in internals.tree_leaves(output):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+                leaf.register_hook(self.queue)
+
+    def after_accumulation(self, param: torch.Tensor) -> None:
+        self.accumulated = True
+        if isinstance(param.grad, ShardGradient):
+            param.grad.settle()
+        self.queue(param)
+
+    def queue(self, _: torch.Tensor) -> None:
+        if self.wanted and not self.queued:
+            self.queued = True
+            internals.after_backward(self.requeue if self.beside_fsdp else self.finish)
+
+    def requeue(self) -> None:
+        """FSDP may accumulate its gradients in a callback of its own, which must come first."""
+        internals.after_backward(self.finish)
+
+    def finish(self) -> None:
+        accumulated, self.accumulated, self.queued = self.accumulated, False, False
+        if accumulated:  # torch.autograd.grad passes the outputs too, but leaves `.grad` alone
+            for forward in self.sharded:
+                send_to_owners(forward.layer.weight, forward.shard())
+            average_gradients(self.tables, self.group)

@@ -1,0 +1,141 @@
+"""Lookups in a sharded table.
+
+A rank fetches each of its distinct ids once from the owner. Those rows make a small table, on which
+the layer's own lookup then runs, so that every option of the layer keeps its meaning.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from dualadam.torch._private import dtensors
+from dualadam.torch.distributed import shard_gradient
+from dualadam.torch.distributed.shard import Purpose, Route, Shard
+from dualadam.torch.distributed.shard_gradient import ShardGradient
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.tables import lookups
+
+Tensor = torch.Tensor
+CANNOT_COUNT = (
+    "`scale_grad_by_freq` would count a sharded table's ids on each rank alone. Drop that option, "
+    "or do not shard this layer."
+)
+
+
+class ShardedForward:
+    """Stands in for a layer's `forward`, and runs it with its weight's lookups rerouted."""
+
+    def __init__(self, layer: Any, number: int) -> None:
+        self.layer, self.number, self.forward = layer, number, layer.forward
+        # Of the rows as they were sharded. It is None once the first lookup has checked them.
+        self.initial_digest: int | None = _digest(layer.weight)
+
+    def shard(self) -> Shard:
+        weight = self.layer.weight  # as it is now, since moving or loading a model may replace it
+        return Shard(weight.device_mesh, len(weight), weight.device, self.number)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.initial_digest is not None:
+            self._refuse_equal_shards()
+        with _Rerouting(self):
+            return self.forward(*args, **kwargs)
+
+    def _refuse_equal_shards(self) -> None:
+        """On CPUs, a DTensor's random numbers come from each rank's own generator.
+
+        Only rows that have changed since sharding count, as a user's own table may repeat itself.
+        """
+        digest = _digest(self.layer.weight)
+        own = 0 if digest == self.initial_digest else digest
+        changed = [x for x in self.shard().meet(Purpose.LOOKING_UP, own)[0] if x]
+        if len(set(changed)) < len(changed):
+            raise RuntimeError(
+                f"Ranks hold the same rows of sharded table {self.number}, as they do when "
+                "`torch.nn.init` runs on it under one seed. Initialise it before `data_parallel`, "
+                "or seed each rank differently, or scale its standard normal rows with `mul_`."
+            )
+        self.initial_digest = None
+
+
+@torch.no_grad()
+def _digest(weight: Tensor) -> int:
+    """A digest of a few of this rank's rows, or zero if they are too few or repeat each other."""
+    own = dtensors.local(weight)
+    if len(own) < 9:
+        return 0
+    rows = own[torch.arange(1, 9, device=own.device)].cpu().double()  # row 0 is often padding
+    return zlib.crc32(rows.numpy().tobytes()) if len(rows.unique(dim=0)) == len(rows) else 0
+
+
+class _Rerouting(TorchFunctionMode):
+    def __init__(self, owner: ShardedForward) -> None:
+        super().__init__()
+        self.owner = owner
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        looks_up = func is functional.embedding or func is functional.embedding_bag
+        if looks_up and args[1] is self.owner.layer.weight and dtensors.is_dtensor(args[1]):
+            return _look_up(func, self.owner.shard(), *args, **kwargs)
+        return func(*args, **kwargs or {})
+
+
+def _look_up(func: Any, shard: Shard, ids: Any, table: Tensor, **options: Any) -> Any:
+    if not lookups.are_ids(ids) or ids.device != shard.device:
+        raise TypeError(
+            f"A sharded layer takes a plain tensor of int64 or int32 ids on {shard.device}. For "
+            "ragged bags, pass flat ids with offsets."
+        )
+    if options["scale_grad_by_freq"]:
+        raise ValueError(CANNOT_COUNT)
+    distinct, positions = ids.long().unique(return_inverse=True)
+    small = _fetch(shard, table, distinct, options["max_norm"], options["norm_type"])
+    padding = options["padding_idx"]
+    found = [] if padding is None else (distinct == padding % shard.rows).nonzero().tolist()
+    options |= {"max_norm": None, "padding_idx": found[0][0] if found else None}
+    if not (table.requires_grad and torch.is_grad_enabled()):
+        return func(positions, small, **options)
+    small = _Fetched.apply(table, (small, distinct, shard))
+    lookup: Any = lookups.recognize(func, (positions, small), options)
+    return lookup.with_row_gradient()
+
+
+@torch.no_grad()
+def _fetch(
+    shard: Shard, table: Tensor, ids: Tensor, max_norm: float | None, norm_type: float
+) -> Tensor:
+    """The rows of these sorted, distinct ids, as their owners have them."""
+    ends = ids[[0, -1]].tolist() if len(ids) else []
+    bad = next((x for x in ends if not 0 <= x < shard.rows), 0)
+    route = Route(shard, Purpose.LOOKING_UP, ids, bad)
+    for rank, bad in enumerate(route.values):
+        if bad:
+            raise IndexError(
+                f"Rank {rank} has an id that is out of range for sharded table {shard.number}: "
+                f"{bad}, where there are {shard.rows} rows. Check the ids against the table's size."
+            )
+    wanted, own = route.to_owners(ids).sub_(shard.own.start), dtensors.local(table)
+    return route.from_owners(functional.embedding(wanted, own, None, max_norm, norm_type))
+
+
+class _Fetched(torch.autograd.Function):
+    """Links the small table to the sharded one."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rest: Any) -> Tensor:
+        small, ctx.ids, ctx.shard = rest
+        ctx.shape = table.shape
+        return small  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor, None]:
+        if not isinstance(grad, RowGradient):
+            raise RuntimeError("A sharded table cannot be differentiated twice. Drop create_graph.")
+        summed = shard_gradient.summed(grad.rows(), len(grad))
+        summed.vectors.div_(ctx.shard.world)  # ranks are averaged, as under DDP
+        summed = summed._replace(ids=ctx.ids[summed.ids])
+        rows = RowGradient.like(grad, summed, shape=ctx.shape, summed=True)
+        return ShardGradient.over(ctx.shard, rows), None

@@ -1,0 +1,155 @@
+"""Splitting the rows of embedding layers over the ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dualadam.torch._private import dtensors
+from dualadam.torch.distributed.shard import Shard
+from dualadam.torch.distributed.shard_lookups import CANNOT_COUNT, ShardedForward
+from dualadam.torch.gradients import guard
+from dualadam.torch.tables.bags import EmbeddingBags
+
+Tensor = torch.Tensor
+LAYERS = nn.Embedding, nn.EmbeddingBag, EmbeddingBags
+_STOCK_INITIALISERS = {kind.reset_parameters for kind in LAYERS}
+_ELEMENTS_PER_SEED = 2**18
+
+
+def check(model: nn.Module, layers: Sequence[Any]) -> None:
+    """Raise unless all these layers can be sharded, and the rest of the model is ready."""
+    names = {id(module): name or "model" for name, module in model.named_modules()}
+    for layer in layers:
+        if not isinstance(layer, LAYERS) or id(layer) not in names:
+            raise TypeError(
+                "`shard` must list layers of the model, each an nn.Embedding, nn.EmbeddingBag or "
+                f"EmbeddingBags. This {type(layer).__name__} is not one."
+            )
+        if problem := _problem(layer):
+            raise ValueError(f"`{names[id(layer)]}` cannot be sharded. {problem}")
+    chosen, weights = set(map(id, layers)), {id(layer.weight) for layer in layers}
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
+            where = f"`{names[id(module)]}.{name}`"
+            if id(tensor) in weights and id(module) not in chosen:
+                raise ValueError(
+                    f"{where} is tied to a sharded table, which only its layers can read. List "
+                    "every layer that looks it up in `shard`, or do not shard it."
+                )
+            if tensor.is_meta and id(tensor) not in weights:
+                raise ValueError(
+                    f"{where} is on the meta device. Build only the layers in `shard` there."
+                )
+
+
+def _problem(layer: Any) -> str | None:
+    weight = layer.weight
+    if dtensors.is_dtensor(weight):
+        return "Its weight is sharded already. Keep it out of `fully_shard`, and shard it once."
+    if guard.has(weight):
+        return "An optimizer holds it already. Call `data_parallel` first."
+    if type(weight) is not nn.Parameter or not weight.numel():
+        return "Its weight must be a plain `nn.Parameter` that is not empty."
+    if getattr(layer, "scale_grad_by_freq", False):
+        return CANNOT_COUNT
+    if weight.is_meta and type(layer).reset_parameters not in _STOCK_INITIALISERS:
+        return (
+            "It is on the meta device, and its own `reset_parameters` cannot run shard by shard. "
+            "Build it on a real device on rank 0, which then hands out the rows."
+        )
+    return None
+
+
+def device_of(weight: Tensor, model: nn.Module, group: Any) -> torch.device:
+    """Where the shards of `weight` go. Those of a meta table join the rest of the model."""
+    if real := [x.device for x in (weight, *model.parameters()) if not x.is_meta]:
+        return real[0]
+    if "nccl" in dist.get_backend_config(group):
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> list[ShardedForward]:
+    """Shard the layers in place, and return the forward of one layer of each table.
+
+    With `sync`, the values are those of rank 0.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    users: dict[int, list[Any]] = {}
+    for layer in dict.fromkeys(layers):
+        users.setdefault(id(layer.weight), []).append(layer)
+    group = group or dist.group.WORLD
+    seeds = _agree([same[0].weight for same in users.values()], group)
+    for number, (same, seed) in enumerate(zip(users.values(), seeds, strict=True)):
+        old = same[0].weight
+        device = device_of(old, model, group)
+        mesh = DeviceMesh.from_group(group, device.type)
+        shard = Shard(mesh, len(old), device, number)
+        own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
+        new = nn.Parameter(dtensors.split_by_rows(own, mesh, len(old)), old.requires_grad)
+        for layer in same:
+            layer.weight = new
+            layer.forward = ShardedForward(layer, number)
+        old.__class__ = _Replaced
+    return [same[0].forward for same in users.values()]
+
+
+class _Replaced(nn.Parameter):
+    """A weight that its shards have replaced. An optimizer that held it would train nothing."""
+
+    def _refuse(self, *_: Any) -> None:
+        raise RuntimeError(
+            "This weight has been sharded, and its layer now has a new one. Build the optimizer "
+            "after calling `data_parallel`."
+        )
+
+    grad: Any = property(_refuse, _refuse)
+
+
+def _agree(weights: list[Tensor], group: Any) -> list[int | None]:
+    """Check that all ranks have like tables. Returns rank 0's seed for each that has no values."""
+    forms = [(tuple(x.shape), x.dtype) for x in weights]
+    seeds = [int(torch.randint(2**62, (), device="cpu")) if x.is_meta else None for x in weights]
+    gathered: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, (forms, seeds), group)
+    for rank, (other, _) in enumerate(gathered):
+        if other != gathered[0][0]:
+            raise ValueError(
+                f"Rank {rank} shards the tables {other}, and rank 0 {gathered[0][0]}. Build the "
+                "same model on every rank, and list its layers in the same order."
+            )
+    return gathered[0][1]  # type: ignore[no-any-return]
+
+
+def _existing_rows(weight: Tensor, shard: Shard, sync: bool) -> Tensor:
+    if not sync:
+        if weight.is_meta:
+            raise ValueError(
+                "A table on the meta device needs rank 0's rows. Drop init_sync=False."
+            )
+        return weight.detach()[shard.own.start : shard.own.stop].clone()
+    sent, received = [0] * shard.world, [len(shard.own)] + [0] * (shard.world - 1)
+    if shard.rank:
+        nothing = torch.empty(0, weight.size(1), dtype=weight.dtype, device=shard.device)
+        return shard.all_to_all(nothing, sent, received)
+    return shard.all_to_all(weight.detach(), np.diff(shard.bounds).tolist(), received)
+
+
+def _new_rows(layer: Any, shard: Shard, seed: int) -> Tensor:
+    """Standard normal rows, as torch's are. Each block has its own seed, whoever holds it."""
+    own, width = shard.own, layer.weight.size(1)
+    rows = torch.empty(len(own), width, dtype=layer.weight.dtype, device=shard.device)
+    block = rows.new_empty(height := -(-_ELEMENTS_PER_SEED // width), width)
+    generator = torch.Generator(shard.device)
+    for start in range(own.start - own.start % height, own.stop, height):
+        block.normal_(generator=generator.manual_seed(seed + start // height))
+        first, stop = max(start, own.start), min(start + height, own.stop)
+        rows[first - own.start : stop - own.start] = block[first - start : stop - start]
+    if (padding := getattr(layer, "padding_idx", None)) is not None and padding in own:
+        rows[padding - own.start] = 0
+    return rows

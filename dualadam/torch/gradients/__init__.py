@@ -1,0 +1,1 @@
+"""Gradients that list rows: making, guarding and clipping them."""

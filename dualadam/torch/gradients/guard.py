@@ -1,0 +1,106 @@
+"""Keeping a sparse gradient correct and small between `backward()` and `step()`.
+
+Autograd leaves three traps, which a hook on each parameter closes:
+
+- The gradient's ids are the caller's id tensor, so refilling that buffer rewrites the gradient.
+- After `a(x) + b(y)`, both gradients share one buffer of values, which `GradScaler` and clipping
+  then scale twice.
+- Accumulation concatenates, so memory grows with every backward pass.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from dualadam.kernels import sums
+from dualadam.kernels.contract import card
+from dualadam.torch._private import internals, memory
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
+from dualadam.torch.gradients.sparse import summed, with_entries
+
+# Attributes of the sparse gradients that the hook has seen.
+_LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
+
+
+def add(param: torch.Tensor) -> RemovableHandle | None:
+    """Give `param` the hook. Several optimizers may each do so."""
+    if not param.is_leaf or not param.is_floating_point():
+        return None
+    trainable = param.requires_grad  # a frozen table may be thawed later
+    handle: RemovableHandle = param.requires_grad_(True).register_post_accumulate_grad_hook(_settle)
+    param.requires_grad_(trainable)
+    if _is_unguarded(param.grad):
+        _take_over(param, param.grad, shared=True)  # type: ignore[arg-type]
+    return handle
+
+
+def has(param: torch.Tensor) -> bool:
+    return _settle in internals.accumulation_hooks(param)
+
+
+def check_newcomers(params: Iterable[Any]) -> None:
+    """Before a step, for parameters that may have been put into a group by hand since backward."""
+    values = [internals.values(x.grad) for x in params if not has(x) and _is_unguarded(x.grad)]
+    addresses = [x.data_ptr() for x in values if x.numel()]
+    if len(set(addresses)) < len(addresses):
+        raise RuntimeError(
+            "Two parameters that are new in `param_groups` have sparse gradients that share their "
+            "values, which clipping and GradScaler scale twice. Call `optimizer.zero_grad()` after "
+            "editing the groups, and repeat the backward pass. Nothing was updated."
+        )
+
+
+def _is_unguarded(grad: Any) -> bool:
+    return grad is not None and grad.is_sparse and not (grad.requires_grad or hasattr(grad, _LIMIT))
+
+
+def was_captured(grad: torch.Tensor) -> bool | None:
+    """Whether a CUDA graph makes this sparse or row gradient. None if autograd did not make it."""
+    return grad.contents.captured if is_rows(grad) else getattr(grad, _CAPTURED, None)  # type: ignore[attr-defined]
+
+
+def _settle(param: torch.Tensor) -> None:
+    grad = param.grad
+    if type(grad) is RowGradient:
+        grad.settle()
+    elif grad is None or not grad.is_sparse or grad.requires_grad:
+        return
+    elif (limit := getattr(grad, _LIMIT, None)) is None:
+        _take_over(param, grad, _holders(grad) > _holders_when_unshared())
+    elif (entries := internals.entry_count(grad)) > limit:  # autograd added to one of ours
+        rows = math.prod(grad.shape[: grad.sparse_dim()])
+        _store(param, summed(grad) if sums.can_shrink(entries, rows, grad.device) else grad)
+
+
+def _take_over(param: torch.Tensor, grad: torch.Tensor, shared: bool) -> None:
+    values = internals.values(grad).clone() if shared else internals.values(grad)
+    _store(param, with_entries(grad, internals.indices(grad).clone(), values))
+
+
+def _store(param: torch.Tensor, grad: torch.Tensor) -> None:
+    setattr(grad, _LIMIT, 2 * internals.entry_count(grad))
+    setattr(grad, _CAPTURED, card.is_capturing())
+    param.grad = grad
+
+
+def _holders(grad: torch.Tensor) -> int:
+    return memory.holders(internals.values(grad))
+
+
+@functools.cache
+def _holders_when_unshared() -> int:
+    """Autograd's own references count too, and their number is torch's business, so measure it.
+
+    This waits for the user's first backward pass, since after any, a forked child can run none.
+    """
+    counts = []
+    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+        table = torch.zeros(2, 2, requires_grad=True)
+        table.register_post_accumulate_grad_hook(lambda param: counts.append(_holders(param.grad)))
+        rows = torch.nn.functional.embedding(torch.arange(2), table, sparse=True)
+        (rows * torch.ones(2, 2)).sum().backward()
+    return counts[0]

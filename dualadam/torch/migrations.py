@@ -1,0 +1,82 @@
+"""Opening what earlier releases stored. A pickle names its classes by their module."""
+
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from dualadam import spec
+from dualadam.torch.distributed import parallel, shard_lookups
+from dualadam.torch.step import groups, stock
+from dualadam.torch.step.takeover import Takeover
+from dualadam.torch.tables import bags
+
+
+class _Hooks:
+    """Release 0.1 hooked attached layers with this."""
+
+    def before_forward(self, *_: Any) -> None:
+        pass
+
+    __call__ = before_forward
+
+
+class _Exchange(parallel.Exchange):
+    """Release 0.1 lacks the first two of these attributes, and 0.2 the last."""
+
+    sharded, beside_fsdp, hooked = [], False, False
+
+
+_Hooks.__module__, _Exchange.__module__ = "dualadam.torch.catch_up", "dualadam.torch.parallel"
+_OLD_MODULES: dict[str, dict[str, type]] = {
+    "bags": {"EmbeddingBags": bags.EmbeddingBags},
+    "catch_up": {"_Hooks": _Hooks},
+    "parallel": {
+        "_Exchange": _Exchange,
+        "_TablesOnly": parallel.TablesOnly,
+        "_WithoutTables": parallel.WithoutTables,
+    },
+    "shard_lookups": {"ShardedForward": shard_lookups.ShardedForward},
+}
+for _name, _classes in _OLD_MODULES.items():
+    sys.modules[_name] = types.ModuleType(_name := f"dualadam.torch.{_name}")
+    vars(sys.modules[_name]).update(_classes)
+
+
+def add_missing_options(rule_type: Any, options: dict[str, Any]) -> None:
+    """Give a pickled group the options that have been added since."""
+    for name, default in groups.defaults(rule_type).items():
+        options.setdefault(name, default)
+
+
+def users_own_keys(rule_type: Any, saved_group: Mapping[str, Any]) -> set[str]:
+    """Releases up to 0.2 let users keep keys in a group that are now another rule's options."""
+    own, foreign = set(groups.option_names(rule_type)), set(groups.foreign_options(rule_type))
+    rules = (set(groups.to_options(other())) for other in spec.RULES.values())
+    of_another_rule = any(names <= saved_group.keys() and not names <= own for names in rules)
+    return foreign if "kernel" in saved_group and not of_another_rule else set()
+
+
+def to_stock(saved: dict[str, Any], param_groups: list[Any], engine: Takeover) -> dict[str, Any]:
+    """A state dict of one of our classes, which `lazify` of 0.2 returned, as the stock one."""
+    pairs = list(zip(saved["param_groups"], param_groups, strict=False))
+    if len(pairs) != len(saved["param_groups"]) or not all("kernel" in x for x, _ in pairs):
+        return saved
+    stock_names, converted = stock.option_names(engine.kind), []
+    for theirs, group in pairs:
+        implied = engine.options(group)
+        ours = implied.keys() - stock_names
+        for name in ours - {*groups.FRONT_END, "catch_up", "seed", "state_dtype"}:
+            if theirs.get(name, implied[name]) != implied[name]:
+                raise ValueError(
+                    f"The state dict has {name}={theirs[name]!r}, which a stock optimizer lacks. "
+                    "Load it into the dualadam optimizer of the same rule."
+                )
+        converted.append(group | {name: x for name, x in theirs.items() if name not in ours})
+    counts = stock.MATCHES[engine.kind].counts_steps
+    state = {}
+    for key, entry in saved["state"].items():
+        state[key] = {name: x for name, x in entry.items() if name != "step"}
+        if counts and "step" in entry:
+            state[key]["step"] = int(entry["step"])  # torch makes its own kind of tensor of it
+    return saved | {"state": state, "param_groups": converted}

@@ -1,0 +1,48 @@
+"""Converting a parameter's saved state, ours or one of torch's, to suit an optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dualadam import spec
+from dualadam.torch._private import dtensors
+from dualadam.torch.state.slots import copied, plan_for
+
+
+def convert_state(
+    rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str, folder: Any
+) -> dict[str, Any]:
+    """A copy of `saved` as `rule` stores it. It may come from one of torch's optimizers."""
+    plan = plan_for(rule, param, label)
+    stand_ins = {moment.name: moment.starts_from for moment in rule.moments()}
+    state: dict[str, Any] = {"step": int(saved.get("step", 0))}  # SGD keeps no count
+    if "row_step" in saved and not plan.debias:
+        raise ValueError(
+            f"The saved state of the {label} counts steps per row. Load it into an optimizer "
+            'with bias_correction="row".'
+        )
+    for slot in plan.slots:
+        source, shape = saved.get(slot.name), slot.shape(param.shape)
+        if source is None and (stand_in := stand_ins.get(slot.name)):
+            source = saved.get(stand_in)
+        if source is None and rule.makes_slots_late and saved.keys() <= {"step", slot.name}:
+            continue
+        if source is None:
+            cure = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"
+            raise ValueError(
+                f"The saved state of the {label} has no `{slot.name}`, only {sorted(saved)}. "
+                f"Load it into an optimizer with {cure}."
+            )
+        if slot.per_row and source.shape == param.shape != shape:
+            source = source.detach().flatten(1).mean(1, dtype=getattr(torch, slot.dtype))
+        if source.shape != shape:
+            rowwise = source.shape == param.shape[:1]
+            raise ValueError(
+                f"The saved `{slot.name}` of the {label} has shape {tuple(source.shape)}, not "
+                f"{shape}. Load it into an optimizer "
+                + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
+            )
+        own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
+        state[slot.name] = dtensors.split_like(param, own)
+    return state

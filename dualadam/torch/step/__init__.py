@@ -1,0 +1,1 @@
+"""The step, which the optimizer classes and `lazify` share."""

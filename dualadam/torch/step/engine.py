@@ -1,0 +1,150 @@
+"""What stands behind an optimizer: a member for each parameter, and the step that they take."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dualadam.torch._private import dispatch
+from dualadam.torch.gradients import guard
+from dualadam.torch.state import files
+from dualadam.torch.state.resizing import Resizing
+from dualadam.torch.state.slots import step_tensor
+from dualadam.torch.step import capture, groups, laziness, local_step, step
+from dualadam.torch.step.member import Executors, Member
+from dualadam.torch.step.step import Group
+from dualadam.torch.tables.tracker import make_current, new_lock
+
+
+def _new_count(steps: int, group: Group, param: torch.Tensor) -> Any:
+    return step_tensor(steps) if group["auto_sparse"] else steps  # as docs/formats.md promises
+
+
+class Engine:
+    """Only its optimizer refers to it, so it leaves the model plain when that is dropped."""
+
+    def __init__(self, rule_type: Any, new_count: step.NewCount = _new_count) -> None:
+        self.rule_type, self.new_count = rule_type, new_count
+        self.members: dict[int, Member] = {}  # by the parameter's id; each holds its parameter
+        self.by_group: list[list[Member]] = []
+        self.lock = new_lock()
+        self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
+        self.has_duplicates = self._has_dtensors = False
+        self._executors: Executors = {}
+        self._ids: list[list[int]] | None = None
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.release()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with self.lock, dispatch.no_torch_function():
+            yield
+
+    def options(self, group: Group) -> Mapping[str, Any]:
+        """`group` in the words of our own optimizers."""
+        return group
+
+    def settings(self, group: Group) -> groups.Settings:
+        return groups.read(self.rule_type, group)
+
+    def follow(self, member: Member, group: Group) -> None:
+        """Get a parameter ready for its next forward pass."""
+        member.guard()
+        if group.get("auto_sparse") or group.get("catch_up"):
+            with contextlib.suppress(ValueError, KeyError):  # the step reports a bad group
+                laziness.follow(member, self.settings(group))
+
+    def update(self, param_groups: list[Group], at_step: bool = False) -> bool:
+        """Follow the user's edits to the lists of parameters. Returns whether there were any."""
+        ids = [list(map(id, group["params"])) for group in param_groups]
+        if ids == self._ids:
+            return False
+        with self.locked():
+            listed = itertools.chain.from_iterable(group["params"] for group in param_groups)
+            # An uninitialised parameter joins once it has a shape.
+            params = {id(x): x for x in listed if not torch.nn.parameter.is_lazy(x)}
+            guard.check_newcomers(params.values() if at_step and self.members else ())
+            for gone in self.members.keys() - params.keys():
+                self.members.pop(gone).release()
+            self.members = {
+                key: self.members.get(key) or Member(x, self.lock) for key, x in params.items()
+            }
+            laziness.mark_small(list(self.members.values()))
+            self.by_group, positions = [[] for _ in param_groups], itertools.count()
+            for number, group in enumerate(param_groups):
+                for index, position in zip(range(len(ids[number])), positions, strict=False):
+                    if member := self.members.get(ids[number][index]):
+                        member.position = position
+                        member.usage.label = f"parameter {name(group, number, index)}"
+                        self.by_group[number].append(member)
+                        self.follow(member, group)
+            count = sum(map(len, self.by_group))
+            self.has_duplicates = count != len(self.members)
+            self._has_dtensors = any(x.param is not x.whole for x in self.members.values())
+            self._ids = ids if count == sum(map(len, ids)) else None
+        return True
+
+    def step(self, work: step.Work, states: dict[Any, Any]) -> None:
+        if self.has_duplicates:
+            raise ValueError("A parameter is listed twice in the param groups. List it once.")
+        with self.lock, dispatch.no_torch_function():
+            if not self._has_dtensors:
+                return step.take(work, states, self._executors, self.new_count)
+            split = [x for *_, members in work for x in members if x.param is not x.whole]
+            with local_step.view(split, states) as local_states:
+                return step.take(work, local_states, self._executors, self.new_count)
+
+    def flush(self) -> None:
+        with self.locked():
+            for member in self.members.values():
+                member.tracker.flush("optimizer.flush()")
+
+    def forget_state(self) -> None:
+        """Flush, and let go of the slots, which are about to be replaced."""
+        with self.locked():
+            for member in self.members.values():
+                member.tracker.forget_last_step()
+                member.binding = None
+
+    def release(self) -> None:
+        self._ids, self.by_group = None, []
+        while self.members:
+            self.members.popitem()[1].release()
+        self._executors.clear()
+
+    def resize(self, optimizer: Any, group: Group, param: Any, keep: Any, append: Any) -> None:
+        member = self.members.get(id(param))
+        label = member.usage.label if member else "parameter"
+        if member and member.param is not param:
+            raise TypeError(
+                f"The {label} is sharded, and its rows cannot move between ranks. Gather a "
+                "checkpoint, resize the unsharded model, and shard that."
+            )
+        settings = groups.read(self.rule_type, {**self.options(group), "catch_up": False})
+        with self.locked():
+            resizing = Resizing(param, keep, append, label)
+            make_current(param, "optimizer.resize()")
+            folder = files.folder_at(settings.state_dir)
+            commit = resizing.prepare(settings.rule, optimizer.state.get(param, {}), folder)
+            if getattr(group, "was_captured", False):
+                capture.warn_of_stale_graph("A parameter was resized", stacklevel=4)
+            if member:
+                member.tracker.forget_last_step()
+                member.binding = None
+            commit()
+        self._ids = None  # its label and its size have changed
+        self.update(optimizer.param_groups)
+
+
+def name(group: Group, number: int, index: int) -> str:
+    """What to call parameter `index` of group `number`."""
+    names, param = group.get("param_names", ()), group["params"][index]
+    where = (
+        repr(names[index]) if len(names) == len(group["params"]) else f"{index} of group {number}"
+    )
+    return where if torch.nn.parameter.is_lazy(param) else f"{where} (shape {tuple(param.shape)})"

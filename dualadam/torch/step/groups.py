@@ -1,0 +1,178 @@
+"""Param groups, read as rules of the spec."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from dualadam import spec
+from dualadam.kernels.choice import KERNELS
+from dualadam.kernels.contract.layout import dtype_name
+from dualadam.spec import checks
+from dualadam.spec.catch_up import Coasting
+from dualadam.torch.step import stock
+
+RuleType = Any  # a subclass of spec.Rule, which mypy would not accept as a cache key
+# The options that are not a rule's, with their defaults. `capturable` is one too, but its key is
+# absent unless it is wanted, or else torch.compile would switch it on.
+FRONT_END = {
+    "kernel": "auto",
+    "fused": None,
+    "foreach": None,
+    "auto_sparse": False,
+    "state_dir": None,
+}
+_SPELLING = {"beta1": "betas[0]", "beta2": "betas[1]"}
+
+
+@functools.cache
+def option_names(rule_type: RuleType) -> tuple[str, ...]:
+    """The keys of a group that make up a rule."""
+    names = (field.name for field in dataclasses.fields(rule_type) if field.name != "beta2")
+    return tuple("betas" if name == "beta1" else name for name in names)
+
+
+def to_options(rule: spec.Rule) -> dict[str, Any]:
+    """`rule` in the words of a group."""
+    options = dataclasses.asdict(rule)
+    if "beta1" in options:
+        options["betas"] = options.pop("beta1"), options.pop("beta2")
+    options["state_dtype"] = rule.state_dtype and getattr(torch, rule.state_dtype)
+    return options
+
+
+class Kernel(NamedTuple):
+    """How a group's steps run."""
+
+    name: str  # as `choice.choose` takes it
+    grouped: bool  # whether like parameters share a launch
+    capturable: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Settings:
+    """A group's options, validated. Equal options mostly give the same object."""
+
+    declared: spec.Rule
+    rule: spec.Rule  # the one that runs, which has the same result
+    kernel: Kernel
+    auto_sparse: bool
+    state_dir: str | None
+    coasting: Coasting | None  # if rows may fall behind
+
+
+def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
+    """The group's options as they stand now. Schedulers and users may rewrite them at any time."""
+    values = group.get("capturable", False), *_getter(rule_type)(group)
+    try:
+        return _cached_settings(rule_type, *values)
+    except (TypeError, _MutableOption):
+        return _make_settings(rule_type, values)
+
+
+@functools.cache
+def defaults(rule_type: RuleType) -> Mapping[str, Any]:
+    return to_options(rule_type()) | FRONT_END
+
+
+@functools.cache
+def foreign_options(rule_type: RuleType) -> list[str]:
+    """Keys that mean something to another optimizer. Any other unknown key is the user's own."""
+    rule_types: list[RuleType] = list(spec.RULES.values())
+    known = {name for other in rule_types for name in option_names(other)}
+    known.update(name for kind in stock.MATCHES for name in stock.option_names(kind))
+    return sorted(known - {*option_names(rule_type), "capturable"})
+
+
+def check_group(
+    rule_type: RuleType,
+    group: Mapping[str, Any],
+    owner: str,
+    cure: str = "Remove it from the param group",
+) -> Settings:
+    """Validate all that a group holds."""
+    spec.check_learning_rate(group["lr"])
+    for name in foreign_options(rule_type):
+        if group.get(name):
+            raise ValueError(f"{owner} has no option `{name}`. {cure}.")
+    return read(rule_type, group)
+
+
+class _MutableOption(Exception):
+    """An option is a tensor, which can change while its hash does not."""
+
+
+@functools.cache
+def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    return itemgetter(*FRONT_END, *option_names(rule_type))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
+    parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
+    if any(isinstance(part, torch.Tensor) for part in parts):
+        raise _MutableOption
+    return _make_settings(rule_type, values)
+
+
+def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
+    capturable, kernel, fused, foreach, auto_sparse, state_dir, *rest = values
+    rule, auto_sparse = _make_rule(rule_type, rest), checks.flag("auto_sparse", auto_sparse)
+    if not auto_sparse:
+        rule.check_rows_can_rest()
+    if not isinstance(state_dir, str | os.PathLike | None) or state_dir == "":
+        raise ValueError(
+            f"`state_dir` must be the path of a folder, or None, but is {state_dir!r}."
+        )
+    declared, rule = rule, rule.without_idle_state()
+    coasting = rule.coasting() if rule.catch_up and not rule.has_l2_decay else None
+    if checks.flag("capturable", capturable) and rule.catch_up:
+        raise ValueError(
+            "capturable=True does not go with catch_up=True, which decides on the host which rows "
+            "to bring up to date. Drop one."
+        )
+    kernel = _make_kernel(kernel, fused, foreach, bool(capturable))
+    folder = None if state_dir is None else os.fspath(state_dir)
+    return Settings(declared, rule, kernel, auto_sparse, folder, coasting)
+
+
+def _make_kernel(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:
+    checks.choice("kernel", name, KERNELS)
+    for option, value in (("fused", fused), ("foreach", foreach)):
+        checks.choice(option, value, (None, True, False))
+    if fused is not None and name != "auto" and bool(fused) == (name == "eager"):
+        raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
+    if fused is not None and name == "auto":
+        name = "fused" if fused else "eager"
+    if foreach and name == "eager":
+        raise ValueError(
+            "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
+            "time. Leave `fused` and `kernel` at their defaults."
+        )
+    if capturable and name in ("numba", "eager"):
+        raise ValueError(
+            "capturable=True needs the Triton kernel. Leave `fused` and `kernel` at their defaults."
+        )
+    return Kernel("triton" if capturable else name, foreach is None or bool(foreach), capturable)
+
+
+def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:
+    options = dict(zip(option_names(rule_type), values, strict=True))
+    if "betas" in options:
+        betas = options.pop("betas")
+        try:
+            options["beta1"], options["beta2"] = betas
+        except (TypeError, ValueError):
+            problem = f"must be a pair of numbers, but is {betas!r}."
+            raise spec.HyperparameterError("betas", problem) from None
+    if isinstance(options["state_dtype"], torch.dtype):
+        options["state_dtype"] = dtype_name(options["state_dtype"])
+    try:
+        rule: spec.Rule = rule_type(**options)
+    except spec.HyperparameterError as error:
+        raise error.renamed(_SPELLING) from None
+    return rule

@@ -1,0 +1,154 @@
+"""Under `catch_up` or `auto_sparse`: which parameters to track, and which get a dense step.
+
+Under catch-up a dense step gives the same result, so a table takes one whenever that is faster, or
+whenever it could be read unseen. Under `auto_sparse`, a parameter is tracked until a step shows
+that it is not looked up.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dualadam.kernels.contract.gradient import Gradient
+from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.step.groups import Settings
+from dualadam.torch.step.member import Member
+from dualadam.torch.tables.tensor import can_track
+from dualadam.torch.tables.tracker import CANNOT_CAPTURE, State, make_current, tracker_of
+
+# What a lazy step costs on a CPU, in elements of a dense step: see the benchmark `no_gain`.
+COST_PER_OPTIMIZER = 3 * 2**19  # mostly for the history, which its tables share
+COST_PER_TABLE = 2**18
+COST_PER_ELEMENT = 6  # of the rows that ids list
+_PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
+
+
+class Cause(NamedTuple):
+    """Why a step visits a whole parameter."""
+
+    text: str
+    avoidable: bool = True  # if so, it draws a warning when it recurs
+    listens: bool = False  # whether the table must hear if the cause comes again
+
+
+DENSE = Cause("its gradient is dense", False)
+NOT_LOOKED_UP = Cause("it is not looked up", False)
+SMALL = Cause("it is small, so a dense step is faster", False)
+_L2_DECAY = Cause("its group has L2 weight decay, which reaches every row")
+_MOSTLY_LISTED = Cause("the batch is large for it, so a dense step is faster", False)
+
+
+def mark_small(members: Sequence[Member]) -> None:
+    sizes = [member.whole.numel() for member in members]
+    enough = sum(size for size in sizes if size >= COST_PER_TABLE) >= COST_PER_OPTIMIZER
+    for member, size in zip(members, sizes, strict=True):
+        member.is_small = size < COST_PER_TABLE or not enough
+
+
+def follow(member: Member, settings: Settings) -> None:
+    """Make the tracker act on the group's options as they are now."""
+    tracker, rule = member.tracker, settings.rule
+    tracker.wants_row_gradients, tracker.may_fall_behind = settings.auto_sparse, rule.catch_up
+    if not settings.auto_sparse or member.usage.looked_up is False:
+        return
+    # Under L2 decay, a table is tracked only to learn that it is one.
+    if rule.catch_up and (member.is_small or (rule.has_l2_decay and member.usage.looked_up)):
+        tracker.release()
+    elif tracker.state is State.PLAIN:
+        track(member)
+
+
+def track(member: Member) -> None:
+    param = member.param  # a sharded layer gives row gradients by itself
+    if param is member.whole and param.dim() and param.requires_grad and can_track(param):
+        member.guard()
+        member.tracker.move_to(State.CURRENT)
+
+
+def release_if_frozen(member: Member) -> None:
+    if not (member.usage.looked_up or member.param.requires_grad):
+        member.tracker.release()
+
+
+def judge(member: Member, lists_rows: bool) -> None:
+    """Decide whether a parameter with a gradient is looked up, if that can be told yet.
+
+    A gradient that no use explains tells nothing: checkpoint tools step on zeros of their own.
+    """
+    usage = member.usage
+    if lists_rows:
+        usage.looked_up = True
+    elif usage.looked_up is None and usage.differentiated_by:
+        usage.looked_up = False
+        member.tracker.release()
+
+
+def before_step(
+    member: Member, settings: Settings, state: dict[str, Any], gradient: Gradient, dims: Any
+) -> Cause | None:
+    """Get the parameter ready for its step. If that is not to be lazy, say why."""
+    param, tracker, usage = member.param, member.tracker, member.usage
+    if tracker_of(param) is not tracker:
+        make_current(param, "another optimizer's step")
+        tracker.release()  # `torch.utils.swap_tensors` may have taken the link away
+    if settings.rule.catch_up and (gradient.ids is not None or tracker.last):
+        if gradient.ids is not None and guard.was_captured(param.grad):  # type: ignore[arg-type]
+            raise RuntimeError(CANNOT_CAPTURE)
+        tracker.take_turn()
+    if tracker.state is State.BEHIND and member.has_new_slots(state):
+        tracker.forget_last_step()
+    if not usage.looked_up:
+        judge(member, lists_rows=gradient.ids is not None)
+    follow(member, settings)
+    cause = _why_dense(member, settings, state, gradient, dims)
+    if cause and cause.avoidable and usage.streak + 1 >= _PATIENCE and not usage.warned:
+        usage.warned = True
+        warnings.warn(
+            f"dualadam visits all of the {usage.label} at every step: {cause.text}. The result is "
+            "right, but its cost follows the table, not the batch. See `optimizer.report()`.",
+            stacklevel=1,
+        )
+    return cause
+
+
+def _why_dense(
+    member: Member, settings: Settings, state: dict[str, Any], gradient: Gradient, dims: Any
+) -> Cause | None:
+    param, usage, rule = member.param, member.usage, settings.rule
+    weighs_cost = rule.catch_up and settings.auto_sparse
+    if weighs_cost and member.is_small:
+        return SMALL
+    if not usage.looked_up:
+        return DENSE if usage.looked_up is None else NOT_LOOKED_UP
+    if rule.catch_up and rule.has_l2_decay:
+        return _L2_DECAY
+    if gradient.ids is None:
+        avoidable = bool(usage.differentiated_by or member.tracker.state is not State.PLAIN)
+        return Cause(usage.differentiated_by or DENSE.text, avoidable)
+    if isinstance(grad := param.grad, RowGradient) and grad.cause:
+        return Cause(grad.cause)
+    if not rule.catch_up:
+        return None
+    if dims != 1:
+        return Cause("its gradient lists single elements")
+    if member.tracker.state is not State.BEHIND:
+        tensors = [param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
+        if not all(map(can_track, tensors)):
+            return Cause(f"its class, {type(param).__name__}, has hooks of its own")
+        if text := member.tracker.why_it_must_stay_current([x for x in tensors if not x.is_sparse]):
+            return Cause(text)
+    if usage.flushed_by and usage.streak:
+        return Cause(usage.flushed_by, listens=True)  # a lazy step and a flush would cost more
+    cost = COST_PER_TABLE + COST_PER_ELEMENT * gradient.ids.numel() * math.prod(param.shape[1:])
+    return _MOSTLY_LISTED if weighs_cost and cost > param.numel() else None
+
+
+def after_step(member: Member, cause: Cause | None) -> None:
+    usage = member.usage
+    visited_whole = cause.avoidable if cause else usage.flushed_by
+    usage.streak = usage.streak + 1 if visited_whole else 0
+    usage.flushed_by = usage.differentiated_by = None

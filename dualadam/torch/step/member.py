@@ -1,0 +1,186 @@
+"""What an optimizer keeps for one of its parameters, besides the state that it saves."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import torch
+
+from dualadam import spec
+from dualadam.kernels import choice
+from dualadam.kernels.contract.executor import Executor, Lag, Table
+from dualadam.kernels.contract.layout import Layout, describe
+from dualadam.torch._private import dtensors, internals
+from dualadam.torch.gradients import guard
+from dualadam.torch.state import files
+from dualadam.torch.state.slots import (
+    filled,
+    keep_batches_on_the_heap,
+    move_to_huge_pages,
+    plan_for,
+    usable_state,
+)
+from dualadam.torch.step.groups import Kernel, Settings
+from dualadam.torch.tables.tensor import class_for
+from dualadam.torch.tables.tracker import State, Tracker, make_current
+from dualadam.torch.tables.usage import Usage
+
+_LAST = spec.Slot("last", "int32", per_row=True)
+Executors = dict[tuple[Kernel, spec.Plan, Layout], Executor]
+# What a binding needs to know of a gradient: the dimensions that an id stands for (None if it is
+# dense), the dtype of its vectors, and the shape and device of the whole.
+Form = tuple[int | None, torch.dtype, torch.Size, torch.device]
+
+
+@dataclasses.dataclass(slots=True)
+class Binding:
+    """The outcome of the thorough checks, and of the choice of executor.
+
+    A small step takes less time than those, so later steps only compare the `signature`.
+    """
+
+    table: Table
+    executor: Executor
+    settings: Settings
+    form: Form
+    slot_names: tuple[str, ...]
+    signature: list[Any]
+    new_state: dict[str, Any]  # entries that the first step with this binding adds to the state
+
+
+class Member:
+    """One parameter of an optimizer. `whole` is the user's tensor, and `param` the one to update.
+
+    They are the same, unless `whole` is a DTensor and `param` its local tensor.
+    """
+
+    def __init__(self, whole: torch.Tensor, lock: Any) -> None:
+        self.whole, self.usage = whole, Usage()
+        self.position = 0  # among the optimizer's parameters; it keys the rounding noise
+        self.is_small = False  # whether catch-up would cost more than a dense step
+        self._guard: Any = None
+        self._count: Any = None, 0, 0  # a step count on a GPU, its version and its value
+        self._take(dtensors.local(whole), lock)
+
+    def _take(self, param: torch.Tensor, lock: Any) -> None:
+        self.param, self.tracker = param, Tracker(param, self.usage, lock, class_for)
+        self.binding: Binding | None = None
+        self.first_row = self.start = 0  # where `param` begins in `whole`: its row and its element
+        if param is not self.whole:
+            corner = dtensors.corner(self.whole)
+            self.first_row = corner[0] if corner else 0
+            self.start = sum(map(operator.mul, corner, self.whole.stride()))
+
+    def guard(self) -> None:
+        if not self._guard and self.param is self.whole:
+            self._guard = guard.add(self.param)
+
+    def follow_local_tensor(self) -> None:
+        """FSDP, and moving a model, may give a DTensor another one."""
+        if (param := dtensors.local(self.whole)) is not self.param:
+            self.release()
+            self._take(param, self.tracker.lock)
+
+    def release(self) -> None:
+        """Leave the parameter as if it had never met the optimizer."""
+        if self._guard:
+            self._guard.remove()
+        self._guard = self.binding = None
+        self.tracker.wants_row_gradients = self.tracker.may_fall_behind = False
+        self.tracker.release()
+
+    def steps_taken(self, count: Any) -> int:
+        """`int(count)`. A fused stock optimizer counts on the GPU, where reading would wait."""
+        if type(count) is int or not torch.is_tensor(count) or count.is_cpu:
+            return int(count)
+        known, version, value = self._count
+        return value if known is count and version == internals.version(count) else int(count)
+
+    def note_count(self, count: torch.Tensor, value: int) -> None:
+        self._count = count, internals.version(count), value
+
+    def has_new_slots(self, state: dict[str, Any]) -> bool:
+        """Whether the user has replaced a slot since the last step."""
+        last, binding = self.tracker.last, self.binding
+        slots = map(state.get, binding.slot_names if binding else ())
+        return not (binding and last and all(map(operator.is_, slots, last.tensors[1:])))
+
+    def bind(
+        self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
+    ) -> Binding:
+        """The table and the executor for a gradient of this form. No state changes."""
+        binding, tracker = self.binding, self.tracker
+        if not binding or binding.form != form or ("step" not in state and settings.rule.debias):
+            return self._bind_anew(settings, state, form, executors)
+        if tracker.state is State.BEHIND:  # then any change to a tensor would have flushed it
+            unchanged = tracker.last and tracker.last.table is binding.table
+        else:
+            unchanged = binding.signature == self._signature(state, binding.slot_names)
+        if not unchanged:
+            return self._bind_anew(settings, state, form, executors)
+        if (old := binding.settings) is settings:
+            return binding
+        # A scheduler may change the betas at every step, which needs no new table.
+        same = (old.kernel, old.state_dir) == (settings.kernel, settings.state_dir)
+        same = same and old.rule.catch_up == settings.rule.catch_up
+        if same and plan_for(settings.rule, self.whole, self.usage.label) is binding.table.plan:
+            return dataclasses.replace(binding, settings=settings)
+        return self._bind_anew(settings, state, form, executors)
+
+    def _signature(self, state: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
+        """All that a binding rests on. Users replace tensors, and assign to their `.data`."""
+        x: Any = self.param
+        signature = [x.data_ptr(), x.shape, x.stride(), x.dtype]
+        try:
+            for name in names:
+                x = state[name]
+                signature += id(x), x.data_ptr(), x.nbytes
+        except (KeyError, AttributeError, RuntimeError):
+            pass  # a slot is missing, or is no dense tensor, so this matches no binding
+        return signature
+
+    def _bind_anew(
+        self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
+    ) -> Binding:
+        param, label, rule, kernel = self.param, self.usage.label, settings.rule, settings.kernel
+        index_dims, grad_dtype, grad_shape, grad_device = form
+        self.tracker.forget_last_step()
+        for tensor in filter(torch.is_tensor, state.values()):
+            make_current(tensor, "another optimizer's step")
+        plan = plan_for(rule, self.whole, label)
+        if kernel.capturable and param is not self.whole:
+            raise ValueError(
+                f"The {label} is a DTensor, whose step a CUDA graph cannot replay. Put it in a "
+                "group with capturable=False."
+            )
+        folder = files.folder_at(settings.state_dir)
+        new_state = usable_state(rule, plan, param, state, label, folder)
+        if (grad_shape, grad_device) != (param.shape, param.device):
+            raise ValueError(
+                f"The {label} is on {param.device}, but its gradient has shape {tuple(grad_shape)} "
+                f"on {grad_device}. Call `zero_grad()` after resizing or moving a parameter."
+            )
+        if index_dims not in (None, 1) and not plan.elementwise:
+            raise ValueError(
+                f"The gradient of the {label} lists single elements, but its state is per row. "
+                'Put it in a group with rowwise=False and bias_correction="global".'
+            )
+        state, names = state | new_state, tuple(slot.name for slot in plan.slots)
+        buffers = [param, *(state[name] for name in names)]
+        layout, rows = describe(plan, buffers, index_dims, grad_dtype)
+        table = Table(buffers, plan, layout, rows)
+        if layout.sparse and not folder:
+            move_to_huge_pages(param)
+            keep_batches_on_the_heap()
+        if rule.catch_up and layout.sparse:
+            table.lag = Lag(filled(_LAST, param, 0, folder))
+        # Tables that share an executor share its launches.
+        if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
+            executor = executors[kernel, plan, layout] = _choose(kernel, plan, layout)
+        signature = self._signature(state, names)
+        return Binding(table, executor, settings, form, names, signature, new_state)
+
+
+def _choose(kernel: Kernel, plan: spec.Plan, layout: Layout) -> Executor:
+    cure = "pass capturable=False for this parameter's group" if kernel.capturable else None
+    return choice.choose(kernel.name, plan, layout, cure)

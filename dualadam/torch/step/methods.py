@@ -1,0 +1,133 @@
+"""The methods that the optimizer classes have, and that `lazify` adds to a stock optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from dualadam import text_table
+from dualadam.torch._private import internals
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.state import layers
+from dualadam.torch.step import stock
+from dualadam.torch.step.engine import Engine, name
+from dualadam.torch.tables.usage import Usage
+
+ENGINE = "_dualadam"  # the attribute of an optimizer that holds its `Engine`
+
+
+def innermost(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
+    """The optimizers that a wrapper holds, at any depth, or else `optimizer` itself."""
+    attributes = getattr(optimizer, "__dict__", {})
+    found = []
+    if ENGINE not in attributes and not stock.class_with_step_of(type(optimizer)):
+        outer = *outer, id(optimizer)
+        for held in internals.tree_leaves(list(attributes.values())):
+            if isinstance(held, torch.optim.Optimizer) and id(held) not in outer:
+                found += innermost(held, outer)
+    return list({id(x): x for x in found}.values()) or [optimizer]
+
+
+def engines(optimizer: Any) -> Iterator[tuple[Any, Engine]]:
+    return ((x, vars(x)[ENGINE]) for x in innermost(optimizer) if ENGINE in vars(x))
+
+
+class LazyMethods:
+    """What every lazy optimizer can do, besides the methods of `torch.optim.Optimizer`."""
+
+    __slots__ = ()
+
+    def report(self) -> str:
+        """A table of the parameters: their kernel, lazy and dense steps, flushes, and the cause.
+
+        The cause is that of the latest dense step or flush, with the line of your code behind it.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters())
+        >>> optimizer.report()
+        parameter                       kernel  lazy steps  dense steps  flushes  cause
+        0 of group 0 (shape (1000, 8))  -                0            0        0
+        """
+        lines: list[Any] = [
+            ("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")
+        ]
+        for optimizer, engine in engines(self):
+            for number, group in enumerate(optimizer.param_groups):
+                for index, param in enumerate(group["params"]):
+                    used = x.usage if (x := engine.members.get(id(param))) else Usage()
+                    counts = map(str, (used.lazy_steps, used.dense_steps, used.flushes))
+                    label, cause = name(group, number, index), used.cause or ""
+                    lines.append((label, used.kernel or "-", *counts, cause))
+        return text_table.lay_out(lines, "<<>>><")
+
+    def kernel_used(self, param: torch.Tensor) -> str | None:
+        """What last updated `param`: "triton", "numba", "eager", "torch" for a stock step, or None.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), kernel="eager")
+        >>> table(torch.tensor([3])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.kernel_used(table.weight)
+        'eager'
+        """
+        members = (engine.members.get(id(param)) for _, engine in engines(self))
+        return next((member.usage.kernel for member in members if member), None)
+
+    def flush(self) -> None:
+        """Under catch-up: bring every row up to date. Reading a table does that by itself.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
+        >>> optimizer.flush()
+        """
+        for _, engine in engines(self):
+            engine.flush()
+
+    def detach(self) -> None:
+        """Flush, and leave the model as if it had never met this optimizer.
+
+        The state stays, and training with the optimizer again takes the parameters up again.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
+        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
+        >>> optimizer.detach()
+        >>> type(table.weight) is torch.nn.Parameter
+        True
+        """
+        for _, engine in engines(self):
+            params = [member.whole for member in engine.members.values()]
+            engine.release()
+            for param in params:
+                if isinstance(param.grad, RowGradient):
+                    param.grad = param.grad.to_dense()
+
+    def resize(self, param: Any, keep: Any = None, append: torch.Tensor | None = None) -> None:
+        """Prune and grow a parameter in place, together with its state and its gradient.
+
+        Embedding layers that hold it get their new `num_embeddings` and `padding_idx`. If the call
+        is refused, nothing has changed.
+
+        >>> from dualadam.torch import LazyAdam
+        >>> layer = torch.nn.Embedding(5, 2, sparse=True)
+        >>> optimizer = LazyAdam(layer.parameters())
+        >>> optimizer.resize(layer, keep=[0, 4], append=torch.zeros(1, 2))
+        >>> layer
+        Embedding(3, 2, sparse=True)
+
+        Args:
+            param: An embedding layer whose weight this optimizer trains, or any of its parameters.
+            keep: The rows to keep: a mask, or ids in their new order. By default, all.
+            append: The values of new rows, which come last and start with fresh state.
+        """
+        if isinstance(param, torch.nn.Module):
+            layers.note(param)  # it may be older than the import of dualadam
+            param = getattr(param, "weight", None)
+        for optimizer, engine in engines(self):
+            for group in optimizer.param_groups:
+                if id(param) in map(id, group["params"]):
+                    return engine.resize(optimizer, group, param, keep, append)
+        raise ValueError("This is not one of the optimizer's parameters. Pass the tensor itself.")

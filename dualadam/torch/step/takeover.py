@@ -1,0 +1,198 @@
+"""Under `lazify`: stepping the tables of a stock optimizer, and leaving it all else.
+
+Just before the stock step reads the gradients, the tables take their step on our kernels, and
+their gradients are hidden until it has ended. A table whose step we cannot match is *handed back*:
+it is flushed and made plain, and the stock step finds its gradient as usual.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dualadam import spec
+from dualadam.torch._private import dispatch, internals
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.step import groups, laziness, stock
+from dualadam.torch.step.engine import Engine
+from dualadam.torch.step.member import Member
+from dualadam.torch.step.step import Group, Work
+from dualadam.torch.tables.tensor import can_track
+
+
+class Takeover(Engine):
+    """The engine behind a stock optimizer. `kind` is None if its step is not one that we know."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.kind: Any = stock.class_with_step_of(type(optimizer))
+        self._name, self._defaults = type(optimizer).__name__, optimizer.defaults
+        match = stock.MATCHES[self.kind] if self.kind else None
+        counts = match and match.counts_steps
+        super().__init__(match and match.rule_type, internals.new_stock_count if counts else None)
+        self._candidates: list[list[Member]] = []  # of each group, those that may be tables
+        self._hidden: list[tuple[torch.Tensor, Any]] = []
+        self._handed_back: list[tuple[Member, Group]] = []
+        self._warned = False
+
+    def options(self, group: Group) -> Mapping[str, Any]:
+        if self.kind is None:
+            raise ValueError(
+                f"the step of {self._name} is not one of torch's that dualadam can match. Give the "
+                "tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD"
+            )
+        match, ours = stock.MATCHES[self.kind], groups.defaults(self.rule_type)
+        given = {name: group[name] for name in stock.option_names(self.kind) if name in ours}
+        given.update((name, self._defaults[name]) for name in match.from_defaults)
+        return {**ours, **given, **match.options, "catch_up": True, "auto_sparse": True}
+
+    def settings(self, group: Group) -> groups.Settings:
+        """Raises ValueError, with the reason, unless our step would equal the stock one."""
+        options = self.options(group)
+        for name in stock.option_names(self.kind):
+            if name not in options and group.get(name):
+                raise ValueError(f"its group has {name}={group[name]!r}, which catch-up lacks")
+        settings = groups.read(self.rule_type, options)
+        lr = spec.check_learning_rate(group["lr"])
+        if settings.coasting:
+            settings.coasting.check_decay(lr * settings.rule.weight_decay)
+        return settings
+
+    def _match(self, group: Group) -> groups.Settings | str:
+        try:
+            return self.settings(group)
+        except (ValueError, KeyError) as error:
+            return str(error).rstrip(".")
+
+    def update(self, param_groups: list[Group], at_step: bool = False) -> bool:
+        if changed := super().update(param_groups):
+            self._choose_candidates()
+        return changed
+
+    def release(self) -> None:
+        super().release()
+        self._candidates = []
+
+    def _choose_candidates(self) -> None:
+        self._candidates = [list(filter(_may_be_a_table, members)) for members in self.by_group]
+        if self.kind is None or not any(self._candidates):
+            self._candidates = []
+
+    def follow(self, member: Member, group: Group) -> None:
+        if not _may_be_a_table(member):
+            member.release()
+            cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP
+            member.usage.cause = cause.text
+        elif self.kind is None:
+            self._note_fallback(member, str(self._match(group)))
+        elif not isinstance(settings := _unsuitable(member) or self._match(group), str):
+            laziness.follow(member, settings)
+        elif member.usage.looked_up is None:
+            laziness.track(member)  # only to learn whether the user should hear of it
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Put the tables' step into the closure, so that it follows all hooks and any backward."""
+        self.update(optimizer.param_groups)
+        self._hidden.clear()  # in case the last step raised
+        if not self._candidates:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def closure_and_tables() -> Any:
+            loss = None if closure is None else closure()
+            with torch.no_grad(), self.lock, dispatch.no_torch_function():
+                self._step_tables(optimizer)
+            return loss
+
+        return args[:1] + args[2:], kwargs | {"closure": closure_and_tables}
+
+    def _step_tables(self, optimizer: Any) -> None:
+        self.update(optimizer.param_groups)
+        work: Work = []
+        for group, candidates in zip(optimizer.param_groups, self._candidates, strict=False):
+            settings = self._match(group) if candidates else ""
+            if members := [x for x in candidates if self._takes(x, group, settings)]:
+                work.append((group, settings, members))  # type: ignore[arg-type]
+        hidden: Any = [(x.whole, x.whole.grad) for *_, members in work for x in members]
+        # GradScaler leaves both the unscaling and the skipping of a step to a fused optimizer.
+        if work and not getattr(optimizer, "found_inf", None):
+            scale: Any = getattr(optimizer, "grad_scale", None)
+            for _, grad in hidden if scale is not None else ():
+                grad.div_(scale.to(grad.device))
+            try:
+                self.step(work, optimizer.state)
+            except (ValueError, TypeError) as error:  # such as for state of another shape
+                for _, grad in hidden if scale is not None else ():
+                    grad.mul_(scale.to(grad.device))
+                for group, _, members in work:
+                    for member in members:
+                        self._hand_back(member, group, str(error).rstrip("."))
+                return
+        self._hidden += hidden
+        for param, _ in hidden:
+            param.grad = None
+
+    def _takes(self, member: Member, group: Group, settings: groups.Settings | str) -> bool:
+        if (grad := member.whole.grad) is None:
+            laziness.release_if_frozen(member)
+            return False
+        lists_rows = grad.is_sparse or isinstance(grad, RowGradient)
+        laziness.judge(member, lists_rows)
+        cause = _unsuitable(member) or (settings if isinstance(settings, str) else None)
+        if not member.usage.looked_up or not (lists_rows or member.param is member.whole):
+            self._hand_back(member, group, None)
+        elif cause:
+            self._hand_back(member, group, cause)
+        else:
+            return True
+        return False
+
+    def _hand_back(self, member: Member, group: Group, cause: str | None) -> None:
+        member.release()  # torch turns `foreach` off for a list with any subclass in it
+        if isinstance(member.whole.grad, RowGradient):
+            member.whole.grad = member.whole.grad.to_dense()
+        self._handed_back.append((member, group))
+        member.usage.cause = laziness.DENSE.text
+        if cause:
+            self._note_fallback(member, cause)
+
+    def _note_fallback(self, member: Member, cause: str) -> None:
+        member.usage.cause = cause
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"dualadam leaves the {member.usage.label} to the stock step: {cause}. The result "
+                "is right, but no faster. See `optimizer.report()`.",
+                stacklevel=1,
+            )
+
+    def after_step(self) -> None:
+        with dispatch.no_torch_function():
+            for member in self.members.values():
+                if member.whole.grad is not None:
+                    member.usage.dense_steps += 1
+                    member.usage.kernel = "torch"
+            while self._hidden:
+                param, grad = self._hidden.pop()
+                param.grad = grad
+        if self._handed_back:
+            with self.locked():
+                while self._handed_back:
+                    self.follow(*self._handed_back.pop())
+                self._choose_candidates()
+
+
+def _may_be_a_table(member: Member) -> bool:
+    """The stock step cannot take the gradient of a sharded table as it is, however small."""
+    large = not member.is_small and member.whole.dim() > 0 and member.usage.looked_up is not False
+    return large or member.param is not member.whole
+
+
+def _unsuitable(member: Member) -> str | None:
+    param = member.param
+    if param.dtype not in (torch.float32, torch.float64):
+        return f"it is {param.dtype}, and catch-up cannot round as the stock step does"
+    if not (param.is_cpu or param.is_cuda) or param.layout is not torch.strided:
+        return f"there is no fused kernel for a {param.layout} tensor on {param.device}"
+    return None if can_track(param) else f"its class, {type(param).__name__}, has hooks of its own"

@@ -1,0 +1,345 @@
+"""The operations that read some rows of a table, and their row gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from dualadam.kernels import choice
+from dualadam.kernels.contract.gradient import NO_ROW, Gradient
+from dualadam.kernels.eager.bags import Bags, bag_of_each_id, bounds_of, lengths
+from dualadam.torch._private import dtensors, internals
+from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.tables.tracker import plain
+
+Tensor = torch.Tensor
+_CPU = torch.device("cpu")
+
+
+class Lookup(NamedTuple):
+    """One call that touches only the rows `ids` of `table`."""
+
+    table: Tensor
+    ids: Tensor
+    with_row_gradient: Callable[[], Tensor]  # makes the call in that way
+    # The same on the CPU kernel, with the same bits. It gives None for a form that it lacks.
+    on_numba: Callable[[], Tensor | None] | None = None
+
+    def quickest(self) -> Tensor:
+        result = self.on_numba() if self.on_numba else None
+        return self.with_row_gradient() if result is None else result
+
+
+def recognize(func: Any, args: Any, kwargs: Any) -> Lookup | None:
+    """The lookup that this call is, if it is one."""
+    try:
+        lookup = _READERS[func](*args, **kwargs) if func in _READERS else None
+    except TypeError:
+        return None  # torch will say what is wrong with the arguments
+    if lookup is None or not isinstance(lookup.ids, Tensor) or not lookup.table.dim():
+        return None
+    if dtensors.is_dtensor(lookup.table):
+        return None  # these ids are not those of the local rows
+    return lookup if are_ids(lookup.ids) and lookup.ids.device == lookup.table.device else None
+
+
+def are_ids(ids: Any) -> bool:
+    return type(ids) is Tensor and ids.dtype in (torch.int64, torch.int32) and not ids.is_nested
+
+
+def look_up_bags(
+    kernels: Any, table: Tensor, bags: Bags, bounds: Tensor, padding: int | None = None
+) -> Tensor:
+    """`kernels.look_up`, with a row gradient. See `kernels.bags`."""
+    pooled, (rows, source) = kernels.look_up(plain(table), bags, bounds)
+    gradient = functools.partial(_found_gradient, padding, bags.mean, bags.length)
+    return _with_row_gradient(pooled, table, gradient, rows, source, bags.offsets, bags.scale)
+
+
+def _with_row_gradient(
+    result: Tensor, table: Tensor, gradient: Callable[..., Gradient], *saved: Any
+) -> Tensor:
+    """`result`, which was looked up in `plain(table)`, linked to the table by a row gradient.
+
+    That is `gradient(vectors, *saved)`, for the gradient of `result` as `vectors`.
+    """
+    # As an argument of its own, `result` would come back as a view that cannot change in place.
+    linked = result if result.requires_grad else None  # as sample weights may make it
+    return _WithRowGradient.apply(table, linked, (result, gradient, saved))  # type: ignore[no-any-return]
+
+
+class _WithRowGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, linked: Tensor | None, rest: Any) -> Tensor:
+        result, ctx.gradient, saved = rest
+        # The guard copies vectors that others share, and a sharded table sums them at once.
+        guarded = guard.has(table) or hasattr(table.grad_fn, "shard")
+        ctx.form = table.shape, table.stride(), linked is not None, guarded
+        ctx.save_for_backward(*saved)
+        if linked is not None:
+            ctx.mark_dirty(linked)
+        return result  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (shape, strides, linked, guarded), saved = ctx.form, ctx.saved_tensors
+        vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
+        if torch.is_grad_enabled() or not internals.has_storage(grad):
+            # create_graph=True and is_grads_batched=True need a gradient made by torch's own ops.
+            result = _dense(ctx.gradient(vectors, *saved), shape)
+        else:
+            if guarded and vectors.is_contiguous():
+                vectors = vectors.data  # without `grad`, so that the guard can count its users
+            else:
+                vectors = vectors.clone(memory_format=torch.contiguous_format)
+            result = RowGradient.of(shape, strides, ctx.gradient(vectors, *saved))
+        return result, grad if linked else None, None
+
+
+def _dense(gradient: Gradient, shape: torch.Size) -> Tensor:
+    ids, vectors, source, scale = gradient.listed()
+    entries = vectors.to(gradient.sum_dtype)
+    entries = entries if source is None else entries.index_select(0, source.view(-1))
+    entries = entries if scale is None else entries * scale[:, None]
+    return entries.new_zeros(shape).index_add(0, ids.view(-1), entries).to(vectors.dtype)  # type: ignore[union-attr]
+
+
+def _flat_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The caller may refill its buffer before the step."""
+    if tensor.dtype is dtype and tensor.dim() == 1:
+        return tensor.clone()  # which is contiguous, and costs half as much to call
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1)
+
+
+def _rows_gradient(padding: int | None, vectors: Tensor, ids: Tensor) -> Gradient:
+    gradient = Gradient(_flat_copy(ids, torch.int64), vectors)
+    return gradient if padding is None else gradient.without(padding)
+
+
+def _bags_gradient(
+    padding: int | None,
+    mean: bool,
+    vectors: Tensor,
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+) -> Gradient:
+    """One vector for each bag, which all of the bag's entries name as their source."""
+    bags, length = len(vectors), ids.size(-1)
+    if offsets is not None:
+        offsets, ids = offsets[:bags], ids if bags else ids[:0]
+    found = _flat_copy(ids, torch.int64), bag_of_each_id(ids, bags, offsets, length)
+    return _found_gradient(padding, mean, length, vectors, *found, offsets, weights)
+
+
+def _found_gradient(
+    padding: int | None,
+    mean: bool,
+    length: int,
+    vectors: Tensor,
+    rows: Tensor,
+    source: Tensor | None,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+) -> Gradient:
+    gradient = Gradient(rows, vectors, source)
+    if weights is not None:
+        gradient = gradient._replace(scale=_flat_copy(weights, gradient.sum_dtype))
+    if padding is not None:
+        gradient = gradient.without(padding)
+    if not mean or gradient.source is None:
+        return gradient
+    if padding is not None:
+        counted = torch.ne(gradient.ids, NO_ROW).long()  # type: ignore[arg-type]
+        sizes = rows.new_zeros(len(vectors)).index_add_(0, gradient.source, counted)
+    elif offsets is not None:
+        sizes = lengths(offsets, len(rows))
+    else:
+        return gradient._replace(vectors=vectors / max(length, 1))
+    return gradient._replace(vectors=vectors / sizes.clamp_(min=1)[:, None])
+
+
+def _through_distinct_rows(
+    ids: Tensor,
+    table: Tensor,
+    padding: int | None,
+    norm: tuple[float | None, float],
+    finish: Callable[..., Tensor],
+) -> Tensor:
+    """Look each distinct row up once, and let torch `finish` on that small table.
+
+    This serves the forms whose gradient is not one vector for each entry or bag.
+    """
+    rows, positions = ids.unique(return_inverse=True)
+    small = _look_up(rows, table, padding, norm)
+    found = [] if padding is None else (rows == padding).nonzero().view(-1).tolist()
+    return finish(positions, small, padding_idx=found[0] if found else None)
+
+
+def _look_up(
+    ids: Tensor, table: Tensor, padding: int | None, norm: tuple[float | None, float]
+) -> Tensor:
+    result = functional.embedding(ids, plain(table), padding, *norm)
+    gradient = functools.partial(_rows_gradient, _row(padding, table))
+    return _with_row_gradient(result, table, gradient, ids)
+
+
+def _on_numba(
+    table: Tensor, ids: Tensor, pooling: Any, padding: int | None = None
+) -> Tensor | None:
+    """`pooling` is the number of bags, their length or offsets, and whether to take the mean."""
+    shape = table.shape
+    if table.dtype is not torch.float32 or len(shape) != 2 or not table.is_contiguous():
+        return None
+    if not (table.is_cpu and shape[1] and (padding is None or 0 <= padding < shape[0])):
+        return None
+    number, length, offsets, mean = pooling or (ids.numel(), 1, None, False)
+    bags = Bags(ids.long().contiguous(), number, offsets, length, None, mean)
+    bounds = bounds_of(shape[:1], _CPU)
+    try:
+        result = look_up_bags(choice.for_bags(table), table, bags, bounds, padding)
+    except IndexError:
+        return None  # torch will say what is wrong
+    return result if pooling or ids.dim() == 1 else result.view(*ids.shape, shape[1])
+
+
+def _row(index: int | None, table: Tensor) -> int | None:
+    return index + len(table) if index is not None and index < 0 else index
+
+
+# Each reader has the signature of its operation.
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Lookup:
+    arguments = input, weight, _row(padding_idx, weight), (max_norm, norm_type)
+    if not scale_grad_by_freq:
+        quick = functools.partial(_on_numba, weight, input, None, arguments[2])
+        run = functools.partial(_look_up, *arguments)
+        return Lookup(weight, input, run, quick if max_norm is None else None)
+    finish = functools.partial(functional.embedding, scale_grad_by_freq=True)
+    return Lookup(weight, input, functools.partial(_through_distinct_rows, *arguments, finish))
+
+
+def _raw_embedding(
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Lookup:
+    padding = padding_idx if 0 <= padding_idx < len(weight) else None
+    return _embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Lookup:
+    padding = _row(padding_idx, weight)
+    pool = functools.partial(
+        functional.embedding_bag,
+        offsets=offsets,
+        mode=mode,
+        scale_grad_by_freq=scale_grad_by_freq,
+        per_sample_weights=per_sample_weights,
+        include_last_offset=include_last_offset,
+    )
+
+    def run() -> Tensor:
+        if (
+            mode == "max"
+            or scale_grad_by_freq
+            or _has_ids_beyond(input, offsets, include_last_offset)
+        ):
+            return _through_distinct_rows(input, weight, padding, (max_norm, norm_type), pool)
+        result = pool(
+            input, plain(weight), max_norm=max_norm, norm_type=norm_type, padding_idx=padding
+        )
+        gradient = functools.partial(_bags_gradient, padding, mode == "mean")
+        saved = input, offsets, per_sample_weights
+        return _with_row_gradient(result, weight, gradient, *saved)
+
+    def quick() -> Tensor | None:
+        if input.dim() == 2 and offsets is None:
+            return _on_numba(weight, input, (*input.shape, None, mode == "mean"))
+        if offsets is None or not (are_ids(offsets) and offsets.is_cpu):
+            return None
+        if (input.dim(), offsets.dim()) != (1, 1):
+            return None
+        number = len(offsets) - include_last_offset
+        if number < 1 or _has_ids_beyond(input, offsets, include_last_offset):
+            return None
+        starts = offsets[:number].long().contiguous()
+        return _on_numba(weight, input, (number, 0, starts, mode == "mean"))
+
+    # With sample weights, torch fuses each multiplication and addition, so its bits differ.
+    options = max_norm, padding, per_sample_weights
+    simple = mode in ("sum", "mean") and not scale_grad_by_freq and all(x is None for x in options)
+    return Lookup(weight, input, run, quick if simple else None)
+
+
+def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> bool:
+    """Whether ids follow the last bag, which is torch's to interpret. CUDA adds them to it."""
+    if not include_last_offset or offsets is None or not offsets.is_cpu or not len(offsets):
+        return False
+    return int(offsets[-1]) != ids.numel()
+
+
+def _gathered(table: Tensor, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Lookup:
+    def run() -> Tensor:
+        gradient = functools.partial(_rows_gradient, None)
+        return _with_row_gradient(gather(plain(table)), table, gradient, ids)
+
+    return Lookup(table, ids, run)
+
+
+def _index_select(input: Tensor, dim: int, index: Tensor) -> Lookup | None:
+    if dim not in (0, -input.dim()):
+        return None
+    return _gathered(input, index, lambda table: table.index_select(0, index))
+
+
+def _getitem(table: Tensor, index: Any) -> Lookup | None:
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if isinstance(first, list) and first and all(type(x) is int for x in first):
+        first = torch.tensor(first)
+    elif isinstance(first, np.ndarray) and first.dtype in (np.int64, np.int32):
+        first = torch.tensor(first.copy())
+    whole_rows = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
+    if not (are_ids(first) and first.dim() and whole_rows and table.dim()):
+        return None  # a single id gives a view, which could be written later
+    first = first.to(table.device)
+    ids = torch.where(first < 0, first + len(table), first)
+    return _gathered(table, ids, lambda detached: detached[index])
+
+
+_READERS: dict[Any, Callable[..., Lookup | None]] = {
+    functional.embedding: _embedding,
+    functional.embedding_bag: _embedding_bag,
+    torch.embedding: _raw_embedding,
+    torch.ops.aten.embedding.default: _raw_embedding,  # as an exported program calls it
+    torch.index_select: _index_select,
+    Tensor.index_select: _index_select,
+    Tensor.__getitem__: _getitem,
+}

@@ -1,0 +1,285 @@
+"""The class that a tracked tensor has in place of its own. What is saved or copied is plain.
+
+While rows are behind, every operator reaches `__torch_dispatch__`, whether Python, TorchScript or
+C++ calls it. An operator flushes the table unless it is listed here, so the default is right, and
+the lists only buy speed. `__torch_function__` adds what the dispatcher cannot do: row gradients,
+aliases that stay tracked, and the methods that hand out memory.
+"""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.tables import lookups
+from dualadam.torch.tables.tracker import (
+    State,
+    make_current,
+    plain,
+    plain_attributes,
+    plain_class,
+    tracker_of,
+)
+
+Tensor: Any = torch.Tensor
+aten = torch.ops.aten
+
+
+class TableTensor(torch.Tensor):
+    """A table, one of its slots, or an alias of either."""
+
+    __slots__ = ()
+    tracked = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # for `type(param)(data)`
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _METADATA:
+            return dispatch.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
+        return _call(func, types, args, kwargs or {})
+
+    # torch calls no hook for these four, or would store this class.
+
+    def as_subclass(self, kind: type) -> Any:
+        return _as_plain(self, "as_subclass", lambda _: Tensor.as_subclass(self, kind))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _as_plain(self, "pickle", lambda x: x.__reduce_ex__(protocol))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return _as_plain(self, "deepcopy", lambda x: copy.deepcopy(x, memo))
+
+    def __repr__(self, **options: Any) -> Any:  # type: ignore[override]
+        return _as_plain(self, "repr", repr)
+
+
+class BehindTensor(TableTensor):
+    """The same, while rows may be out of date."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with dispatch.no_torch_function():
+            tables = _tables_among((*args, *kwargs.values()))
+            if len(tables) == 1 and (handler := _OPERATORS.get(func)):
+                result = handler(func, tables[0], args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            with _locked(tables):
+                for table in tables:
+                    make_current(table, func.overloadpacket)
+                return func(*args, **kwargs)
+
+    @property
+    def __tensor_flatten__(self) -> Any:
+        """Strict export asks for this first, and then takes only a tensor off the dispatcher."""
+        if internals.is_tracing():
+            make_current(self, "torch.export")
+        raise AttributeError("__tensor_flatten__")
+
+
+def can_track(tensor: torch.Tensor) -> bool:
+    """False for a subclass that has hooks of its own."""
+    kind: Any = type(tensor)
+    if kind is Tensor or isinstance(tensor, TableTensor):
+        return True
+    unhooked = kind.__torch_function__ is dispatch.NO_TORCH_FUNCTION
+    return unhooked and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+@functools.cache
+def class_for(kind: type, state: State) -> type:
+    """`nn.Parameter(tensor)` insists that a tensor and its alias have one class."""
+    ours = BehindTensor if state is State.BEHIND else TableTensor
+    if kind in (Tensor, torch.nn.Parameter):
+        return ours
+    members = {"__slots__": (), "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
+    return type(kind.__name__, (ours, kind), members)
+
+
+def _tables_among(values: Any) -> list[Any]:
+    found = []
+    for value in values:
+        if isinstance(value, TableTensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tables_among(value)
+    return found
+
+
+def _locked(tables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    locks = {tracker.lock for tracker in map(tracker_of, tables) if tracker}
+    if len(locks) == 1:
+        return locks.pop()  # type: ignore[no-any-return]
+    with contextlib.ExitStack() as stack:
+        for lock in sorted(locks, key=id):  # in one order, so that two threads cannot deadlock
+            stack.enter_context(lock)
+        return stack.pop_all()
+
+
+def _as_plain(tensor: Any, operation: str, use: Callable[[Any], Any]) -> Any:
+    """`use` an alias that has the tensor's own class and attributes."""
+    with _locked([tensor]), dispatch.no_torch_function(), torch.inference_mode(False):
+        make_current(tensor, operation)
+        twin = Tensor.detach(tensor).requires_grad_(tensor.requires_grad)
+        if tracker_of(tensor):
+            twin.__class__, twin.__dict__ = plain_class(tensor), plain_attributes(tensor)
+        twin.grad = tensor.grad
+        return use(twin)
+
+
+def _before_data_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
+    for tensor in (target, source):
+        make_current(tensor, ".data = ...")
+
+
+dispatch.before_data_assignment.append(_before_data_assignment)
+
+
+# Operators that need no flush. A handler returns NotImplemented for a case that does.
+
+_OPERATORS: dict[Any, Callable[..., Any]] = {}
+
+
+def _implements(*operators: Any) -> Callable[[Any], None]:
+    return lambda handler: _OPERATORS.update(dict.fromkeys(operators, handler))
+
+
+def _on_its_memory(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
+    hidden = plain(table)
+    result = func(*(hidden if x is table else x for x in args), **kwargs)
+    return table if result is hidden else result
+
+
+def _on_rows(func: Any, table: Any, ids: Any, args: Any, kwargs: Any, writes: bool = False) -> Any:
+    tracker = tracker_of(table)
+    if not (tracker and lookups.are_ids(ids)) or internals.is_tracing():
+        return NotImplemented
+    ids = ids.to(table.device)
+    with tracker.lock:
+        call = functools.partial(_on_its_memory, func, table, args, kwargs)
+        trains = writes or (table.requires_grad and torch.is_grad_enabled())
+        return tracker.read_rows(ids, call, trains)
+
+
+_LIKE = "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full"
+_implements(*(getattr(aten, name).default for name in _LIKE.split()))(_on_its_memory)
+
+
+@_implements(aten.embedding.default, *internals.BAGS)
+def _embedding(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
+    return _on_rows(func, table, args[1], args, kwargs) if args[0] is table else NotImplemented
+
+
+@_implements(internals.SAMPLE_WEIGHTS_BACKWARD)
+def _sample_weights_backward(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
+    return _on_rows(func, table, args[2], args, kwargs) if args[1] is table else NotImplemented
+
+
+@_implements(aten.index_select.default)
+def _index_select(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
+    by_rows = args[1] in (0, -table.dim())
+    return _on_rows(func, table, args[2], args, kwargs) if by_rows else NotImplemented
+
+
+@_implements(aten.index.Tensor, aten.index_put_.default, aten.embedding_renorm_.default)
+def _index(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
+    ids = args[1][0] if isinstance(args[1], list) else args[1]
+    if args[0] is not table or not lookups.are_ids(ids):
+        return NotImplemented
+    ids = torch.where(ids < 0, ids + len(table), ids)
+    return _on_rows(func, table, ids, args, kwargs, writes=func is not aten.index.Tensor)
+
+
+# Python's functions.
+
+# These are asked at every step, and dispatch nothing.
+_PROPERTIES = "shape dtype device layout ndim grad grad_fn requires_grad is_leaf is_cpu is_cuda"
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_sparse")),
+    *(Tensor.grad.__set__, Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.__len__),
+}
+# These reach memory without an operator.
+_METHODS = """
+    numpy tolist data_ptr const_data_ptr untyped_storage storage is_shared share_memory_ apply_ map_
+    map2_ __array__ __dlpack__
+"""
+_RAW = {getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)}
+_ALIASES = Tensor.detach, torch.detach, Tensor.data.__get__
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+    if func is torch.autograd.grad or func is torch.autograd.backward:
+        return _run_backward(func, *args, **kwargs)
+    with dispatch.no_torch_function():
+        lookup = lookups.recognize(func, args, kwargs)
+        tracker = tracker_of(lookup.table) if lookup else None
+        if lookup and tracker and lookup.table is tracker.param and not internals.is_tracing():
+            tracker.usage.looked_up = True
+            trains = lookup.table.requires_grad and torch.is_grad_enabled()
+            if trains and tracker.wants_row_gradients:
+                on_numba = tracker.usage.kernel == "numba"  # so that it has been loaded anyway
+                with tracker.lock:
+                    call = lookup.quickest if on_numba else lookup.with_row_gradient
+                    return tracker.read_rows(lookup.ids, call, trains)
+        with _locked(tables := _tables_among((*args, *kwargs.values()))):
+            return _call_whole(func, types, args, kwargs, tables, is_lookup=bool(lookup))
+
+
+def _call_whole(
+    func: Any, types: Any, args: Any, kwargs: Any, tables: list[Any], is_lookup: bool
+) -> Any:
+    trackers = [tracker for tracker in map(tracker_of, tables) if tracker]
+    for tracker in trackers:
+        if tracker.last or (is_lookup and tracker.may_fall_behind):
+            tracker.take_turn()
+        tracker.call = func
+    try:
+        if func in _ALIASES and trackers and trackers[0].may_fall_behind:
+            if not internals.is_tracing():
+                return trackers[0].alias(tables[0], func)
+        elif func in _RAW:
+            for table in tables:
+                make_current(table, func)
+        elif func == Tensor.__cuda_array_interface__.__get__ and trackers and tables[0].is_cuda:
+            trackers[0].release()  # its reader keeps the address, so all aliases must count
+        others = [x for x in types if x is not Tensor and not issubclass(x, TableTensor)]
+        if others:
+            return others[0].__torch_function__(func, tuple(others), args, kwargs)
+        result = func(*args, **kwargs)
+    finally:
+        for tracker in trackers:
+            tracker.call = None
+    first = result[0] if isinstance(result, tuple) and result else result
+    if not is_lookup and getattr(first, "grad_fn", None):
+        for usage in (x.usage for x in trackers if not x.usage.differentiated_by):
+            usage.differentiated_by = f"{blame(func)} uses it whole"
+    return result
+
+
+def _run_backward(func: Any, outputs: Any, inputs: Any = None, **options: Any) -> Any:
+    """With edges in the tables' place, lookups that checkpointing repeats are heard as before."""
+
+    def edges(tensors: Any) -> list[Any]:
+        return [dispatch.gradient_edge(x) if isinstance(x, TableTensor) else x for x in tensors]
+
+    with_zeros = options.pop("materialize_grads", False)  # torch refuses this beside edges
+    grads = func(edges(outputs), inputs=inputs and edges(inputs), **options)
+    if not with_zeros:
+        return grads
+    pairs = zip(inputs, grads, strict=True)
+    return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in pairs)

@@ -1,0 +1,343 @@
+"""The life of a table under catch-up, which lets rows be out of date without anyone seeing it.
+
+A lazy step updates the rows in the batch, and leaves the others *behind*. A lookup *catches up*
+its own rows, by applying the steps that they missed. Any other use *flushes* the table, which
+catches up all of them.
+"""
+
+import collections
+import dataclasses
+import enum
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from dualadam.kernels.contract import card
+from dualadam.kernels.contract.executor import Executor, Refresh, Table
+from dualadam.torch._private import dispatch, internals, memory
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.state import files
+from dualadam.torch.tables.usage import Usage
+
+Tensor = torch.Tensor
+CANNOT_CAPTURE = (
+    "A CUDA graph cannot replay the use of a table under `catch_up` or `lazify`: it would read "
+    "rows that are out of date. To train in a graph, pass capturable=True to the stock optimizer "
+    "or to a plain lazy one. To serve from one, call `optimizer.detach()` first."
+)
+_LINK = "_dualadam"  # the attribute of a tracked tensor that holds its `Link`
+
+
+class State(enum.Enum):
+    """What a parameter, its slots and their aliases are. `_MOVES` leads between neighbours."""
+
+    PLAIN = 0  # ordinary tensors
+    CURRENT = 1  # `TableTensor`s with every row up to date, on which torch works as usual
+    BEHIND = 2  # `TableTensor`s on the dispatcher. The tracker has taken their memory away
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Link:
+    """Leads from a tracked tensor to its tracker."""
+
+    tracker: "Tracker"
+    plain_class: type
+    memory: Tensor | None = None  # while it is behind, the only tensor that can reach its rows
+
+    def __reduce__(self) -> Any:
+        return bool, ()  # some libraries copy a parameter's attributes to a new one
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class LastStep:
+    """What catch-up needs of the latest step. It is never saved, since saving flushes."""
+
+    table: Table
+    executor: Executor
+    tensors: Sequence[Tensor]  # the parameter and its slots, as the user holds them
+    thread: threading.Thread
+    history_key: Any = None  # what the next step must have, for the history to go on
+
+
+class Tracker:
+    """Keeps one parameter right. Its methods need its `lock`, and `dispatch.no_torch_function`."""
+
+    def __init__(
+        self, param: Tensor, usage: Usage, lock: Any, class_for: Callable[[type, State], type]
+    ) -> None:
+        self.param, self.usage, self.lock, self._class_for = param, usage, lock, class_for
+        self.state = State.PLAIN
+        self.wants_row_gradients = self.may_fall_behind = False
+        self.last: LastStep | None = None
+        self.call: Any = None  # the function that the user is calling on it, for messages
+        self._others: Any = {}  # the slots and the aliases, held weakly and by id
+        self._displaced: Tracker | None = None  # another optimizer's, which had the parameter
+        self._stream: Any = None  # on a GPU, the last one to work on the table
+
+    def move_to(self, state: State) -> None:
+        while self.state is not state:
+            neighbour = State(self.state.value + (1 if state.value > self.state.value else -1))
+            with torch.inference_mode(False), internals.outside_transforms():
+                _MOVES[self.state, neighbour](self)
+
+    # The moves.
+
+    def _start_tracking(self) -> None:
+        self._others = weakref.WeakValueDictionary()
+        self.adopt(self.param)
+        self.state = State.CURRENT
+        if self.param.requires_grad:
+            internals.forget_compiled_code()
+
+    def _take_memory(self) -> None:
+        assert self.last
+        for tensor in self.last.tensors:
+            self.adopt(tensor)
+        self._switch(self._tensors(), State.BEHIND, [x.detach() for x in self.last.tensors])
+
+    def _flush(self) -> None:
+        last: Any = self.last
+        if (lag := last.table.lag) and lag.history:
+            self.take_turn()
+            self._catch_up(range(last.table.rows))
+            lag.history = None
+        self._switch(self._tensors(), State.CURRENT, last.tensors)
+
+    def _stop_tracking(self) -> None:
+        self.last, self.state = None, State.PLAIN
+        for tensor in self._tensors():
+            make_plain(tensor)
+
+    def _switch(self, tensors: list[Tensor], state: State, buffers: Any = None) -> None:
+        """Set the tensors' memory aside, or give it back, with no signal handler in between.
+
+        Code that reads raw memory gets an error while it is aside. All else reaches the dispatcher.
+        """
+        calls: list[Any] = []
+        for tensor in tensors:
+            link, behind = vars(tensor)[_LINK], state is State.BEHIND
+            data = dispatch.blank_like(tensor) if behind else plain(tensor)
+            calls += dispatch.switching(tensor, data, self._class_for(link.plain_class, state))
+            calls.append(partial(setattr, link, "memory", plain(tensor) if behind else None))
+        if buffers and self.last:
+            calls.append(partial(setattr, self.last.table, "buffers", buffers))
+            calls.append(partial(setattr, self, "state", state))
+        dispatch.unheard(*calls)
+
+    # Its tensors.
+
+    def _tensors(self) -> list[Tensor]:
+        """`torch.utils.swap_tensors` takes a tensor's link away, so go by that."""
+        return [x for x in (self.param, *self._others.values()) if tracker_of(x) is self]
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Track the parameter, one of its slots, or an alias of either."""
+        if (other := tracker_of(tensor)) is not self:
+            if other:
+                with other.lock:
+                    other.move_to(State.PLAIN)
+                self._displaced = other if tensor is self.param else self._displaced
+            kind, attributes = type(tensor), vars(tensor)
+            attributes[_LINK] = Link(self, kind)
+            if kind is torch.nn.Parameter:
+                attributes["_is_param"] = True  # which `isinstance` goes by
+            tensor.__class__ = self._class_for(kind, State.CURRENT)
+        if tensor is not self.param:
+            self._others[id(tensor)] = tensor
+
+    def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
+        """Another tracked tensor on the same rows, so that keeping one costs nothing."""
+        alias = detach(plain(tensor))
+        self.adopt(alias)
+        if self.state is State.BEHIND:
+            self._switch([alias], State.BEHIND)
+        return alias
+
+    def why_it_must_stay_current(self, tensors: Sequence[Tensor]) -> str | None:
+        """How the parameter and these slots could be read unseen, if they could."""
+        forms = set(map(_form, tensors))
+        for other in self._tensors():
+            if _form(other) not in forms:  # an alias that was given other memory, or an old slot
+                make_plain(other)
+        ours = {id(x): x for x in (*tensors, *self._tensors())}.values()
+        known = collections.Counter(x.untyped_storage().data_ptr() for x in ours)
+        for x in filter(Tensor.numel, ours):
+            if x.is_cpu and x.is_shared() and not files.folder_of(x):
+                return "it is in shared memory, where another process may read it"
+            if memory.is_borrowed(x):
+                return "its memory is another library's, as after `from_numpy` (clone it)"
+            if memory.holders(x) > known[x.untyped_storage().data_ptr()]:
+                return (
+                    "another tensor shares its memory, such as a view, a NumPy array or the "
+                    "tensor given to `from_pretrained` (clone that, or delete it)"
+                )
+            if memory.is_held_unseen(x):
+                return "its storage is kept, or C++ code holds it, as TorchScript and DDP do"
+        return None
+
+    # Reading.
+
+    def read_rows(self, ids: Tensor, read: Callable[[], Any], trains: bool) -> Any:
+        """`read()`, which touches only the rows `ids`. `trains` is false if it is a mere read."""
+        if self.may_fall_behind:
+            self.take_turn()
+        if not ((last := self.last) and last.table.lag and last.table.lag.history):
+            return read()
+        ids = ids.long().contiguous()
+        if trains or last.thread is threading.current_thread() or not last.thread.is_alive():
+            self._catch_up(ids)
+            return read()
+        # Catching a row up in two legs changes its last bits. The timing of another thread must
+        # not reach the training, so the rows are put back as they were.
+        ids = ids[(ids >= 0) & (ids < last.table.rows)]
+        stored = [x.data for x in (*last.table.buffers, last.table.lag.last)]
+        before = [x[ids] for x in stored]
+        try:
+            self._catch_up(ids)
+            return read()
+        finally:
+            for tensor, values in zip(stored, before, strict=True):
+                tensor[ids] = values
+
+    def flush(self, operation: Any) -> None:
+        """Make every row current for `operation`, which is then the cause in `report()`."""
+        if self.state is State.BEHIND:
+            self.usage.flushed_by = f"{blame(self.call or operation)} uses it whole"
+            if self.last and self.last.table.lag and self.last.table.lag.history:
+                self.usage.flushes += 1
+                self.usage.cause = self.usage.flushed_by
+            self.move_to(State.CURRENT)
+
+    def fall_behind(self, table: Table, executor: Executor) -> LastStep:
+        """Before a step that may leave rows of `table` behind, and again after it."""
+        if not (last := self.last) or last.table is not table:
+            self.forget_last_step()
+            last = LastStep(table, executor, table.buffers, threading.current_thread())
+        self.last = last
+        self.move_to(State.BEHIND)
+        return last
+
+    def forget_last_step(self) -> None:
+        """Flush, and let go of the slots."""
+        if self.state is State.BEHIND:
+            self.move_to(State.CURRENT)
+        self.last = None
+
+    def release(self) -> None:
+        """Flush, and leave no trace on any tensor. This takes the lock itself."""
+        if self.state is not State.PLAIN:
+            with self.lock, dispatch.no_torch_function():
+                self.move_to(State.PLAIN)
+                if (other := self._displaced) and other.wants_row_gradients:
+                    other.move_to(State.CURRENT)
+
+    def _catch_up(self, rows: Tensor | range) -> None:
+        last: Any = self.last
+        if (folder := files.folder_of(last.table.lag.last)) and folder.owner != os.getpid():
+            raise RuntimeError(
+                f"A forked process cannot bring the {self.usage.label} up to date, since it shares "
+                "the files in `state_dir` with its parent. Call `optimizer.flush()` before forking."
+            )
+        if history := last.table.lag.history:
+            with torch.inference_mode(False), internals.outside_transforms():
+                last.executor.catch_up(history.coasting, [Refresh(last.table, rows)])
+
+    def take_turn(self) -> None:
+        """On a GPU, queue what follows behind all earlier work on the table, on any stream.
+
+        Users do not order two reads, since they cannot know that a read may write rows.
+        """
+        if not card.is_card(device := self.param.device):
+            return
+        if card.is_capturing():
+            raise RuntimeError(CANNOT_CAPTURE)
+        if (stream := card.current_stream(device)) == self._stream:
+            return
+        if self._stream is not None:
+            stream.wait_stream(self._stream)
+        if self.state is State.BEHIND and self.last and (lag := self.last.table.lag):
+            # These may be freed while this stream still works on them.
+            history = [lag.history.scalars] if lag.history else []
+            for tensor in (*self.last.table.buffers, lag.last, *history):
+                tensor.record_stream(stream)
+        self._stream = stream
+
+
+_MOVES: dict[tuple[State, State], Callable[[Tracker], None]] = {
+    (State.PLAIN, State.CURRENT): Tracker._start_tracking,  # noqa: SLF001
+    (State.CURRENT, State.BEHIND): Tracker._take_memory,  # noqa: SLF001
+    (State.BEHIND, State.CURRENT): Tracker._flush,  # noqa: SLF001
+    (State.CURRENT, State.PLAIN): Tracker._stop_tracking,  # noqa: SLF001
+}
+
+
+def link_of(tensor: Tensor) -> Link | None:
+    return vars(tensor).get(_LINK) if hasattr(type(tensor), "tracked") else None
+
+
+def tracker_of(tensor: Tensor) -> Tracker | None:
+    return link.tracker if (link := link_of(tensor)) else None
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor.detach()`, with no flush. Rows that were not caught up may be out of date."""
+    hidden = link.memory if (link := link_of(tensor)) else None
+    return tensor.detach() if hidden is None else hidden
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def make_current(tensor: Tensor, operation: Any) -> None:
+    """Flush the table that `tensor` belongs to, if any."""
+    if link := link_of(tensor):
+        with link.tracker.lock, dispatch.no_torch_function():
+            link.tracker.flush(operation)
+            if link.memory is not None:  # `swap_tensors` moved it out of its tracker's sight
+                make_plain(tensor)
+
+
+def plain_class(tensor: Tensor) -> type:
+    kind: type = vars(tensor)[_LINK].plain_class
+    return torch.nn.Parameter if kind is Tensor and vars(tensor).get("_is_param") else kind
+
+
+def plain_attributes(tensor: Tensor) -> dict[str, Any]:
+    return {name: x for name, x in vars(tensor).items() if name not in (_LINK, "_is_param")}
+
+
+def make_plain(tensor: Tensor) -> None:
+    calls = dispatch.switching(tensor, plain(tensor), plain_class(tensor))
+    dispatch.unheard(*calls, partial(setattr, tensor, "__dict__", plain_attributes(tensor)))
+
+
+def new_lock() -> Any:
+    """Reading a table can write to it, so reads and steps take turns. An optimizer has one lock."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _before_fork() -> None:
+    """A child must not inherit a table that another thread was working on."""
+    for lock in sorted(_locks, key=id):
+        lock.acquire()
+        _held_for_fork.append(lock)
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+
+
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_held_for_fork: list[Any] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -1,0 +1,1 @@
+"""What every executor takes, and what it promises."""

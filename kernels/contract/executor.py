@@ -1,0 +1,146 @@
+"""The interface of an executor, which runs a plan of the spec on tables."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from dualadam.kernels.contract.gradient import Gradient
+from dualadam.kernels.contract.history import History
+from dualadam.kernels.contract.layout import Layout
+from dualadam.spec import Coefficients, Plan
+from dualadam.spec.catch_up import Coasting
+from dualadam.spec.namespace import Formula
+
+
+@dataclasses.dataclass(eq=False)  # without slots, so that a step can update it in one native call
+class Lag:
+    """How far behind the rows of a table are, under catch-up. Row `r` has age `now - last[r]`."""
+
+    last: torch.Tensor  # int32, on the table's device
+    now: int = 0  # counts the steps that left rows behind
+    history: History | None = None  # None while every row is up to date
+    noise_key: int = 0  # of the latest step
+
+
+class Clock(NamedTuple):
+    """Under `capturable`: what the device needs to work out a table's coefficients by itself.
+
+    Its update then has those for a learning rate of one, before any bias correction.
+    """
+
+    steps: torch.Tensor  # taken so far: a float64 scalar on the table's device
+    rate: torch.Tensor  # likewise
+    seed: int
+    position: int  # with the seed and the step, it keys the rounding noise
+    proportional: int  # bit `i` is set if coefficient `i` is to be multiplied by the rate
+    debias: Formula
+    inputs: int  # the number of coefficients that `debias` takes
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Table:
+    """A parameter and its state, seen as rows."""
+
+    buffers: Sequence[torch.Tensor]  # those of `plan.buffers`: the weight, then the slots
+    plan: Plan
+    layout: Layout
+    rows: int
+    lag: Lag | None = None
+    clock: Clock | None = None  # for the Triton executor alone
+    record: bytes | None = None  # the part of `records.RECORD` that never changes, once packed
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Update:
+    """One table's share of a step."""
+
+    table: Table
+    gradient: Gradient
+    coefficients: Coefficients
+    noise_key: int  # for stochastic rounding
+
+
+class Refresh(NamedTuple):
+    """Rows of one table to bring up to date. Ids may repeat, and those out of range are skipped."""
+
+    table: Table
+    rows: torch.Tensor | range  # contiguous int64, read flat
+
+
+Commit = Callable[[], object]
+
+
+class NativeCommit(functools.partial[object]):
+    """A commit that runs no Python code, so that no signal handler can run within it."""
+
+    inputs: object = None  # what its pointers lead to
+
+
+class Executor(abc.ABC):
+    """Runs one plan on any number of tables of one layout.
+
+    A table's result does not depend on the tables beside it. A step takes each table at most once.
+    """
+
+    name: ClassVar[str]
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        """Raises `UnsupportedError` if this executor cannot serve such tables."""
+        self.plan, self.layout = plan, layout
+
+    @abc.abstractmethod
+    def prepare(self, updates: Sequence[Update]) -> Commit:
+        """Check, compile, allocate and sort. This may fail, and it writes to no table.
+
+        The function that it returns takes the step, and does nothing that can fail. For a table
+        with a lag, the listed rows must be up to date already, and they get a `last` of `now + 1`.
+        """
+
+    @abc.abstractmethod
+    def catch_up(self, coasting: Coasting, refreshes: Sequence[Refresh]) -> None:
+        """Coast rows to their table's `now`. If this fails, no row is left half coasted.
+
+        The tables' histories are all of the kind `coasting`. A table may come more than once.
+        """
+
+    def advance(self, history: History, coefficients: Coefficients) -> History:
+        """The history after one more step."""
+        coasting = history.coasting
+        aged = self.age(coasting, history.with_room(), coasting.step_scalars(coefficients))
+        return History(coasting, aged, history.steps + 1)
+
+    @abc.abstractmethod
+    def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
+        """What `coasting.advance` gives, in new memory."""
+
+
+class UnsupportedError(RuntimeError):
+    """A fused kernel cannot serve here. The message says why."""
+
+
+class IdError(IndexError):
+    """The gradient of `table` lists an id that the table does not have."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__("An id is out of range.")
+        self.table = table
+
+
+def check_ids(updates: Sequence[Update]) -> None:
+    """Raise `IdError` if need be. On a GPU, this waits for the device."""
+    for update in updates:
+        if (ids := update.gradient.listed().ids) is not None and ids.numel():
+            low, high = ids.aminmax()
+            if low < 0 or high >= update.table.rows:
+                raise IdError(update.table)
+
+
+def require_strides(layout: Layout) -> tuple[tuple[int, int], ...]:
+    """The strides of `layout`, for an executor that reaches rows through pointers."""
+    if layout.strides is None:
+        raise UnsupportedError("the parameter cannot be viewed as rows; make it contiguous")
+    return layout.strides

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.distributed.processes import torchrun
-
-
-@pytest.mark.stacks
-def test_the_recipes_for_lightning_and_accelerate_equal_one_process(tmp_path):
-    torchrun(2, "-m", "tests.distributed.stacks_worker", tmp_path)

@@ -1,0 +1,185 @@
+"""A CUDA graph replays a step correctly, or its capture is refused."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+from dualadam.torch import LazyAdam, LazyMomentum, clip_grad_norm_, lazify
+from tests.gpu.helpers import Model, batch, captured, warm_up
+from tests.support.cases import ADAM, LR, TOLERANCE, cases
+from tests.support.oracles import Textbook
+from tests.support.tensors import assert_same, error, sparse, table, train
+
+
+@cases("adamw", "adamax", "nesterov-l2", "qhm-decoupled", "adagrad-rowwise", "adam-row-steps")
+def test_replays_follow_the_step_count_and_the_rate(case, card):
+    param, ids = table(6, 4, device=card), [1, 4, 1]
+    initial = param.detach().cpu().clone()
+    optimizer, param.grad = case.torch([param], capturable=True), sparse(param, ids)
+    oracle = Textbook(initial.numpy(), case.rule, **case.options)
+    optimizer.step()
+    graph = captured(card, optimizer.step)
+    for lr in [LR, LR]:
+        oracle.step(ids, param.grad._values().cpu().numpy(), lr)
+    for step in range(20):
+        optimizer.param_groups[0]["lr"] = lr = LR * (1 + step % 3)
+        param.grad._values().mul_(-0.9)
+        graph.replay()
+        oracle.step(ids, param.grad._values().cpu().numpy(), lr)
+    assert optimizer.state[param]["step"] == 22
+    assert error(param, oracle.table, initial) <= TOLERANCE
+
+
+def test_each_replay_rounds_with_the_noise_of_its_step(card):
+    def run(capturable):
+        params = [table(4, 64, device=card, dtype=torch.bfloat16) for _ in range(9)]
+        optimizer = LazyMomentum(params, 1e-5, seed=3, capturable=capturable)
+        for param in params:
+            param.grad = sparse(param, [0, 2])
+        optimizer.step()
+        step = captured(card, optimizer.step).replay if capturable else optimizer.step
+        for _ in range(10 - capturable):
+            step()
+        return params
+
+    assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("tensor_rate", [False, True])
+@pytest.mark.parametrize("kind", ["sparse", "padded bags", "merged"])
+def test_a_whole_step_with_clipping_and_a_schedule(kind, tensor_rate, card):
+    def run(capturable):
+        model, ids = Model(kind).to(card), batch(0, card)
+        initial = model.flat()
+        lr = torch.tensor(LR, device=card) if tensor_rate and capturable else LR
+        options = {"capturable": capturable, "auto_sparse": kind == "padded bags"}
+        optimizer = LazyAdam(model.parameters(), lr, **options)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def step():
+            optimizer.zero_grad()
+            model(ids).backward()
+            clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+
+        warm_up(card, step)
+        repeat = captured(card, step).replay if capturable else (step(), step)[1]
+        for number in range(1, 5):
+            ids.copy_(batch(number, card))
+            schedule.step()
+            repeat()
+        return model.flat(), initial
+
+    assert error(run(True)[0], *run(False)) <= TOLERANCE
+
+
+@pytest.mark.parametrize("way", ["state_dict", "pickle", "from an ordinary optimizer"])
+def test_saving_and_resuming(way, card):
+    expected, param = table(6, 4, device=card), table(6, 4, device=card)
+    initial = param.detach().clone()
+    train(ADAM.torch([expected]), [0, 0, 0, 0])
+    optimizer = ADAM.torch([param], capturable="ordinary" not in way)
+    train(optimizer, [0])
+    if way == "pickle":
+        stored = pickle.dumps((param, optimizer))
+        assert b"Capturable" not in stored
+        param, optimizer = pickle.loads(stored)
+    else:
+        saved, optimizer = (
+            copy.deepcopy(optimizer.state_dict()),
+            ADAM.torch([param], capturable=True),
+        )
+        optimizer.load_state_dict(saved)
+    train(optimizer, [0])
+    captured(card, optimizer.step).replay()
+    assert error(param, expected, initial) <= TOLERANCE
+
+
+def ready(card, kind="merged", **options):
+    model, ids = Model(kind).to(card), batch(0, card)
+    optimizer = LazyAdam(model.parameters(), **options)
+
+    def backward():
+        optimizer.zero_grad()
+        model(ids).backward()
+
+    warm_up(card, lambda: (backward(), optimizer.step()))
+    return model, optimizer, backward
+
+
+def test_without_the_option_a_capture_is_refused(card):
+    _, optimizer, backward = ready(card)
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        captured(card, lambda: (backward(), optimizer.step()))
+    assert {state["step"] for state in optimizer.state.values()} == {1}
+
+
+def test_the_first_step_cannot_be_captured(card):
+    optimizer = LazyAdam([param := table(6, 4, device=card)], capturable=True)
+    param.grad = sparse(param, [1])
+    with pytest.raises(RuntimeError, match="before capturing"):
+        captured(card, optimizer.step)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("kind", ["sparse", "merged"])
+def test_a_step_cannot_be_captured_without_its_backward_pass(kind, card):
+    _, optimizer, _ = ready(card, kind, capturable=True)
+    with pytest.raises(RuntimeError, match="backward pass too"):
+        captured(card, optimizer.step)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "merged"])
+def test_a_captured_backward_pass_serves_ordinary_steps_but_not_clipping(kind, card):
+    (model, optimizer, backward), (other, its_optimizer, again) = (ready(card, kind) for _ in "ab")
+    graph = captured(card, backward)
+    for _ in range(3):
+        graph.replay(), optimizer.step()
+        again(), its_optimizer.step()
+    torch.testing.assert_close(model.flat(), other.flat())
+    with pytest.raises(RuntimeError, match="one side of a CUDA graph"):
+        clip_grad_norm_(model.parameters(), 1)
+
+
+def test_what_a_replay_would_not_follow(card):
+    _, optimizer, backward = ready(card, capturable=True)
+    group = optimizer.param_groups[0]
+    with pytest.raises(RuntimeError, match="between replays"):
+        captured(card, lambda: (backward(), group.update(lr=0.1)))
+    group["betas"] = torch.tensor(0.9), 0.999
+    with pytest.raises(RuntimeError, match="Pass numbers"):
+        captured(card, lambda: (backward(), optimizer.step()))
+    group["betas"] = 0.8, 0.999
+    captured(card, lambda: (backward(), optimizer.step()))
+    group["betas"] = 0.8, 0.999
+    with pytest.warns(UserWarning, match="`betas` was changed .* Capture it again"):
+        group["betas"] = 0.9, 0.999
+    with pytest.warns(UserWarning, match="state dict was loaded"):
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.usefixtures("any_size")
+def test_a_lookup_under_lazify_cannot_be_captured_until_detach(steps, card):
+    model, ids = Model("dense").to(card), batch(0, card, samples=1)
+    optimizer = lazify(torch.optim.Adam(model.parameters()))
+    for _ in range(steps):
+        model(ids).backward(), optimizer.step(), optimizer.zero_grad()
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match=r"optimizer\.detach"):
+            captured(card, lambda: model(ids * 1))
+        optimizer.detach()
+        warm_up(card, lambda: model(ids))
+        captured(card, lambda: model(ids))
+
+
+def test_catch_up_refuses_the_gradient_of_a_graph(card):
+    model, ids = Model("sparse").to(card), batch(0, card)
+    optimizer = LazyAdam(model.parameters(), catch_up=True)
+    warm_up(card, lambda: model(ids).backward())
+    optimizer.zero_grad()
+    captured(card, lambda: model(ids).backward())
+    with pytest.raises(RuntimeError, match="out of date"):
+        optimizer.step()

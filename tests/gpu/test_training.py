@@ -1,0 +1,212 @@
+"""Whole training steps on a card: they give dense torch's result, and the host never waits."""
+
+import contextlib
+import functools
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dualadam.torch import LazyAdam, LazyMomentum, clip_grad_norm_, clip_grad_value_, lazify
+from dualadam.torch import data_parallel as parallel
+from tests.gpu.helpers import Model, batch, never_waiting
+from tests.support.cases import TOLERANCE
+from tests.support.ptx import streams
+from tests.support.tensors import assert_same, counts, error, sparse, table, train, twin
+
+KINDS = "sparse", "dense", "padded", "bags", "padded bags", "merged"
+STOCK = torch.nn.utils
+
+
+def plain_sgd(model, kind):
+    """Without momentum, lazy and dense steps are the same."""
+    return LazyMomentum(model.parameters(), 0.3, 0, auto_sparse=kind not in ("sparse", "merged"))
+
+
+@pytest.mark.parametrize("clip", ["norm", "value"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_accumulating_and_clipping(kind, clip, card):
+    model = Model(kind).to(card)
+    dense, initial = model.with_dense_gradients(), model.flat()
+    theirs = STOCK.clip_grad_norm_ if clip == "norm" else STOCK.clip_grad_value_
+    ours = theirs if kind != "sparse" else clip_grad_norm_ if clip == "norm" else clip_grad_value_
+    lazy, stock = plain_sgd(model, kind), torch.optim.SGD(dense.parameters(), 0.3)
+    for step in range(3):
+        batches = [batch(4 * step + part, card) for part in range(4)]
+        for each, optimizer, clipping in ((model, lazy, ours), (dense, stock, theirs)):
+            checked = step and each is model
+            with never_waiting(card, lazy) if checked else contextlib.nullcontext():
+                optimizer.zero_grad()
+                for ids in batches:
+                    each(ids).backward()
+                clipping(each.parameters(), 0.05)
+                optimizer.step()
+    assert counts(lazy) == (3, 0, 0)
+    assert lazy.kernel_used(next(model.parameters())) == "triton"
+    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["sparse", "padded", "merged"])
+def test_grad_scaler_unscales_shared_gradients_once_and_skips_an_overflow(kind, card):
+    model = Model(kind).to(card)
+    dense, initial = model.with_dense_gradients(), model.flat()
+    pairs = (model, plain_sgd(model, kind)), (dense, torch.optim.SGD(dense.parameters(), 0.3))
+    for each, optimizer in pairs:
+        scaler = torch.GradScaler(card, init_scale=64)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(each(batch(step, card)) * (math.inf if step == 1 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 32
+    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+
+
+@pytest.mark.parametrize("kind", ["dense", "padded bags", "merged"])
+@pytest.mark.usefixtures("any_size")
+def test_lazify_in_float32(kind, card, monkeypatch):
+    monkeypatch.setattr("dualadam.torch.step.laziness.COST_PER_ELEMENT", 0)
+    model = Model(kind).to(card)
+    dense, initial = model.with_dense_gradients(), model.flat()
+    stock, lazy = (torch.optim.AdamW(x.parameters(), 0.05) for x in (dense, model))
+    lazy = lazify(lazy)
+    for step in range(12):
+        ids = batch(step, card, samples=2)
+        for each, optimizer in ((model, lazy), (dense, stock)):
+            checked = step > 1 and each is model
+            with never_waiting(card, lazy) if checked else contextlib.nullcontext():
+                optimizer.zero_grad()
+                each(ids).backward()
+                optimizer.step()
+    assert counts(lazy) == (12, 0, 0)
+    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+
+
+def test_a_wait_is_noticed(card):
+    optimizer = LazyAdam([param := table(6, 3, device=card)], kernel="eager")
+    param.grad = sparse(param, [1, 1])
+    with pytest.raises((AssertionError, RuntimeError)), never_waiting(card, optimizer):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("kernel", ["triton", "eager"])
+def test_a_batch_of_only_padding_changes_nothing(kernel, card):
+    model = Model("padded").to(card)
+    initial = model.flat()
+    optimizer = LazyAdam(model.tables.parameters(), auto_sparse=True, weight_decay=1, kernel=kernel)
+    for clipped in (False, True):
+        optimizer.zero_grad()
+        model(batch(0, card) * 0).backward()
+        assert not clipped or STOCK.clip_grad_norm_(model.tables.parameters(), 1) == 0
+        optimizer.step()
+    assert_same(model.flat(), initial)
+
+
+def test_tied_weights_add_their_rows_without_waiting(card):
+    param = table(30, 8, device=card)
+    dense, optimizer = twin(param), LazyAdam([param], auto_sparse=True)
+    ids = batch(0, card)[:, 1]
+    for weight in (dense, param):
+        with never_waiting(card, optimizer) if weight is param else contextlib.nullcontext():
+            (torch.nn.functional.embedding(ids, weight) @ weight.T).square().sum().backward()
+    torch.testing.assert_close(param.grad, dense.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "ids", [[5], [5] * 700 + [0, 3] * 40, list(range(6)) * 64, [[0, 0, 5], [1, 1, 2]]], ids=len
+)
+def test_clipping_lists_the_same_rows_with_their_sums(ids, dtype, card):
+    param = table(6, 3, device=card, dtype=dtype)
+    ones = torch.ones_like(sparse(param, ids)._values())
+    param.grad = sparse(param, ids, ones)
+    expected = param.grad.double().coalesce()
+    clip_grad_value_(param, 512)
+    assert_same(param.grad.coalesce().indices(), expected.indices())
+    assert_same(param.grad.double().coalesce().values(), expected.values().clamp(max=512))
+
+
+def test_accumulated_memory_is_bounded_by_the_table(card):
+    model = Model("sparse").to(card)
+    _optimizer, small = LazyAdam(model.parameters()), model.tables[1].weight
+    for step in range(20):
+        model(batch(step, card)).backward()
+        assert small.grad._nnz() <= 120
+
+
+@pytest.mark.parametrize("kind", ["sparse", "padded", "merged"])
+def test_data_parallel_with_one_rank(kind, card, tmp_path):
+    backend = "nccl" if card == "cuda" else "gloo"
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = Model(kind).to(card)
+        dense, initial = model.with_dense_gradients(), model.flat()
+        lazy, stock = plain_sgd(model, kind), torch.optim.SGD(dense.parameters(), 0.3)
+        for each, optimizer in ((parallel(model), lazy), (dense, stock)):
+            for step in range(2):
+                optimizer.zero_grad()
+                each(batch(step, card)).backward()
+                optimizer.step()
+        assert counts(lazy) == (2, 0, 0)
+        assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+def test_data_parallel_with_tables_on_the_cpu_and_on_the_card(backend, tmp_path):
+    dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        layers = torch.nn.ModuleList(
+            torch.nn.Embedding(4, 1, sparse=True, device=x) for x in ("cpu", "cuda")
+        )
+        ids = torch.tensor([1, 1, 3])
+        layers.forward = lambda: layers[0](ids).sum() + layers[1](ids.cuda()).sum().cpu()
+        if backend == "nccl":
+            with pytest.raises(ValueError, match="on the cpu"):
+                parallel(layers)
+            return
+        parallel(layers)().backward()
+        assert [x.weight.grad.to_dense().view(-1).tolist() for x in layers] == [[0, 2, 0, 1]] * 2
+    finally:
+        dist.destroy_process_group()
+
+
+def behind(device):
+    """A table whose rows are out of date, and what they are when caught up."""
+    params = [table(200, 8, device=device) for _ in range(2)]
+    optimizers = [LazyAdam([param], 0.1, catch_up=True) for param in params]
+    for optimizer in optimizers:
+        train(optimizer, range(3))
+    return params[0], optimizers[0], params[1].detach().clone()
+
+
+@pytest.mark.ptx
+@pytest.mark.parametrize("second", ["lookup", "whole", "step"])
+@pytest.mark.parametrize("first", ["lookup", "whole"])
+def test_work_on_another_stream_is_queued_behind_a_catch_up(first, second):
+    (param, optimizer, _), one, two = behind("cpu"), streams.Stream(), streams.Stream()
+    uses = {"lookup": lambda: param[[1, 2]], "whole": param.sum, "step": optimizer.step}
+    with one, torch.no_grad():
+        uses[first]()
+    with two, torch.no_grad():
+        uses[second]()
+    assert (one.waited_for, two.waited_for) == ([streams.current_stream("cpu")], [one])
+    assert len(one.recorded) == 5  # the weight, two moments, the rows' ages and the history
+
+
+@pytest.mark.gpu
+def test_two_streams_read_the_same_stale_rows():
+    (param, _optimizer, expected), ids = behind("cuda"), torch.arange(200, device="cuda")
+    look_up = functools.partial(torch.nn.functional.embedding, ids, param)
+    torch.cuda.synchronize()
+    with torch.no_grad():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(200_000_000)
+            param.sum()  # after this flush, the host takes every row to be up to date
+        with torch.cuda.stream(torch.cuda.Stream()):
+            rows = look_up()
+    torch.cuda.synchronize()
+    assert_same(rows, expected)

@@ -1,0 +1,97 @@
+"""One rank of the tests of the docs' recipes, which it runs as they are printed there."""
+
+import re
+import sys
+
+import accelerate
+import lightning
+import torch
+import torch.distributed as dist
+
+from dualadam.torch import LazyAdam
+from tests.conftest import ROOT
+from tests.torch.distributed.shard_worker import Net, compare
+
+STEPS, CLIP = 3, 0.5
+# For each step, two accumulated batches, for each of two ranks.
+IDS = torch.randint(40, (STEPS, 2, 2, 4), generator=torch.Generator().manual_seed(0))
+
+
+def recipe(heading, **names):
+    page = (ROOT / "docs/distributed.md").read_text()
+    exec(re.search(rf"(?s)### {heading}\n.*?```py\n(.*?)```", page)[1], names)
+    return names
+
+
+def new_optimizer(model):
+    return LazyAdam(model.parameters(), lr=0.1, auto_sparse=True)
+
+
+def one_process(epochs):
+    optimizer = new_optimizer(model := Net())
+    for ids in [*IDS] * epochs:
+        (model(ids.flatten()) / 4).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, shard):
+        super().__init__()
+        self.net = Net()
+        self.layers_to_shard = self.net.to_shard() if shard else ()
+
+    def training_step(self, ids):
+        return self.net(ids)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(IDS[:, :, self.global_rank].flatten(0, 1), None)
+
+    def configure_optimizers(self):
+        return new_optimizer(self)
+
+
+def with_lightning(folder):
+    for shard in (False, True):
+        for epochs, checkpoint in ((1, None), (2, f"{folder}/{shard}.ckpt")):
+            trainer = lightning.Trainer(
+                accelerator="cpu",
+                devices=2,
+                strategy=recipe("Lightning")["LazyDDP"](),
+                max_epochs=epochs,
+                gradient_clip_val=CLIP,
+                accumulate_grad_batches=2,
+                use_distributed_sampler=False,
+                barebones=True,
+            )
+            trainer.fit(module := Module(shard), ckpt_path=checkpoint)
+            trainer.save_checkpoint(f"{folder}/{shard}.ckpt")
+            compare(module.net, one_process(epochs))
+
+
+def with_accelerate(folder):
+    for epochs in (1, 2):
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        loader = torch.utils.data.DataLoader(IDS.flatten(), 4)
+        made = recipe("accelerate", accelerator=accelerator, model=Net(), loader=loader)
+        model, optimizer = made["model"], made["optimizer"]
+        if epochs == 2:
+            accelerator.load_state(folder)
+        for ids in made["loader"]:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(ids))
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), CLIP)
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        compare(model.module, one_process(epochs))
+
+
+if __name__ == "__main__":
+    with_lightning(sys.argv[1])
+    with_accelerate(sys.argv[1])
+    dist.destroy_process_group()
