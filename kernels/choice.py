@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,11 +11,40 @@ from dualadam.kernels.contract import card
 from dualadam.kernels.contract.executor import Executor, UnsupportedError
 from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.eager import EagerExecutor, bags
-from dualadam.spec import Plan
+from dualadam.spec import Plan, checks
 
 KERNELS = ("auto", "triton", "numba", "eager")
 FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _PACKAGES = {"numba": "dualadam.kernels.cpu", "triton": "dualadam.kernels.gpu"}
+
+
+class Kernel(NamedTuple):
+    """How a group's steps run."""
+
+    name: str  # as `choose` takes it
+    grouped: bool  # whether like parameters share a launch
+    capturable: bool
+
+
+def kernel_from_options(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:
+    """What an optimizer's `kernel`, `fused`, `foreach` and `capturable` ask for together."""
+    checks.choice("kernel", name, KERNELS)
+    for option, value in (("fused", fused), ("foreach", foreach)):
+        checks.choice(option, value, (None, True, False))
+    if fused is not None and name != "auto" and bool(fused) == (name == "eager"):
+        raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
+    if fused is not None and name == "auto":
+        name = "fused" if fused else "eager"
+    if foreach and name == "eager":
+        raise ValueError(
+            "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
+            "time. Leave `fused` and `kernel` at their defaults."
+        )
+    if capturable and name in ("numba", "eager"):
+        raise ValueError(
+            "capturable=True needs the Triton kernel. Leave `fused` and `kernel` at their defaults."
+        )
+    return Kernel("triton" if capturable else name, foreach is None or bool(foreach), capturable)
 
 
 def load(kernel: str, device: torch.device) -> type[Executor]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -87,14 +87,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         # A parameter that was put in by hand must be guarded before its first backward pass.
         internals.call_uncompiled(self._dualadam.update, self.param_groups)
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-
     @internals.observed_on_demand
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the rows that the gradients list. The step is taken whole or not at all.
 
         If it fails, nothing has changed. A signal's handler runs before the writes or after them.
@@ -118,11 +112,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, under the keys that `torch.optim` uses."""
         saved = super().state_dict()
-        for key, state in saved["state"].items() if self._dualadam.folders else ():
-            if isinstance(state, dict):
-                tensors = {name: x for name, x in state.items() if torch.is_tensor(x)}
-                aliases = {name: files.evicted_after_use(x) for name, x in tensors.items()}
-                saved["state"][key] = state | aliases
+        if self._dualadam.folders:
+            saved["state"] = internals.tree_map(files.evicted_after_use, saved["state"])
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -139,7 +130,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             param_groups = self._convert(saved, converted)
-            if any(getattr(group, "was_captured", False) for group in self.param_groups):
+            if any(getattr(group, "captured", None) for group in self.param_groups):
                 capture.warn_of_stale_graph("A state dict was loaded", stacklevel=1)
             self._dualadam.forget_state()
             return {"state": {}, "param_groups": param_groups}

@@ -129,10 +129,7 @@ class LazyAdamW(LazyOptimizer):
     Only listed rows decay, unless `catch_up` is on. The arguments are those of `LazyAdam`. See
     Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (arXiv:1711.05101).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyAdamW(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyAdamW(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=0.01)
     """
 
     rule_type = spec.Adam
@@ -159,10 +156,7 @@ class LazyAdamax(LazyOptimizer):
     The other arguments are those of `LazyAdam`. See section 7 of Kingma and Ba, "Adam"
     (arXiv:1412.6980).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyAdamax(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyAdamax(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=0.01)
 
     Keyword Args:
         eps_mode: "torch" adds `eps` to `|g|` and not to `u`, as `torch.optim.Adamax` does.
@@ -190,10 +184,7 @@ class LazyMomentum(LazyOptimizer):
     The other arguments are those of `LazyAdam`. See Sutskever et al., "On the importance of
     initialization and momentum in deep learning" (ICML 2013).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyMomentum(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyMomentum(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=0.1)
 
     Args:
         momentum: The decay rate of `a`.
@@ -222,10 +213,7 @@ class LazyQHM(LazyOptimizer):
     The other arguments are those of `LazyAdam`. See Ma and Yarats, "Quasi-hyperbolic momentum and
     Adam for deep learning" (arXiv:1810.06801).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyQHM(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyQHM(torch.nn.Embedding(100, 8, sparse=True).parameters(), nu=0.5)
 
     Args:
         momentum: The decay rate of `a`.
@@ -254,10 +242,7 @@ class LazyAdagrad(LazyOptimizer):
     The other arguments are those of `LazyAdam`. See Duchi et al., "Adaptive Subgradient Methods for
     Online Learning and Stochastic Optimization" (JMLR 2011).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyAdagrad(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyAdagrad(torch.nn.Embedding(100, 8, sparse=True).parameters(), rowwise=True)
 
     Args:
         initial_accumulator_value: Where `s` starts.
@@ -286,10 +271,7 @@ class LazySGD(LazyOptimizer):
     The other arguments are those of `LazyAdam`. See Robbins and Monro, "A Stochastic Approximation
     Method" (1951).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazySGD(table.parameters())
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazySGD(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=0.1)
 
     Args:
         momentum: Must be zero. It holds its place in `torch.optim.SGD`: see `LazyMomentum`.
@@ -325,10 +307,7 @@ class LazyRMSprop(LazyOptimizer):
     With `rowwise=True` and no momentum, its whole state is one number for each row. See Graves,
     "Generating Sequences With Recurrent Neural Networks" (arXiv:1308.0850).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyRMSprop(table.parameters(), rowwise=True)
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyRMSprop(torch.nn.Embedding(100, 8, sparse=True).parameters(), rowwise=True)
 
     The other arguments are those of `LazyAdam`.
 
@@ -370,10 +349,7 @@ class LazyFtrl(LazyOptimizer):
     `n` starts at `initial_accumulator_value` (0.1), and `lr_power` must be -0.5. See McMahan et
     al., "Ad Click Prediction: a View from the Trenches" (KDD 2013).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyFtrl(table.parameters(), lr=0.1, l1=0.01)
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyFtrl(torch.nn.Embedding(100, 8, sparse=True).parameters(), l1=0.01)
 
     The other arguments are those of `LazyAdam`. There is no catch-up.
 
@@ -398,10 +374,7 @@ class LazyLion(LazyOptimizer):
 
     See Chen et al., "Symbolic Discovery of Optimization Algorithms" (arXiv:2302.06675).
 
-    >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-    >>> optimizer = LazyLion(table.parameters(), lr=1e-4)
-    >>> table(torch.tensor([3, 3, 7])).sum().backward()
-    >>> optimizer.step()
+    >>> optimizer = LazyLion(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=1e-4)
 
     The arguments are those of `LazyAdam`. There is no catch-up.
     """

@@ -73,6 +73,24 @@ def look_up(weight: Tensor, bags: Bags, bounds: Tensor) -> tuple[Tensor, Found]:
     return pooled, found
 
 
+def refusal(weight: Tensor, bags: Bags, bounds: Tensor) -> Exception | None:
+    """What is wrong with the values of a batch, if anything is."""
+    ids, offsets = bags.ids.view(-1), bags.offsets
+    if offsets is not None and not in_order(offsets, len(ids)):
+        return ValueError(
+            f"The offsets must start at 0 and rise to at most the number of ids, {len(ids)}. They "
+            "are where the bags start, and not the bags' lengths."
+        )
+    rows, source = locate(weight, bags, bounds)
+    for entry in (rows == bounds[-1]).nonzero()[:1, 0].tolist():
+        sample, table = divmod(entry if source is None else int(source[entry]), len(bounds) - 1)
+        return IndexError(
+            f"Sample {sample} has id {int(ids[entry])} for table {table}, which has "
+            f"{int(bounds.diff()[table])} rows. Ids count from 0 within each table."
+        )
+    return None
+
+
 def bag_of_each_id(ids: Tensor, number: int, offsets: Tensor | None, length: int) -> Tensor | None:
     """None if every bag has one id."""
     if offsets is not None:

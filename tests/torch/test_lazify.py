@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
-from tests.support.tensors import counts, error, table
+from tests.support.tensors import counts, error
 
 ROWS = 300
 

@@ -15,10 +15,10 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_leaves
 
-Tensor = torch.Tensor
 _Key, _KeySet = torch._C.DispatchKey, cast(Any, torch._C.DispatchKeySet)
 _PYTHON = _KeySet(_Key.Python) | _KeySet(_Key.PythonTLSSnapshot)
 _PYTHON_KEYS = _PYTHON.raw_repr()
@@ -36,7 +36,7 @@ def unheard(*calls: Callable[[], Any]) -> Any:
     Python runs signal handlers between bytecodes, so none can find the dispatcher switched off.
     """
     guard = torch._C._ExcludeDispatchKeyGuard(_PYTHON | _KeySet(_Key.PreDispatch))
-    guarded = guard.__enter__, *calls, partial(guard.__exit__, None, None, None)
+    guarded: Any = guard.__enter__, *calls, partial(guard.__exit__, None, None, None)
     with torch._C.DisableTorchFunction():
         return list(map(operator.call, guarded))[-2]
 

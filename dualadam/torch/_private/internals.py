@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _pytree
 
@@ -13,8 +14,8 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 # The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
 # and sums half precision in half precision.
-indices, values, entry_count = torch.Tensor._indices, torch.Tensor._values, torch.Tensor._nnz
-mark_coalesced = torch.Tensor._coalesced_
+indices, values, entry_count = Tensor._indices, Tensor._values, Tensor._nnz
+mark_coalesced = Tensor._coalesced_
 
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
@@ -35,12 +36,12 @@ BAGS = _aten._embedding_bag.default, _aten._embedding_bag_forward_only.default
 SAMPLE_WEIGHTS_BACKWARD = _aten._embedding_bag_per_sample_weights_backward.default
 
 
-def version(tensor: torch.Tensor) -> int:
+def version(tensor: Tensor) -> int:
     """Counts in-place writes, through any view."""
     return 0 if tensor.is_inference() else tensor._version
 
 
-def accumulation_hooks(tensor: torch.Tensor) -> Any:
+def accumulation_hooks(tensor: Tensor) -> Any:
     return (tensor._post_accumulate_grad_hooks or {}).values()
 
 
@@ -89,7 +90,7 @@ def step_code(kind: Any) -> tuple[Any, ...]:
     return tuple(inspect.unwrap(part, stop=is_the_users) for part in parts)
 
 
-def new_stock_count(steps: int, group: dict[str, Any], param: torch.Tensor) -> torch.Tensor:
+def new_stock_count(steps: int, group: dict[str, Any], param: Tensor) -> Tensor:
     """`state["step"]`, with the dtype and device that torch's optimizers give it."""
     dtype = torch_optimizer._get_scalar_dtype(is_fused=(fused := group.get("fused")))
     return torch.full((), steps, dtype=dtype, device=param.device if fused else "cpu")

@@ -6,10 +6,9 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam.torch._private import dispatch
-
-Tensor = torch.Tensor
 
 
 def holders(tensor: Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from dualadam.kernels import sums
 from dualadam.kernels.contract import card
@@ -14,9 +15,7 @@ from dualadam.torch.gradients import sparse
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables.tracker import tracker_of
 
-Tensor = torch.Tensor
 _MISSING, _DENSE = -1, -2  # in place of a gradient's number of sparse dimensions
-_ALIGNMENT = 8
 _all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
@@ -64,30 +63,23 @@ def _average(tables: list[Tensor], group: Any) -> None:
         elif kinds:
             listed.append((table, kinds.pop(), any(are_rows), counts))
             if own:
-                outgoing += own[0], own[1].div_(world)
+                outgoing += own[0], own[1].div_(world).to(table.dtype)
     if not listed:
         return
 
-    # Every rank can work out every message's layout from the counts.
-    shapes = [
-        [
-            part
-            for table, dims, _, counts in listed
-            for part in (
-                ((counts[sender],), torch.int64),
-                ((counts[sender], *table.shape[dims:]), table.dtype),
-            )
-        ]
-        for sender in range(world)
-    ]
-    longest = max(sum(_padded_size(*part) for part in parts) for parts in shapes)
-    message = torch.empty(max(longest, _ALIGNMENT), dtype=torch.uint8, device=tables[0].device)
-    targets = (x for x in _views(message, shapes[rank]) if x.numel())
-    for target, source in zip(targets, (x for x in outgoing if x.numel()), strict=True):
-        target.copy_(source)
-    received = [_views(*pair) for pair in zip(_all_gather(message, group), shapes, strict=True)]
-    for index, (table, dims, is_rows, _) in enumerate(listed):
-        ids, vectors = (torch.cat([parts[2 * index + i] for parts in received]) for i in (0, 1))
+    # Every rank can work out the bytes of each part of every message from the counts.
+    sizes: list[list[int]] = [[] for _ in range(world)]
+    for table, dims, _, counts in listed:
+        for parts, count in zip(sizes, counts, strict=True):
+            parts += 8 * count, count * math.prod(table.shape[dims:]) * table.element_size()
+    spare = max(1, *map(sum, sizes)) - sum(sizes[rank])
+    outgoing.append(torch.empty(spare, dtype=torch.uint8, device=tables[0].device))
+    message = torch.cat([x.reshape(-1).view(torch.uint8) for x in outgoing])
+    messages = zip(_all_gather(message, group), sizes, strict=True)
+    joined = map(torch.cat, zip(*(x[: sum(n)].split(n) for x, n in messages), strict=True))
+    for table, dims, is_rows, _ in listed:
+        ids = next(joined).view(torch.int64)
+        vectors = next(joined).view(table.dtype).view(len(ids), *table.shape[dims:])
         tracker = tracker_of(table)
         if dims == 1 and (is_rows or (tracker and tracker.wants_row_gradients)):
             table.grad = RowGradient.of(table.shape, table.stride(), Gradient(ids, vectors))
@@ -123,15 +115,3 @@ def _all_gather(tensor: Tensor, group: Any) -> Tensor:
     gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
     _all_gather_into(gathered.view(-1), tensor.view(-1), group=group)
     return gathered
-
-
-def _padded_size(shape: tuple[int, ...], dtype: torch.dtype) -> int:
-    return -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-
-
-def _views(message: Tensor, parts: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> list[Tensor]:
-    views, start = [], 0
-    for shape, dtype in parts:
-        views.append(message[start:].view(dtype)[: math.prod(shape)].view(shape))
-        start += _padded_size(shape, dtype)
-    return views

@@ -1,11 +1,11 @@
 """DistributedDataParallel with the tables taken out of its hands."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dualadam.torch._private import dtensors, internals
@@ -18,7 +18,7 @@ from dualadam.torch.distributed.shard_lookups import ShardedForward
 def data_parallel(
     model: torch.nn.Module,
     *,
-    tables: Iterable[torch.Tensor] = (),
+    tables: Iterable[Tensor] = (),
     shard: Iterable[torch.nn.Module] = (),
     **options: Any,
 ) -> torch.nn.Module:
@@ -110,13 +110,7 @@ class TablesOnly(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
-        try:
-            yield
-        finally:
-            self.require_backward_grad_sync = before
+    no_sync: Any = DistributedDataParallel.no_sync  # it only flips that flag
 
 
 class Exchange:
@@ -127,9 +121,8 @@ class Exchange:
     ) -> None:
         self.tables, self.sharded, self.group = tables, sharded, group
         self.beside_fsdp = sum(map(dtensors.is_dtensor, wrapper.parameters())) > len(sharded)
-        self.wanted = self.queued = self.accumulated = False
+        self.wanted = self.queued = self.accumulated = self.hooked = False
         wrapper.register_forward_hook(self.after_forward)
-        self.hooked = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"hooked": False}  # a parameter's hooks are neither pickled nor copied
@@ -145,16 +138,16 @@ class Exchange:
         # Queued from a parameter's hook, the exchange could land in a nested backward pass (that
         # of reentrant checkpointing) and run too early. The outputs' hooks come before those.
         for leaf in internals.tree_leaves(output):
-            if isinstance(leaf, torch.Tensor) and leaf.grad_fn:
+            if isinstance(leaf, Tensor) and leaf.grad_fn:
                 leaf.register_hook(self.queue)
 
-    def after_accumulation(self, param: torch.Tensor) -> None:
+    def after_accumulation(self, param: Tensor) -> None:
         self.accumulated = True
         if isinstance(param.grad, ShardGradient):
             param.grad.settle()
         self.queue(param)
 
-    def queue(self, _: torch.Tensor) -> None:
+    def queue(self, _: Tensor) -> None:
         if self.wanted and not self.queued:
             self.queued = True
             internals.after_backward(self.requeue if self.beside_fsdp else self.finish)

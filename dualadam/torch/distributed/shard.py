@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 class Purpose(enum.IntEnum):

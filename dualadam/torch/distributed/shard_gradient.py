@@ -4,11 +4,11 @@ A backward pass gives each rank entries for the ids that it looked up. `send_to_
 after which each rank holds all the entries of its own rows, and no others.
 """
 
-import struct
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from dualadam.kernels import sums
 from dualadam.kernels.contract import card
@@ -19,7 +19,6 @@ from dualadam.torch.distributed.shard import Purpose, Route, Shard
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.gradients.sparse import for_norm
 
-Tensor = torch.Tensor
 aten = torch.ops.aten
 _NONE, _ROWS, _DENSE = range(3)  # the kinds of gradient that a rank may have
 
@@ -43,7 +42,7 @@ class ShardGradient(RowGradient):
         rows = self.rows()
         ids = self._checked(rows.ids) - self.shard.own.start
         shape = len(self.shard.own), *self.shape[1:]
-        return RowGradient.like(self, rows._replace(ids=ids), shape=shape)
+        return RowGradient.of(shape, self.stride(), rows._replace(ids=ids), self)
 
     def _checked(self, ids: Any) -> Tensor:
         own = self.shard.own
@@ -66,13 +65,7 @@ class ShardGradient(RowGradient):
             "optimizer. For anything else, `.to_dense()` makes a DTensor of it."
         )
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.filled_in(".grad.data = ...")
+    data: Any = property(Tensor.detach, lambda self, _: self.filled_in(".grad.data = ..."))
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"ShardGradient(shape={tuple(self.shape)}, own_rows={self.shard.own})"
@@ -108,8 +101,8 @@ class ShardGradient(RowGradient):
         (ids, vectors, _, _), shard = self.sums(), self.shard
         self._checked(ids)
         entries = for_norm(vectors, max(len(shard.own), 1) * self.shape[1], order)
-        own = float(torch.linalg.vector_norm(entries, order))
-        bits, _ = shard.meet(Purpose.TAKING_THE_GRADIENT_NORM_OF, _bits(own))
+        own = torch.linalg.vector_norm(entries, order).double().view(torch.int64)  # as its bits
+        bits, _ = shard.meet(Purpose.TAKING_THE_GRADIENT_NORM_OF, int(own))
         owners = shard.bounds.index(shard.rows)  # the last ranks may have no rows
         norms = torch.tensor(bits[:owners], device=self.device).view(torch.float64)
         total: Tensor = torch.linalg.vector_norm(norms, order or 1)  # order 0 counts
@@ -118,10 +111,6 @@ class ShardGradient(RowGradient):
 
 def _first(values: Sequence[Any]) -> ShardGradient:
     return next(x for x in values if isinstance(x, ShardGradient))
-
-
-def _bits(value: float) -> int:
-    return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
 def _unscale(gradients: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
@@ -161,4 +150,6 @@ def send_to_owners(table: Tensor, shard: Shard) -> None:
             f"{route.values.index(_DENSE)}. Use it only by calling its layer, or do not shard it."
         )
     arrived = Gradient(route.to_owners(ids), route.to_owners(vectors))
-    table.grad = ShardGradient.over(shard, RowGradient.like(table, arrived))
+    table.grad = ShardGradient.over(
+        shard, RowGradient.of(table.shape, table.stride(), arrived, table)
+    )

@@ -8,6 +8,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -18,7 +19,6 @@ from dualadam.torch.distributed.shard_gradient import ShardGradient
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables import lookups
 
-Tensor = torch.Tensor
 CANNOT_COUNT = (
     "`scale_grad_by_freq` would count a sharded table's ids on each rank alone. Drop that option, "
     "or do not shard this layer."
@@ -127,7 +127,7 @@ class _Fetched(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, rest: Any) -> Tensor:
         small, ctx.ids, ctx.shard = rest
-        ctx.shape = table.shape
+        ctx.form = table.shape, table.stride()
         return small  # type: ignore[no-any-return]
 
     @staticmethod
@@ -137,5 +137,5 @@ class _Fetched(torch.autograd.Function):
         summed = shard_gradient.summed(grad.rows(), len(grad))
         summed.vectors.div_(ctx.shard.world)  # ranks are averaged, as under DDP
         summed = summed._replace(ids=ctx.ids[summed.ids])
-        rows = RowGradient.like(grad, summed, shape=ctx.shape, summed=True)
+        rows = RowGradient.of(*ctx.form, summed, grad, summed=True)
         return ShardGradient.over(ctx.shard, rows), None

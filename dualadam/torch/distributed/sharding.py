@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from dualadam.torch._private import dtensors
 from dualadam.torch.distributed.shard import Shard
@@ -14,7 +14,6 @@ from dualadam.torch.distributed.shard_lookups import CANNOT_COUNT, ShardedForwar
 from dualadam.torch.gradients import guard
 from dualadam.torch.tables.bags import EmbeddingBags
 
-Tensor = torch.Tensor
 LAYERS = nn.Embedding, nn.EmbeddingBag, EmbeddingBags
 _STOCK_INITIALISERS = {kind.reset_parameters for kind in LAYERS}
 _ELEMENTS_PER_SEED = 2**18

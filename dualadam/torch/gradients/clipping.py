@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam.spec import checks
 from dualadam.torch._private import dtensors, internals
@@ -13,7 +14,7 @@ from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import check_same_side
 from dualadam.torch.gradients.sparse import for_norm, summed, sums_of
 
-Parameters = torch.Tensor | Iterable[torch.Tensor]
+Parameters = Tensor | Iterable[Tensor]
 
 
 @torch.no_grad()
@@ -23,8 +24,8 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
-) -> torch.Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, for sparse gradients too.
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, with its arguments and result, for sparse gradients too.
 
     The norm is that of the equivalent dense gradients, so duplicates are summed first. They
     stay summed, which spares the optimizer that work.
@@ -33,22 +34,12 @@ def clip_grad_norm_(
     >>> table(torch.tensor([3, 3, 3])).sum().backward()
     >>> clip_grad_norm_(table.parameters(), max_norm=1.0)
     tensor(3.)
-
-    Args:
-        parameters: Those whose gradients are scaled, in place and by one factor.
-        max_norm: The largest total norm.
-        norm_type: The order of the norm, which may be `inf`.
-        error_if_nonfinite: Raise if the total norm is NaN or infinite.
-        foreach: As in torch, for the dense gradients.
-
-    Returns:
-        The total norm before clipping.
     """
     if max_norm != math.inf:  # the usual way to ask for the norm alone
         checks.number("max_norm", max_norm, "[0, inf)")
     params = _with_gradients(parameters)
     grads = [_summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
-    entries = [_entries(grad) for grad in grads]
+    entries = [internals.values(grad) if grad.is_sparse else grad for grad in grads]
     stand_ins = [
         for_norm(x, grad.numel(), float(norm_type)) for x, grad in zip(entries, grads, strict=True)
     ]
@@ -72,11 +63,6 @@ def clip_grad_value_(
     >>> clip_grad_value_(table.parameters(), 2.0)
     >>> table.weight.grad.to_dense()[3]
     tensor([2.])
-
-    Args:
-        parameters: Those whose gradients are clamped, in place.
-        clip_value: The largest absolute value.
-        foreach: As in torch, for the dense gradients.
     """
     if clip_value != math.inf:
         checks.number("clip_value", clip_value, "[0, inf)")
@@ -114,33 +100,24 @@ def _register_sparse_norm() -> torch.library.Library:
 
 
 def _sparse_vector_norm(
-    tensor: torch.Tensor,
-    ord: float = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-) -> torch.Tensor:
+    tensor: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
     if dim is not None or keepdim:
         raise NotImplementedError(
             "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
             "`keepdim`, call `.to_dense()` first."
         )
     sums = sums_of(tensor).gradient.vectors
-    norm: torch.Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
-    return (
-        norm.to(dtype)
-        if dtype
-        else norm.to(tensor.real.dtype if tensor.is_complex() else tensor.dtype)
-    )
+    norm: Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
+    return norm.to(dtype or tensor.dtype.to_real())
 
 
 def _with_gradients(parameters: Parameters) -> list[Any]:
-    params = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    params = [parameters] if isinstance(parameters, Tensor) else parameters
     return [param for param in params if param.grad is not None]
 
 
-def _plain(grads: list[Any], norm_type: float) -> list[torch.Tensor]:
+def _plain(grads: list[Any], norm_type: float) -> list[Tensor]:
     """Plain tensors with the same norms. DTensors of one mesh share one collective."""
     if not dtensors.is_dtensor(grads[0]):
         return grads
@@ -148,11 +125,7 @@ def _plain(grads: list[Any], norm_type: float) -> list[torch.Tensor]:
     return list(norms.full_tensor())
 
 
-def _summed(grad: torch.Tensor) -> torch.Tensor:
+def _summed(grad: Tensor) -> Tensor:
     if (captured := guard.was_captured(grad)) is not None:
         check_same_side(captured)
     return summed(grad)
-
-
-def _entries(grad: torch.Tensor) -> torch.Tensor:
-    return internals.values(grad) if grad.is_sparse else grad

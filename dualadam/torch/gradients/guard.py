@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from dualadam.kernels import sums
@@ -26,7 +27,7 @@ from dualadam.torch.gradients.sparse import summed, with_entries
 _LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
 
 
-def add(param: torch.Tensor) -> RemovableHandle | None:
+def add(param: Tensor) -> RemovableHandle | None:
     """Give `param` the hook. Several optimizers may each do so."""
     if not param.is_leaf or not param.is_floating_point():
         return None
@@ -38,7 +39,7 @@ def add(param: torch.Tensor) -> RemovableHandle | None:
     return handle
 
 
-def has(param: torch.Tensor) -> bool:
+def has(param: Tensor) -> bool:
     return _settle in internals.accumulation_hooks(param)
 
 
@@ -58,12 +59,12 @@ def _is_unguarded(grad: Any) -> bool:
     return grad is not None and grad.is_sparse and not (grad.requires_grad or hasattr(grad, _LIMIT))
 
 
-def was_captured(grad: torch.Tensor) -> bool | None:
+def was_captured(grad: Tensor) -> bool | None:
     """Whether a CUDA graph makes this sparse or row gradient. None if autograd did not make it."""
     return grad.contents.captured if is_rows(grad) else getattr(grad, _CAPTURED, None)  # type: ignore[attr-defined]
 
 
-def _settle(param: torch.Tensor) -> None:
+def _settle(param: Tensor) -> None:
     grad = param.grad
     if type(grad) is RowGradient:
         grad.settle()
@@ -76,18 +77,18 @@ def _settle(param: torch.Tensor) -> None:
         _store(param, summed(grad) if sums.can_shrink(entries, rows, grad.device) else grad)
 
 
-def _take_over(param: torch.Tensor, grad: torch.Tensor, shared: bool) -> None:
+def _take_over(param: Tensor, grad: Tensor, shared: bool) -> None:
     values = internals.values(grad).clone() if shared else internals.values(grad)
     _store(param, with_entries(grad, internals.indices(grad).clone(), values))
 
 
-def _store(param: torch.Tensor, grad: torch.Tensor) -> None:
+def _store(param: Tensor, grad: Tensor) -> None:
     setattr(grad, _LIMIT, 2 * internals.entry_count(grad))
     setattr(grad, _CAPTURED, card.is_capturing())
     param.grad = grad
 
 
-def _holders(grad: torch.Tensor) -> int:
+def _holders(grad: Tensor) -> int:
     return memory.holders(internals.values(grad))
 
 

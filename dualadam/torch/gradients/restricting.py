@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import dtensors
 from dualadam.torch.gradients.row_gradient import RowGradient
 
 
-def ids_of(name: str, given: Any, height: int, device: torch.device) -> torch.Tensor:
+def ids_of(name: str, given: Any, height: int, device: torch.device) -> Tensor:
     """The int64 ids that a mask or a list of ids stands for, in new memory."""
     rows = torch.as_tensor(given, device=device)
     if rows.dtype is torch.bool:
@@ -31,7 +32,7 @@ def ids_of(name: str, given: Any, height: int, device: torch.device) -> torch.Te
     return rows.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def restrict_grad_(parameters: torch.Tensor | Iterable[torch.Tensor], rows: Any) -> None:
+def restrict_grad_(parameters: Tensor | Iterable[Tensor], rows: Any) -> None:
     """Make dense gradients list only `rows`, so that a lazy step leaves the other rows alone.
 
     Call it between `backward()` and `step()`. No gradient is copied. Gaussian splatting updates
@@ -51,7 +52,7 @@ def restrict_grad_(parameters: torch.Tensor | Iterable[torch.Tensor], rows: Any)
             skipped.
         rows: A mask with a bool for each row, or ids in any order, which may repeat.
     """
-    params: Any = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+    params: Any = [parameters] if isinstance(parameters, Tensor) else parameters
     params = [param for param in params if param.grad is not None]
     heights = {param.shape[0] if param.dim() else None for param in params}
     if len(heights) > 1 or None in heights:

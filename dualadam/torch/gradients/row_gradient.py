@@ -6,11 +6,11 @@ wraps an ordinary dense tensor, which is right but table-sized.
 """
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam.kernels import sums
 from dualadam.kernels.contract import card
@@ -20,8 +20,7 @@ from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients.sparse import for_norm
 
 aten = torch.ops.aten
-_DETACH = aten.detach.default
-_IDS = operator.attrgetter("ids")
+_DETACH, _ALIAS = aten.detach.default, aten.alias.default
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,42 +31,34 @@ class _Contents:
     owned: bool = False  # whether there is one part, summed, in memory that nothing else uses
     settled: int = 0  # how many of the parts `settle` has seen
     limit: int = 0  # the number of entries at which accumulation sums them
-    dense: torch.Tensor | None = None  # once filled in
+    dense: Tensor | None = None  # once filled in
     cause: str | None = None  # of that
     # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
     captured: bool = dataclasses.field(default_factory=lambda: card.is_capturing())
 
 
-class RowGradient(torch.Tensor):
+def _on_dense_memory(method: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self.filled_in(method), method)(*args, **kwargs)
+
+
+class RowGradient(Tensor):
     """The gradient of a parameter that was only looked up."""
 
     __torch_function__ = dispatch.NO_TORCH_FUNCTION
     contents: _Contents
 
     @staticmethod
-    def of(shape: Sequence[int], strides: Sequence[int], gradient: Gradient) -> "RowGradient":
-        """`gradient` as a tensor of this shape, with the dtype and device of its vectors."""
-        result: RowGradient = dispatch.without_memory(RowGradient, shape, strides, gradient.vectors)
-        result.contents = _Contents([gradient])
-        return result
-
-    @staticmethod
-    def like(
-        other: torch.Tensor, gradient: Gradient, shape: Any = None, summed: bool = False
+    def of(
+        shape: Any, strides: Any, gradient: Gradient, like: Any = None, summed: bool = False
     ) -> "RowGradient":
-        """`gradient`, whose memory nothing else will write, with the dtype of the matrix `other`.
+        """`gradient` as a tensor, with the dtype and device of `like`, or else of its vectors.
 
         `summed` says that its ids are distinct and in order, and that its memory may be written.
         """
-        shape = shape or other.shape
-        result: RowGradient = dispatch.without_memory(RowGradient, shape, (shape[1], 1), other)
-        result.contents = _Contents([gradient], owned=summed, settled=1)
+        like = gradient.vectors if like is None else like
+        result: RowGradient = dispatch.without_memory(RowGradient, shape, strides, like)
+        result.contents = _Contents([gradient], owned=summed, settled=int(summed))
         return result
-
-    @property
-    def cause(self) -> str | None:
-        """What filled it in, if anything has."""
-        return self.contents.cause
 
     def rows(self) -> Gradient:
         """Its entries. Once filled in, it lists its earlier rows and any that are not zero."""
@@ -97,11 +88,12 @@ class RowGradient(torch.Tensor):
             if memory.holders(part.vectors) > 1:
                 contents.parts[number] = part._replace(vectors=part.vectors.clone())
         contents.settled = len(contents.parts)
-        if contents.dense is None and (entries := _entries(contents)) > contents.limit:
+        entries = sum([x.ids.numel() for x in contents.parts if x.ids is not None])
+        if contents.dense is None and entries > contents.limit:
             shrinks = contents.limit and sums.can_shrink(entries, len(self), self.device)
             contents.limit = 2 * (len(self.sums().vectors) if shrinks else entries)
 
-    def to_dense(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """An ordinary tensor with the same values."""
         dense = self.contents.dense
         if dense is None:
@@ -111,7 +103,7 @@ class RowGradient(torch.Tensor):
             sums.add_to(concatenate(self.contents.parts), dense)
         return dense
 
-    def filled_in(self, operation: Any) -> torch.Tensor:
+    def filled_in(self, operation: Any) -> Tensor:
         """The dense tensor that it wraps from now on."""
         contents = self.contents
         if contents.dense is None:
@@ -125,7 +117,7 @@ class RowGradient(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func is _DETACH:  # autograd's, in every backward pass
+        if func is _DETACH or func is _ALIAS:  # autograd detaches in every backward pass
             return _wrap(args[0], args[0].contents)
         kwargs = kwargs or {}
         if (handler := _HANDLERS.get(func.overloadpacket)) and "out" not in kwargs:
@@ -135,7 +127,7 @@ class RowGradient(torch.Tensor):
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):
             # Only the tensor itself can take another shape or other memory, so it becomes plain.
             dense = args[0].filled_in(func.overloadpacket)
-            dispatch.unheard(*dispatch.switching(args[0], dense, torch.Tensor))
+            dispatch.unheard(*dispatch.switching(args[0], dense, Tensor))
             del args[0].contents
             return func(*args, **kwargs)
         return _densely(func, args, kwargs)
@@ -143,43 +135,34 @@ class RowGradient(torch.Tensor):
     # What follows goes around the dispatcher, and would find no memory.
 
     @property
-    def data(self) -> torch.Tensor:
+    def data(self) -> Tensor:
         return _wrap(self, self.contents)
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:
+    def data(self, value: Tensor) -> None:
         cause = f"{blame('.grad.data = ...')} made its gradient dense"
         is_rows = isinstance(value, RowGradient)
         contents = value.contents if is_rows else _Contents([], dense=value.detach(), cause=cause)  # type: ignore[attr-defined]
         dispatch.set_data(self, _wrap(value, contents))
         self.contents = contents
 
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.filled_in("numpy").numpy(force=force)
+    numpy, __dlpack__ = _on_dense_memory("numpy"), _on_dense_memory("__dlpack__")
+    data_ptr, untyped_storage = _on_dense_memory("data_ptr"), _on_dense_memory("untyped_storage")
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.filled_in("__dlpack__").__dlpack__(**options)
-
-    def data_ptr(self) -> int:
-        return self.filled_in("data_ptr").data_ptr()
-
-    def untyped_storage(self) -> Any:
-        return self.filled_in("untyped_storage").untyped_storage()
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+    def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return f"RowGradient({self.to_dense()!r})"
 
 
-def _before_data_assignment(target: torch.Tensor, source: torch.Tensor) -> None:
+def _before_data_assignment(target: Tensor, source: Tensor) -> None:
     """`target.data = source` takes the memory of `source`, which must then have some."""
     if isinstance(source, RowGradient):
         dispatch.set_data(source, source.filled_in("other.data = grad"))
@@ -198,14 +181,10 @@ def check_same_side(captured: bool) -> None:
         )
 
 
-def _wrap(like: torch.Tensor, contents: _Contents) -> RowGradient:
+def _wrap(like: Tensor, contents: _Contents) -> RowGradient:
     result: RowGradient = dispatch.without_memory(RowGradient, like.shape, like.stride(), like)
     result.contents = contents
     return result
-
-
-def _entries(contents: _Contents) -> int:
-    return sum(map(torch.Tensor.numel, map(_IDS, contents.parts)))
 
 
 def is_rows(value: Any) -> bool:
@@ -239,10 +218,6 @@ def _densely(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
 # cannot do at the batch's cost.
 
 
-def _alias(func: Any, gradient: RowGradient) -> Any:
-    return _wrap(gradient, gradient.contents)
-
-
 def _parts(value: Any) -> list[Gradient] | None:
     """The entries of a row gradient, in memory that nothing will write."""
     if not is_rows(value):
@@ -253,7 +228,7 @@ def _parts(value: Any) -> list[Gradient] | None:
     return list(parts)
 
 
-def _no_rows(like: torch.Tensor) -> list[Gradient]:
+def _no_rows(like: Tensor) -> list[Gradient]:
     ids = torch.empty(0, dtype=torch.int64, device=like.device)
     return [Gradient(ids, ids.new_empty((0, *like.shape[1:]), dtype=like.dtype))]
 
@@ -274,9 +249,7 @@ def _clone(func: Any, gradient: RowGradient, **options: Any) -> Any:
     return NotImplemented if parts is None else _wrap(gradient, _Contents(parts))
 
 
-def _new_empty_strided(
-    func: Any, gradient: RowGradient, shape: Any, strides: Any, **to: Any
-) -> Any:
+def _new_empty_strided(func: Any, gradient: Any, shape: Any, strides: Any, **to: Any) -> Any:
     """With `_copy`, this is how autograd copies a gradient that it cannot take over."""
     own = list(gradient.shape), list(gradient.stride()), gradient.dtype, gradient.device
     if (shape, strides, to.get("dtype"), to.get("device")) != own:
@@ -300,9 +273,9 @@ def _add(func: Any, a: Any, b: Any, alpha: float = 1) -> Any:
     if alpha != 1 or not _alike(a, b):
         return NotImplemented
     in_place = func.overloadpacket is aten.add_
-    if type(a) is torch.Tensor and not a.is_sparse and is_rows(b):  # as with tied weights
+    if type(a) is Tensor and not a.is_sparse and is_rows(b):  # as with tied weights
         return sums.add_to(b.rows(), a if in_place else a.clone())
-    if type(b) is torch.Tensor and not b.is_sparse and is_rows(a) and not in_place:
+    if type(b) is Tensor and not b.is_sparse and is_rows(a) and not in_place:
         return sums.add_to(a.rows(), b.clone())
     if (more := _parts(b)) is None:
         return NotImplemented
@@ -344,10 +317,9 @@ def _in_place(func: Any, target: Any, *operands: Any, **options: Any) -> Any:
 
 
 def _scaled(func: Any, gradient: Any, factor: Any, **options: Any) -> Any:
-    if options or not is_rows(gradient) or is_rows(factor) or not _keeps_zeros(func, factor):
+    # A factor that has dimensions could promote the dtype, or scale each row differently.
+    if options or not is_rows(gradient) or getattr(factor, "shape", None):
         return NotImplemented
-    if torch.is_tensor(factor) and factor.dim():
-        return NotImplemented  # it could promote the dtype
     summed = gradient.sums()
     scaled = summed._replace(vectors=func(summed.vectors, factor))
     return _wrap(gradient, _Contents([scaled], owned=True))
@@ -390,7 +362,6 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.mul, aten.div), _scaled),
     **dict.fromkeys((aten.mul_, aten.div_, *_CLAMPS), _in_place),
     **dict.fromkeys((internals.FOREACH_MUL, internals.FOREACH_DIV), _in_place),
-    aten.alias: _alias,
     aten.clone: _clone,
     aten.copy_: _copy,
     aten.linalg_vector_norm: _norm,

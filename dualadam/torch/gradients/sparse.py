@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from dualadam.kernels import sums
 from dualadam.kernels.contract.gradient import Gradient, Sums
@@ -10,7 +11,7 @@ from dualadam.kernels.eager.executor import unravel
 from dualadam.torch._private import internals
 
 
-def read(grad: torch.Tensor, sparse_dim: int) -> Gradient:
+def read(grad: Tensor, sparse_dim: int) -> Gradient:
     """The entries of `grad`. Several sparse dimensions count as one, in row-major order."""
     indices = internals.indices(grad)
     if sparse_dim == 1:
@@ -24,26 +25,24 @@ def read(grad: torch.Tensor, sparse_dim: int) -> Gradient:
     return Gradient(ids.where(inside, -1), internals.values(grad))
 
 
-def with_entries(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def with_entries(like: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """A sparse tensor of the shape of `like`. The optimizer checks the ids, so torch need not."""
     return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
 
 
-def from_ids(
-    like: torch.Tensor, dims: int, ids: torch.Tensor, values: torch.Tensor
-) -> torch.Tensor:
+def from_ids(like: Tensor, dims: int, ids: Tensor, values: Tensor) -> Tensor:
     """The reverse of `read`, with the shape and the dtype of `like`."""
     index = unravel(ids, like.shape[:dims])
     indices = torch.stack(index) if index else ids.new_empty((0, len(ids)))
     return with_entries(like, indices, values.to(like.dtype))
 
 
-def sums_of(grad: torch.Tensor) -> Sums:
+def sums_of(grad: Tensor) -> Sums:
     dims = grad.sparse_dim()
     return sums.summed(read(grad, dims), math.prod(grad.shape[:dims]))
 
 
-def summed(grad: torch.Tensor) -> torch.Tensor:
+def summed(grad: Tensor) -> Tensor:
     """`grad` in new memory, with each id's vectors added up: see `Sums`."""
     (ids, vectors, _, _), distinct = sums_of(grad)
     assert ids is not None
@@ -51,7 +50,7 @@ def summed(grad: torch.Tensor) -> torch.Tensor:
     return internals.mark_coalesced(result, distinct is None)
 
 
-def for_norm(entries: torch.Tensor, size: int, norm_type: float) -> torch.Tensor:
+def for_norm(entries: Tensor, size: int, norm_type: float) -> Tensor:
     """A tensor with the norm of one that has `size` elements: `entries`, and zeros."""
     # Unlisted zeros matter to negative orders, and an empty tensor has no largest element.
     if entries.numel() < size and (norm_type < 0 or not entries.numel()):

@@ -10,8 +10,10 @@ import os
 import pathlib
 import tempfile
 import weakref
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam import pages
 from dualadam.torch._private import dtensors
@@ -44,7 +46,7 @@ class Folder:
         for leftover in pathlib.Path(path).glob(f"{_PREFIX}*{_SUFFIX}"):
             leftover.unlink()
 
-    def zeros(self, like: torch.Tensor) -> torch.Tensor:
+    def zeros(self, like: Tensor) -> Tensor:
         """A tensor with the shape, strides and dtype of `like`, which must have no gaps."""
         descriptor, name = tempfile.mkstemp(_SUFFIX, _PREFIX, self.path)
         try:
@@ -83,21 +85,21 @@ def folder_at(path: str | None) -> Folder | None:
     return folder
 
 
-def folder_of(tensor: torch.Tensor) -> Folder | None:
+def folder_of(tensor: Tensor) -> Folder | None:
     """The folder that holds `tensor`, if it is one of our files."""
     tensor = dtensors.local(tensor)
     plain = _mapped and tensor.is_cpu and tensor.layout is torch.strided
     return _mapped.get(tensor.untyped_storage().data_ptr()) if plain else None
 
 
-def evict(tensor: torch.Tensor) -> None:
+def evict(tensor: Tensor) -> None:
     """Give up the memory of a slot in a file. Its rows come back as they are used."""
     if folder_of(tensor):
         storage = dtensors.local(tensor).untyped_storage()
         pages.advise(storage.data_ptr(), storage.nbytes(), pages.NOT_NEEDED)
 
 
-def copy_rows(target: torch.Tensor, source: torch.Tensor, rows: torch.Tensor | None = None) -> None:
+def copy_rows(target: Tensor, source: Tensor, rows: Tensor | None = None) -> None:
     """Copy `source`, or those `rows` of it, into a new slot. Few rows are in memory at a time."""
     if not target.dim():
         target.copy_(source)
@@ -112,9 +114,9 @@ def copy_rows(target: torch.Tensor, source: torch.Tensor, rows: torch.Tensor | N
         evict(target), evict(source)  # type: ignore[func-returns-value]
 
 
-def evicted_after_use(tensor: torch.Tensor) -> torch.Tensor:
+def evicted_after_use(tensor: Any) -> Any:
     """For a state dict: an alias, whose reader does not leave all of the file in memory."""
-    if not folder_of(tensor):
+    if not (torch.is_tensor(tensor) and folder_of(tensor)):
         return tensor
     weakref.finalize(alias := tensor.detach(), evict, tensor.detach())
     return alias

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam import spec
 from dualadam.kernels.contract.gradient import Gradient
@@ -15,8 +16,6 @@ from dualadam.torch.gradients.restricting import ids_of
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state import files, layers
 from dualadam.torch.state.slots import allocate
-
-Tensor = torch.Tensor
 
 
 class Resizing:

@@ -1,18 +1,19 @@
 """A parameter's state: making it and checking it."""
 
-import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam import pages, spec
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch._private import dtensors
 from dualadam.torch.state.files import Folder, copy_rows, folder_of
 
+State = dict[str, Any]
 
-def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
+
+def plan_for(rule: spec.Rule, param: Tensor, label: str) -> spec.Plan:
     """The plan for `param`, if it is a tensor that can be updated in place."""
     if param.layout != torch.strided:
         raise TypeError(
@@ -25,26 +26,19 @@ def plan_for(rule: spec.Rule, param: torch.Tensor, label: str) -> spec.Plan:
     return plan
 
 
-def new_state(
-    rule: spec.Rule, plan: spec.Plan, param: torch.Tensor, folder: Folder | None = None
-) -> dict[str, Any]:
+def new_state(rule: spec.Rule, plan: spec.Plan, param: Tensor, folder: Any = None) -> State:
     return {x.name: filled(x, param, rule.initial_value(x), folder) for x in plan.slots}
 
 
-def step_tensor(step: int, device: torch.device | str = "cpu") -> torch.Tensor:
+def step_tensor(step: int, device: torch.device | str = "cpu") -> Tensor:
     """A step count as torch's optimizers keep it, but exact beyond 2^24."""
     with torch.inference_mode(False):
         return torch.full((), step, dtype=torch.float64, device=device)
 
 
 def usable_state(
-    rule: spec.Rule,
-    plan: spec.Plan,
-    param: torch.Tensor,
-    state: Mapping[str, Any],
-    label: str,
-    folder: Folder | None,
-) -> dict[str, Any]:
+    rule: spec.Rule, plan: spec.Plan, param: Tensor, state: State, label: str, folder: Folder | None
+) -> State:
     """The entries that `state` needs, added or replaced, before a step. `state` is not changed.
 
     The kernels write through raw pointers, so nothing may be other than they expect.
@@ -62,7 +56,7 @@ def usable_state(
     converted = {}
     for slot in plan.slots:
         tensor, shape = state.get(slot.name), slot.shape(param.shape)
-        if not isinstance(tensor, torch.Tensor) or tensor.dim() != len(shape):
+        if not isinstance(tensor, Tensor) or tensor.dim() != len(shape):
             raise ValueError(
                 f"The state of the {label} has no `{slot.name}` of shape {shape}. If an option "
                 "that shapes the state was changed after the first step, make a new optimizer, "
@@ -87,12 +81,12 @@ def usable_state(
     return converted
 
 
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
+def _overlaps_itself(tensor: Tensor) -> bool:
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     return bool(tensor.numel()) and any(size > 1 and not stride for size, stride in dimensions)
 
 
-def allocate(slot: spec.Slot, param: torch.Tensor, folder: Folder | None) -> torch.Tensor:
+def allocate(slot: spec.Slot, param: Tensor, folder: Folder | None) -> Tensor:
     """Memory for one slot. It is uninitialised, unless it is in a file."""
     dtype, device = getattr(torch, slot.dtype), "meta" if folder and param.numel() else param.device
     if slot.per_row:
@@ -111,9 +105,7 @@ def allocate(slot: spec.Slot, param: torch.Tensor, folder: Folder | None) -> tor
     return tensor
 
 
-def filled(
-    slot: spec.Slot, param: torch.Tensor, value: float, folder: Folder | None
-) -> torch.Tensor:
+def filled(slot: spec.Slot, param: Tensor, value: float, folder: Folder | None) -> Tensor:
     tensor = allocate(slot, param, folder)
     if not folder:
         return tensor.fill_(value)
@@ -122,25 +114,16 @@ def filled(
     return tensor
 
 
-def copied(
-    slot: spec.Slot, param: torch.Tensor, source: torch.Tensor, folder: Folder | None
-) -> torch.Tensor:
+def copied(slot: spec.Slot, param: Tensor, source: Tensor, folder: Folder | None) -> Tensor:
     # SGD's buffer for a sparse gradient is sparse.
     copy_rows(tensor := allocate(slot, param, folder), source.detach().to_dense())
     return tensor
 
 
-def move_to_huge_pages(param: torch.Tensor) -> None:
-    """For a table that has been written already. Its address and its values stay."""
+def prepare_memory_for_lookups(param: Tensor) -> None:
+    """Spare lazy steps their TLB misses and page faults. The table's address and values stay."""
     if param.is_cpu and param.is_contiguous():
         pages.make_huge(param.data_ptr(), param.nbytes, pages.AFTER_WRITING)
-
-
-@functools.cache
-def keep_batches_on_the_heap() -> None:
-    """Spare each step the page faults of its looked-up rows and their gradient.
-
-    glibc returns freed memory to Linux, but keeps twice the largest block, up to 32 MB, that it has
-    seen freed. This frees such a block untouched, as any large temporary would.
-    """
+    # glibc returns freed memory to Linux, so each step would fault in its rows and their gradient.
+    # But it keeps twice the largest block, up to 32 MB, that it has seen freed, even untouched.
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -5,7 +5,7 @@ therefore live on the device, which works out each step's coefficients from them
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class CapturableGroup(dict[str, Any]):
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__(options)
         self._rates: dict[torch.device, torch.Tensor] = {}
-        self._captured: dict[str, Any] = {}  # the options as of the last capture
+        self.captured: dict[str, Any] = {}  # the options as of the last capture
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)  # what is stored stays plain
@@ -34,21 +34,16 @@ class CapturableGroup(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         if name == "lr" and not torch.is_tensor(value):
             self._fill(spec.check_learning_rate(value))
-        if name in self._captured and not _same(value, self._captured[name]):
+        old = self.captured.get(name, value)
+        if value is not old and (torch.is_tensor(value) or torch.is_tensor(old) or value != old):
             warn_of_stale_graph(f"`{name}` was changed", stacklevel=3)
         super().__setitem__(name, value)
 
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+    update: Any = MutableMapping.update  # unlike that of `dict`, it goes through `__setitem__`
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
         return self
-
-    @property
-    def was_captured(self) -> bool:
-        return bool(self._captured)
 
     def _fill(self, lr: float) -> None:
         if card.is_capturing():
@@ -80,11 +75,7 @@ class CapturableGroup(dict[str, Any]):
                 "A CUDA graph would not see changes to an option that is a tensor, unless that is "
                 "`lr` on the GPU. Pass numbers."
             )
-        self._captured = fixed | ({"lr": self["lr"]} if torch.is_tensor(self["lr"]) else {})
-
-
-def _same(new: Any, old: Any) -> bool:
-    return new is old or (not torch.is_tensor(new) and not torch.is_tensor(old) and new == old)
+        self.captured = fixed | ({"lr": self["lr"]} if torch.is_tensor(self["lr"]) else {})
 
 
 def adopt(param_groups: list[dict[str, Any]]) -> None:

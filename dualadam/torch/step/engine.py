@@ -131,7 +131,7 @@ class Engine:
             make_current(param, "optimizer.resize()")
             folder = files.folder_at(settings.state_dir)
             commit = resizing.prepare(settings.rule, optimizer.state.get(param, {}), folder)
-            if getattr(group, "was_captured", False):
+            if getattr(group, "captured", None):
                 capture.warn_of_stale_graph("A parameter was resized", stacklevel=4)
             if member:
                 member.tracker.forget_last_step()

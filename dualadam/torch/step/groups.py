@@ -5,12 +5,12 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from dualadam import spec
-from dualadam.kernels.choice import KERNELS
+from dualadam.kernels.choice import Kernel, kernel_from_options
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.spec import checks
 from dualadam.spec.catch_up import Coasting
@@ -45,14 +45,6 @@ def to_options(rule: spec.Rule) -> dict[str, Any]:
     return options
 
 
-class Kernel(NamedTuple):
-    """How a group's steps run."""
-
-    name: str  # as `choice.choose` takes it
-    grouped: bool  # whether like parameters share a launch
-    capturable: bool
-
-
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Settings:
     """A group's options, validated. Equal options mostly give the same object."""
@@ -70,7 +62,7 @@ def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
     values = group.get("capturable", False), *_getter(rule_type)(group)
     try:
         return _cached_settings(rule_type, *values)
-    except (TypeError, _MutableOption):
+    except TypeError:  # an option cannot be a key of the cache
         return _make_settings(rule_type, values)
 
 
@@ -89,10 +81,7 @@ def foreign_options(rule_type: RuleType) -> list[str]:
 
 
 def check_group(
-    rule_type: RuleType,
-    group: Mapping[str, Any],
-    owner: str,
-    cure: str = "Remove it from the param group",
+    rule_type: RuleType, group: Any, owner: str, cure: str = "Remove it from the param group"
 ) -> Settings:
     """Validate all that a group holds."""
     spec.check_learning_rate(group["lr"])
@@ -100,10 +89,6 @@ def check_group(
         if group.get(name):
             raise ValueError(f"{owner} has no option `{name}`. {cure}.")
     return read(rule_type, group)
-
-
-class _MutableOption(Exception):
-    """An option is a tensor, which can change while its hash does not."""
 
 
 @functools.cache
@@ -115,7 +100,7 @@ def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...
 def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
     parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
     if any(isinstance(part, torch.Tensor) for part in parts):
-        raise _MutableOption
+        raise TypeError("A tensor can change while its hash does not.")
     return _make_settings(rule_type, values)
 
 
@@ -135,29 +120,9 @@ def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
             "capturable=True does not go with catch_up=True, which decides on the host which rows "
             "to bring up to date. Drop one."
         )
-    kernel = _make_kernel(kernel, fused, foreach, bool(capturable))
+    kernel = kernel_from_options(kernel, fused, foreach, bool(capturable))
     folder = None if state_dir is None else os.fspath(state_dir)
     return Settings(declared, rule, kernel, auto_sparse, folder, coasting)
-
-
-def _make_kernel(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:
-    checks.choice("kernel", name, KERNELS)
-    for option, value in (("fused", fused), ("foreach", foreach)):
-        checks.choice(option, value, (None, True, False))
-    if fused is not None and name != "auto" and bool(fused) == (name == "eager"):
-        raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
-    if fused is not None and name == "auto":
-        name = "fused" if fused else "eager"
-    if foreach and name == "eager":
-        raise ValueError(
-            "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
-            "time. Leave `fused` and `kernel` at their defaults."
-        )
-    if capturable and name in ("numba", "eager"):
-        raise ValueError(
-            "capturable=True needs the Triton kernel. Leave `fused` and `kernel` at their defaults."
-        )
-    return Kernel("triton" if capturable else name, foreach is None or bool(foreach), capturable)
 
 
 def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:

@@ -129,8 +129,8 @@ def _why_dense(
     if gradient.ids is None:
         avoidable = bool(usage.differentiated_by or member.tracker.state is not State.PLAIN)
         return Cause(usage.differentiated_by or DENSE.text, avoidable)
-    if isinstance(grad := param.grad, RowGradient) and grad.cause:
-        return Cause(grad.cause)
+    if isinstance(grad := param.grad, RowGradient) and grad.contents.cause:
+        return Cause(grad.contents.cause)
     if not rule.catch_up:
         return None
     if dims != 1:

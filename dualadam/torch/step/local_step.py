@@ -31,8 +31,9 @@ def view(members: list[Member], states: States) -> Iterator[States]:
         for member in members:
             member.param.grad = None
     for member in members:
-        if state := seen.pop(member.param):
-            _publish(member, state, seen.setdefault(member.whole, {}))
+        for name, x in seen.pop(member.param).items():
+            if dtensors.local((state := seen.setdefault(member.whole, {})).get(name)) is not x:
+                state[name] = x if name == "step" else dtensors.split_like(member.whole, x)
         if member.whole.grad is not None:
             torch.autograd.graph.increment_version(member.whole)
     states.update(seen)
@@ -52,9 +53,3 @@ def _local_gradient(member: Member) -> torch.Tensor | None:
     if grad.placements != param.placements:  # a partial sum, as tensor parallelism leaves
         grad = grad.redistribute(placements=param.placements)
     return dtensors.local(grad).detach()  # type: ignore[no-any-return]
-
-
-def _publish(member: Member, local: dict[str, Any], state: dict[str, Any]) -> None:
-    for name, value in local.items():
-        if dtensors.local(state.get(name)) is not value:
-            state[name] = value if name == "step" else dtensors.split_like(member.whole, value)

@@ -12,21 +12,13 @@ from dualadam.kernels.contract.executor import Executor, Lag, Table
 from dualadam.kernels.contract.layout import Layout, describe
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.gradients import guard
-from dualadam.torch.state import files
-from dualadam.torch.state.slots import (
-    filled,
-    keep_batches_on_the_heap,
-    move_to_huge_pages,
-    plan_for,
-    usable_state,
-)
-from dualadam.torch.step.groups import Kernel, Settings
+from dualadam.torch.state import files, slots
+from dualadam.torch.step.groups import Settings
 from dualadam.torch.tables.tensor import class_for
-from dualadam.torch.tables.tracker import State, Tracker, make_current
-from dualadam.torch.tables.usage import Usage
+from dualadam.torch.tables.tracker import State, Tracker, Usage, make_current
 
 _LAST = spec.Slot("last", "int32", per_row=True)
-Executors = dict[tuple[Kernel, spec.Plan, Layout], Executor]
+Executors = dict[tuple[choice.Kernel, spec.Plan, Layout], Executor]
 # What a binding needs to know of a gradient: the dimensions that an id stands for (None if it is
 # dense), the dtype of its vectors, and the shape and device of the whole.
 Form = tuple[int | None, torch.dtype, torch.Size, torch.device]
@@ -102,15 +94,15 @@ class Member:
     def has_new_slots(self, state: dict[str, Any]) -> bool:
         """Whether the user has replaced a slot since the last step."""
         last, binding = self.tracker.last, self.binding
-        slots = map(state.get, binding.slot_names if binding else ())
-        return not (binding and last and all(map(operator.is_, slots, last.tensors[1:])))
+        now = map(state.get, binding.slot_names if binding else ())
+        return not (binding and last and all(map(operator.is_, now, last.tensors[1:])))
 
     def bind(
         self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
     ) -> Binding:
         """The table and the executor for a gradient of this form. No state changes."""
-        binding, tracker = self.binding, self.tracker
-        if not binding or binding.form != form or ("step" not in state and settings.rule.debias):
+        binding, tracker, rule = self.binding, self.tracker, settings.rule
+        if not binding or binding.form != form or ("step" not in state and rule.debias):
             return self._bind_anew(settings, state, form, executors)
         if tracker.state is State.BEHIND:  # then any change to a tensor would have flushed it
             unchanged = tracker.last and tracker.last.table is binding.table
@@ -122,8 +114,8 @@ class Member:
             return binding
         # A scheduler may change the betas at every step, which needs no new table.
         same = (old.kernel, old.state_dir) == (settings.kernel, settings.state_dir)
-        same = same and old.rule.catch_up == settings.rule.catch_up
-        if same and plan_for(settings.rule, self.whole, self.usage.label) is binding.table.plan:
+        same = same and old.rule.catch_up == rule.catch_up
+        if same and slots.plan_for(rule, self.whole, self.usage.label) is binding.table.plan:
             return dataclasses.replace(binding, settings=settings)
         return self._bind_anew(settings, state, form, executors)
 
@@ -147,14 +139,14 @@ class Member:
         self.tracker.forget_last_step()
         for tensor in filter(torch.is_tensor, state.values()):
             make_current(tensor, "another optimizer's step")
-        plan = plan_for(rule, self.whole, label)
+        plan = slots.plan_for(rule, self.whole, label)
         if kernel.capturable and param is not self.whole:
             raise ValueError(
                 f"The {label} is a DTensor, whose step a CUDA graph cannot replay. Put it in a "
                 "group with capturable=False."
             )
         folder = files.folder_at(settings.state_dir)
-        new_state = usable_state(rule, plan, param, state, label, folder)
+        new_state = slots.usable_state(rule, plan, param, state, label, folder)
         if (grad_shape, grad_device) != (param.shape, param.device):
             raise ValueError(
                 f"The {label} is on {param.device}, but its gradient has shape {tuple(grad_shape)} "
@@ -170,17 +162,12 @@ class Member:
         layout, rows = describe(plan, buffers, index_dims, grad_dtype)
         table = Table(buffers, plan, layout, rows)
         if layout.sparse and not folder:
-            move_to_huge_pages(param)
-            keep_batches_on_the_heap()
+            slots.prepare_memory_for_lookups(param)
         if rule.catch_up and layout.sparse:
-            table.lag = Lag(filled(_LAST, param, 0, folder))
+            table.lag = Lag(slots.filled(_LAST, param, 0, folder))
         # Tables that share an executor share its launches.
-        if not kernel.grouped or (executor := executors.get((kernel, plan, layout))) is None:
-            executor = executors[kernel, plan, layout] = _choose(kernel, plan, layout)
-        signature = self._signature(state, names)
+        if not kernel.grouped or (kernel, plan, layout) not in executors:
+            cure = "pass capturable=False for this parameter's group" if kernel.capturable else None
+            executors[kernel, plan, layout] = choice.choose(kernel.name, plan, layout, cure)
+        executor, signature = executors[kernel, plan, layout], self._signature(state, names)
         return Binding(table, executor, settings, form, names, signature, new_state)
-
-
-def _choose(kernel: Kernel, plan: spec.Plan, layout: Layout) -> Executor:
-    cure = "pass capturable=False for this parameter's group" if kernel.capturable else None
-    return choice.choose(kernel.name, plan, layout, cure)

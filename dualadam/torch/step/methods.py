@@ -11,7 +11,7 @@ from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state import layers
 from dualadam.torch.step import stock
 from dualadam.torch.step.engine import Engine, name
-from dualadam.torch.tables.usage import Usage
+from dualadam.torch.tables.tracker import Usage
 
 ENGINE = "_dualadam"  # the attribute of an optimizer that holds its `Engine`
 
@@ -33,7 +33,21 @@ def engines(optimizer: Any) -> Iterator[tuple[Any, Engine]]:
 
 
 class LazyMethods:
-    """What every lazy optimizer can do, besides the methods of `torch.optim.Optimizer`."""
+    """What every lazy optimizer can do, besides the methods of `torch.optim.Optimizer`.
+
+    >>> from dualadam.torch import LazyAdam
+    >>> layer = torch.nn.Embedding(5, 2, sparse=True)
+    >>> optimizer = LazyAdam(layer.parameters(), catch_up=True)
+    >>> layer(torch.tensor([3])).sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.report()
+    parameter                    kernel  lazy steps  dense steps  flushes  cause
+    0 of group 0 (shape (5, 2))  numba            1            0        0
+    >>> optimizer.resize(layer, keep=[0, 4], append=torch.zeros(1, 2))
+    >>> optimizer.detach()
+    >>> layer, type(layer.weight) is torch.nn.Parameter
+    (Embedding(3, 2, sparse=True), True)
+    """
 
     __slots__ = ()
 
@@ -41,17 +55,8 @@ class LazyMethods:
         """A table of the parameters: their kernel, lazy and dense steps, flushes, and the cause.
 
         The cause is that of the latest dense step or flush, with the line of your code behind it.
-
-        >>> from dualadam.torch import LazyAdam
-        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-        >>> optimizer = LazyAdam(table.parameters())
-        >>> optimizer.report()
-        parameter                       kernel  lazy steps  dense steps  flushes  cause
-        0 of group 0 (shape (1000, 8))  -                0            0        0
         """
-        lines: list[Any] = [
-            ("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")
-        ]
+        lines: Any = [("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")]
         for optimizer, engine in engines(self):
             for number, group in enumerate(optimizer.param_groups):
                 for index, param in enumerate(group["params"]):
@@ -62,27 +67,12 @@ class LazyMethods:
         return text_table.lay_out(lines, "<<>>><")
 
     def kernel_used(self, param: torch.Tensor) -> str | None:
-        """What last updated `param`: "triton", "numba", "eager", "torch" for a stock step, or None.
-
-        >>> from dualadam.torch import LazyAdam
-        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-        >>> optimizer = LazyAdam(table.parameters(), kernel="eager")
-        >>> table(torch.tensor([3])).sum().backward()
-        >>> optimizer.step()
-        >>> optimizer.kernel_used(table.weight)
-        'eager'
-        """
+        """What last updated `param`: "triton", "numba", "eager", "torch" (stock), or None."""
         members = (engine.members.get(id(param)) for _, engine in engines(self))
         return next((member.usage.kernel for member in members if member), None)
 
     def flush(self) -> None:
-        """Under catch-up: bring every row up to date. Reading a table does that by itself.
-
-        >>> from dualadam.torch import LazyAdam
-        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
-        >>> optimizer.flush()
-        """
+        """Under catch-up: bring every row up to date. Reading a table does that by itself."""
         for _, engine in engines(self):
             engine.flush()
 
@@ -90,13 +80,6 @@ class LazyMethods:
         """Flush, and leave the model as if it had never met this optimizer.
 
         The state stays, and training with the optimizer again takes the parameters up again.
-
-        >>> from dualadam.torch import LazyAdam
-        >>> table = torch.nn.Embedding(1000, 8, sparse=True)
-        >>> optimizer = LazyAdam(table.parameters(), catch_up=True)
-        >>> optimizer.detach()
-        >>> type(table.weight) is torch.nn.Parameter
-        True
         """
         for _, engine in engines(self):
             params = [member.whole for member in engine.members.values()]
@@ -110,13 +93,6 @@ class LazyMethods:
 
         Embedding layers that hold it get their new `num_embeddings` and `padding_idx`. If the call
         is refused, nothing has changed.
-
-        >>> from dualadam.torch import LazyAdam
-        >>> layer = torch.nn.Embedding(5, 2, sparse=True)
-        >>> optimizer = LazyAdam(layer.parameters())
-        >>> optimizer.resize(layer, keep=[0, 4], append=torch.zeros(1, 2))
-        >>> layer
-        Embedding(3, 2, sparse=True)
 
         Args:
             param: An embedding layer whose weight this optimizer trains, or any of its parameters.

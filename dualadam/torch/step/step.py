@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam import interrupts, spec
 from dualadam.kernels import sums
@@ -43,7 +44,7 @@ from dualadam.torch.tables.tracker import State
 Group = dict[str, Any]
 Work = list[tuple[Group, Settings, list[Member]]]
 # Makes `state["step"]` from a number of steps. None for an optimizer that keeps no count.
-NewCount = Callable[[int, Group, torch.Tensor], Any] | None
+NewCount = Callable[[int, Group, Tensor], Any] | None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -95,7 +96,10 @@ def _prepare(
             elif grad.layout is torch.strided:
                 index_dims, gradient, cause = None, Gradient(None, grad), laziness.DENSE
             else:
-                raise _layout_error(member)
+                raise TypeError(
+                    f"The gradient of the {member.usage.label} has layout {grad.layout}. Convert "
+                    "it with `.to_sparse_coo()` or `.to_dense()`."
+                )
             if follows or isinstance(param, TableTensor):
                 cause = laziness.before_step(member, settings, state, gradient, index_dims)
                 if cause and rule.catch_up and index_dims is not None:
@@ -145,7 +149,7 @@ def _commit(
         if clock := move.table.clock:
             counts.append(clock.steps)
             change["step"] = clock.steps
-        elif new_count and isinstance(count := state.get("step"), torch.Tensor):
+        elif new_count and isinstance(count := state.get("step"), Tensor):
             counts.append(count)
         elif new_count:
             change["step"] = new_count(move.step, move.group, param)
@@ -246,7 +250,7 @@ def _history(move: Move) -> History | None:
     return move.table.lag.history if move.table.lag else None
 
 
-def _dense(member: Member, gradient: Gradient) -> torch.Tensor:
+def _dense(member: Member, gradient: Gradient) -> Tensor:
     grad: Any = member.param.grad
     if grad.is_sparse and card.is_card(grad.device) and grad.sparse_dim() == 1:
         dense = torch.zeros(grad.shape, dtype=gradient.sum_dtype, device=grad.device)
@@ -258,7 +262,7 @@ def _dense(member: Member, gradient: Gradient) -> torch.Tensor:
     return grad.to_dense()  # type: ignore[no-any-return]
 
 
-def _bad_index(grad: torch.Tensor) -> list[int] | None:
+def _bad_index(grad: Tensor) -> list[int] | None:
     """The index of the first entry of a sparse gradient that is out of range."""
     indices = internals.indices(grad)
     sizes = indices.new_tensor(grad.shape[: len(indices)])[:, None]
@@ -273,12 +277,4 @@ def _id_error(member: Member) -> IndexError:
     return IndexError(
         f"The gradient of the {member.usage.label} lists {which} is out of range. Check the ids "
         "against the table's size. Nothing was updated."
-    )
-
-
-def _layout_error(member: Member) -> TypeError:
-    grad: Any = member.param.grad
-    return TypeError(
-        f"The gradient of the {member.usage.label} has layout {grad.layout}. Convert it with "
-        "`.to_sparse_coo()` or `.to_dense()`."
     )

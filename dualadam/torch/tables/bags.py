@@ -7,17 +7,16 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dualadam.kernels import choice
 from dualadam.kernels.eager import bags as on_torch_ops
-from dualadam.kernels.eager.bags import Bags, bounds_of, in_order
+from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.state import layers as resizable
 from dualadam.torch.tables import lookups
 from dualadam.torch.tables.tracker import plain, tracker_of
 
-Tensor = torch.Tensor
 _LOST_OPTIONS = {
     "padding_idx": "Drop the padding from the ids, and pass offsets",
     "max_norm": "Keep this layer on its own",
@@ -64,10 +63,8 @@ class EmbeddingBags(nn.Module):
     ) -> None:
         super().__init__()
         try:
-            heights, width = (
-                tuple(map(operator.index, num_embeddings)),
-                operator.index(embedding_dim),
-            )
+            heights = tuple(map(operator.index, num_embeddings))
+            width = operator.index(embedding_dim)
         except TypeError:
             heights, width = (), 0
         if not heights or min(*heights, width) < 1:
@@ -156,7 +153,6 @@ class EmbeddingBags(nn.Module):
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         weight = self.weight
-        sharded = dtensors.is_dtensor(weight)
         tracker = tracker_of(weight)
         with dispatch.no_torch_function() if tracker else _NOTHING:
             bags = self._batch(weight, input, offsets, weights)
@@ -165,7 +161,7 @@ class EmbeddingBags(nn.Module):
                 kernels = on_torch_ops  # which give them a gradient
             call = functools.partial(lookups.look_up_bags, kernels, weight, bags, bounds)
             try:
-                if sharded:  # its `forward` reroutes torch's lookups
+                if dtensors.is_dtensor(weight):  # its `forward` reroutes torch's lookups
                     return self._by_sample(on_torch_ops.look_up(weight, bags, bounds)[0], bags)
                 if not tracker:
                     return self._by_sample(call(), bags)
@@ -175,7 +171,7 @@ class EmbeddingBags(nn.Module):
                     rows = kernels.locate(plain(weight), bags, bounds).rows
                     return self._by_sample(tracker.read_rows(rows, call, trains), bags)
             except (IndexError, RuntimeError):  # torch's ops raise either
-                if weight.is_cpu and (refusal := _refusal(weight, bags, bounds)):
+                if weight.is_cpu and (refusal := on_torch_ops.refusal(weight, bags, bounds)):
                     raise refusal from None
                 raise
 
@@ -244,24 +240,6 @@ def _integers(name: str, tensor: Any, weight: Tensor) -> Tensor:
     return tensor.long().contiguous()
 
 
-def _refusal(weight: Tensor, bags: Bags, bounds: Tensor) -> Exception | None:
-    """What is wrong with the values of a batch, if anything is."""
-    ids, offsets = bags.ids.view(-1), bags.offsets
-    if offsets is not None and not in_order(offsets, len(ids)):
-        return ValueError(
-            f"The offsets must start at 0 and rise to at most the number of ids, {len(ids)}. They "
-            "are where the bags start, and not the bags' lengths."
-        )
-    rows, source = on_torch_ops.locate(weight, bags, bounds)
-    for entry in (rows == bounds[-1]).nonzero()[:1, 0].tolist():
-        sample, table = divmod(entry if source is None else int(source[entry]), len(bounds) - 1)
-        return IndexError(
-            f"Sample {sample} has id {int(ids[entry])} for table {table}, which has "
-            f"{int(bounds.diff()[table])} rows. Ids count from 0 within each table."
-        )
-    return None
-
-
 def _check_layers(layers: list[Any]) -> None:
     if not layers:
         raise ValueError("from_layers needs at least one layer.")
@@ -277,18 +255,12 @@ def _check_layers(layers: list[Any]) -> None:
                     f"EmbeddingBags has no `{option}`, as layer {number} does. {cure}."
                 )
     if len({id(x.weight) for x in layers}) < len(layers):
-        raise ValueError(
-            "Two layers share a weight, and copies would not. Keep those on their own."
-        )
+        raise ValueError("Two layers share a weight, and copies would not. Leave those out.")
     pooled = [x for x in layers if isinstance(x, nn.EmbeddingBag)]
-    found = {
-        "width": {x.weight.size(1) for x in layers},
-        **{name: {getattr(x, name) for x in pooled} for name in ("mode", "include_last_offset")},
-        **{
-            name: {getattr(x.weight, name) for x in layers}
-            for name in ("dtype", "device", "requires_grad")
-        },
-    }
+    found = {"width": {x.weight.size(1) for x in layers}}
+    found |= {name: {getattr(x, name) for x in pooled} for name in ("mode", "include_last_offset")}
+    for name in ("dtype", "device", "requires_grad"):
+        found[name] = {getattr(x.weight, name) for x in layers}
     for name, values in found.items():
         if len(values) > 1:
             raise ValueError(

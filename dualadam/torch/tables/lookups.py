@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from dualadam.kernels import choice
-from dualadam.kernels.contract.gradient import NO_ROW, Gradient
-from dualadam.kernels.eager.bags import Bags, bag_of_each_id, bounds_of, lengths
+from dualadam.kernels.contract.gradient import Gradient
+from dualadam.kernels.eager import gradients
+from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables.tracker import plain
 
-Tensor = torch.Tensor
+Norm = tuple[float | None, float]  # `max_norm` and `norm_type`
 _CPU = torch.device("cpu")
 
 
@@ -54,9 +56,9 @@ def are_ids(ids: Any) -> bool:
 def look_up_bags(
     kernels: Any, table: Tensor, bags: Bags, bounds: Tensor, padding: int | None = None
 ) -> Tensor:
-    """`kernels.look_up`, with a row gradient. See `kernels.bags`."""
+    """`kernels.look_up`, with a row gradient. See `kernels.eager.bags`."""
     pooled, (rows, source) = kernels.look_up(plain(table), bags, bounds)
-    gradient = functools.partial(_found_gradient, padding, bags.mean, bags.length)
+    gradient = functools.partial(gradients.of_found, padding, bags.mean, bags.length)
     return _with_row_gradient(pooled, table, gradient, rows, source, bags.offsets, bags.scale)
 
 
@@ -90,7 +92,7 @@ class _WithRowGradient(torch.autograd.Function):
         vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
         if torch.is_grad_enabled() or not internals.has_storage(grad):
             # create_graph=True and is_grads_batched=True need a gradient made by torch's own ops.
-            result = _dense(ctx.gradient(vectors, *saved), shape)
+            result = gradients.differentiable(ctx.gradient(vectors, *saved), shape)
         else:
             if guarded and vectors.is_contiguous():
                 vectors = vectors.data  # without `grad`, so that the guard can count its users
@@ -100,75 +102,8 @@ class _WithRowGradient(torch.autograd.Function):
         return result, grad if linked else None, None
 
 
-def _dense(gradient: Gradient, shape: torch.Size) -> Tensor:
-    ids, vectors, source, scale = gradient.listed()
-    entries = vectors.to(gradient.sum_dtype)
-    entries = entries if source is None else entries.index_select(0, source.view(-1))
-    entries = entries if scale is None else entries * scale[:, None]
-    return entries.new_zeros(shape).index_add(0, ids.view(-1), entries).to(vectors.dtype)  # type: ignore[union-attr]
-
-
-def _flat_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The caller may refill its buffer before the step."""
-    if tensor.dtype is dtype and tensor.dim() == 1:
-        return tensor.clone()  # which is contiguous, and costs half as much to call
-    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format).view(-1)
-
-
-def _rows_gradient(padding: int | None, vectors: Tensor, ids: Tensor) -> Gradient:
-    gradient = Gradient(_flat_copy(ids, torch.int64), vectors)
-    return gradient if padding is None else gradient.without(padding)
-
-
-def _bags_gradient(
-    padding: int | None,
-    mean: bool,
-    vectors: Tensor,
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-) -> Gradient:
-    """One vector for each bag, which all of the bag's entries name as their source."""
-    bags, length = len(vectors), ids.size(-1)
-    if offsets is not None:
-        offsets, ids = offsets[:bags], ids if bags else ids[:0]
-    found = _flat_copy(ids, torch.int64), bag_of_each_id(ids, bags, offsets, length)
-    return _found_gradient(padding, mean, length, vectors, *found, offsets, weights)
-
-
-def _found_gradient(
-    padding: int | None,
-    mean: bool,
-    length: int,
-    vectors: Tensor,
-    rows: Tensor,
-    source: Tensor | None,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-) -> Gradient:
-    gradient = Gradient(rows, vectors, source)
-    if weights is not None:
-        gradient = gradient._replace(scale=_flat_copy(weights, gradient.sum_dtype))
-    if padding is not None:
-        gradient = gradient.without(padding)
-    if not mean or gradient.source is None:
-        return gradient
-    if padding is not None:
-        counted = torch.ne(gradient.ids, NO_ROW).long()  # type: ignore[arg-type]
-        sizes = rows.new_zeros(len(vectors)).index_add_(0, gradient.source, counted)
-    elif offsets is not None:
-        sizes = lengths(offsets, len(rows))
-    else:
-        return gradient._replace(vectors=vectors / max(length, 1))
-    return gradient._replace(vectors=vectors / sizes.clamp_(min=1)[:, None])
-
-
 def _through_distinct_rows(
-    ids: Tensor,
-    table: Tensor,
-    padding: int | None,
-    norm: tuple[float | None, float],
-    finish: Callable[..., Tensor],
+    ids: Tensor, table: Tensor, padding: int | None, norm: Norm, finish: Callable[..., Tensor]
 ) -> Tensor:
     """Look each distinct row up once, and let torch `finish` on that small table.
 
@@ -180,17 +115,13 @@ def _through_distinct_rows(
     return finish(positions, small, padding_idx=found[0] if found else None)
 
 
-def _look_up(
-    ids: Tensor, table: Tensor, padding: int | None, norm: tuple[float | None, float]
-) -> Tensor:
+def _look_up(ids: Tensor, table: Tensor, padding: int | None, norm: Norm) -> Tensor:
     result = functional.embedding(ids, plain(table), padding, *norm)
-    gradient = functools.partial(_rows_gradient, _row(padding, table))
+    gradient = functools.partial(gradients.of_rows, _row(padding, table))
     return _with_row_gradient(result, table, gradient, ids)
 
 
-def _on_numba(
-    table: Tensor, ids: Tensor, pooling: Any, padding: int | None = None
-) -> Tensor | None:
+def _on_numba(table: Tensor, ids: Tensor, pooling: Any, padding: Any = None) -> Tensor | None:
     """`pooling` is the number of bags, their length or offsets, and whether to take the mean."""
     shape = table.shape
     if table.dtype is not torch.float32 or len(shape) != 2 or not table.is_contiguous():
@@ -233,14 +164,10 @@ def _embedding(
 
 
 def _raw_embedding(
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, *flags: bool, **named: bool
 ) -> Lookup:
     padding = padding_idx if 0 <= padding_idx < len(weight) else None
-    return _embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+    return _embedding(indices, weight, padding, None, 2.0, *flags, **named)
 
 
 def _embedding_bag(
@@ -267,16 +194,13 @@ def _embedding_bag(
     )
 
     def run() -> Tensor:
-        if (
-            mode == "max"
-            or scale_grad_by_freq
-            or _has_ids_beyond(input, offsets, include_last_offset)
-        ):
+        beyond = _has_ids_beyond(input, offsets, include_last_offset)
+        if mode == "max" or scale_grad_by_freq or beyond:
             return _through_distinct_rows(input, weight, padding, (max_norm, norm_type), pool)
         result = pool(
             input, plain(weight), max_norm=max_norm, norm_type=norm_type, padding_idx=padding
         )
-        gradient = functools.partial(_bags_gradient, padding, mode == "mean")
+        gradient = functools.partial(gradients.of_bags, padding, mode == "mean")
         saved = input, offsets, per_sample_weights
         return _with_row_gradient(result, weight, gradient, *saved)
 
@@ -308,7 +232,7 @@ def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bo
 
 def _gathered(table: Tensor, ids: Tensor, gather: Callable[[Tensor], Tensor]) -> Lookup:
     def run() -> Tensor:
-        gradient = functools.partial(_rows_gradient, None)
+        gradient = functools.partial(gradients.of_rows, None)
         return _with_row_gradient(gather(plain(table)), table, gradient, ids)
 
     return Lookup(table, ids, run)

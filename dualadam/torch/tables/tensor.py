@@ -179,14 +179,10 @@ _LIKE = "empty_like zeros_like ones_like full_like new_empty new_zeros new_ones 
 _implements(*(getattr(aten, name).default for name in _LIKE.split()))(_on_its_memory)
 
 
-@_implements(aten.embedding.default, *internals.BAGS)
+@_implements(aten.embedding.default, *internals.BAGS, internals.SAMPLE_WEIGHTS_BACKWARD)
 def _embedding(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
-    return _on_rows(func, table, args[1], args, kwargs) if args[0] is table else NotImplemented
-
-
-@_implements(internals.SAMPLE_WEIGHTS_BACKWARD)
-def _sample_weights_backward(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
-    return _on_rows(func, table, args[2], args, kwargs) if args[1] is table else NotImplemented
+    weight, ids = args[1:3] if func is internals.SAMPLE_WEIGHTS_BACKWARD else args[:2]
+    return _on_rows(func, table, ids, args, kwargs) if weight is table else NotImplemented
 
 
 @_implements(aten.index_select.default)

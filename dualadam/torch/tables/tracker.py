@@ -16,21 +16,38 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dualadam.kernels.contract import card
 from dualadam.kernels.contract.executor import Executor, Refresh, Table
 from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.state import files
-from dualadam.torch.tables.usage import Usage
 
-Tensor = torch.Tensor
 CANNOT_CAPTURE = (
     "A CUDA graph cannot replay the use of a table under `catch_up` or `lazify`: it would read "
     "rows that are out of date. To train in a graph, pass capturable=True to the stock optimizer "
     "or to a plain lazy one. To serve from one, call `optimizer.detach()` first."
 )
 _LINK = "_dualadam"  # the attribute of a tracked tensor that holds its `Link`
+
+
+@dataclasses.dataclass(slots=True)
+class Usage:
+    """What has happened to a parameter, for `report()` and for choosing a lazy or dense step."""
+
+    label: str = "parameter"  # how messages refer to it
+    kernel: str | None = None
+    lazy_steps: int = 0
+    dense_steps: int = 0
+    flushes: int = 0
+    cause: str | None = None  # of the latest dense step or flush
+    streak: int = 0  # how many steps in a row have had to visit the whole table
+    warned: bool = False
+    looked_up: bool | None = None  # None until a lookup, or a step without one, has shown it
+    # The first operation of each kind since the last step, with the user's line.
+    flushed_by: str | None = None
+    differentiated_by: str | None = None  # it is not a lookup, so its gradient is dense
 
 
 class State(enum.Enum):
@@ -323,14 +340,14 @@ def new_lock() -> Any:
     return lock
 
 
-def _before_fork() -> None:
-    """A child must not inherit a table that another thread was working on."""
+def _lock_all() -> None:
+    """A forked child must not inherit a table that another thread was working on."""
     for lock in sorted(_locks, key=id):
         lock.acquire()
         _held_for_fork.append(lock)
 
 
-def _after_fork() -> None:
+def _unlock_all() -> None:
     while _held_for_fork:
         _held_for_fork.pop().release()
 
@@ -338,6 +355,4 @@ def _after_fork() -> None:
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _held_for_fork: list[Any] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)

@@ -279,7 +279,9 @@ def test_a_constraint_at_every_step_warns_once_with_its_line(way):
             made.weight.data = functional.normalize(made.weight.data)
         return made
 
-    with pytest.warns(UserWarning, match=r"visits all .*`normalize` at .*test_reads.py:\d+") as seen:
+    with pytest.warns(
+        UserWarning, match=r"visits all .*`normalize` at .*test_reads.py:\d+"
+    ) as seen:
         ours = run(way)
     assert len(seen) == 1
     assert_close(ours.weight, run("dense").weight)

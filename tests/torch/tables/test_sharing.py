@@ -237,7 +237,11 @@ def test_a_subclass_of_parameter_keeps_its_class_and_attributes():
 
 
 def test_lookups_wait_for_no_other_optimizer_and_touch_no_signal_handler(way, monkeypatch):
-    run, other, inside, leave = Run(way).train(), Run(way).train(), *[threading.Event() for _ in "ab"]
+    run, other, inside, leave = (
+        Run(way).train(),
+        Run(way).train(),
+        *[threading.Event() for _ in "ab"],
+    )
 
     def hold():
         with torch.no_grad():
