@@ -24,7 +24,7 @@ FAULTS = {
         ("dualadam/spec/stages.py", "buffers[-1] + 1", "buffers[-1] + 2"),
         ("kernels/contract/gradient.py", "sums.index_add_(", "sums.index_copy_("),
         ("dualadam/torch/gradients/sparse.py", "ids * size + index", "ids + index * size"),
-        ("dualadam/torch/step/step.py", 'int(state.get("step", 0)) + 1', "1"),
+        ("dualadam/torch/step/step.py", "step = 1 + (taken", "step = 1 + 0 * (taken"),
     ],
     ("tests/torch/state/test_memory.py", "without_bias or share_their"): [
         ("dualadam/spec/rounding.py", "bits & 0xFFFF", "bits & 0x7FFF"),

@@ -14,6 +14,8 @@ jobs:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # a test compares the public signatures with the last release's
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

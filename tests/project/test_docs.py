@@ -15,7 +15,7 @@ from dualadam import parity
 from examples.link_prediction import triples
 from tests.conftest import ROOT, run_python
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_of(page):
@@ -28,7 +28,7 @@ def code_of(page):
 def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
-    run_python("-W", "error:Each step visits", "page.py")
+    run_python("-W", "error:Each step visits", "-W", "error:dualadam", "page.py")
 
 
 def test_links_lead_somewhere():
@@ -46,7 +46,7 @@ def test_every_public_name_has_an_example():
     assert [x for x in public_objects() if ">>>" not in x.__doc__] == []
 
 
-BASES = "dualadam.torch.base", "dualadam.tf.base", "dualadam.tf.legacy.base", "dualadam.reference"
+BASES = [f"dualadam.{x}" for x in ("torch.step.methods", "tf.base", "tf.legacy.base", "reference")]
 
 
 @pytest.mark.parametrize("name", sorted({*BASES, *(x.__module__ for x in public_objects())}))

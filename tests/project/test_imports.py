@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import re
 
 import pytest
 
@@ -24,11 +25,16 @@ FORBIDDEN = {
 
 
 @functools.cache
-def imports():
-    """For each of our modules, all that it imports, within functions and for types too."""
+def source_files():
     files = [*(ROOT / "dualadam").rglob("*.py"), *(ROOT / "dualadam/kernels").rglob("*.py")]
     names = {".".join(x.relative_to(ROOT).with_suffix("").parts): x for x in files}
-    modules = {name.removesuffix(".__init__"): file for name, file in names.items()}
+    return {name.removesuffix(".__init__"): file for name, file in names.items()}
+
+
+@functools.cache
+def imports():
+    """For each of our modules, all that it imports, within functions and for types too."""
+    modules = source_files()
     graph = {name: set() for name in modules}
     for name, file in modules.items():
         for node in ast.walk(ast.parse(file.read_text())):
@@ -51,6 +57,33 @@ def test_imports_run_one_way(package):
     imported = {y for x, ys in imports().items() if within(x, [package]) for y in ys}
     assert imported
     assert [name for name in imported if within(name, FORBIDDEN[package])] == []
+
+
+TORCH_FOLDERS = "_private", "gradients", "state", "tables", "distributed", "step"
+LAYERS = [
+    [f"dualadam.torch.{name}" for name in TORCH_FOLDERS],
+    [f"dualadam.kernels.{name}" for name in ("contract", "eager", "cpu", "gpu")],
+]
+
+
+@pytest.mark.parametrize("folders", LAYERS, ids=["torch", "kernels"])
+def test_a_folder_imports_only_from_those_before_it(folders):
+    package = folders[0].rpartition(".")[0]
+    for number, folder in enumerate(folders):
+        imported = {y for x, ys in imports().items() if within(x, [folder]) for y in ys}
+        assert imported
+        ours = [name for name in imported if within(name, [package])]
+        assert [name for name in ours if not within(name, folders[: number + 1])] == []
+
+
+def test_no_result_in_pytorch_can_depend_on_the_caller_or_the_heap():
+    """One module looks at frames, and all that it gives is a string for a message."""
+    modules = {"dis", "gc", "opcode", "traceback"}
+    names = r"_getframe|currentframe|inspect\.stack|\bf_(back|code|lasti|locals)\b|\btb_frame"
+    ours = [name for name in imports() if within(name, ["dualadam.torch", "dualadam.kernels"])]
+    assert [name for name in ours if imports()[name] & modules] == []
+    looking = [name for name in ours if re.search(names, source_files()[name].read_text())]
+    assert looking == ["dualadam.torch._private.call_site"]
 
 
 def test_there_is_no_import_cycle():

@@ -1,6 +1,8 @@
 """What was released keeps working: stored files, and public signatures."""
 
-import inspect
+import json
+import shutil
+import subprocess
 
 import keras
 import numpy as np
@@ -8,17 +10,22 @@ import pytest
 import tensorflow as tf
 import tf_keras
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import dualadam.tf.legacy
 import dualadam.torch
 from dualadam import parity
-from tests.conftest import ROOT
+from tests.conftest import ROOT, run_python
+from tests.data.saved import record_lazified as lazified
 from tests.data.saved import record_objects as objects
 from tests.data.saved.record import CASE, HALFWAY, keras_model, train_keras, train_torch
+from tests.project import signatures
 from tests.support.cases import LR, TOLERANCE
 from tests.support.oracles import relative_error, textbook_result
 from tests.tf.helpers import fit
 
+LAST_RELEASE = "92b7a01"
 RELEASES = {"0.1": objects.FIRST_CLASSES, "0.2": objects.CLASSES}
 
 
@@ -79,7 +86,6 @@ def test_a_pickled_attached_model_and_its_optimizer_resume(release):
     alone.load_state_dict(alone.state_dict())
     torch.testing.assert_close(alone(torch.arange(20)), halfway)
     pair, later = unpickled(release, "attached_pair.pt"), range(6, 12)
-    pair[1].attach(pair[0])
     torch.testing.assert_close(objects.train(*pair, later), objects.train(dense, stock, later))
 
 
@@ -88,6 +94,51 @@ def test_pickled_bags_and_a_lazified_optimizer_resume():
     expected = objects.train(fresh, torch.optim.AdamW(fresh.parameters()), range(12))
     pair = unpickled("0.2", "lazified_bags.pt")
     torch.testing.assert_close(objects.train(*pair, range(objects.HALFWAY, 12)), expected)
+
+
+LAZIFIED = ROOT / "tests/data/saved/0.2/lazified"
+
+
+def assert_ends_as_the_stock_run(name, model, optimizer):
+    fresh = lazified.new_model()
+    lazified.train(fresh, lazified.stock_optimizer(name, fresh), range(12))
+    lazified.train(model, optimizer, range(lazified.HALFWAY, 12))
+    torch.testing.assert_close(model.state_dict(), fresh.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:dualadam visits all")
+@pytest.mark.parametrize("name", lazified.STOCK)
+def test_what_lazify_stored_resumes(name, any_size):
+    pair = torch.load(LAZIFIED / "pairs.pt", weights_only=False)[name]
+    assert_ends_as_the_stock_run(name, *pair)
+
+    model = lazified.new_model()
+    pair = model, dualadam.torch.lazify(lazified.stock_optimizer(name, model))
+    for part, saved in zip(pair, torch.load(LAZIFIED / "state_dicts.pt")[name], strict=True):
+        part.load_state_dict(saved)
+    assert_ends_as_the_stock_run(name, *pair)
+    stock = lazified.stock_optimizer(name, model)
+    assert pair[1].param_groups[0].keys() == stock.param_groups[0].keys()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_lazify_resumes(any_size):
+    model = lazified.new_model()
+    pair = model, dualadam.torch.lazify(lazified.stock_optimizer("AdamW", model))
+    state = dict(zip(("model", "optimizer"), get_state_dict(*pair), strict=True))
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)  # the changelog's upgrade step
+    dcp.load(state, checkpoint_id=LAZIFIED / "distributed", planner=planner)
+    set_state_dict(*pair, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert_ends_as_the_stock_run("AdamW", *pair)
+
+
+@pytest.mark.parametrize("kind", lazified.PARALLEL)
+def test_a_pickled_parallel_model_resumes(kind):
+    with lazified.one_rank():
+        fresh = lazified.train(*lazified.parallel_pair(kind), range(12))
+        pair = torch.load(LAZIFIED / f"{kind.replace(' ', '_')}.pt", weights_only=False)
+        resumed = lazified.train(*pair, range(lazified.HALFWAY, 12))
+        torch.testing.assert_close(resumed(torch.arange(40)), fresh(torch.arange(40)))
 
 
 def test_an_h5_file_of_keras_2_resumes():
@@ -112,29 +163,36 @@ def test_keras_files_of_every_class_resume(release, name):
     assert relative_error(fit(model, seed=1)[0], expected, initial) <= TOLERANCE
 
 
-def signatures():
-    def describe(name, function):
-        signature = inspect.signature(function)
-        bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
-        return f"{name}{inspect.Signature(bare)}"
-
-    for module in (dualadam.torch, dualadam.tf, dualadam.tf.legacy, parity):
-        for name in module.__all__:
-            if callable(value := getattr(module, name)):
-                yield describe(f"{module.__name__}.{name}", value)
-    for owner, names in (
-        (dualadam.torch.LazyAdam, "attach flush kernel_used detach report resize"),
-        (dualadam.torch.EmbeddingBags, "forward from_layers to_layers"),
-        (dualadam.tf.LazyAdam, "attach flush detach report"),
-        (dualadam.tf.legacy.LazyAdam, "report"),
-        (parity.Trace, "generate record save load"),
-        (parity.Report, "plot"),
-    ):
-        for name in names.split():
-            package = owner.__module__.rpartition(".")[0]
-            yield describe(f"{package}.{owner.__name__}.{name}", getattr(owner, name))
+def broken_calls(released, current):
+    for name, arguments in released.items():
+        if name not in current:
+            yield name
+            continue
+        for argument, (position, default) in arguments.items():
+            new_position, new_default = current[name].get(argument, (None, None))
+            if new_default != default or position not in (None, new_position):
+                yield f"{name}({argument})"
+        for argument in current[name].keys() - arguments.keys():
+            if "inspect._empty" in current[name][argument][1]:
+                yield f"{name}({argument})"
 
 
-def test_public_signatures():
-    """A line of this file may gain optional arguments, but never lose or reorder any."""
-    assert list(signatures()) == (ROOT / "tests/data/signatures.txt").read_text().splitlines()
+@pytest.mark.slow
+def test_released_calls_work_or_have_an_upgrade_step(tmp_path):
+    """The release's own code says what was promised, so no edit of today's can hide a break."""
+    command = "git", "archive", "--output", tmp_path / "release.tar", LAST_RELEASE
+    if subprocess.run(command, cwd=ROOT).returncode:
+        pytest.skip("needs the repository's history")
+    shutil.unpack_archive(tmp_path / "release.tar", tmp_path)
+    printed = run_python(signatures.__file__, "", PYTHONPATH=tmp_path).stdout.splitlines()[-1]
+    released = json.loads(printed)
+    assert released["file"].startswith(str(tmp_path))
+    assert list(broken_calls(released["signatures"], dict(signatures.signatures()))) == [
+        "torch.LazyAdam(maximize)",
+        "torch.LazyAdam.attach",
+        "torch.LazyAdamW(maximize)",
+        "torch.LazyAdamax(maximize)",
+    ]
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert "`maximize=True`" in changelog
+    assert "`optimizer.attach(model)`" in changelog

@@ -39,10 +39,11 @@ def test_fine_tuning(tmp_path):
 
 
 def test_pykeen(tmp_path):
-    for seed, (name, count) in enumerate({"train": 600, "valid": 20, "test": 20}.items()):
-        triples = np.random.default_rng(seed).integers([100, 3, 100], size=(count, 3))
+    for seed, (name, count) in enumerate({"train": 12_800, "valid": 9, "test": 9}.items()):
+        triples = np.random.default_rng(seed).integers([10**6, 3, 10**6], size=(count, 3))
         np.savetxt(tmp_path / f"{name}.txt", triples, "%d", "\t")
-    assert_same_quality(("Adam", "lazify"), "pykeen_complex", tmp_path, "--epochs", 1)
+    output = assert_same_quality(("Adam", "lazify"), "pykeen_complex", tmp_path, "--epochs", 1)
+    assert ", 400)) numba 50 0" in " ".join(output.split())
 
 
 def test_recommenders():

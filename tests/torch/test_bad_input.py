@@ -52,11 +52,15 @@ def test_invalid_hyperparameters(optimizer, name, value):
         train(made, [0])
 
 
-def test_weight_decay_in_torchs_position_is_explained():
-    with pytest.raises(ValueError, match=r"fifth positional argument.*weight_decay=0.1"):
+def test_a_fifth_positional_argument_is_refused():
+    """It is `weight_decay` in Adam and `maximize` in SparseAdam, so either guess would mislead."""
+    with pytest.raises(TypeError, match="positional arguments"):
         LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0.1)
-    with pytest.warns(UserWarning, match=r"fifth positional argument.*weight_decay=0"):
-        LazyAdamW([table(2, 2)], 1e-3, (0.9, 0.999), 1e-8, 0)
+
+
+def test_a_misspelt_option_is_refused():
+    with pytest.raises(TypeError, match=r"LazyAdam got .* 'weightdecay'"):
+        LazyAdam([table(2, 2)], weightdecay=0.1)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +222,7 @@ def test_capturable_is_refused_where_no_graph_could_replay_the_step():
     assert not optimizer.state
 
 
-def test_the_state_of_sgd_with_momentum_names_the_class_that_takes_it():
+def test_the_state_of_sgd_with_momentum_is_refused_by_sgd_without():
     params = [torch.nn.Parameter(torch.ones(2))]
-    with pytest.raises(ValueError, match="that is LazyMomentum"):
+    with pytest.raises(ValueError, match=r"no option `momentum`.* the rule that saved it"):
         LazySGD(params).load_state_dict(torch.optim.SGD(params, momentum=0.9).state_dict())

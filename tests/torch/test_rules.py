@@ -47,12 +47,12 @@ def test_float64_keeps_its_digits(case, executor):
 
 @pytest.mark.parametrize("maximize", [False, True])
 def test_matches_sparse_adam_at_every_step(executor, maximize):
-    arguments = LR, (0.8, 0.99), 1e-6, maximize
+    arguments, options = (LR, (0.8, 0.99), 1e-6), {"maximize": maximize}
     parity.assert_parity(
         parity.Trace.generate(steps=100, ids=30),
-        parity.torch_optimizer(lambda params: torch.optim.SparseAdam(params, *arguments)),
+        parity.torch_optimizer(lambda params: torch.optim.SparseAdam(params, *arguments, **options)),
         parity.torch_optimizer(
-            lambda params: LazyAdam(params, *arguments, kernel=executor.kernel),
+            lambda params: LazyAdam(params, *arguments, **options, kernel=executor.kernel),
             device=executor.device,
         ),
     )

@@ -56,7 +56,6 @@ def record(folder):
     folder.mkdir()
     attached = torch_model()
     optimizer = dualadam.torch.LazyAdamW(attached.parameters(), eps_mode="torch", catch_up=True)
-    optimizer.attach(attached)
     train(attached, optimizer, range(HALFWAY))
     torch.save(attached, folder / "attached_model.pt")
     torch.save((attached, optimizer), folder / "attached_pair.pt")

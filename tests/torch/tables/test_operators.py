@@ -1,7 +1,5 @@
 """Every operator that torch has samples for gives a plain tensor's result on one of ours."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -68,8 +66,7 @@ def outcome(function, leaves, structure, place, tensor, from_python):
 
 
 def cases(part):
-    with warnings.catch_warnings(), torch.random.fork_rng():
-        from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_methods_invocations import op_db
 
     for op in op_db[part::PARTS]:
         # These two kinds return memory that nothing has written.
@@ -100,6 +97,5 @@ def test_each_sample_that_takes_a_matrix(make, from_python, part):
             different |= {name} if actual != expected else set()
         except (AssertionError, ValueError):
             different.add(name)
-    print(computed)
     assert sorted(different) == []
     assert computed > 300
