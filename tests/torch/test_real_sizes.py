@@ -156,7 +156,7 @@ def test_the_stock_step_takes_over_while_an_option_cannot_be_matched(kind, optio
         return model, optimizer
 
     with pytest.warns(UserWarning, match="leaves the .* to the stock step") as seen:
-        optimizer = compare(run, (10, 4))
+        optimizer = compare(run, (9, 5))  # the first gradient afterwards is still dense
     assert len(seen) == 1
     assert option.removesuffix("s").split("_")[-1] in optimizer.report()
 
@@ -166,7 +166,6 @@ def test_adams_checkpoint_in_adamw():
         model, adam = trained(stock, optim.Adam)
         optimizer = convert(optim.AdamW(model.parameters()))
         optimizer.load_state_dict(adam.state_dict())
-        del adam
         optimizer.param_groups[0]["weight_decay"] = 0.1
         train(model, optimizer, range(6, 12))
         return model, optimizer
@@ -199,7 +198,9 @@ def train_scaled(model, optimizer, steps):
         optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("order", [(lazify, stock), (stock, lazify)], ids=["to stock", "from stock"])
+@pytest.mark.parametrize(
+    "order", [(lazify, stock), (stock, lazify)], ids=["to stock", "from stock"]
+)
 @pytest.mark.parametrize(
     "kind",
     [

@@ -50,7 +50,9 @@ def test_matches_sparse_adam_at_every_step(executor, maximize):
     arguments, options = (LR, (0.8, 0.99), 1e-6), {"maximize": maximize}
     parity.assert_parity(
         parity.Trace.generate(steps=100, ids=30),
-        parity.torch_optimizer(lambda params: torch.optim.SparseAdam(params, *arguments, **options)),
+        parity.torch_optimizer(
+            lambda params: torch.optim.SparseAdam(params, *arguments, **options)
+        ),
         parity.torch_optimizer(
             lambda params: LazyAdam(params, *arguments, **options, kernel=executor.kernel),
             device=executor.device,

@@ -33,7 +33,7 @@ class Takeover(Engine):
         self._candidates: list[list[Member]] = []  # of each group, those that may be tables
         self._hidden: list[tuple[torch.Tensor, Any]] = []
         self._handed_back: list[tuple[Member, Group]] = []
-        self._warned = False
+        self._warned = self._stepping = False
 
     def options(self, group: Group) -> Mapping[str, Any]:
         if self.kind is None:
@@ -93,7 +93,7 @@ class Takeover(Engine):
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """Put the tables' step into the closure, so that it follows all hooks and any backward."""
         self.update(optimizer.param_groups)
-        self._hidden.clear()  # in case the last step raised
+        self._hidden, self._stepping = [], True
         if not self._candidates:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -168,8 +168,10 @@ class Takeover(Engine):
             )
 
     def after_step(self) -> None:
+        # If a subclass's step calls its parent's, torch runs the hooks for both.
+        members, self._stepping = self.members.values() if self._stepping else (), False
         with dispatch.no_torch_function():
-            for member in self.members.values():
+            for member in members:
                 if member.whole.grad is not None:
                     member.usage.dense_steps += 1
                     member.usage.kernel = "torch"

@@ -105,8 +105,10 @@ class Tracker:
     # The moves.
 
     def _start_tracking(self) -> None:
-        self._others = weakref.WeakValueDictionary()
-        self.adopt(self.param)
+        self._others = self._others or weakref.WeakValueDictionary()
+        # Aliases from before a step that the stock optimizer took are tracked again.
+        for tensor in (self.param, *(x for x in self._others.values() if not tracker_of(x))):
+            self.adopt(tensor)
         self.state = State.CURRENT
         if self.param.requires_grad:
             internals.forget_compiled_code()
