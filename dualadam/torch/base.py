@@ -44,7 +44,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if "_dualadam" not in vars(self):
             self._dualadam = Engine(self.rule_type)
         for options in (self.defaults, *self.param_groups):
-            migrations.add_missing_options(self.rule_type, options)
+            options.update({**groups.defaults(self.rule_type), **options})  # it may predate some
         self._groups_changed()
 
     def _groups_changed(self) -> None:

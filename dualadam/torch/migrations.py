@@ -43,12 +43,6 @@ for _name, _classes in _OLD_MODULES.items():
     vars(sys.modules[_name]).update(_classes)
 
 
-def add_missing_options(rule_type: Any, options: dict[str, Any]) -> None:
-    """Give a pickled group the options that have been added since."""
-    for name, default in groups.defaults(rule_type).items():
-        options.setdefault(name, default)
-
-
 def users_own_keys(rule_type: Any, saved_group: Mapping[str, Any]) -> set[str]:
     """Releases up to 0.2 let users keep keys in a group that are now another rule's options."""
     own, foreign = set(groups.option_names(rule_type)), set(groups.foreign_options(rule_type))

@@ -151,14 +151,14 @@ def test_the_stock_step_takes_over_while_an_option_cannot_be_matched(kind, optio
         group[option] = value
         train(model, optimizer, range(6, 10))
         assert convert is stock or optimizer.kernel_used(model.weight) == "torch"
+        assert convert is stock or option.split("_")[-1][:4] in optimizer.report()
         group[option] = before
         train(model, optimizer, range(10, 14))
         return model, optimizer
 
     with pytest.warns(UserWarning, match="leaves the .* to the stock step") as seen:
-        optimizer = compare(run, (9, 5))  # the first gradient afterwards is still dense
+        compare(run, (9, 5))  # the first gradient afterwards is still dense
     assert len(seen) == 1
-    assert option.removesuffix("s").split("_")[-1] in optimizer.report()
 
 
 def test_adams_checkpoint_in_adamw():
@@ -274,6 +274,23 @@ def test_all_other_parameters_keep_the_stock_bits(options, with_a_table):
 
     with warnings.catch_warnings(action="error"):
         assert_same(run(lazify), run(stock))
+
+
+@pytest.mark.parametrize("beside_a_large_one", [False, True])
+@pytest.mark.parametrize("with_a_closure", [False, True])
+def test_a_small_table_may_be_sparse_too(beside_a_large_one, with_a_closure):
+    def run(convert, sparse):
+        small = nn.Embedding.from_pretrained(INITIAL[:40].clone(), freeze=False, sparse=sparse)
+        large = new_model()
+        optimizer = convert(optim.Adam([small.weight, *[large.weight] * beside_a_large_one]))
+        for step in range(3):
+            optimizer.zero_grad()
+            backward = (loss(small, step) + loss(large, step)).backward
+            optimizer.step(backward if with_a_closure else backward())
+        assert small.weight.grad.is_sparse == sparse
+        return small.weight
+
+    torch.testing.assert_close(run(lazify, True), run(stock, False))
 
 
 class Logged(optim.AdamW):

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from dualadam.torch._private import dispatch
 
+_UNKEPT = torch.empty(1, device="cpu")  # nothing else refers to its storage
+
 
 def holders(tensor: Tensor) -> int:
     """How many tensors use the memory of `tensor`, itself among them."""
@@ -22,18 +24,12 @@ def is_held_unseen(tensor: Any) -> bool:
 
     DLPack does the second, and reads through the address that it took at the time.
     """
-    if sys.getrefcount(tensor.untyped_storage()) > _references_to_an_unkept_storage():
+    if sys.getrefcount(tensor.untyped_storage()) > sys.getrefcount(_UNKEPT.untyped_storage()):
         return True
     if not tensor.requires_grad:
         return int(tensor._use_count()) > 1
     edge = dispatch.gradient_edge(tensor)  # autograd may hold it too, so make sure that it does
     return edge is not None and int(tensor._use_count()) > 2
-
-
-@functools.cache
-def _references_to_an_unkept_storage() -> int:
-    probe = torch.empty(1, device="cpu")
-    return sys.getrefcount(probe.untyped_storage())
 
 
 def is_borrowed(tensor: Tensor) -> bool:

@@ -134,8 +134,8 @@ class _Fetched(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor, None]:
         if not isinstance(grad, RowGradient):
             raise RuntimeError("A sharded table cannot be differentiated twice. Drop create_graph.")
-        summed = shard_gradient.summed(grad.rows(), len(grad))
+        summed, (shape, strides) = shard_gradient.summed(grad.rows(), len(grad)), ctx.form
         summed.vectors.div_(ctx.shard.world)  # ranks are averaged, as under DDP
         summed = summed._replace(ids=ctx.ids[summed.ids])
-        rows = RowGradient.of(*ctx.form, summed, grad, summed=True)
+        rows = RowGradient.of(shape, strides, summed, grad, summed=True)
         return ShardGradient.over(ctx.shard, rows), None

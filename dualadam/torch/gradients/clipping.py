@@ -1,6 +1,5 @@
 """Gradient clipping for any mix of sparse and dense gradients."""
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +14,7 @@ from dualadam.torch.gradients.row_gradient import check_same_side
 from dualadam.torch.gradients.sparse import for_norm, summed, sums_of
 
 Parameters = Tensor | Iterable[Tensor]
+_library, _without_a_norm = torch.library.Library("aten", "IMPL"), ["SparseCPU", "SparseCUDA"]
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def clip_grad_norm_(
     """
     if max_norm != math.inf:  # the usual way to ask for the norm alone
         checks.number("max_norm", max_norm, "[0, inf)")
-    params = _with_gradients(parameters)
+    params = with_gradients(parameters)
     grads = [_summed(p.grad) if p.grad.is_sparse else p.grad for p in params]
     entries = [internals.values(grad) if grad.is_sparse else grad for grad in grads]
     stand_ins = [
@@ -66,7 +66,7 @@ def clip_grad_value_(
     """
     if clip_value != math.inf:
         checks.number("clip_value", clip_value, "[0, inf)")
-    params = _with_gradients(parameters)
+    params = with_gradients(parameters)
     for dense in dtensors.kept_apart([param for param in params if not param.grad.is_sparse]):
         torch.nn.utils.clip_grad_value_(dense, clip_value, foreach)
     for param in params:
@@ -88,15 +88,8 @@ def enable_sparse_clipping() -> None:
     >>> torch.nn.utils.clip_grad_norm_(table.parameters(), max_norm=1.0)
     tensor(3.)
     """
-    _register_sparse_norm()
-
-
-@functools.cache
-def _register_sparse_norm() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")  # the registration lasts while this is held
-    for backend in ("SparseCPU", "SparseCUDA"):
-        library.impl("linalg_vector_norm", _sparse_vector_norm, backend)
-    return library
+    while _without_a_norm:
+        _library.impl("linalg_vector_norm", _sparse_vector_norm, _without_a_norm.pop())
 
 
 def _sparse_vector_norm(
@@ -112,7 +105,7 @@ def _sparse_vector_norm(
     return norm.to(dtype or tensor.dtype.to_real())
 
 
-def _with_gradients(parameters: Parameters) -> list[Any]:
+def with_gradients(parameters: Parameters) -> list[Any]:
     params = [parameters] if isinstance(parameters, Tensor) else parameters
     return [param for param in params if param.grad is not None]
 

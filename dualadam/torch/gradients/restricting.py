@@ -1,6 +1,5 @@
 """Choosing rows of a parameter, and restricting a dense gradient to them."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import dtensors
+from dualadam.torch.gradients.clipping import Parameters, with_gradients
 from dualadam.torch.gradients.row_gradient import RowGradient
 
 
@@ -32,7 +32,7 @@ def ids_of(name: str, given: Any, height: int, device: torch.device) -> Tensor:
     return rows.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def restrict_grad_(parameters: Tensor | Iterable[Tensor], rows: Any) -> None:
+def restrict_grad_(parameters: Parameters, rows: Any) -> None:
     """Make dense gradients list only `rows`, so that a lazy step leaves the other rows alone.
 
     Call it between `backward()` and `step()`. No gradient is copied. Gaussian splatting updates
@@ -52,8 +52,7 @@ def restrict_grad_(parameters: Tensor | Iterable[Tensor], rows: Any) -> None:
             skipped.
         rows: A mask with a bool for each row, or ids in any order, which may repeat.
     """
-    params: Any = [parameters] if isinstance(parameters, Tensor) else parameters
-    params = [param for param in params if param.grad is not None]
+    params = with_gradients(parameters)
     heights = {param.shape[0] if param.dim() else None for param in params}
     if len(heights) > 1 or None in heights:
         raise ValueError(

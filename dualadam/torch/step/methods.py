@@ -8,7 +8,7 @@ import torch
 from dualadam import text_table
 from dualadam.torch._private import internals
 from dualadam.torch.gradients.row_gradient import RowGradient
-from dualadam.torch.state import layers
+from dualadam.torch.state.resizing import note_layer
 from dualadam.torch.step import stock
 from dualadam.torch.step.engine import Engine, name
 from dualadam.torch.tables.tracker import Usage
@@ -100,7 +100,7 @@ class LazyMethods:
             append: The values of new rows, which come last and start with fresh state.
         """
         if isinstance(param, torch.nn.Module):
-            layers.note(param)  # it may be older than the import of dualadam
+            note_layer(param)  # it may be older than the import of dualadam
             param = getattr(param, "weight", None)
         for optimizer, engine in engines(self):
             for group in optimizer.param_groups:

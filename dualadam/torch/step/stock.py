@@ -15,6 +15,7 @@ class Match(NamedTuple):
     options: dict[str, Any]  # ours that make the rule compute as torch does
     from_defaults: tuple[str, ...] = ()  # what torch reads from `defaults`, and not from a group
     counts_steps: bool = True
+    takes_sparse: bool = False  # whether torch's plainest step takes a sparse gradient
 
 
 _TORCH_EPSILON = {"eps_mode": "torch"}
@@ -22,8 +23,8 @@ MATCHES: dict[type, Match] = {
     optim.Adam: Match(spec.Adam, _TORCH_EPSILON),  # AdamW is a subclass with the same step
     optim.Adamax: Match(spec.Adamax, _TORCH_EPSILON),
     optim.RMSprop: Match(spec.RMSprop, _TORCH_EPSILON),
-    optim.Adagrad: Match(spec.Adagrad, {}, from_defaults=("initial_accumulator_value",)),
-    optim.SGD: Match(spec.Momentum, {}, counts_steps=False),
+    optim.Adagrad: Match(spec.Adagrad, {}, ("initial_accumulator_value",), takes_sparse=True),
+    optim.SGD: Match(spec.Momentum, {}, counts_steps=False, takes_sparse=True),
 }
 _BY_STEP = {internals.step_code(kind): kind for kind in MATCHES}
 

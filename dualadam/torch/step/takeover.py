@@ -5,6 +5,7 @@ their gradients are hidden until it has ended. A table whose step we cannot matc
 it is flushed and made plain, and the stock step finds its gradient as usual.
 """
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -94,18 +95,29 @@ class Takeover(Engine):
         """Put the tables' step into the closure, so that it follows all hooks and any backward."""
         self.update(optimizer.param_groups)
         self._hidden, self._stepping = [], True
-        if not self._candidates:
-            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if self.kind and (self._candidates or closure):
+            ours = functools.partial(self._closure_and_tables, optimizer, closure)
+            return args[:1] + args[2:], kwargs | {"closure": ours}
+        return self._fill_in_sparse_gradients(optimizer) if self.kind else None
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def closure_and_tables() -> Any:
-            loss = None if closure is None else closure()
-            with torch.no_grad(), self.lock, dispatch.no_torch_function():
-                self._step_tables(optimizer)
-            return loss
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _closure_and_tables(self, optimizer: Any, closure: Any) -> Any:
+        loss = None if closure is None else closure()
+        with torch.no_grad(), self.lock, dispatch.no_torch_function():
+            self._step_tables(optimizer)
+            self._fill_in_sparse_gradients(optimizer)
+        return loss
 
-        return args[:1] + args[2:], kwargs | {"closure": closure_and_tables}
+    def _fill_in_sparse_gradients(self, optimizer: Any) -> None:
+        """Most stock steps refuse one, and whether `sparse=True` works must not depend on size."""
+        takes_them = stock.MATCHES[self.kind].takes_sparse
+        for group in optimizer.param_groups:
+            if not takes_them or group["weight_decay"] or group.get("fused"):
+                for param in group["params"]:
+                    if (grad := param.grad) is not None and grad.is_sparse:
+                        self._hidden.append((param, grad))
+                        param.grad = grad.to_dense()
 
     def _step_tables(self, optimizer: Any) -> None:
         self.update(optimizer.param_groups)

@@ -13,7 +13,7 @@ from dualadam.kernels import choice
 from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.torch._private import dispatch, dtensors, internals
-from dualadam.torch.state import layers as resizable
+from dualadam.torch.state.resizing import note_instances_of
 from dualadam.torch.tables import lookups
 from dualadam.torch.tables.tracker import plain, tracker_of
 
@@ -152,9 +152,8 @@ class EmbeddingBags(nn.Module):
         return self._by_sample(on_torch_ops.look_up(self.weight, bags, bounds)[0], bags)
 
     def _look_up(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        weight = self.weight
-        tracker = tracker_of(weight)
-        with dispatch.no_torch_function() if tracker else _NOTHING:
+        tracker = tracker_of(weight := self.weight)
+        with dispatch.no_torch_function() if tracker else contextlib.nullcontext():
             bags = self._batch(weight, input, offsets, weights)
             kernels, bounds = choice.for_bags(weight), bounds_of(self.num_embeddings, weight.device)
             if weights is not None and weights.requires_grad:
@@ -227,8 +226,7 @@ class EmbeddingBags(nn.Module):
         return offsets[:number] if self.include_last_offset else offsets
 
 
-resizable.remember_instances_of(EmbeddingBags)
-_NOTHING = contextlib.nullcontext()
+note_instances_of(EmbeddingBags)
 
 
 def _integers(name: str, tensor: Any, weight: Tensor) -> Tensor:

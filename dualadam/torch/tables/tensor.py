@@ -83,12 +83,13 @@ class BehindTensor(TableTensor):
                     make_current(table, func.overloadpacket)
                 return func(*args, **kwargs)
 
-    @property
-    def __tensor_flatten__(self) -> Any:
+    def _class(self) -> type:
         """Strict export asks for this first, and then takes only a tensor off the dispatcher."""
         if internals.is_tracing():
             make_current(self, "torch.export")
-        raise AttributeError("__tensor_flatten__")
+        return type(self)
+
+    __class__: Any = property(_class, vars(object)["__class__"].__set__)
 
 
 def can_track(tensor: torch.Tensor) -> bool:
