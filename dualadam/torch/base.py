@@ -49,7 +49,9 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
 
     def _groups_changed(self) -> None:
         self._is_built = True
-        capture.adopt(self.param_groups)
+        for number, group in enumerate(self.param_groups):
+            if group.get("capturable") and not isinstance(group, capture.CapturableGroup):
+                self.param_groups[number] = capture.CapturableGroup(group)
         self._dualadam.update(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

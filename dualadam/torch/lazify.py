@@ -85,8 +85,8 @@ def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    if engine := vars(optimizer).get(ENGINE):
-        internals.call_uncompiled(engine.after_step)
+    if (engine := vars(optimizer).get(ENGINE)) and engine.has_more_to_do:
+        internals.call_uncompiled(engine.after_step, optimizer)
 
 
 def _before_loading(optimizer: Any, saved: dict[str, Any]) -> Any:

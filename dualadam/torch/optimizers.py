@@ -304,12 +304,11 @@ class LazyRMSprop(LazyOptimizer):
         w -= lr a
 
     With `eps_mode="tensorflow"` it is Keras's, which puts `eps` under the root and `lr` into `a`.
-    With `rowwise=True` and no momentum, its whole state is one number for each row. See Graves,
-    "Generating Sequences With Recurrent Neural Networks" (arXiv:1308.0850).
+    With `rowwise=True` and no momentum, its whole state is one number for each row. The other
+    arguments are those of `LazyAdam`. See Graves, "Generating Sequences With Recurrent Neural
+    Networks" (arXiv:1308.0850).
 
     >>> optimizer = LazyRMSprop(torch.nn.Embedding(100, 8, sparse=True).parameters(), rowwise=True)
-
-    The other arguments are those of `LazyAdam`.
 
     Args:
         alpha: The decay rate of `v` and `c`.
@@ -346,12 +345,11 @@ class LazyFtrl(LazyOptimizer):
         n += g^2
         w = 0 if |z| <= l1, and otherwise (sign(z) l1 - z) / ((sqrt(n) + beta) / lr + 2 l2)
 
-    `n` starts at `initial_accumulator_value` (0.1), and `lr_power` must be -0.5. See McMahan et
-    al., "Ad Click Prediction: a View from the Trenches" (KDD 2013).
+    `n` starts at `initial_accumulator_value` (0.1), and `lr_power` must be -0.5. The other
+    arguments are those of `LazyAdam`, but there is no catch-up. See McMahan et al., "Ad Click
+    Prediction: a View from the Trenches" (KDD 2013).
 
     >>> optimizer = LazyFtrl(torch.nn.Embedding(100, 8, sparse=True).parameters(), l1=0.01)
-
-    The other arguments are those of `LazyAdam`. There is no catch-up.
 
     Keyword Args:
         l1: The L1 penalty.
@@ -372,11 +370,10 @@ class LazyLion(LazyOptimizer):
         w -= lr sign(b1 m + (1 - b1) g)
         m = b2 m + (1 - b2) g
 
-    See Chen et al., "Symbolic Discovery of Optimization Algorithms" (arXiv:2302.06675).
+    The arguments are those of `LazyAdam`, but there is no catch-up. See Chen et al., "Symbolic
+    Discovery of Optimization Algorithms" (arXiv:2302.06675).
 
     >>> optimizer = LazyLion(torch.nn.Embedding(100, 8, sparse=True).parameters(), lr=1e-4)
-
-    The arguments are those of `LazyAdam`. There is no catch-up.
     """
 
     rule_type = spec.Lion

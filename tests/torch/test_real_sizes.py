@@ -351,6 +351,22 @@ def test_hooks_and_closures_see_what_they_would_see():
     torch.testing.assert_close(run(lazify), run(stock), rtol=1e-6, atol=1e-7)
 
 
+def test_a_backward_pass_that_follows_another_step_in_float32():
+    """Its rows were current when they were looked up, and are so no longer."""
+
+    def run(convert):
+        model = new_model().float()
+        train(model, optimizer := convert(optim.AdamW(model.parameters(), 0.01)), range(6))
+        for value in [loss(model, 6), loss(model, 7)]:
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert convert is stock or counts(optimizer) == (8, 0, 0)
+        return model.weight
+
+    torch.testing.assert_close(run(lazify), run(stock))
+
+
 def test_a_compiled_step():
     def run(convert):
         torch.compiler.reset()

@@ -21,6 +21,7 @@ tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
 has_storage = torch._C._has_storage  # a tensor that either kind of `vmap` has batched has none
 add_to_each = torch._foreach_add_  # one call for all the step counts
+_GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
 _profiling = torch._C._autograd._profiler_enabled
 
 # The foreach forms that clipping calls, and GradScaler's one operation.
@@ -65,7 +66,7 @@ def is_tracing() -> bool:
 
 def forget_compiled_code() -> None:
     """Older releases of torch.compile do not notice that a parameter's class has changed."""
-    if torch.__version__ < "2.13":
+    if _GUARDS_MISS_CLASSES:
         torch._dynamo.reset_code_caches()
 
 

@@ -78,13 +78,6 @@ class CapturableGroup(dict[str, Any]):
         self.captured = fixed | ({"lr": self["lr"]} if torch.is_tensor(self["lr"]) else {})
 
 
-def adopt(param_groups: list[dict[str, Any]]) -> None:
-    """Make each group that asks for `capturable` a `CapturableGroup`."""
-    for number, group in enumerate(param_groups):
-        if group.get("capturable") and not isinstance(group, CapturableGroup):
-            param_groups[number] = CapturableGroup(group)
-
-
 def warn_of_stale_graph(change: str, stacklevel: int) -> None:
     warnings.warn(
         f"{change} after dualadam's step was captured in a CUDA graph, and replays of that graph "

@@ -32,7 +32,7 @@ class Engine:
         self.by_group: list[list[Member]] = []
         self.lock = new_lock()
         self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
-        self.has_duplicates = self._has_dtensors = False
+        self._has_duplicates = self._has_dtensors = False
         self._executors: Executors = {}
         self._ids: list[list[int]] | None = None
 
@@ -59,11 +59,11 @@ class Engine:
             with contextlib.suppress(ValueError, KeyError):  # the step reports a bad group
                 laziness.follow(member, self.settings(group))
 
-    def update(self, param_groups: list[Group], at_step: bool = False) -> bool:
-        """Follow the user's edits to the lists of parameters. Returns whether there were any."""
+    def update(self, param_groups: list[Group], at_step: bool = False) -> None:
+        """Follow the user's edits to the lists of parameters."""
         ids = [list(map(id, group["params"])) for group in param_groups]
         if ids == self._ids:
-            return False
+            return
         with self.locked():
             listed = itertools.chain.from_iterable(group["params"] for group in param_groups)
             # An uninitialised parameter joins once it has a shape.
@@ -83,14 +83,16 @@ class Engine:
                         member.usage.label = f"parameter {name(group, number, index)}"
                         self.by_group[number].append(member)
                         self.follow(member, group)
-            count = sum(map(len, self.by_group))
-            self.has_duplicates = count != len(self.members)
-            self._has_dtensors = any(x.param is not x.whole for x in self.members.values())
-            self._ids = ids if count == sum(map(len, ids)) else None
-        return True
+            self._ids = ids if sum(map(len, self.by_group)) == sum(map(len, ids)) else None
+            self.regroup()
+
+    def regroup(self) -> None:
+        """Work out what depends on the members and their groups."""
+        self._has_duplicates = sum(map(len, self.by_group)) != len(self.members)
+        self._has_dtensors = any(x.param is not x.whole for x in self.members.values())
 
     def step(self, work: step.Work, states: dict[Any, Any]) -> None:
-        if self.has_duplicates:
+        if self._has_duplicates:
             raise ValueError("A parameter is listed twice in the param groups. List it once.")
         with self.lock, dispatch.no_torch_function():
             if not self._has_dtensors:
@@ -104,10 +106,10 @@ class Engine:
             for member in self.members.values():
                 member.tracker.flush("optimizer.flush()")
 
-    def forget_state(self) -> None:
+    def forget_state(self, members: Any = None) -> None:
         """Flush, and let go of the slots, which are about to be replaced."""
         with self.locked():
-            for member in self.members.values():
+            for member in self.members.values() if members is None else members:
                 member.tracker.forget_last_step()
                 member.binding = None
 
@@ -133,9 +135,7 @@ class Engine:
             commit = resizing.prepare(settings.rule, optimizer.state.get(param, {}), folder)
             if getattr(group, "captured", None):
                 capture.warn_of_stale_graph("A parameter was resized", stacklevel=4)
-            if member:
-                member.tracker.forget_last_step()
-                member.binding = None
+            self.forget_state([member] if member else [])
             commit()
         self._ids = None  # its label and its size have changed
         self.update(optimizer.param_groups)

@@ -135,16 +135,17 @@ def _why_dense(
         return None
     if dims != 1:
         return Cause("its gradient lists single elements")
+    cost = COST_PER_TABLE + COST_PER_ELEMENT * gradient.ids.numel() * math.prod(param.shape[1:])
+    if weighs_cost and cost > param.numel():
+        return _MOSTLY_LISTED
     if member.tracker.state is not State.BEHIND:
         tensors = [param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
         if not all(map(can_track, tensors)):
             return Cause(f"its class, {type(param).__name__}, has hooks of its own")
         if text := member.tracker.why_it_must_stay_current([x for x in tensors if not x.is_sparse]):
             return Cause(text)
-    if usage.flushed_by and usage.streak:
-        return Cause(usage.flushed_by, listens=True)  # a lazy step and a flush would cost more
-    cost = COST_PER_TABLE + COST_PER_ELEMENT * gradient.ids.numel() * math.prod(param.shape[1:])
-    return _MOSTLY_LISTED if weighs_cost and cost > param.numel() else None
+    # If it is flushed at every step, a lazy step and a flush would cost more than a dense step.
+    return Cause(usage.flushed_by, listens=True) if usage.flushed_by and usage.streak else None
 
 
 def after_step(member: Member, cause: Cause | None) -> None:

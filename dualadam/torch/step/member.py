@@ -51,7 +51,7 @@ class Member:
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
         self.is_small = False  # whether catch-up would cost more than a dense step
         self._guard: Any = None
-        self._count: Any = None, 0, 0  # a step count on a GPU, its version and its value
+        self.count: Any = None, 0, 0  # a step count on a GPU, its version and its value
         self._take(dtensors.local(whole), lock)
 
     def _take(self, param: torch.Tensor, lock: Any) -> None:
@@ -85,11 +85,8 @@ class Member:
         """`int(count)`. A fused stock optimizer counts on the GPU, where reading would wait."""
         if type(count) is int or not torch.is_tensor(count) or count.is_cpu:
             return int(count)
-        known, version, value = self._count
+        known, version, value = self.count
         return value if known is count and version == internals.version(count) else int(count)
-
-    def note_count(self, count: torch.Tensor, value: int) -> None:
-        self._count = count, internals.version(count), value
 
     def has_new_slots(self, state: dict[str, Any]) -> bool:
         """Whether the user has replaced a slot since the last step."""

@@ -145,11 +145,11 @@ def _commit(
     changes: list[dict[Any, Any]] = []
     for move in moves:
         params.append(param := move.member.param)
-        state, change = move.state, dict(move.binding.new_state)
+        state, change = move.state, move.binding.new_state.copy()
         if clock := move.table.clock:
             counts.append(clock.steps)
             change["step"] = clock.steps
-        elif new_count and isinstance(count := state.get("step"), Tensor):
+        elif new_count and type(count := state.get("step")) is not int and torch.is_tensor(count):
             counts.append(count)
         elif new_count:
             change["step"] = new_count(move.step, move.group, param)
@@ -191,19 +191,20 @@ def _record(moves: list[Move]) -> None:
             last = member.tracker.fall_behind(move.table, binding.executor)
             last.thread = threading.current_thread()
             last.history_key = move.step + 1, rule.history_key
-            if torch.is_tensor(count := move.state.get("step")) and not count.is_cpu:
-                member.note_count(count, move.step)
+            if not getattr(count := move.state.get("step", 0), "is_cpu", True):
+                member.count = count, internals.version(count), move.step
 
 
 def _catch_up(moves: list[Move]) -> None:
     """Catch up each table's listed rows, and the few that the sweep reaches at this step.
 
-    The *sweep* passes over a table bit by bit, so that no row outlives the history. Listed rows are
-    up to date if this process looked them up, but another rank may have listed them.
+    The *sweep* passes over a table bit by bit, so that no row outlives the history. Listed rows
+    are up to date if they were just looked up, but another rank may have listed them.
     """
     batches: dict[tuple[Executor, Coasting], list[Refresh]] = {}
     for move in moves:
         table, tracker, settings = move.table, move.member.tracker, move.binding.settings
+        is_fresh, tracker.fresh_ids = move.gradient.ids is tracker.fresh_ids, None
         if not (history := _history(move)) or move.gradient.ids is None or not settings.coasting:
             continue
         # The sweep relies on steps being counted one by one.
@@ -214,7 +215,8 @@ def _catch_up(moves: list[Move]) -> None:
             tracker.move_to(State.BEHIND)
             continue
         refreshes = batches.setdefault((move.binding.executor, history.coasting), [])
-        refreshes.append(Refresh(table, move.gradient.ids))
+        if not is_fresh:
+            refreshes.append(Refresh(table, move.gradient.ids))
         if swept := _swept(move):
             refreshes.append(Refresh(table, swept))
     for (executor, coasting), refreshes in batches.items():

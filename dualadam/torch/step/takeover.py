@@ -34,7 +34,7 @@ class Takeover(Engine):
         self._candidates: list[list[Member]] = []  # of each group, those that may be tables
         self._hidden: list[tuple[torch.Tensor, Any]] = []
         self._handed_back: list[tuple[Member, Group]] = []
-        self._warned = self._stepping = False
+        self._warned = self.has_more_to_do = False  # the second, after the stock step
 
     def options(self, group: Group) -> Mapping[str, Any]:
         if self.kind is None:
@@ -65,16 +65,8 @@ class Takeover(Engine):
         except (ValueError, KeyError) as error:
             return str(error).rstrip(".")
 
-    def update(self, param_groups: list[Group], at_step: bool = False) -> bool:
-        if changed := super().update(param_groups):
-            self._choose_candidates()
-        return changed
-
-    def release(self) -> None:
-        super().release()
-        self._candidates = []
-
-    def _choose_candidates(self) -> None:
+    def regroup(self) -> None:
+        super().regroup()
         self._candidates = [list(filter(_may_be_a_table, members)) for members in self.by_group]
         if self.kind is None or not any(self._candidates):
             self._candidates = []
@@ -94,30 +86,35 @@ class Takeover(Engine):
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """Put the tables' step into the closure, so that it follows all hooks and any backward."""
         self.update(optimizer.param_groups)
-        self._hidden, self._stepping = [], True
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if self.kind and (self._candidates or closure):
+        self._hidden, self.has_more_to_do = [], bool(self._candidates or closure or not self.kind)
+        if not self.has_more_to_do:
+            self._leave_to_stock(optimizer)
+        elif self.kind:
             ours = functools.partial(self._closure_and_tables, optimizer, closure)
             return args[:1] + args[2:], kwargs | {"closure": ours}
-        return self._fill_in_sparse_gradients(optimizer) if self.kind else None
+        return None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _closure_and_tables(self, optimizer: Any, closure: Any) -> Any:
         loss = None if closure is None else closure()
         with torch.no_grad(), self.lock, dispatch.no_torch_function():
             self._step_tables(optimizer)
-            self._fill_in_sparse_gradients(optimizer)
+            self._leave_to_stock(optimizer)
         return loss
 
-    def _fill_in_sparse_gradients(self, optimizer: Any) -> None:
-        """Most stock steps refuse one, and whether `sparse=True` works must not depend on size."""
-        takes_them = stock.MATCHES[self.kind].takes_sparse
-        for group in optimizer.param_groups:
-            if not takes_them or group["weight_decay"] or group.get("fused"):
-                for param in group["params"]:
-                    if (grad := param.grad) is not None and grad.is_sparse:
-                        self._hidden.append((param, grad))
-                        param.grad = grad.to_dense()
+    def _leave_to_stock(self, optimizer: Any) -> None:
+        """Count the stock step for each parameter whose gradient is not hidden."""
+        for member in self.members.values():
+            if (grad := (param := member.whole).grad) is not None:
+                member.usage.dense_steps += 1
+                member.usage.kernel = "torch"
+                # Whether a layer may have `sparse=True` must not depend on its size.
+                if grad.is_sparse and stock.refuses_sparse(
+                    self.kind, optimizer.param_groups, param
+                ):
+                    self._hidden.append((param, grad))
+                    param.grad, self.has_more_to_do = grad.to_dense(), True
 
     def _step_tables(self, optimizer: Any) -> None:
         self.update(optimizer.param_groups)
@@ -179,22 +176,18 @@ class Takeover(Engine):
                 stacklevel=1,
             )
 
-    def after_step(self) -> None:
-        # If a subclass's step calls its parent's, torch runs the hooks for both.
-        members, self._stepping = self.members.values() if self._stepping else (), False
-        with dispatch.no_torch_function():
-            for member in members:
-                if member.whole.grad is not None:
-                    member.usage.dense_steps += 1
-                    member.usage.kernel = "torch"
-            while self._hidden:
-                param, grad = self._hidden.pop()
-                param.grad = grad
+    def after_step(self, optimizer: Any) -> None:
+        self.has_more_to_do = False  # torch runs hooks twice if a subclass's step calls its own
+        if not self.kind:
+            self._leave_to_stock(optimizer)
+        while self._hidden:
+            param, grad = self._hidden.pop()
+            param.grad = grad
         if self._handed_back:
             with self.locked():
                 while self._handed_back:
                     self.follow(*self._handed_back.pop())
-                self._choose_candidates()
+                self.regroup()
 
 
 def _may_be_a_table(member: Member) -> bool:

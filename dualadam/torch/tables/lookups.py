@@ -16,7 +16,7 @@ from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
-from dualadam.torch.tables.tracker import plain
+from dualadam.torch.tables.tracker import plain, tracker_of
 
 Norm = tuple[float | None, float]  # `max_norm` and `norm_type`
 _CPU = torch.device("cpu")
@@ -58,6 +58,8 @@ def look_up_bags(
 ) -> Tensor:
     """`kernels.look_up`, with a row gradient. See `kernels.eager.bags`."""
     pooled, (rows, source) = kernels.look_up(plain(table), bags, bounds)
+    if tracker := tracker_of(table):
+        tracker.fresh_ids = rows
     gradient = functools.partial(gradients.of_found, padding, bags.mean, bags.length)
     return _with_row_gradient(pooled, table, gradient, rows, source, bags.offsets, bags.scale)
 

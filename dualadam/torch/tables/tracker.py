@@ -91,6 +91,7 @@ class Tracker:
         self.state = State.PLAIN
         self.wants_row_gradients = self.may_fall_behind = False
         self.last: LastStep | None = None
+        self.fresh_ids: Tensor | None = None  # a lookup's own copy, caught up since the last step
         self.call: Any = None  # the function that the user is calling on it, for messages
         self._others: Any = {}  # the slots and the aliases, held weakly and by id
         self._displaced: Tracker | None = None  # another optimizer's, which had the parameter

@@ -14,7 +14,7 @@ PARTS = 4  # so that several processes can share the work
 
 
 def table_with_rows_behind(values):
-    """Every row gets a velocity, and then all but the first miss a step."""
+    """Every row gets a velocity, and then misses a step."""
 
     def trained():
         param = torch.nn.Parameter(values.clone())
@@ -28,6 +28,8 @@ def table_with_rows_behind(values):
 
     (ours, optimizer), (plain, other) = trained(), trained()
     other.detach()
+    moved = 1.5e-3 * sparse(values, range(len(values))).to_dense()
+    torch.testing.assert_close(plain, values - moved, equal_nan=True)
     return ours, plain, optimizer
 
 
