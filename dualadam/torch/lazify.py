@@ -74,7 +74,7 @@ def _with_methods(kind: Any) -> type:
             state = {name: x for name, x in state.items() if name != ENGINE}
         return object.__new__, (kind,), state
 
-    members = {"__init__": initialise, "__reduce_ex__": reduce, "__module__": kind.__module__}
+    members = {"__init__": initialise, "__reduce_ex__": reduce, "__module__": __name__}
     return type(kind.__name__, (kind, LazyMethods), members)
 
 

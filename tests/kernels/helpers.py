@@ -10,7 +10,7 @@ from dualadam.torch.state.slots import new_state
 def table_of(rule, weight, sparse=True, state=None):
     """What the optimizer would hand to an executor. Under catch-up, it is one step behind."""
     plan = rule.plan(str(weight.dtype).removeprefix("torch."), weight.dim())
-    buffers = [weight, *(state or list(new_state(rule, plan, weight).values())[1:])]
+    buffers = [weight, *(state or new_state(rule, plan, weight).values())]
     table = Table(buffers, plan, *describe(plan, buffers, 1 if sparse else None, weight.dtype))
     if rule.catch_up:
         blank = History.blank(rule.coasting(), weight.device)

@@ -41,6 +41,8 @@ class ShardedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.initial_digest is not None:
             self._refuse_equal_shards()
+        if self.forward is self:  # pickle stores a bound method by its name, which is now ours
+            self.forward = type(self.layer).forward.__get__(self.layer)
         with _Rerouting(self):
             return self.forward(*args, **kwargs)
 
@@ -49,8 +51,7 @@ class ShardedForward:
 
         Only rows that have changed since sharding count, as a user's own table may repeat itself.
         """
-        digest = _digest(self.layer.weight)
-        own = 0 if digest == self.initial_digest else digest
+        own = 0 if (digest := _digest(self.layer.weight)) == self.initial_digest else digest
         changed = [x for x in self.shard().meet(Purpose.LOOKING_UP, own)[0] if x]
         if len(set(changed)) < len(changed):
             raise RuntimeError(
@@ -64,8 +65,7 @@ class ShardedForward:
 @torch.no_grad()
 def _digest(weight: Tensor) -> int:
     """A digest of a few of this rank's rows, or zero if they are too few or repeat each other."""
-    own = dtensors.local(weight)
-    if len(own) < 9:
+    if len(own := dtensors.local(weight)) < 9:
         return 0
     rows = own[torch.arange(1, 9, device=own.device)].cpu().double()  # row 0 is often padding
     return zlib.crc32(rows.numpy().tobytes()) if len(rows.unique(dim=0)) == len(rows) else 0

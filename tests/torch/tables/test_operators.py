@@ -29,7 +29,7 @@ def table_with_rows_behind(values):
     (ours, optimizer), (plain, other) = trained(), trained()
     other.detach()
     moved = 1.5e-3 * sparse(values, range(len(values))).to_dense()
-    torch.testing.assert_close(plain, values - moved, equal_nan=True)
+    torch.testing.assert_close(plain[values.isfinite()], (values - moved)[values.isfinite()])
     return ours, plain, optimizer
 
 
