@@ -108,8 +108,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     def _step(self) -> None:
         engine, param_groups = self._dualadam, self.param_groups
         engine.update(param_groups, at_step=True)
-        work = zip(param_groups, map(engine.settings, param_groups), engine.by_group, strict=True)
-        engine.step(list(work), self.state)
+        settings = [groups.read(self.rule_type, group) for group in param_groups]
+        engine.step(list(zip(param_groups, settings, engine.by_group, strict=True)), self.state)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the param groups, under the keys that `torch.optim` uses."""

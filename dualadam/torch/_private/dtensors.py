@@ -49,9 +49,9 @@ def split_like(param: Any, part: Tensor) -> Tensor:
 def _assembled(part: Tensor, mesh: Any, placements: Any, shape: Sequence[int]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    form = torch.empty(shape, device="meta")
-    whole = DTensor.from_local(part, mesh, placements, shape=form.shape, stride=form.stride())
-    whole._local_tensor = part  # and not a view of it, which nobody would track
+    form, stand_in = torch.empty(shape, device="meta"), part.new_empty(()).expand(part.shape)
+    whole = DTensor.from_local(stand_in, mesh, placements, shape=form.shape, stride=form.stride())
+    whole._local_tensor = part  # `from_local` would take a view, which flushes and is not tracked
     return whole
 
 

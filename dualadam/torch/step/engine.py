@@ -49,15 +49,12 @@ class Engine:
         """`group` in the words of our own optimizers."""
         return group
 
-    def settings(self, group: Group) -> groups.Settings:
-        return groups.read(self.rule_type, group)
-
     def follow(self, member: Member, group: Group) -> None:
         """Get a parameter ready for its next forward pass."""
         member.guard()
         if group.get("auto_sparse") or group.get("catch_up"):
             with contextlib.suppress(ValueError, KeyError):  # the step reports a bad group
-                laziness.follow(member, self.settings(group))
+                laziness.follow(member, groups.read(self.rule_type, group))
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
         """Follow the user's edits to the lists of parameters."""

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from dualadam import spec
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
 from dualadam.torch.step import groups, laziness, stock
 from dualadam.torch.step.engine import Engine
 from dualadam.torch.step.member import Member
@@ -47,23 +48,20 @@ class Takeover(Engine):
         given.update((name, self._defaults[name]) for name in match.from_defaults)
         return {**ours, **given, **match.options, "catch_up": True, "auto_sparse": True}
 
-    def settings(self, group: Group) -> groups.Settings:
-        """Raises ValueError, with the reason, unless our step would equal the stock one."""
-        options = self.options(group)
-        for name in stock.option_names(self.kind):
-            if name not in options and group.get(name):
-                raise ValueError(f"its group has {name}={group[name]!r}, which catch-up lacks")
-        settings = groups.read(self.rule_type, options)
-        lr = spec.check_learning_rate(group["lr"])
-        if settings.coasting:
-            settings.coasting.check_decay(lr * settings.rule.weight_decay)
-        return settings
-
     def _match(self, group: Group) -> groups.Settings | str:
+        """The settings under which our step equals the stock one, or else why there are none."""
         try:
-            return self.settings(group)
+            options = self.options(group)
+            for name in stock.option_names(self.kind):
+                if name not in options and group.get(name):
+                    return f"its group has {name}={group[name]!r}, which catch-up lacks"
+            settings = groups.read(self.rule_type, options)
+            lr = spec.check_learning_rate(group["lr"])
+            if settings.coasting:
+                settings.coasting.check_decay(lr * settings.rule.weight_decay)
         except (ValueError, KeyError) as error:
             return str(error).rstrip(".")
+        return settings
 
     def regroup(self) -> None:
         super().regroup()
@@ -146,18 +144,17 @@ class Takeover(Engine):
         if (grad := member.whole.grad) is None:
             laziness.release_if_frozen(member)
             return False
-        lists_rows = grad.is_sparse or isinstance(grad, RowGradient)
-        laziness.judge(member, lists_rows)
+        laziness.judge(member, lists_rows=grad.is_sparse or isinstance(grad, RowGradient))
         cause = _unsuitable(member) or (settings if isinstance(settings, str) else None)
-        if not member.usage.looked_up or not (lists_rows or member.param is member.whole):
-            self._hand_back(member, group, None)
-        elif cause:
-            self._hand_back(member, group, cause)
-        else:
-            return True
-        return False
+        # Ranks that looked it up must get the same bits as those that did not.
+        if not (grad.is_sparse or is_rows(grad)) and dist.is_available() and dist.is_initialized():
+            cause = cause or "its gradient is dense, as stock DDP and tied weights make it"
+        if cause or not member.usage.looked_up:
+            self._hand_back(member, group, cause if member.usage.looked_up else None)
+        return bool(member.usage.looked_up and not cause)
 
     def _hand_back(self, member: Member, group: Group, cause: str | None) -> None:
+        member.tracker.is_lent = member.tracker.wants_row_gradients
         member.release()  # torch turns `foreach` off for a list with any subclass in it
         if isinstance(member.whole.grad, RowGradient):
             member.whole.grad = member.whole.grad.to_dense()
@@ -186,7 +183,8 @@ class Takeover(Engine):
         if self._handed_back:
             with self.locked():
                 while self._handed_back:
-                    self.follow(*self._handed_back.pop())
+                    self.follow(*(pair := self._handed_back.pop()))
+                    pair[0].tracker.is_lent = False
                 self.regroup()
 
 

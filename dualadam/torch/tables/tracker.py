@@ -90,6 +90,7 @@ class Tracker:
         self.param, self.usage, self.lock, self._class_for = param, usage, lock, class_for
         self.state = State.PLAIN
         self.wants_row_gradients = self.may_fall_behind = False
+        self.is_lent = False  # whether it is plain only for the length of a stock step
         self.last: LastStep | None = None
         self.fresh_ids: Tensor | None = None  # a lookup's own copy, caught up since the last step
         self.call: Any = None  # the function that the user is calling on it, for messages
@@ -111,7 +112,7 @@ class Tracker:
         for tensor in (self.param, *(x for x in self._others.values() if not tracker_of(x))):
             self.adopt(tensor)
         self.state = State.CURRENT
-        if self.param.requires_grad:
+        if self.param.requires_grad and not self.is_lent:
             internals.forget_compiled_code()
 
     def _take_memory(self) -> None:
