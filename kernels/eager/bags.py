@@ -100,7 +100,8 @@ def bag_of_each_id(ids: Tensor, number: int, offsets: Tensor | None, length: int
         return starts[:-1].cumsum(0).sub_(1)
     if length == 1:
         return None
-    return torch.arange(number, device=ids.device)[:, None].expand(number, length).reshape(-1)
+    each = torch.arange(number, device=ids.device)[:, None].expand(number, length)
+    return each.contiguous().view(-1)  # for one bag, `reshape` would keep the stride of zero
 
 
 def in_order(offsets: Tensor, count: int) -> Tensor:

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from dualadam.torch import lazify
-from tests.stacks.test_torch import accelerate_run, lightning_run, transformers_run
+from tests.stacks.test_torch import DATA, accelerate_run, lightning_run, transformers_run
 from tests.support.tensors import counts, error
 
-pytestmark = [pytest.mark.stacks, pytest.mark.usefixtures("any_size")]
+pytestmark = pytest.mark.stacks
 
 
 def stock(optimizer):
@@ -26,7 +26,7 @@ class Net(torch.nn.Module):
     def __init__(self, convert=stock):
         super().__init__()
         torch.manual_seed(0)
-        self.a, self.b = torch.nn.Embedding(400, 4), torch.nn.EmbeddingBag(400, 4)
+        self.a, self.b = torch.nn.Embedding(200_000, 4), torch.nn.EmbeddingBag(200_000, 4)
         self.head, self.convert = torch.nn.Linear(4, 1), convert
         self.double()
 
@@ -51,8 +51,36 @@ def test_a_trainer_clips_accumulates_and_resumes(run, tmp_path):
     assert_close(resumed, dense, Net())
 
 
+def in_accelerates_wrapper(optimizer):
+    import accelerate
+
+    return accelerate.Accelerator(cpu=True).prepare(optimizer)
+
+
+def in_lightnings_wrapper(optimizer):
+    from lightning.fabric import Fabric
+
+    return Fabric(accelerator="cpu").setup_optimizers(optimizer)
+
+
+@pytest.mark.parametrize("wrap", [in_accelerates_wrapper, in_lightnings_wrapper])
+def test_an_optimizer_that_is_wrapped_already(wrap):
+    def run(convert):
+        net = Net(lambda optimizer: convert(wrap(optimizer)))
+        optimizer = net.optimizer()
+        for example in DATA:
+            net(example["ids"][None])["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return net
+
+    ours = run(lazify)
+    assert counts(ours.made) == (len(DATA), 0, 0)
+    assert_close(ours, run(stock), Net())
+
+
 @pytest.mark.parametrize("name", ["ComplEx", "TransE"])
-def test_pykeen(name):
+def test_pykeen(name, any_size):
     import pykeen.models
     from pykeen.training import SLCWATrainingLoop
     from pykeen.triples import CoreTriplesFactory
@@ -79,7 +107,7 @@ def test_pykeen(name):
     assert_close(ours, run(stock)[0], run(stock, 0)[0])
 
 
-def test_sentence_transformers_static_embedding():
+def test_sentence_transformers_static_embedding(any_size):
     import tokenizers
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.models import StaticEmbedding
@@ -110,7 +138,7 @@ def test_sentence_transformers_static_embedding():
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_gemma_in_the_trainer(tied, tmp_path):
+def test_gemma_in_the_trainer(tied, tmp_path, any_size):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}

@@ -46,6 +46,7 @@ LOOKUPS = {
     **{f"{mode} bags": bag(mode=mode) for mode in ("sum", "mean", "max")},
     **{f"{x} ragged": bag(FLAT, offsets=OFFSETS, mode=x) for x in ("sum", "mean", "max")},
     **{f"{mode} padded": bag(mode=mode, padding_idx=0) for mode in ("sum", "mean", "max")},
+    "one bag": bag(FLAT[None]),
     "bags of one": bag(FLAT[:, None], padding_idx=0),
     "last offset": bag(
         FLAT.int(), offsets=torch.tensor([0, 5, 12]).int(), include_last_offset=True
