@@ -130,7 +130,7 @@ def snapshot(optimizer: LazyOptimizer, named: dict[str, torch.Tensor]) -> dict[s
     names = {id(param): name for name, param in named.items()}
     states = {}
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        rule = vars(optimizer)[ENGINE].settings(group).declared
+        rule = groups.read(rule_type(optimizer), vars(optimizer)[ENGINE].options(group)).declared
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             plan = plan_for(rule, param, "parameter")
             state = saved["state"].get(index, {})

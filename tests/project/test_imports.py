@@ -78,8 +78,9 @@ def test_a_folder_imports_only_from_those_before_it(folders):
 
 def test_no_result_in_pytorch_can_depend_on_the_caller_or_the_heap():
     """One module looks at frames, and all that it gives is a string for a message."""
-    modules = {"dis", "gc", "opcode", "traceback"}
+    modules = {"dis", "opcode", "traceback"}
     names = r"_getframe|currentframe|inspect\.stack|\bf_(back|code|lasti|locals)\b|\btb_frame"
+    names += r"|\bgc\.(?!collect\()|from gc"
     ours = [name for name in imports() if within(name, ["dualadam.torch", "dualadam.kernels"])]
     assert [name for name in ours if imports()[name] & modules] == []
     looking = [name for name in ours if re.search(names, source_files()[name].read_text())]

@@ -93,8 +93,11 @@ def test_a_read_that_passes_no_python_hook(read):
 
 def test_a_reader_of_raw_memory_gets_current_rows_or_an_error():
     (ours, optimizer), (expected, _) = trained(lazify), trained(stock)
-    with pytest.raises(RuntimeError, match="data pointer"):
-        to_dlpack(ours.weight)
+    if torch.__version__ < "2.9":  # its `to_dlpack` calls an operator
+        assert_close(from_dlpack(to_dlpack(ours.weight)), expected.weight)
+    else:
+        with pytest.raises(RuntimeError, match="data pointer"):
+            to_dlpack(ours.weight)
     optimizer.flush()
     kept = from_dlpack(to_dlpack(ours.weight))
     train(ours, optimizer, range(6, 9))

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import sys
 from typing import Any
 
@@ -19,13 +20,14 @@ def holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def is_held_unseen(tensor: Any) -> bool:
+def is_held_unseen(tensor: Any, collect: bool) -> bool:
     """Whether Python code has kept its storage object, or C++ code this very tensor.
 
     DLPack does the second, and reads through the address that it took at the time.
     """
     if sys.getrefcount(tensor.untyped_storage()) > sys.getrefcount(_UNKEPT.untyped_storage()):
-        return True
+        # In torch 2.8, `torch.save` leaves it in a reference cycle, which is worth one collection.
+        return not (collect and gc.collect()) or is_held_unseen(tensor, collect=False)
     if not tensor.requires_grad:
         return int(tensor._use_count()) > 1
     edge = dispatch.gradient_edge(tensor)  # autograd may hold it too, so make sure that it does

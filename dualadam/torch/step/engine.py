@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -40,11 +40,6 @@ class Engine:
         if not is_finalizing():
             self.release()
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        with self.lock, dispatch.no_torch_function():
-            yield
-
     def options(self, group: Group) -> Mapping[str, Any]:
         """`group` in the words of our own optimizers."""
         return group
@@ -61,7 +56,7 @@ class Engine:
         ids = [list(map(id, group["params"])) for group in param_groups]
         if ids == self._ids:
             return
-        with self.locked():
+        with self.lock, dispatch.no_torch_function():
             listed = itertools.chain.from_iterable(group["params"] for group in param_groups)
             # An uninitialised parameter joins once it has a shape.
             params = {id(x): x for x in listed if not torch.nn.parameter.is_lazy(x)}
@@ -99,13 +94,13 @@ class Engine:
                 return step.take(work, local_states, self._executors, self.new_count)
 
     def flush(self) -> None:
-        with self.locked():
+        with self.lock, dispatch.no_torch_function():
             for member in self.members.values():
                 member.tracker.flush("optimizer.flush()")
 
     def forget_state(self, members: Any = None) -> None:
         """Flush, and let go of the slots, which are about to be replaced."""
-        with self.locked():
+        with self.lock, dispatch.no_torch_function():
             for member in self.members.values() if members is None else members:
                 member.tracker.forget_last_step()
                 member.binding = None
@@ -125,7 +120,7 @@ class Engine:
                 "checkpoint, resize the unsharded model, and shard that."
             )
         settings = groups.read(self.rule_type, {**self.options(group), "catch_up": False})
-        with self.locked():
+        with self.lock, dispatch.no_torch_function():
             resizing = Resizing(param, keep, append, label)
             make_current(param, "optimizer.resize()")
             folder = files.folder_at(settings.state_dir)

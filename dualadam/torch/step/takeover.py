@@ -181,7 +181,7 @@ class Takeover(Engine):
             param, grad = self._hidden.pop()
             param.grad = grad
         if self._handed_back:
-            with self.locked():
+            with self.lock, dispatch.no_torch_function():
                 while self._handed_back:
                     self.follow(*(pair := self._handed_back.pop()))
                     pair[0].tracker.is_lent = False

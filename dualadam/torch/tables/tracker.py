@@ -197,7 +197,7 @@ class Tracker:
                     "another tensor shares its memory, such as a view, a NumPy array or the "
                     "tensor given to `from_pretrained` (clone that, or delete it)"
                 )
-            if memory.is_held_unseen(x):
+            if memory.is_held_unseen(x, collect=not self.usage.streak):
                 return "its storage is kept, or C++ code holds it, as TorchScript and DDP do"
         return None
 

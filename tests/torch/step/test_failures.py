@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import linecache
 import signal
 import sys
 
@@ -132,7 +133,11 @@ def signal_at_line(number, which):
     def tracer(frame, event, _):
         if "dualadam" not in frame.f_code.co_filename:
             return None
-        if event == "line" and next(lines) == number:
+        # Python runs no handler between the end of a `with` block and its exit, as a tracer could.
+        is_with = (
+            linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()[:5] == "with "
+        )
+        if event == "line" and not is_with and next(lines) == number:
             signal.raise_signal(which)
         return tracer
 
@@ -175,6 +180,7 @@ def test_a_signal_handler_saves_a_whole_checkpoint(action, catch_up, which, kern
                 seen.add(step := checkpoint[1][0]["step"])
                 assert_same(checkpoint, whole[step - 2])
         assert signal.getsignal(which) is handler
+        assert torch._C._is_torch_function_enabled()
     finally:
         signal.signal(which, original)
     assert (seen, saved) == ({2, 3} if action == "step" else {2}, [])

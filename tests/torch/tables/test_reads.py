@@ -109,7 +109,7 @@ WRITES = {
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_a_read_sees_current_rows(read, way):
     ours, dense = Run(way).train(), Run().train()
-    assert counts(ours.optimizer) == (6, 0, 0)
+    assert counts(ours.optimizer) == (6, 0, 0), ours.optimizer.report()
     result = read(ours)
     assert type(result) in (torch.Tensor, torch.nn.Parameter)
     assert_close(result, read(dense))
