@@ -4,21 +4,36 @@
 import _signal  # type: ignore[import-not-found]
 import collections
 import contextlib
+import ctypes
 import itertools
 import operator
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 # Those on which programs stop or save: Ctrl-C, and the notices of schedulers and of preemption.
 _NAMES = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGXCPU SIGBREAK"
 _SIGNALS = [int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name)]
+_sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_uint64 * 32  # room for a `struct sigaction`, which is only saved and restored
 
 
 def run_as_one(calls: Iterable[Callable[[], Any]]) -> None:
     """Make calls that run no Python. Handlers run between bytecodes, so none can come between."""
     collections.deque(map(operator.call, calls), 0)
+
+
+def _set_python_handler(number: int, handler: Any) -> None:
+    """`signal.signal` alone would also drop a native handler, and the flags of `siginterrupt`."""
+    native = _Action()
+    save, restore = (
+        partial(_sigaction, number, None, native),
+        partial(_sigaction, number, native, None),
+    )
+    run_as_one((save, partial(_signal.signal, number, handler), restore))
 
 
 class Deferred:
@@ -40,7 +55,7 @@ class Deferred:
                 _SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))
             ):
                 self._handlers[number] = _signal.getsignal(number)
-                _signal.signal(number, self._noted.setdefault)
+                _set_python_handler(number, self._noted.setdefault)
         except BaseException:  # from a handler that was still in place
             Deferred.__exit__(self)
             raise
@@ -59,4 +74,4 @@ class Deferred:
 
     def _restore(self) -> None:
         for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
+            _set_python_handler(number, handler)

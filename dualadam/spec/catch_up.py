@@ -14,15 +14,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dualadam.spec.checks import HyperparameterError
-from dualadam.spec.namespace import Array, Formula, bind
+from dualadam.spec.namespace import Array, Formula, bind, share
 from dualadam.spec.plan import Coefficients
 
 AGES = 4096  # the length of a history. `sweep` keeps every row younger than this.
-TOO_MUCH_DECAY = (
-    "times the learning rate is above 1, so each step would flip the sign of every weight, which "
-    "catch-up cannot follow. Lower one of them."
-)
 
 
 def decayed(lost: "Array", step: "Array") -> "Array":
@@ -45,7 +40,6 @@ class Coasting:
     formula: ClassVar[Formula]
     ageing: ClassVar[Formula]
     adding: ClassVar[Formula | None] = None
-    follows_any_decay: ClassVar[bool] = True
 
     @property
     def at_rest(self) -> Sequence[float]:
@@ -68,12 +62,12 @@ class Coasting:
         """Whether a history of this kind is accurate enough where `other` is asked for."""
         return self == other
 
-    def check_decay(self, rate: float) -> None:
-        """Raise if this cannot follow a step whose decay takes that share of the weight."""
-        if rate > 1 and not self.follows_any_decay:
-            raise HyperparameterError(
-                "weight_decay", f"{TOO_MUCH_DECAY} Their product is {rate:g}."
-            )
+    def follows(self, rate: Any) -> Any:
+        """Whether rows may stay behind through a step whose decay takes that share of the weight.
+
+        If not, they are brought up to date first, and that step starts a new history.
+        """
+        return True
 
     def new_history(self, ages: int = AGES) -> Array:
         """A history in which every age changes nothing."""
@@ -95,7 +89,7 @@ class Coasting:
 
 
 def coast_by_decay(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
-    return weight - scalars[0] * weight, moments
+    return weight - share(scalars[0], weight), moments
 
 
 def age_by_decay(scalars: "Array", step: "Array") -> "Array":

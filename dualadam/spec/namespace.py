@@ -71,6 +71,16 @@ def is_finite(x: "Array") -> "Array":
     return x - x == 0
 
 
+def share(rate: "Array", x: "Array") -> "Array":
+    """`rate * x`, to subtract from `x`. It is finite, so an infinite `x` stays so, as in torch."""
+    return rate * xp.where(is_finite(x), x, rate)
+
+
+def faded(keep: "Array", x: "Array") -> "Array":
+    """`keep * x`. An infinite `x` stays so, though `keep` may have underflowed to zero."""
+    return xp.where(is_finite(x), keep * x, x)
+
+
 @functools.cache
 def bind(
     formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None, **helpers: Formula

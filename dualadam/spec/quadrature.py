@@ -115,7 +115,6 @@ class Quadrature(Coasting):
     """An age's scalars are: decay, the factors on the two moments, a one, and the Jacobi matrix."""
 
     ageing = fade
-    follows_any_decay = False  # the weights of a Gauss rule must be positive
     power: ClassVar[float]  # `u` fades as the second moment's factor to this power
 
     nodes: int
@@ -144,12 +143,15 @@ class Quadrature(Coasting):
             return False
         return self.nodes >= other.nodes and self.window >= other.window
 
+    def follows(self, rate: Any) -> Any:
+        return rate <= 1  # or earlier moves change sign, and a Gauss rule needs positive weights
+
     def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
         return self.pack(coefficients.decay[1], self.fading(coefficients.update))
 
     def pack(self, rate: Any, fading: Fading) -> tuple[Any, ...]:
         """`step_scalars` for a step with this rate of decay."""
-        return rate, (1 - rate) ** 0.5, *fading, TINY, TINY**4
+        return rate, abs(1 - rate) ** 0.5, *fading, TINY, TINY**4
 
     def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
         """Rows to try the accuracy on: `m`, `u`, the exact distance, and the scale of its error.

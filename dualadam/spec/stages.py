@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from dualadam.spec.namespace import Array, Formula, bind, xp
+from dualadam.spec.namespace import Array, Formula, bind, share, xp
 from dualadam.spec.plan import Coefficients, Plan
 from dualadam.spec.rounding import CATCH_UP_STREAM, ROUNDERS, noise
 
@@ -42,7 +42,7 @@ def l2_decay(weight: "Array", grad: "Array", coefficients: "Array") -> "Array":
 def decoupled_decay(weight: "Array", grad: "Array", coefficients: "Array") -> "Array":
     # Not `weight * (1 - rate)`: in float32 that factor keeps few digits of a small rate.
     sign, rate = coefficients
-    return weight - rate * weight, sign * grad
+    return weight - share(rate, weight), sign * grad
 
 
 def element_square(grad: "Array", width: "Array") -> "Array":

@@ -13,6 +13,7 @@ from dualadam.tf import keywords, lookups
 from dualadam.tf.catch_up import CatchUp
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator, Mean
+from dualadam.tf.core.bad_ids import IdCheck
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.internals import across_replicas, in_xla
 from dualadam.tf.core.tables import CONSTRAINED, TIED, Table, report
@@ -38,6 +39,7 @@ class LazyOptimizer(KerasOptimizer):
     """Runs one rule of the spec on sparse and dense gradients."""
 
     rule_type: ClassVar[type[spec.Rule]]
+    _check_ids: IdCheck  # once built
 
     def __init__(
         self, learning_rate: Any, name: str | None, kwargs: dict[str, Any], **options: Any
@@ -83,6 +85,7 @@ class LazyOptimizer(KerasOptimizer):
             )
             raise spec.HyperparameterError("catch_up", problem)
         self._build_without_accumulators(variables)
+        object.__setattr__(self, "_check_ids", IdCheck())
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
             lookups.enable(variable)
             add = functools.partial(self._add_state, position, variable)
@@ -173,12 +176,16 @@ class LazyOptimizer(KerasOptimizer):
         variable  shape      step  cause
         words     (1000, 8)  lazy
         """
+        if self.built:
+            self._check_ids.raise_if_flagged()
         return report(self._tables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called at the end of `fit`."""
         self.flush()
         super().finalize_variable_values(var_list)
+        if self.built:
+            self._check_ids.raise_if_flagged()
 
     def _add_state(
         self, position: int, owner: Variable, name: str, shape: Any, dtype: str, value: float = 0
@@ -237,26 +244,26 @@ class LazyOptimizer(KerasOptimizer):
         """Update one variable, without clipping and without counting a step."""
         if self._catch_up:
             raise ValueError("With catch_up=True, every update must go through `apply`.")
-        summed = gradients.sum_duplicates(gradients.prepare(gradient, variable), variable)
+        summed = gradients.sum_duplicates(grad := gradients.prepare(gradient, variable), variable)
         table = self._tables[self._position(variable)]
-        with tf.control_dependencies(gradients.check_ids(summed, variable)):
+        with tf.control_dependencies(self._check_ids([(variable, grad)])):
             self._new_step(learning_rate).apply([table], [summed])
 
     def _step(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> None:
         """`lazy` holds the tables whose unlisted rows fall behind, under catch-up."""
-        summed, checks, catch_up = {}, [], self._catch_up
+        summed, catch_up = {}, self._catch_up
+        checks = self._check_ids(zip((x.variable for x in tables), grads, strict=True))
         # Our gathers need only the ids, so they could overtake the forward pass. Where that reads
         # a table plainly, it would then have to copy the table.
         arrived = [grad.values for grad in grads if isinstance(grad, tf.IndexedSlices)]
         if catch_up:
-            checks += catch_up.checks(self.learning_rate, lazy)
+            checks += catch_up.checks(lazy)
             grads = catch_up.with_sweeps(tables, grads, lazy)
         for table, grad in zip(tables, grads, strict=True):
             summed[table] = gradients.sum_duplicates(grad, table.variable)
-            checks += gradients.check_ids(summed[table], table.variable)
         with uninterrupted(), tf.control_dependencies(checks + arrived):
             if catch_up:
-                catch_up.wake_and_rest({table: summed[table] for table in lazy})
+                catch_up.wake_and_rest({table: summed[table] for table in lazy}, self.learning_rate)
                 for table in (table for table in tables if table not in lazy):
                     summed[table] = gradients.densified(summed[table], table.variable)
             update = self._accumulate if self.gradient_accumulation_steps else self._clip_and_update

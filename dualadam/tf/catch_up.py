@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.spec.catch_up import TOO_MUCH_DECAY, sweep
+from dualadam.spec.catch_up import sweep
 from dualadam.tf.core import internals
 from dualadam.tf.core.executor import Step, joined
 from dualadam.tf.core.gradients import Summed
@@ -144,25 +144,15 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         self.traced_for_xla |= bool(lazy) and internals.in_xla()
         return lazy
 
-    def checks(self, lr: Any, lazy: set[Table]) -> list[tf.Operation]:
-        """Raise, now or through the ops returned, if this step cannot be followed."""
-        checks, in_graph = [], not tf.executing_eagerly()
-        if in_graph and lazy:
-            attached = read(internals.copies_of(self.attached.value)[0])
-            message = f"This step was traced for catch_up, which has left the model. {_ATTACH}"
-            # Under XLA this does nothing, but the read shows `detach` which functions take steps.
-            checks.append(tf.raw_ops.Assert(condition=attached, data=[message]))
-        decay = self.optimizer.weight_decay
-        if decay and not self.coasting.follows_any_decay:
-            # XLA cannot raise, so at least check the rate that it starts with.
-            if not in_graph or isinstance(lr, keras.Variable | float):
-                with tf.init_scope():  # a distributed variable is a tensor, but is no float
-                    self.coasting.check_decay(float(tf.convert_to_tensor(lr)) * decay)
-            if in_graph:
-                rate = tf.cast(lr, tf.float64) * decay
-                message = f"`weight_decay` {TOO_MUCH_DECAY} Their product is"
-                checks.append(tf.raw_ops.Assert(condition=rate <= 1, data=[message, rate]))
-        return [] if internals.in_xla() else checks
+    def checks(self, lazy: set[Table]) -> list[tf.Operation]:
+        """Ops that raise if this step is run after catch-up has left the model."""
+        if tf.executing_eagerly() or not lazy:
+            return []
+        attached = read(internals.copies_of(self.attached.value)[0])
+        message = f"This step was traced for catch_up, which has left the model. {_ATTACH}"
+        # Under XLA this does nothing, but the read shows `detach` which functions take steps.
+        check = tf.raw_ops.Assert(condition=attached, data=[message])
+        return [] if internals.in_xla() else [check]
 
     def with_sweeps(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> list[Any]:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
@@ -180,10 +170,14 @@ class CatchUp(tf.Module):  # type: ignore[misc]
 
         return [with_sweep(x, g) if x in lazy else g for x, g in zip(tables, grads, strict=True)]
 
-    def wake_and_rest(self, lazy: dict[Table, Summed]) -> None:
+    def wake_and_rest(self, lazy: dict[Table, Summed], lr: Any) -> None:
         """Let the rows of the `lazy` tables age, and no others. No read can tell the difference."""
-        now = self.now()
+        now, decay = self.now(), self.optimizer.weight_decay
+        follows = not decay or self.coasting.follows(tf.cast(lr, tf.float64) * decay)
         for table, follower in self.followers.items():
+            if table in lazy and table.decays and follows is not True:
+                must = _after(tf.cast(~follows, tf.int64), lazy[table].values) > 0
+                on_each_copy(table.variable, functools.partial(follower.copy().catch_up_if, must))
             if table in lazy:
                 wake = functools.partial(follower.copy().wake, _after(now, lazy[table].values))
                 on_each_copy(table.variable, wake)

@@ -54,8 +54,8 @@ class Copy(NamedTuple):
     def is_resting(self) -> tf.Tensor:
         return read(self.last, tf.constant(0, tf.int64)) >= RESTING
 
-    def rest(self) -> None:
-        """Bring every row up to date, unless the table is resting already."""
+    def catch_up_if(self, condition: tf.Tensor) -> None:
+        """Bring every row up to date."""
 
         def catch_up(rows: tf.Tensor) -> None:
             current = self.current(read(self.last, rows), [read(x, rows) for x in self.buffers])
@@ -64,10 +64,15 @@ class Copy(NamedTuple):
                     write(buffer, rows, new)
                 write(self.last, rows, self.now())
 
+        if not tf.executing_eagerly() or condition:
+            self._over_all_rows(condition, catch_up)
+
+    def rest(self) -> None:
+        """Bring every row up to date, unless the table is resting already."""
         is_behind = ~self.is_resting()
         if tf.executing_eagerly() and not is_behind:
             return
-        self._over_all_rows(is_behind, catch_up)
+        self.catch_up_if(is_behind)
         self._stamp_all(is_behind, tf.constant(RESTING, tf.int64))
         allow_plain_reads(self.buffers[0])
 

@@ -1,5 +1,6 @@
 """The protocol of our own optimizer classes: steps, param groups and checkpoints."""
 
+import collections
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -8,10 +9,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
+from dualadam.kernels.contract import card
 from dualadam.torch import migrations
-from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.state import files
-from dualadam.torch.state.loading import convert_state
+from dualadam.torch.state.loading import convert_state, initial_state
 from dualadam.torch.state.slots import plan_for, step_tensor
 from dualadam.torch.step import capture, groups
 from dualadam.torch.step.engine import Engine, name
@@ -95,6 +97,9 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
 
         If it fails, nothing has changed. A signal's handler runs before the writes or after them.
 
+        A first step in which every rate is zero, and every gradient is dense and zero, makes the
+        state and is not counted. `torch.distributed.checkpoint` takes one.
+
         Args:
             closure: Evaluates the model again and returns the loss, which `step` returns.
         """
@@ -109,11 +114,48 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         engine, param_groups = self._dualadam, self.param_groups
         engine.update(param_groups, at_step=True)
         settings = [groups.read(self.rule_type, group) for group in param_groups]
-        engine.step(list(zip(param_groups, settings, engine.by_group, strict=True)), self.state)
+        if not self.state and self._is_empty_step():
+            self.state.update(self._missing_state())
+        else:
+            engine.step(list(zip(param_groups, settings, engine.by_group, strict=True)), self.state)
+
+    def _trained(self) -> list[Any]:
+        return [x.whole for x in self._dualadam.members.values() if x.whole.requires_grad]
+
+    def _is_empty_step(self) -> bool:
+        """Whether every rate is zero, and every gradient is dense and zero."""
+        grads = [dtensors.local(param.grad) for param in self._trained()]
+        dense = all(type(x) is torch.Tensor and x.layout is torch.strided for x in grads)
+        if not (grads and dense) or card.is_capturing():
+            return False
+        rates = (spec.check_learning_rate(group["lr"]) for group in self.param_groups)
+        return not any(rates) and not any(grad.any() for grad in grads)
+
+    def _missing_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """Initial state for each trained parameter that has none."""
+        missing = {}
+        for group, members in zip(self.param_groups, self._dualadam.by_group, strict=True):
+            for param in (x.whole for x in members):
+                if param.requires_grad and not self.state.get(param):
+                    settings = groups.read(self.rule_type, group)
+                    state = initial_state(settings.rule, param, files.folder_at(settings.state_dir))
+                    missing[param] = _with_count(state, settings, param)
+        return missing
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and the param groups, under the keys that `torch.optim` uses."""
-        saved = super().state_dict()
+        """The state and the param groups, under the keys that `torch.optim` uses.
+
+        From the first backward pass on, it has an entry for every parameter that is trained, so
+        that a checkpoint can be loaded into it in place.
+        """
+        self._dualadam.update(self.param_groups)
+        own = self.state
+        if own or any(param.grad is not None for param in self._trained()):
+            self.state = collections.defaultdict(dict, own | self._missing_state())
+        try:
+            saved = super().state_dict()
+        finally:
+            self.state = own
         if self._dualadam.folders:
             saved["state"] = internals.tree_map(files.evicted_after_use, saved["state"])
         return saved
@@ -160,17 +202,24 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             merged = {x: group[x] for x in (*self.defaults, "capturable") if x in group}
             kept = _NOT_LOADED & {*group, "capturable", "differentiable"}
             merged |= {key: x for key, x in theirs.items() if key not in kept}
+            if "eps_mode" in merged and "eps_mode" not in theirs:
+                # Among torch's optimizers, only SparseAdam has no decay, and TensorFlow's epsilon.
+                merged["eps_mode"] = "torch" if "weight_decay" in theirs else "tensorflow"
             checked = merged | dict.fromkeys(migrations.users_own_keys(self.rule_type, theirs))
             settings = groups.check_group(self.rule_type, checked, type(self).__name__, _OTHER_RULE)
-            folder, capturable = files.folder_at(settings.state_dir), settings.kernel.capturable
+            folder = files.folder_at(settings.state_dir)
             for index, param in enumerate(group["params"]):
                 entry = saved["state"].get(theirs["params"][index], {})
                 if any(x is not None for x in entry.values()):  # SGD may hold a buffer of None
                     label = f"parameter {name(group, number, index)}"
                     new = convert_state(settings.declared, param, entry, label, folder)
-                    device = param.device if capturable else "cpu"
-                    if capturable or settings.auto_sparse:
-                        new["step"] = step_tensor(new["step"], device)
-                    state[param] = new
+                    state[param] = _with_count(new, settings, param)
             merged_groups.append(merged)
         return merged_groups
+
+
+def _with_count(state: dict[str, Any], settings: groups.Settings, param: Any) -> dict[str, Any]:
+    """`state`, with its `step` in the form that a step would give it."""
+    if (capturable := settings.kernel.capturable) or settings.auto_sparse:
+        state["step"] = step_tensor(state["step"], param.device if capturable else "cpu")
+    return state

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from dualadam.torch import migrations
-from dualadam.torch._private import internals
+from dualadam.torch._private import dtensors, internals
 from dualadam.torch.step.methods import ENGINE, LazyMethods, innermost
 from dualadam.torch.step.takeover import Takeover
 
@@ -91,6 +91,8 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 def _before_loading(optimizer: Any, saved: dict[str, Any]) -> Any:
     if (engine := vars(optimizer).get(ENGINE)) and engine.kind:
+        for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):
+            dtensors.check_is_own(part)
         engine.forget_state()
         return migrations.to_stock(saved, optimizer.param_groups, engine)
     return None

@@ -5,6 +5,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from dualadam import spec
 from dualadam.torch.distributed import parallel, shard_lookups
 from dualadam.torch.step import groups, stock
@@ -21,19 +23,31 @@ class _Hooks:
     __call__ = before_forward
 
 
+class _TablesOnly(torch.nn.Module):
+    """Up to release 0.2, `data_parallel` returned this for a model with no dense parameter."""
+
+    module: torch.nn.Module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    no_sync: Any = torch.nn.parallel.DistributedDataParallel.no_sync  # it only flips a flag
+
+
 class _Exchange(parallel.Exchange):
-    """Release 0.1 lacks the first two of these attributes, and 0.2 the last."""
+    """Release 0.1 lacks the first two of these attributes, and 0.2 the others."""
 
-    sharded, beside_fsdp, hooked = [], False, False
+    sharded, beside_fsdp, hooked, dense, idle = [], False, False, set(), None
 
 
-_Hooks.__module__, _Exchange.__module__ = "dualadam.torch.catch_up", "dualadam.torch.parallel"
+_Hooks.__module__ = "dualadam.torch.catch_up"
+_Exchange.__module__ = _TablesOnly.__module__ = "dualadam.torch.parallel"
 _OLD_MODULES: dict[str, dict[str, type]] = {
     "bags": {"EmbeddingBags": bags.EmbeddingBags},
     "catch_up": {"_Hooks": _Hooks},
     "parallel": {
         "_Exchange": _Exchange,
-        "_TablesOnly": parallel.TablesOnly,
+        "_TablesOnly": _TablesOnly,
         "_WithoutTables": parallel.WithoutTables,
     },
     "shard_lookups": {"ShardedForward": shard_lookups.ShardedForward},

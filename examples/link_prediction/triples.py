@@ -4,6 +4,7 @@ import codecs
 import csv
 import gzip
 import pathlib
+import re
 import tarfile
 import zlib
 
@@ -30,7 +31,9 @@ def parse(data: bytes, name: str) -> list[tuple[str, ...]]:
         raise ValueError(f"{name} holds no triples.")
     separator = max("\t,;", key=lambda candidate: sum(candidate in line for _, line in lines))
     # Between tabs, a quotation mark is part of the name: `"Heroes"` is an album, `Heroes` a series.
-    quoting = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
+    # But a program that quotes its fields quotes the relation, in the middle, on every line.
+    is_quoted = separator != "\t" or all(re.search(r'\t *"[^\t]*" *\t', x) for _, x in lines)
+    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
 
     triples = []
     for number, line in lines:

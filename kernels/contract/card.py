@@ -5,6 +5,7 @@ module, so that the tests' emulated card can stand in for them.
 """
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,3 +34,11 @@ def is_capturing() -> bool:
 
 def current_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device)
+
+
+def record_use(tensors: Sequence[torch.Tensor | None]) -> None:
+    """Keep these tensors' memory from being reused until the current stream is done with it."""
+    on_a_card = [x for x in tensors if x is not None and is_card(x.device)]
+    stream: Any = current_stream(on_a_card[0].device) if on_a_card else None
+    for tensor in on_a_card:
+        tensor.record_stream(stream)

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from dualadam.kernels.contract import card
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.contract.history import History
 from dualadam.kernels.contract.layout import Layout
@@ -51,7 +52,7 @@ class Table:
     rows: int
     lag: Lag | None = None
     clock: Clock | None = None  # for the Triton executor alone
-    record: bytes | None = None  # the part of `records.RECORD` that never changes, once packed
+    record: bytes | None = None  # `records.pack_table`, if the caller has kept it
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -91,6 +92,7 @@ class Executor(abc.ABC):
     def __init__(self, plan: Plan, layout: Layout) -> None:
         """Raises `UnsupportedError` if this executor cannot serve such tables."""
         self.plan, self.layout = plan, layout
+        self.history_device = layout.device
 
     @abc.abstractmethod
     def prepare(self, updates: Sequence[Update]) -> Commit:
@@ -106,6 +108,12 @@ class Executor(abc.ABC):
 
         The tables' histories are all of the kind `coasting`. A table may come more than once.
         """
+
+    def blank_history(self, coasting: Coasting) -> History:
+        """One in which every age changes nothing."""
+        scalars = torch.from_numpy(coasting.new_history(max(coasting.young, 1) + 1))
+        device = self.history_device
+        return History(coasting, scalars if device.type == "cpu" else card.upload(scalars, device))
 
     def advance(self, history: History, coefficients: Coefficients) -> History:
         """The history after one more step."""

@@ -82,7 +82,7 @@ def of_updates(updates: Sequence[Update], multiple: int = 1) -> Records:
             0 if scale is None else scale.data_ptr(),
             lag.last.data_ptr() if lag else 0, lag.now if lag else 0, 0, 0,
         )  # fmt: skip
-        memory.frombytes(launch + (table.record or _pack_table(table)) + coefficients)
+        memory.frombytes(launch + _own_part(table) + coefficients)
         tables.append(table)
         counts.append(count)
         tensors.append(vectors)
@@ -110,16 +110,18 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
             lag.last.data_ptr(), lag.now,
             history.address, history.ages,
         )  # fmt: skip
-        memory.frombytes(launch + (table.record or _pack_table(table)) + bytes(8 * len(_ZEROS)))
+        memory.frombytes(launch + _own_part(table) + bytes(8 * len(_ZEROS)))
         tables.append(table)
         counts.append(count)
         first_entry += count + -count % multiple
     return Records(memory, tables, counts, first_entry, [])
 
 
-def _pack_table(table: Table) -> bytes:
-    addresses = [buffer.data_ptr() for buffer in table.buffers]
-    addresses += [0] * (MOST_BUFFERS - len(addresses))
-    fields = table.rows, table.buffers[0].numel(), *addresses
-    table.record = struct.pack(f"{2 + MOST_BUFFERS}q", *fields)
-    return table.record
+def pack_table(buffers: Sequence[torch.Tensor], rows: int) -> bytes:
+    """The part of a record that stays the same from launch to launch."""
+    addresses = [buffer.data_ptr() for buffer in buffers] + [0] * (MOST_BUFFERS - len(buffers))
+    return struct.pack(f"{2 + MOST_BUFFERS}q", rows, buffers[0].numel(), *addresses)
+
+
+def _own_part(table: Table) -> bytes:
+    return table.record or pack_table(table.buffers, table.rows)

@@ -20,6 +20,7 @@ from dualadam.kernels.contract.executor import (
     Update,
     check_ids,
 )
+from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.eager.namespace import Namespace
 from dualadam.spec.catch_up import Coasting
 from dualadam.spec.namespace import NumPy
@@ -37,6 +38,10 @@ class EagerExecutor(Executor):
     """Holds a step's new rows until it commits, so a dense step needs memory for a second copy."""
 
     name = "eager"
+
+    def __init__(self, plan: spec.Plan, layout: Layout) -> None:
+        super().__init__(plan, layout)
+        self.history_device = torch.device("cpu")  # it is float64, which Apple's MPS lacks
 
     @torch.no_grad()
     def prepare(self, updates: Sequence[Update]) -> Commit:
@@ -75,16 +80,16 @@ class EagerExecutor(Executor):
     def age(self, coasting: Coasting, scalars: torch.Tensor, step: Sequence[float]) -> torch.Tensor:
         # It takes a hundred small operations, which NumPy calls faster than torch does.
         with np.errstate(all="ignore"):  # a tiny epsilon overflows, which `gauss_sum` allows for
-            aged = coasting.advance(NumPy, scalars.cpu().numpy(), tuple(step))
-        return torch.from_numpy(aged).to(scalars.device)
+            aged = coasting.advance(NumPy, scalars.numpy(), tuple(step))
+        return torch.from_numpy(aged)
 
     def _coast(self, coasting: Coasting, table: Table, rows: torch.Tensor) -> list[_Write]:
         plan = self.plan
         if not ((lag := table.lag) and (history := lag.history)):
             return []
         stale = rows[lag.last[rows] < lag.now]
-        scalars = history.scalars[:, lag.now - lag.last[stale], None]
-        scalars = Namespace.cast(scalars, plan.compute_dtype)
+        scalars = history.scalars[:, (lag.now - lag.last[stale]).cpu(), None]
+        scalars = Namespace.cast(scalars, plan.compute_dtype).to(stale.device)
         listed = [buffer[stale] for buffer in table.buffers]
         as_rows = [x.reshape(len(stale), self.layout.width) for x in listed]
         noise = self._noise_inputs(stale, as_rows[0], lag.noise_key)

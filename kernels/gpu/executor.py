@@ -20,7 +20,14 @@ from dualadam.kernels.contract.layout import Layout
 from dualadam.kernels.gpu import clocks, namespace, tables, update
 from dualadam.kernels.gpu.catch_up import catch_up_rows
 from dualadam.kernels.gpu.history import AGES_PER_PROGRAM, age_history
-from dualadam.kernels.gpu.launch import INTERPRETED, Launcher, launcher, to_device, try_launching
+from dualadam.kernels.gpu.launch import (
+    INTERPRETED,
+    WITH_ASSERTIONS,
+    Launcher,
+    launcher,
+    to_device,
+    try_launching,
+)
 from dualadam.kernels.gpu.rows import jit
 from dualadam.kernels.gpu.tile import WARP, tile_of
 from dualadam.spec import Plan, bind
@@ -63,7 +70,7 @@ class TritonExecutor(Executor):
         if not torch.version.hip:
             self._options["maxnreg"] = 128  # or ptxas picks a low limit, and spills to meet it
         self._launchers: dict[Any, Launcher] = {}
-        # Checking ids would stall a card, where the kernels skip bad ones.
+        # Checking ids on the host would stall a card, where `make_keys` asserts instead.
         self.checks_ids = not card.is_card(layout.device)
 
     def prepare(self, updates: Sequence[Update]) -> Commit:
@@ -130,7 +137,7 @@ class TritonExecutor(Executor):
     def sort(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The sorted keys, and where each was before."""
         keys = batch.records.new_empty(batch.entries, dtype=batch.variant[2])
-        launch = launcher(tables.make_keys, self.layout.device, keys.itemsize)
+        launch = launcher(tables.make_keys, self.layout.device, keys.itemsize, **WITH_ASSERTIONS)
         launch((batch.entries // _BLOCK, 1), batch.records, batch.table_count, keys)
         return tuple(keys.sort(stable=True))  # type: ignore[return-value]
 

@@ -15,6 +15,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Triton specialises on integers that are small, one, or multiples of 16. This is none of those.
 _ANY_INTEGER = 2**40 + 1
 _WORDS_PER_LAUNCH = 256  # a kernel may have 4 KB of arguments
+WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}  # options that keep `device_assert`
 
 
 class Launcher:
@@ -51,9 +52,9 @@ def _generic(argument: Any) -> Any:
 
 
 @functools.cache
-def launcher(kernel: Any, device: torch.device, *constants: Any) -> Launcher:
+def launcher(kernel: Any, device: torch.device, *constants: Any, **options: Any) -> Launcher:
     """A shared launcher. Where the tensors' dtypes vary, one of the constants must say how."""
-    return Launcher(kernel, *constants)
+    return Launcher(kernel, *constants, **options)
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def to_device(words: "array[int]", device: torch.device, for_a_graph: bool) -> t
 
 @triton.jit
 def _probe(target: tl.tensor) -> None:
-    tl.store(target, 1)
+    tl.atomic_xchg(target, 1, sem="relaxed")  # catch-up needs this, and cards before Volta lack it
 
 
 @functools.cache

@@ -7,15 +7,14 @@ import triton
 import triton.language as tl
 
 from dualadam import spec
-from dualadam.kernels.contract import card, gradient, records
+from dualadam.kernels.contract import card, records
 from dualadam.kernels.contract.executor import Table, Update
 from dualadam.kernels.contract.gradient import Gradient, Sums
 from dualadam.kernels.contract.layout import describe, dtype_name
 from dualadam.kernels.gpu.executor import TritonExecutor
 from dualadam.kernels.gpu.launch import launcher
-from dualadam.kernels.gpu.tables import BLOCK
+from dualadam.kernels.gpu.tables import BLOCK, NO_ROW
 
-NO_ROW = tl.constexpr(gradient.NO_ROW)
 _executor = functools.cache(TritonExecutor)
 
 
@@ -59,7 +58,7 @@ def summed(gradient: Gradient, rows: int) -> Sums:
 
 @triton.jit
 def rank_keys(
-    keys: tl.tensor,  # sorted. Padding and bad ids come last, as `rows`
+    keys: tl.tensor,  # sorted. Padding comes last, as `rows`
     changes: tl.tensor,  # for each key but the first, how many smaller keys there are
     ranks: tl.tensor,
     distinct: tl.tensor,

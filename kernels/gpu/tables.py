@@ -1,8 +1,9 @@
 """Reading the tables' records on the device, and making the keys that the sort takes.
 
 Each table's entries are padded to whole tiles, so a program serves one table. An entry's *sort key*
-is its id plus the table's `rows_before`. Padding, and an id out of range, count as the row after
-the table's last. One stable sort therefore orders every table's entries, each within its own span.
+is its id plus the table's `rows_before`. Padding counts as the row after the table's last. So does
+an id out of range, which also fails an assertion, as in torch's own kernels.
+One stable sort therefore orders every table's entries, each within its own span.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from dualadam.kernels.contract import gradient
 from dualadam.kernels.contract.records import RECORD
 
 
@@ -23,6 +25,7 @@ ROWS_BEFORE, ROWS, SIZE = map(_offset, ("rows_before", "rows", "size"))
 IDS, VECTORS, SOURCE, SCALE = map(_offset, ("ids", "vectors", "source", "scale"))
 LAST, NOW, HISTORY, AGES = map(_offset, ("last", "now", "history", "ages"))
 BUFFERS, COEFFICIENTS, NOISE_KEY = map(_offset, ("buffers", "coefficients", "noise_key"))
+NO_ROW = tl.constexpr(gradient.NO_ROW)
 
 # The entries of a sparse gradient are padded to a multiple of this, and no tile has more rows.
 BLOCK = tl.constexpr(128)
@@ -76,6 +79,11 @@ def make_keys(
     entry = start + tl.arange(0, BLOCK)
     own, rows = entry - tl.load(record + FIRST_ENTRY), tl.load(record + ROWS)
     listed = own < tl.load(record + COUNT)
-    ids = tl.load(pointer(record + IDS, tl.int64, False) + own, mask=listed, other=-1)
-    ids = tl.where((ids >= 0) & (ids < rows), ids, rows)
+    ids = tl.load(pointer(record + IDS, tl.int64, False) + own, mask=listed, other=NO_ROW)
+    inside = (ids >= 0) & (ids < rows)
+    tl.device_assert(
+        inside | (ids == NO_ROW),
+        "dualadam: a gradient lists an id out of range. Check the ids against the table's size.",
+    )
+    ids = tl.where(inside, ids, rows)
     tl.store(keys + entry, (ids + tl.load(record + ROWS_BEFORE)).to(keys.dtype.element_ty))

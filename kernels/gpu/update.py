@@ -8,8 +8,8 @@ needs atomics, and the order of every sum depends on the table's ids alone.
 - A run of `LONG` entries or more has a program to itself, which adds a tile of entries per
   iteration. It takes whole `BLOCK`s from `sum_blocks`, so a hot id is summed by the whole GPU.
 
-`keys` are the sorted keys, and `order` says where each of them was before the sort. Ids outside
-their table are skipped. Offsets are 64-bit.
+`keys` are the sorted keys, and `order` says where each of them was before the sort. Padding is
+skipped. Offsets are 64-bit.
 """
 
 import triton

@@ -183,3 +183,44 @@ def test_catch_up_refuses_the_gradient_of_a_graph(card):
     captured(card, lambda: model(ids).backward())
     with pytest.raises(RuntimeError, match="out of date"):
         optimizer.step()
+
+
+def graphed(card, model, ids):
+    """`make_graphed_callables`: each backward pass hands out the same captured gradients."""
+    if card == "cuda":
+        return torch.cuda.make_graphed_callables(model, (ids,))
+    params, grad, static = list(model.parameters()), torch.ones(()), []
+    graph = captured(card, lambda: static.extend(torch.autograd.grad(model(ids), params, grad)))
+
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, new_ids, *_):
+            ids.copy_(new_ids)
+            return torch.zeros(())
+
+        @staticmethod
+        def backward(ctx, new_grad):
+            grad.copy_(new_grad), graph.replay()
+            return None, *(x.detach() for x in static)
+
+    return lambda new_ids: Graphed.apply(new_ids, *params)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("kind", ["dense", "merged"])
+def test_a_graphed_callable_trains_on_each_batch(kind, passes, card):
+    def run(wrap):
+        model = Model(kind).to(card)
+        model.head.requires_grad_(False)  # whose gradient torch itself would not accumulate right
+        model.parameters = model.tables.parameters
+        optimizer, initial = LazyAdam(model.parameters(), LR, auto_sparse=True), model.flat()
+        forward = wrap(card, model, batch(0, card))
+        for step in range(3):
+            optimizer.zero_grad()
+            for part in range(passes):
+                (forward(batch(2 * step + part, card)) * (1 + step)).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+        return model.flat(), initial
+
+    assert error(run(graphed)[0], *run(lambda card, model, ids: model)) <= TOLERANCE

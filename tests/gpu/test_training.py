@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -210,3 +211,37 @@ def test_two_streams_read_the_same_stale_rows():
             rows = look_up()
     torch.cuda.synchronize()
     assert_same(rows, expected)
+
+
+@pytest.mark.ptx
+def test_a_row_gradient_is_recorded_on_the_stream_that_steps():
+    optimizer = plain_sgd(model := Model("merged"), "merged")
+    model(batch(0, "cpu")).backward()
+    with streams.Stream() as stream:
+        optimizer.step()
+    assert [x.shape for x in stream.recorded] == [(120,), (40, 16), (120,)]  # ids, vectors, bags
+
+
+def test_padding_does_not_make_a_batch_count_as_large(card):
+    layer, ids = torch.nn.Embedding(100_000, 16, 0, device=card), torch.zeros(128, 128).long()
+    optimizer, ids[:, 0] = lazify(torch.optim.AdamW(layer.parameters())), torch.arange(128)
+    layer(ids.to(card)).sum().backward()
+    optimizer.step()
+    assert counts(optimizer) == (1, 0, 0)
+
+
+def test_the_first_lookup_after_a_move_leaves_the_old_memory_alone(card):
+    param, optimizer, expected = behind("cpu")
+    old = list(optimizer.state[param].values())
+    param.data = param.data.to(card, copy=True)  # as `Module.cuda` does
+    with streams.Stream() as stream, torch.no_grad():
+        assert_same(param[[1, 2]].cpu(), expected[1:3])
+    assert not set(map(id, stream.recorded)) & set(map(id, old))
+
+
+def test_a_table_that_was_sent_to_another_process_stays_current(card):
+    param, optimizer, _ = behind(card)
+    ForkingPickler.dumps(param)
+    train(optimizer, [3])
+    assert counts(optimizer)[:2] == (3, 1)
+    assert "another process may read it" in optimizer.report()

@@ -13,8 +13,9 @@ def table_of(rule, weight, sparse=True, state=None):
     buffers = [weight, *(state or new_state(rule, plan, weight).values())]
     table = Table(buffers, plan, *describe(plan, buffers, 1 if sparse else None, weight.dtype))
     if rule.catch_up:
-        blank = History.blank(rule.coasting(), weight.device)
-        history = EagerExecutor(plan, table.layout).advance(blank, rule.coefficients(plan, 0.1, 1))
+        host = EagerExecutor(plan, table.layout)
+        aged = host.advance(host.blank_history(rule.coasting()), rule.coefficients(plan, 0.1, 1))
+        history = History(aged.coasting, aged.scalars.to(weight.device), 1)
         table.lag = Lag(
             torch.zeros(table.rows, dtype=torch.int32, device=weight.device), 1, history
         )

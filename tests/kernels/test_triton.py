@@ -3,26 +3,29 @@
 import pytest
 import torch
 
-from dualadam import spec
-from dualadam.kernels.contract.executor import Update
-from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch import LazyAdam, LazyMomentum
-from tests.kernels.helpers import table_of
+from tests.conftest import run_python
 from tests.support.tensors import assert_same, sparse, table, train
 
 
-def test_ids_out_of_range_are_skipped(card):
-    """Nothing checks the ids beforehand. The memory around the tables must not change."""
-    from dualadam.kernels.gpu.executor import TritonExecutor
-
-    rule, memory = spec.Momentum(), torch.zeros(2, 2, 12, 4, device=card)
-    tables = [table_of(rule, weight[4:8], state=[velocity[4:8]]) for weight, velocity in memory]
-    ids = torch.tensor([-1, 4, 2, 2**32 + 1, -(2**32) + 1] + [5, -3] * 150, device=card)
-    gradient = Gradient(ids, torch.ones(len(ids), 4, device=card))
-    executor = TritonExecutor(tables[0].plan, tables[0].layout)
-    executor.prepare([Update(x, gradient, rule.coefficients(x.plan, 1.0, 1), 0) for x in tables])()
-    assert memory.sum(3).nonzero()[:, 2].tolist() == [6] * 4
-    assert memory[:, :, 6, 0].tolist() == [[-1, 1]] * 2
+@pytest.mark.parametrize("bad", [-1, 2**32 + 1])
+def test_an_id_out_of_range_fails_an_assertion_on_the_card(bad, card):
+    """That ends CUDA's use in a process, so this has its own."""
+    result = run_python(
+        f"""
+        import tests.conftest, torch
+        from dualadam.torch import LazyMomentum
+        from tests.support.tensors import sparse, table
+        optimizer = LazyMomentum([param := table(4, 4, device={card!r})], kernel="triton")
+        for ids in ([3, 0], [2, {bad}]):
+            param.grad = sparse(param, ids)
+            optimizer.step()
+            print("stepped", param.sum().item())
+        """,
+        check=False,
+    )
+    assert result.stdout.count("stepped") == 1
+    assert "device-side assert" in result.stderr
 
 
 def test_offsets_pass_32_bits(card):

@@ -17,7 +17,7 @@ from dualadam.kernels.contract.executor import Clock, Refresh, Update
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.gpu import sums
 from dualadam.kernels.gpu.executor import TritonExecutor
-from dualadam.kernels.gpu.launch import launcher
+from dualadam.kernels.gpu.launch import launcher, try_launching
 from tests.kernels.helpers import table_of
 
 pytestmark = pytest.mark.compiled
@@ -134,3 +134,19 @@ def test_new_rates_steps_batches_and_heights_compile_nothing(launches):
         step(spec.Adam(), "float32", 64, count, lr, number, key, rows)
     assert len(launches) == 9
     assert len({kernel.hash for kernel in launches}) == 3
+
+
+@pytest.mark.parametrize("launches", [60, 70], ids="sm_{}".format, indirect=True)
+def test_a_card_that_passes_the_trial_launch_compiles_catch_up_too(launches):
+    def compiles(action):
+        try:
+            action()
+        except triton.errors.TritonError:
+            return False
+        return True
+
+    table = table_of(rule := spec.Adam(catch_up=True), torch.zeros(64, 8))
+    executor, refresh = TritonExecutor(table.plan, table.layout), Refresh(table, range(64))
+    passes = compiles(lambda: try_launching.__wrapped__(torch.device("cpu")))
+    assert passes == compiles(lambda: executor.catch_up(rule.coasting(), [refresh]))
+    assert not passes or compiles(lambda: step(rule, "float32", 8))

@@ -70,6 +70,8 @@ PLAIN = "007\t_is_a\tb\nb\t_has\tc\n"
         b"subject,object,predicate\n007,b,_is_a\nb,c,_has",
         b'"007", "_is_a", "b",\nb, _has, c,\n',
         PLAIN.replace("\t", ";").encode(),
+        b'"head"\t"relation"\t"tail"\n"007"\t"_is_a"\t"b"\n"b"\t"_has"\t"c"\n',
+        b'007\t"_is_a"\t"b"\n"b"\t"_has"\t"c"\n',
     ],
 )
 def test_triples_read_the_same_however_they_were_saved(data):

@@ -94,14 +94,6 @@ def test_a_large_table_through_gaps_longer_than_the_history(rule, options):
     assert relative_error(layer.get_weights()[0], oracle.table[classes], initial[classes]) <= 1e-5
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
-def test_decay_that_flips_the_weights_is_refused(mode):
-    made = model(LazyAdamW(0.5, weight_decay=3.0, catch_up=True), mode)
-    made.optimizer.attach(made)
-    with pytest.raises(ValueError, match="flip the sign"):
-        fit(made)
-
-
 class DenseAdamW(keras.optimizers.AdamW):
     def apply(self, grads, trainable_variables=None):
         super().apply(list(map(tf.convert_to_tensor, grads)), trainable_variables)
@@ -218,3 +210,10 @@ def test_refusals():
         LazyAdam(catch_up=True).build([variable(2, 2, dtype="float16")])
     with pytest.raises(ValueError, match="catch_up"):
         LazyLion(catch_up=True)
+
+
+def test_a_schedule_whose_decay_flips_the_weights_for_a_while(mode):
+    rates = keras.optimizers.schedules.PiecewiseConstantDecay([2, 4], [0.0625, 0.5, 0.0625])
+    lazy, dense = pair(mode, learning_rate=rates, weight_decay=3.0)
+    initial = dense.get_weights()
+    assert worst_error(fit(lazy, epochs=2), fit(dense, epochs=2), initial) <= cases.TOLERANCE

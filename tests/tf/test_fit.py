@@ -257,3 +257,11 @@ def test_no_step_or_prediction_copies_the_table():
     counts = list(map(int, result.stdout.split()))
     assert len(counts) == 10
     assert max(counts) < 8_000_000 * 3 * 4 / 4096 / 2
+
+
+@pytest.mark.parametrize("place", [0, -1], ids=["first batch", "last batch"])
+def test_fit_under_xla_raises_for_an_id_out_of_range(place):
+    made, (ids, targets) = model(LazyAdam(), "xla"), data()
+    ids[place, 0] = 1000
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"id.out.of.range"):
+        made.fit(ids, targets, batch_size=8, shuffle=False, verbose=0)

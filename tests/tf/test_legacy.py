@@ -187,3 +187,15 @@ def test_rmsprop_refuses_a_momentum_that_it_has_no_slot_for(mode):
     with pytest.raises(tf.errors.InvalidArgumentError, match="`momentum` was zero"):
         step(tf.ones((4, 2)))
     np.testing.assert_array_equal(weights, before)
+
+
+def test_an_id_out_of_range_under_xla_raises_at_the_next_call():
+    optimizer, table = LazyAdam(), tf.Variable(tf.zeros((6, 2)))
+
+    @tf.function(jit_compile=True)
+    def step(ids):
+        optimizer.apply_gradients([(tf.IndexedSlices(tf.ones((1, 2)), ids), table)])
+
+    step(tf.constant([5])), step(tf.constant([6]))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="id_out_of_range"):
+        step(tf.constant([5]))

@@ -227,13 +227,27 @@ def test_an_id_out_of_range(bad, mode):
     before = snapshot(first, second, optimizer)
     step = compiled(lambda *grads: optimizer.apply(grads), mode)
     grads = slices([1, 2], tf.ones((2, 2))), slices([3, bad], tf.ones((2, 2)))
-    if mode == "xla":  # cannot raise, so it skips the id
+    if mode == "xla":  # the error comes with the next call, and lasts until it has been read
         step(*grads)
         assert np.flatnonzero((second.numpy() != before[1]).any(1)).tolist() == [3]
-    else:
-        with pytest.raises(tf.errors.InvalidArgumentError, match=r"second.*out of range"):
-            step(*grads)
-        assert_same(snapshot(first, second, optimizer), before)
+        before, grads = snapshot(first, second, optimizer), grads[:1] * 2
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"id.out.of.range") as raised:
+        step(*grads)
+    assert_same(snapshot(first, second, optimizer), before)
+    if mode == "xla":
+        with pytest.raises(tf.errors.InvalidArgumentError, match="id out of range"):
+            optimizer.report()
+        step(*grads)
+    assert mode == "xla" or "second" in str(raised.value)
+
+
+@pytest.mark.parametrize("eps_mode", ["tensorflow", "torch"])
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_rmsprop_outlives_a_gradient_whose_square_overflows(rowwise, eps_mode):
+    table, optimizer = variable(6, 2), LazyRMSprop(rowwise=rowwise, eps_mode=eps_mode)
+    for size in (1.0, 1e30, 1.0, 1.0):
+        optimizer.apply([slices([3], tf.fill((1, 2), size))], [table])
+    assert np.isfinite(table.numpy()).all()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import inspect
 import warnings
 import weakref
 
@@ -142,10 +143,9 @@ def test_gradients_that_need_memory(gradient):
     [
         (functools.partial(optim.SGD, momentum=0.9), "dampening", 0.5),
         (optim.Adagrad, "lr_decay", 0.5),
-        (optim.AdamW, "weight_decay", 150),
         (optim.AdamW, "betas", (0.95, 0.5)),
     ],
-    ids=["dampening", "lr_decay", "decay that flips the weights", "betas"],
+    ids=["dampening", "lr_decay", "betas"],
 )
 def test_the_stock_step_takes_over_while_an_option_cannot_be_matched(kind, option, value):
     def run(convert):
@@ -393,3 +393,87 @@ def test_a_dropped_model_is_freed_though_its_hook_leads_to_the_optimizer():
     del model
     gc.collect(), gc.collect()
     assert [x() for x in held] == [None, None]
+
+
+def test_a_decay_that_flips_the_weights_for_a_while():
+    def run(convert):
+        model, optimizer = trained(convert)
+        for start, decay in ((6, 150), (9, 0.01), (12, 120), (13, 0.01)):
+            optimizer.param_groups[0]["weight_decay"] = decay
+            train(model, optimizer, range(start, start + 3))
+        return model, optimizer
+
+    compare(run, (18, 0))
+
+
+KINDS = {
+    "adam": optim.Adam,
+    "amsgrad": functools.partial(optim.AdamW, amsgrad=True),
+    "adamax": optim.Adamax,
+    "adagrad": optim.Adagrad,
+    "rmsprop": optim.RMSprop,
+    "centered": functools.partial(optim.RMSprop, centered=True, momentum=0.5),
+    "momentum": functools.partial(optim.SGD, momentum=0.9),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_huge_gradients_and_infinite_weights_in_float32(kind):
+    def run(convert):
+        model = new_model().float()
+        model.weight.data[[0, 50], :2] = torch.tensor([torch.inf, -torch.inf])
+        optimizer = convert(kind(model.parameters(), lr=0.01))
+        for row, size in ((0, 1), (1, 1e20), (2, 1e30), (3, 1), (1, 1), (2, 1), (0, 1)):
+            model(torch.tensor([row])).backward(torch.full((1, WIDTH), float(size)))
+            optimizer.step(), optimizer.zero_grad()
+        return model.weight, optimizer
+
+    (ours, optimizer), (expected, _) = run(lazify), run(stock)
+    assert counts(optimizer)[:2] == (7, 0)
+    assert (expected[:2].isnan().sum(), expected.isinf().sum()) == (0, 4)
+    torch.testing.assert_close(ours, expected, equal_nan=True)
+
+
+def test_an_overflowed_average_stays_infinite_through_a_long_gap():
+    def run(convert):
+        model = new_model().float()
+        optimizer = convert(optim.RMSprop(model.parameters(), alpha=0.01))
+        for row, size in ((0, 1e30), *[(1, 1.0)] * 30, (0, 1.0)):
+            model(torch.tensor([row])).backward(torch.full((1, WIDTH), size))
+            optimizer.step(), optimizer.zero_grad()
+        return model.weight
+
+    torch.testing.assert_close(run(lazify), run(stock))
+
+
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+def test_a_sparse_layer_keeps_its_sparse_gradient(layer):
+    def run(convert):
+        model = layer.from_pretrained(INITIAL.clone(), freeze=False, sparse=True)
+        optimizer = convert(optim.Adagrad(model.parameters()))
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.tensor([[4, 4, step]])).square().sum().backward()
+            assert model.weight.grad.coalesce().indices().tolist() == [[step, 4]]
+            optimizer.step()
+        return model, optimizer
+
+    compare(run, (3, 0))
+
+
+def test_a_fused_optimizer_unscales_float16_gradients_itself():
+    def run(convert):
+        model, scaler = new_model().half(), torch.GradScaler("cpu", init_scale=8.0)
+        optimizer = convert(optim.AdamW(model.parameters(), 0.1, eps=1e-4, fused=True))
+        scaler.scale(loss(model, 0).float()).backward()
+        scaler.step(optimizer)
+        return model.weight
+
+    with pytest.warns(UserWarning, match="it is torch.float16"):
+        assert_same(run(lazify), run(stock))
+
+
+def test_the_param_groups_are_the_optimizers_own_list():
+    optimizer = optim.AdamW(new_model().parameters())
+    groups = optimizer.param_groups
+    assert inspect.getattr_static(lazify(optimizer), "param_groups") is groups

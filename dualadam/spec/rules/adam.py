@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualadam.spec import checks
-from dualadam.spec.namespace import Array, Formula, is_finite, xp
+from dualadam.spec.namespace import Array, Formula, faded, is_finite, share, xp
 from dualadam.spec.quadrature import Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.rules.base import Moment, TwoMoments, option
 
@@ -79,13 +79,14 @@ def debias_adam(step: "Array", coefficients: "Array") -> "Array":
 def coast_adam(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, v = moments
     lost, keep_m, keep_v = scalars[0], scalars[1], scalars[2]
-    return weight - (lost * weight + m * gauss_sum(xp.sqrt(v), scalars)), (keep_m * m, keep_v * v)
+    moved = share(lost, weight) + m * gauss_sum(xp.sqrt(v), scalars)
+    return weight - moved, (keep_m * m, faded(keep_v, v))
 
 
 def coast_amsgrad(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, v, v_max = moments
-    weight, faded = coast_adam(weight, (m, v_max), scalars)
-    return weight, (faded[0], scalars[2] * v, v_max)
+    weight, rest = coast_adam(weight, (m, v_max), scalars)
+    return weight, (rest[0], faded(scalars[2], v), v_max)
 
 
 def add_adam_term(scalars: "Array", age: "Array", step: "Array") -> "Array":

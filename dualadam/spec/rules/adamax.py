@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dualadam.spec.catch_up import decayed
-from dualadam.spec.namespace import Array, Formula, xp
+from dualadam.spec.namespace import Array, Formula, share, xp
 from dualadam.spec.quadrature import TINY, Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.rules.adam import average
 from dualadam.spec.rules.base import Moment, TwoMoments
@@ -39,7 +39,7 @@ def debias_adamax(step: "Array", coefficients: "Array") -> "Array":
 def coast_adamax(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, u = moments
     lost, keep_m, keep_u = scalars[0], scalars[1], scalars[2]
-    return weight - (lost * weight + m * gauss_sum(u, scalars)), (keep_m * m, keep_u * u)
+    return weight - (share(lost, weight) + m * gauss_sum(u, scalars)), (keep_m * m, keep_u * u)
 
 
 def coast_floored_adamax(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
@@ -49,7 +49,7 @@ def coast_floored_adamax(weight: "Array", moments: "Array", scalars: "Array") ->
     negated = -(scalars[4] / u + scalars[5])  # the least line is the greatest negated one
     for k in xp.static_range(6, len(scalars), 2):
         negated = xp.maximum(negated, -(scalars[k] / u + scalars[k + 1]))
-    return weight - (lost * weight - m * negated), (keep_m * m, xp.maximum(keep_u * u, floor))
+    return weight - (share(lost, weight) - m * negated), (keep_m * m, xp.maximum(keep_u * u, floor))
 
 
 def add_adamax_term(scalars: "Array", age: "Array", step: "Array") -> "Array":

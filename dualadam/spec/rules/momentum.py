@@ -10,7 +10,7 @@ from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import Coasting, decayed
-from dualadam.spec.namespace import Array, Formula
+from dualadam.spec.namespace import Array, Formula, share
 from dualadam.spec.plan import Coefficients
 from dualadam.spec.rules.base import Moment, Rule, option
 from dualadam.spec.rules.sgd import SGD
@@ -34,7 +34,7 @@ def paused_momentum(
 def coast_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     (velocity,) = moments
     lost, keep, _, distance = scalars
-    return weight - (lost * weight + distance * velocity), (keep * velocity,)
+    return weight - (share(lost, weight) + distance * velocity), (keep * velocity,)
 
 
 def age_momentum(scalars: "Array", step: "Array") -> "Array":

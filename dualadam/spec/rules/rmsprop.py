@@ -14,9 +14,9 @@ from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import Coasting, decayed
-from dualadam.spec.namespace import Array, Formula, xp
+from dualadam.spec.namespace import Array, Formula, faded, is_finite, share, xp
 from dualadam.spec.plan import Coefficients
-from dualadam.spec.rules.adam import average
+from dualadam.spec.rules.adam import average, wide_average
 from dualadam.spec.rules.base import Moment, Rule, option
 
 
@@ -26,57 +26,82 @@ def scaled(grad: "Array", variance: "Array", coefficients: "Array") -> "Array":
 
 
 def plain(grad: "Array", square: "Array", moments: "Array", coefficients: "Array") -> "Array":
-    v = average(moments[0], square, coefficients[0])
+    v = wide_average(moments[0], grad, square, coefficients[0])
+    return scaled(grad, v, coefficients), (v,)
+
+
+def by_row(grad: "Array", square: "Array", moments: "Array", coefficients: "Array") -> "Array":
+    v = (moments[0] - share(coefficients[0], moments[0])) + coefficients[0] * square
     return scaled(grad, v, coefficients), (v,)
 
 
 def centered(grad: "Array", square: "Array", moments: "Array", coefficients: "Array") -> "Array":
-    v, c = average(moments[0], square, coefficients[0]), average(moments[1], grad, coefficients[0])
+    v = wide_average(moments[0], grad, square, coefficients[0])
+    c = average(moments[1], grad, coefficients[0])
     # Under a steady gradient, rounding can take this difference below zero.
-    return scaled(grad, xp.abs(v - c * c), coefficients), (v, c)
+    return scaled(grad, xp.where(is_finite(v), xp.abs(v - c * c), v), coefficients), (v, c)
+
+
+def descend(weight: "Array", result: "Array", coefficients: "Array") -> "Array":
+    step, averages = result
+    return weight - coefficients[5] * step, averages
+
+
+def accelerate(
+    weight: "Array", result: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    step, averages = result
+    velocity = coefficients[1] * moments[len(moments) - 1] + step
+    return descend(weight, (velocity, averages + (velocity,)), coefficients)
 
 
 def rmsprop(
     weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
 ) -> "Array":
-    step, averages = plain(grad, square, moments, coefficients)
-    return weight - coefficients[5] * step, averages
-
-
-def centered_rmsprop(
-    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
-) -> "Array":
-    step, averages = centered(grad, square, moments, coefficients)
-    return weight - coefficients[5] * step, averages
+    return descend(weight, plain(grad, square, moments, coefficients), coefficients)
 
 
 def rmsprop_with_momentum(
     weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
 ) -> "Array":
-    step, averages = plain(grad, square, moments, coefficients)
-    velocity = coefficients[1] * moments[1] + step
-    return weight - coefficients[5] * velocity, averages + (velocity,)
+    return accelerate(weight, plain(grad, square, moments, coefficients), moments, coefficients)
+
+
+def centered_rmsprop(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return descend(weight, centered(grad, square, moments, coefficients), coefficients)
 
 
 def centered_rmsprop_with_momentum(
     weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
 ) -> "Array":
-    step, averages = centered(grad, square, moments, coefficients)
-    velocity = coefficients[1] * moments[2] + step
-    return weight - coefficients[5] * velocity, averages + (velocity,)
+    return accelerate(weight, centered(grad, square, moments, coefficients), moments, coefficients)
+
+
+def rowwise_rmsprop(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return descend(weight, by_row(grad, square, moments, coefficients), coefficients)
+
+
+def rowwise_rmsprop_with_momentum(
+    weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
+) -> "Array":
+    return accelerate(weight, by_row(grad, square, moments, coefficients), moments, coefficients)
 
 
 def coast_rmsprop(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
-    faded = ()
+    averages = ()
     for i in xp.static_range(len(moments)):
-        faded = faded + (scalars[1] * moments[i],)
-    return weight - scalars[0] * weight, faded
+        averages = averages + (faded(scalars[1], moments[i]),)
+    return weight - share(scalars[0], weight), averages
 
 
 def coast_rmsprop_with_momentum(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
-    weight, faded = coast_rmsprop(weight, moments[: len(moments) - 1], scalars)
+    weight, averages = coast_rmsprop(weight, moments[: len(moments) - 1], scalars)
     velocity = moments[len(moments) - 1]
-    return weight - scalars[3] * velocity, faded + (scalars[2] * velocity,)
+    return weight - scalars[3] * velocity, averages + (scalars[2] * velocity,)
 
 
 def age_rmsprop(scalars: "Array", step: "Array") -> "Array":
@@ -126,6 +151,8 @@ class RMSprop(Rule):
             raise checks.HyperparameterError("centered", problem)
 
     def formula(self) -> Formula:
+        if self.rowwise:
+            return rowwise_rmsprop_with_momentum if self.momentum else rowwise_rmsprop
         if self.momentum:
             return centered_rmsprop_with_momentum if self.centered else rmsprop_with_momentum
         return centered_rmsprop if self.centered else rmsprop

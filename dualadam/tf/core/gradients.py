@@ -1,4 +1,4 @@
-"""Gradients on their way to the executor: reduced, checked, summed and clipped."""
+"""Gradients on their way to the executor: reduced, summed and clipped."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -67,22 +67,6 @@ def all_reduce(grads: list[Raw]) -> list[Raw]:
     if context is None or context.num_replicas_in_sync == 1:
         return grads
     return list(context.all_reduce(tf.distribute.ReduceOp.SUM, grads))
-
-
-def check_ids(grad: Summed, variable: Variable) -> list[tf.Operation]:
-    """Ops that raise on an id out of range. XLA cannot raise: see `sum_duplicates`."""
-    if grad.rows is None or in_xla():
-        return []
-    rows, height = grad.rows, variable.shape[0]
-    # A GPU has no kernel for the least int64.
-    low, high = -1 - tf.reduce_max(-1 - rows), tf.reduce_max(rows)
-    message = (
-        f"The gradient of {path(variable)!r} lists an id out of range for its {height} rows. "
-        "Check the ids against the table's size. Nothing was updated. The ids span"
-    )
-    # `tf.debugging.Assert` would wrap this in a conditional.
-    fine = (low >= 0) & (high < height)
-    return [tf.raw_ops.Assert(condition=fine, data=[message, low, high])]
 
 
 def sum_duplicates(grad: Raw, variable: Variable) -> Summed:

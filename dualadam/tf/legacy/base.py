@@ -10,6 +10,7 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.spec import checks
 from dualadam.tf.core import arguments, gradients
+from dualadam.tf.core.bad_ids import IdCheck
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.internals import is_gathered_in_this_graph
 from dualadam.tf.core.other_keras import ADVICE
@@ -79,6 +80,8 @@ class LazyOptimizer(KerasOptimizer):
         variable  shape      step  cause
         words     (1000, 8)  lazy
         """
+        if self._tables:
+            self._check_ids.raise_if_flagged()
         return report(self._tables.values())
 
     def _rule(self) -> spec.Rule:
@@ -100,6 +103,8 @@ class LazyOptimizer(KerasOptimizer):
         return {self.slot_names.get(slot.name, slot.name): slot for slot in plan.slots}
 
     def _add_state(self, variables: Sequence[tf.Variable]) -> None:
+        if not self._tables:
+            self.__dict__.update(_check_ids=IdCheck())
         new = {self._key(x): x for x in variables if self._key(x) not in self._tables}
         slots = {key: self._slots_of(x) for key, x in new.items()}
         # An .h5 file stores by position: each variable's first slot, then each one's second.
@@ -140,16 +145,17 @@ class LazyOptimizer(KerasOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
-        tables, summed = [self._tables[self._key(x)] for x in variables], []
+        tables = [self._tables[self._key(x)] for x in variables]
         guards = self._option_checks()
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")
         for table, grad in zip(tables, grads, strict=True):
             _note_gradient(table, isinstance(grad, tf.IndexedSlices))
-            summed.append(
-                gradients.sum_duplicates(gradients.prepare(grad, table.variable), table.variable)
-            )
-            guards += gradients.check_ids(summed[-1], table.variable)
+        prepared = [
+            (x, gradients.prepare(grad, x)) for x, grad in zip(variables, grads, strict=True)
+        ]
+        guards += self._check_ids(prepared)
+        summed = [gradients.sum_duplicates(grad, variable) for variable, grad in prepared]
         if limit := self.clipvalue:  # Keras 2 allows this before a norm's clipping
             summed = [x._replace(values=tf.clip_by_value(x.values, -limit, limit)) for x in summed]
         norms = [x.squared_norm for x in summed]

@@ -32,18 +32,45 @@ def corner(dtensor: Any) -> Sequence[int]:
     return tuple(dtensor.__create_chunk_list__()[0].offsets)
 
 
+def check_is_own(dtensor: Any) -> None:
+    """A DTensor's mesh remembers which rank pickled it."""
+    mesh = dtensor.device_mesh
+    if (place := mesh.get_coordinate()) is None or all(
+        x.is_replicate() for x in dtensor.placements
+    ):
+        return
+    if (saved_by := int(mesh.mesh[tuple(place)])) != (rank := torch.distributed.get_rank()):
+        raise RuntimeError(
+            f"Rank {rank} was given the part of a sharded tensor that rank {saved_by} saved, and "
+            "that file lacks the other ranks' rows. Load each rank's own file. Save with "
+            "`torch.distributed.checkpoint` in future."
+        )
+
+
+def take_as_shard(dtensor: Any) -> Any:
+    """Make it a `ShardTensor`, in place. One that was unpickled is a plain DTensor."""
+    from dualadam.torch._private.shard_tensor import ShardTensor
+
+    if type(dtensor) is not ShardTensor:
+        check_is_own(dtensor)
+        dtensor.__class__ = ShardTensor
+    return dtensor
+
+
 def split_by_rows(part: Tensor, mesh: Any, rows: int) -> Tensor:
     """The DTensor of this many rows, of which this rank holds `part`."""
     from torch.distributed.tensor import Shard
 
-    return _assembled(part, mesh, [Shard(0)], (rows, *part.shape[1:]))
+    return take_as_shard(_assembled(part, mesh, [Shard(0)], (rows, *part.shape[1:])))  # type: ignore[no-any-return]
 
 
 def split_like(param: Any, part: Tensor) -> Tensor:
     """`part`, which has the local shape of `param` or one value a row, as a part of the whole."""
     if not is_dtensor(param):
         return part
-    return _assembled(part, param.device_mesh, param.placements, param.shape[: part.dim()])
+    whole = _assembled(part, param.device_mesh, param.placements, param.shape[: part.dim()])
+    whole.__class__ = type(param)
+    return whole
 
 
 def _assembled(part: Tensor, mesh: Any, placements: Any, shape: Sequence[int]) -> Tensor:
@@ -64,6 +91,7 @@ def own_part(source: Any, param: Any) -> Tensor:
                 "The saved state is sharded in another way than its parameter. Load it through "
                 "`torch.distributed.checkpoint`, or gather it first with `full_state_dict=True`."
             )
+        check_is_own(source)
         return local(source)  # type: ignore[no-any-return]
     if is_dtensor(param):
         for dim, start, size in zip(

@@ -46,15 +46,26 @@ def accumulation_hooks(tensor: Tensor) -> Any:
     return (tensor._post_accumulate_grad_hooks or {}).values()
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass, or one of its hooks."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the gradient of the node's first input goes on, and not to `autograd.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(node.next_functions[0][0])
+    except RuntimeError:  # torch refuses the question for an input of `autograd.grad`
+        return False
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the end of the backward pass that is under way, as DDP does."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
-    """DDP has no public way to skip a parameter: https://github.com/pytorch/pytorch/issues/43690."""
-    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
-    model._ddp_params_and_buffers_to_ignore = [*names, *ignored]  # type: ignore[assignment]
 
 
 def is_tracing() -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualadam.kernels.contract import card
 from dualadam.torch._private import dispatch
 
 _UNKEPT = torch.empty(1, device="cpu")  # nothing else refers to its storage
@@ -40,6 +41,17 @@ def is_borrowed(tensor: Tensor) -> bool:
     Only the function that frees a storage tells. `resizable()` is also false after `torch.load`.
     """
     return _deleter_of_borrowed_memory() in _deleter_and_context(tensor)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another process may have mapped its memory.
+
+    torch says yes for any CUDA tensor. But sharing one replaces the function that frees it.
+    """
+    if not card.is_card(tensor.device):
+        return bool(tensor.is_cpu and tensor.is_shared())
+    fresh = torch.empty(1, device=tensor.device)
+    return not _deleter_and_context(tensor) & _deleter_and_context(fresh)
 
 
 @functools.cache

@@ -16,7 +16,6 @@ from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables.tracker import tracker_of
 
 _MISSING, _DENSE = -1, -2  # in place of a gradient's number of sparse dimensions
-_all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 class _Offer(NamedTuple):
@@ -58,8 +57,9 @@ def _average(tables: list[Tensor], group: Any) -> None:
         kinds = set(all_dims) - {_MISSING}
         own = offer.sums and [x[: counts[rank]] for x in offer.sums.gradient[:2]]
         if len(kinds) > 1 or _DENSE in kinds:  # as with tied weights
-            table.grad = _dense(table, offer.dims, own) / world
-            dist.all_reduce(table.grad, group=group)
+            total = _dense(table, offer.dims, own).contiguous() / world  # as NCCL needs it
+            dist.all_reduce(total, group=group)
+            table.grad = total if table.is_contiguous() else torch.empty_like(table).copy_(total)
         elif kinds:
             listed.append((table, kinds.pop(), any(are_rows), counts))
             if own:
@@ -113,5 +113,6 @@ def _dense(table: Any, dims: int, own: list[Tensor] | None) -> Tensor:
 
 def _all_gather(tensor: Tensor, group: Any) -> Tensor:
     gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
-    _all_gather_into(gathered.view(-1), tensor.view(-1), group=group)
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    all_gather(gathered.view(-1), tensor.view(-1), group=group)
     return gathered

@@ -1,5 +1,7 @@
 """DistributedDataParallel with the tables taken out of its hands."""
 
+import inspect
+import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dualadam.torch._private import dtensors, internals
+from dualadam.torch._private import dtensors, internals, process_groups
 from dualadam.torch.distributed import sharding
 from dualadam.torch.distributed.exchange import average_gradients, check_devices
 from dualadam.torch.distributed.shard_gradient import ShardGradient, send_to_owners
@@ -45,10 +47,11 @@ def data_parallel(
         **options: The arguments of `DistributedDataParallel`.
 
     Returns:
-        A module with `.module` and `.no_sync()`.
+        An instance of `DistributedDataParallel`.
     """
     layers: list[Any] = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
     group, sync = options.get("process_group"), options.get("init_sync", True)
+    inspect.signature(DistributedDataParallel).bind(model, **options)  # before the model changes
     sharding.check(model, layers)
     replicated = _replicated_tables(model, set(tables), {x.weight for x in layers})
     if not (replicated or layers):
@@ -56,23 +59,19 @@ def data_parallel(
             "The model has no trainable embedding layer. Name its tables in `tables`, or use "
             "DistributedDataParallel itself."
         )
-    weights = *replicated, *(x.weight for x in layers)
-    check_devices([sharding.device_of(x, model, group) for x in weights], group)
+    check_devices([table.device for table in replicated], group)
     sharded = sharding.split(model, layers, group, sync) if layers else []
 
     taken = {*replicated, *filter(dtensors.is_dtensor, model.parameters())}
-    wrapper: torch.nn.Module
-    if any(param.requires_grad and param not in taken for param in model.parameters()):
-        names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]
-        # DDP looks a top-level parameter up both with and without a leading dot.
-        names += [f".{name}" for name in names if "." not in name]
-        internals.hide_from_ddp(model, names)
-        wrapper, to_share = WithoutTables(model, **options), replicated
-    else:
-        wrapper, to_share = TablesOnly(model), [*model.parameters(), *model.buffers()]
-    for tensor in to_share if sync else ():
-        if not dtensors.is_dtensor(tensor):
-            dist.broadcast(tensor.detach(), group=group, group_src=0)
+    names = [name for name, x in model.named_parameters(remove_duplicate=False) if x in taken]
+    # DDP looks a top-level parameter up both with and without a leading dot.
+    process_groups.hide_from_ddp(model, names + [f".{name}" for name in names if "." not in name])
+    wrapper = WithoutTables(model, **options)
+    for table in replicated if sync else ():
+        values = table.detach().contiguous()  # as NCCL needs it
+        dist.broadcast(values, group=group, group_src=0)
+        if not table.is_contiguous():
+            table.detach().copy_(values)
     Exchange(wrapper, replicated, sharded, group)
     return wrapper
 
@@ -87,30 +86,21 @@ def _replicated_tables(model: torch.nn.Module, named: set[Any], sharded: set[Any
 
 class WithoutTables(DistributedDataParallel):
     def __init__(self, module: torch.nn.Module, **options: Any) -> None:
-        super().__init__(module, **options)
+        with process_groups.with_a_parameter_for_ddp(module):
+            super().__init__(module, **options)
         # Attributes are freed in order, and the group must outlive DDP's reducer. That would join
         # gloo's threads while holding the GIL, which they need to free our last messages.
         vars(self)["process_group"] = vars(self).pop("process_group")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with process_groups.with_a_parameter_for_ddp(state["_modules"]["module"]):
+            super().__setstate__(state)
 
     def join_hook(self, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "join() cannot stand in for a rank's table gradients. Let a rank that has run out "
             "of data step on empty batches."
         )
-
-
-class TablesOnly(torch.nn.Module):
-    """DDP refuses a model that leaves it no parameters."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.require_backward_grad_sync = True
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    no_sync: Any = DistributedDataParallel.no_sync  # it only flips that flag
 
 
 class Exchange:
@@ -122,19 +112,24 @@ class Exchange:
         self.tables, self.sharded, self.group = tables, sharded, group
         self.beside_fsdp = sum(map(dtensors.is_dtensor, wrapper.parameters())) > len(sharded)
         self.wanted = self.queued = self.accumulated = self.hooked = False
+        self.dense: set[Tensor] = set()  # the parameters that DDP keeps
+        self.idle: Any = None  # the wrapper, weakly, while DDP has yet to hear of a backward pass
         wrapper.register_forward_hook(self.after_forward)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"hooked": False}  # a parameter's hooks are neither pickled nor copied
+        # A parameter's hooks are neither pickled nor copied.
+        return vars(self) | {"hooked": False, "idle": None}
 
     def after_forward(self, wrapper: Any, inputs: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
             return
-        for param in () if self.hooked else wrapper.parameters():
-            if param.requires_grad:
+        if not self.hooked:
+            self.dense = set(process_groups.reduced_parameters(wrapper.module))
+            for param in (x for x in wrapper.parameters() if x.requires_grad):
                 param.register_post_accumulate_grad_hook(self.after_accumulation)
         self.hooked = True
         self.wanted, self.queued = wrapper.require_backward_grad_sync, False
+        self.idle = weakref.ref(wrapper) if self.wanted and self.dense else None
         # Queued from a parameter's hook, the exchange could land in a nested backward pass (that
         # of reentrant checkpointing) and run too early. The outputs' hooks come before those.
         for leaf in internals.tree_leaves(output):
@@ -143,6 +138,8 @@ class Exchange:
 
     def after_accumulation(self, param: Tensor) -> None:
         self.accumulated = True
+        if param in self.dense:
+            self.idle = None
         if isinstance(param.grad, ShardGradient):
             param.grad.settle()
         self.queue(param)
@@ -157,8 +154,20 @@ class Exchange:
         internals.after_backward(self.finish)
 
     def finish(self) -> None:
+        if self.accumulated and self.idle and (wrapper := self.idle()):
+            self._stand_in_for_dense_parameters(wrapper)
         accumulated, self.accumulated, self.queued = self.accumulated, False, False
         if accumulated:  # torch.autograd.grad passes the outputs too, but leaves `.grad` alone
             for forward in self.sharded:
                 send_to_owners(forward.layer.weight, forward.shard())
             average_gradients(self.tables, self.group)
+
+    def _stand_in_for_dense_parameters(self, wrapper: Any) -> None:
+        """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
+        self.idle = None
+        if not (wrapper.find_unused_parameters or wrapper.static_graph):
+            raise RuntimeError(
+                "This rank's loss depends on tables alone, so it cannot join DDP's average of the "
+                "other gradients. Pass find_unused_parameters=True to `data_parallel`."
+            )
+        process_groups.reduce_as_unused(wrapper, next(iter(self.dense)))

@@ -4,7 +4,6 @@ A rank fetches each of its distinct ids once from the owner. Those rows make a s
 the layer's own lookup then runs, so that every option of the layer keeps its meaning.
 """
 
-import zlib
 from typing import Any
 
 import torch
@@ -30,45 +29,17 @@ class ShardedForward:
 
     def __init__(self, layer: Any, number: int) -> None:
         self.layer, self.number, self.forward = layer, number, layer.forward
-        # Of the rows as they were sharded. It is None once the first lookup has checked them.
-        self.initial_digest: int | None = _digest(layer.weight)
 
     def shard(self) -> Shard:
-        weight = self.layer.weight  # as it is now, since moving or loading a model may replace it
+        weight = dtensors.take_as_shard(self.layer.weight)  # loading a model may replace it
         return Shard(weight.device_mesh, len(weight), weight.device, self.number)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.initial_digest is not None:
-            self._refuse_equal_shards()
         if self.forward is self:  # pickle stores a bound method by its name, which is now ours
             self.forward = type(self.layer).forward.__get__(self.layer)
         with _Rerouting(self):
             return self.forward(*args, **kwargs)
-
-    def _refuse_equal_shards(self) -> None:
-        """On CPUs, a DTensor's random numbers come from each rank's own generator.
-
-        Only rows that have changed since sharding count, as a user's own table may repeat itself.
-        """
-        own = 0 if (digest := _digest(self.layer.weight)) == self.initial_digest else digest
-        changed = [x for x in self.shard().meet(Purpose.LOOKING_UP, own)[0] if x]
-        if len(set(changed)) < len(changed):
-            raise RuntimeError(
-                f"Ranks hold the same rows of sharded table {self.number}, as they do when "
-                "`torch.nn.init` runs on it under one seed. Initialise it before `data_parallel`, "
-                "or seed each rank differently, or scale its standard normal rows with `mul_`."
-            )
-        self.initial_digest = None
-
-
-@torch.no_grad()
-def _digest(weight: Tensor) -> int:
-    """A digest of a few of this rank's rows, or zero if they are too few or repeat each other."""
-    if len(own := dtensors.local(weight)) < 9:
-        return 0
-    rows = own[torch.arange(1, 9, device=own.device)].cpu().double()  # row 0 is often padding
-    return zlib.crc32(rows.numpy().tobytes()) if len(rows.unique(dim=0)) == len(rows) else 0
 
 
 class _Rerouting(TorchFunctionMode):
@@ -117,6 +88,7 @@ def _fetch(
                 f"Rank {rank} has an id that is out of range for sharded table {shard.number}: "
                 f"{bad}, where there are {shard.rows} rows. Check the ids against the table's size."
             )
+    route.warn_if_lopsided()
     wanted, own = route.to_owners(ids).sub_(shard.own.start), dtensors.local(table)
     return route.from_owners(functional.embedding(wanted, own, None, max_norm, norm_type))
 

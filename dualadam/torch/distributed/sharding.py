@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dualadam.torch._private import dtensors
+from dualadam.torch.distributed.exchange import check_devices
 from dualadam.torch.distributed.shard import Shard
 from dualadam.torch.distributed.shard_lookups import CANNOT_COUNT, ShardedForward
 from dualadam.torch.gradients import guard
@@ -63,13 +64,18 @@ def _problem(layer: Any) -> str | None:
     return None
 
 
-def device_of(weight: Tensor, model: nn.Module, group: Any) -> torch.device:
-    """Where the shards of `weight` go. Those of a meta table join the rest of the model."""
-    if real := [x.device for x in (weight, *model.parameters()) if not x.is_meta]:
-        return real[0]
-    if "nccl" in dist.get_backend_config(group):
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def device_of(
+    weight: Tensor, model: nn.Module, group: Any, kind: str | None = None
+) -> torch.device:
+    """Where this rank would put its shard of `weight`, on that `kind` of device if one is given.
+
+    The shards of a meta table join the rest of the model.
+    """
+    real = (x.device for x in (weight, *model.parameters()) if not x.is_meta)
+    if found := next((device for device in real if kind in (None, device.type)), None):
+        return found
+    kind = kind or ("cuda" if "nccl" in dist.get_backend_config(group) else "cpu")
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
 
 
 def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> list[ShardedForward]:
@@ -83,10 +89,10 @@ def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> li
     for layer in dict.fromkeys(layers):
         users.setdefault(id(layer.weight), []).append(layer)
     group = group or dist.group.WORLD
-    seeds = _agree([same[0].weight for same in users.values()], group)
-    for number, (same, seed) in enumerate(zip(users.values(), seeds, strict=True)):
+    agreed = _agree([same[0].weight for same in users.values()], model, group)
+    for number, (same, (kind, seed)) in enumerate(zip(users.values(), agreed, strict=True)):
         old = same[0].weight
-        device = device_of(old, model, group)
+        device = device_of(old, model, group, kind)
         mesh = DeviceMesh.from_group(group, device.type)
         shard = Shard(mesh, len(old), device, number)
         own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
@@ -110,19 +116,25 @@ class _Replaced(nn.Parameter):
     grad: Any = property(_refuse, _refuse)
 
 
-def _agree(weights: list[Tensor], group: Any) -> list[int | None]:
-    """Check that all ranks have like tables. Returns rank 0's seed for each that has no values."""
+def _agree(weights: list[Tensor], model: nn.Module, group: Any) -> list[tuple[str, int | None]]:
+    """Check that all ranks have like tables.
+
+    Returns rank 0's choices for each: the kind of device, and a seed if it has no values.
+    """
     forms = [(tuple(x.shape), x.dtype) for x in weights]
+    devices = [device_of(x, model, group) for x in weights]
     seeds = [int(torch.randint(2**62, (), device="cpu")) if x.is_meta else None for x in weights]
     gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, (forms, seeds), group)
-    for rank, (other, _) in enumerate(gathered):
-        if other != gathered[0][0]:
+    dist.all_gather_object(gathered, (forms, [x.type for x in devices], seeds), group)
+    first_forms, kinds, seeds = gathered[0]
+    for rank, (other, _, _) in enumerate(gathered):
+        if other != first_forms:
             raise ValueError(
-                f"Rank {rank} shards the tables {other}, and rank 0 {gathered[0][0]}. Build the "
+                f"Rank {rank} shards the tables {other}, and rank 0 {first_forms}. Build the "
                 "same model on every rank, and list its layers in the same order."
             )
-    return gathered[0][1]  # type: ignore[no-any-return]
+    check_devices(map(torch.device, kinds), group)
+    return list(zip(kinds, seeds, strict=True))
 
 
 def _existing_rows(weight: Tensor, shard: Shard, sync: bool) -> Tensor:
@@ -131,7 +143,9 @@ def _existing_rows(weight: Tensor, shard: Shard, sync: bool) -> Tensor:
             raise ValueError(
                 "A table on the meta device needs rank 0's rows. Drop init_sync=False."
             )
-        return weight.detach()[shard.own.start : shard.own.stop].clone()
+        return weight.detach()[shard.own.start : shard.own.stop].to(
+            shard.device, copy=True, memory_format=torch.contiguous_format
+        )
     sent, received = [0] * shard.world, [len(shard.own)] + [0] * (shard.world - 1)
     if shard.rank:
         nothing = torch.empty(0, weight.size(1), dtype=weight.dtype, device=shard.device)

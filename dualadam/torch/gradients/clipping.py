@@ -100,6 +100,7 @@ def _sparse_vector_norm(
             "dualadam gives sparse tensors a norm over all their elements only. For `dim` or "
             "`keepdim`, call `.to_dense()` first."
         )
+    guard.unshare(tensor)
     sums = sums_of(tensor).gradient.vectors
     norm: Tensor = torch.linalg.vector_norm(for_norm(sums, tensor.numel(), ord), ord)
     return norm.to(dtype or tensor.dtype.to_real())

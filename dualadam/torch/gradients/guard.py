@@ -8,9 +8,10 @@ Autograd leaves three traps, which a hook on each parameter closes:
 - Accumulation concatenates, so memory grows with every backward pass.
 """
 
+import collections
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -43,16 +44,29 @@ def has(param: Tensor) -> bool:
     return _settle in internals.accumulation_hooks(param)
 
 
-def check_newcomers(params: Iterable[Any]) -> None:
+def check_newcomers(params: Collection[Any]) -> None:
     """Before a step, for parameters that may have been put into a group by hand since backward."""
-    values = [internals.values(x.grad) for x in params if not has(x) and _is_unguarded(x.grad)]
-    addresses = [x.data_ptr() for x in values if x.numel()]
-    if len(set(addresses)) < len(addresses):
+    newcomers = [x.grad for x in params if not has(x) and _is_unguarded(x.grad)]
+    users = collections.Counter(_address(x.grad) for x in params if newcomers)
+    if any(address and users[address] > 1 for address in map(_address, newcomers)):
         raise RuntimeError(
-            "Two parameters that are new in `param_groups` have sparse gradients that share their "
-            "values, which clipping and GradScaler scale twice. Call `optimizer.zero_grad()` after "
+            "A parameter that is new in `param_groups` has a sparse gradient that shares its "
+            "values, which GradScaler would scale twice. Call `optimizer.zero_grad()` after "
             "editing the groups, and repeat the backward pass. Nothing was updated."
         )
+
+
+def unshare(grad: Tensor) -> None:
+    """Before stock clipping scales a gradient that the hook has missed: give it its own values."""
+    if _is_unguarded(grad) and _holders(grad) > 2:  # itself, and the alias that counts them
+        grad.copy_(grad.clone())
+
+
+def _address(grad: Any) -> int:
+    """Where the storage of a sparse or dense gradient's values starts. Zero for any other."""
+    if type(grad) is not Tensor or grad.layout not in (torch.strided, torch.sparse_coo):
+        return 0
+    return (internals.values(grad) if grad.is_sparse else grad).untyped_storage().data_ptr()
 
 
 def _is_unguarded(grad: Any) -> bool:

@@ -66,7 +66,7 @@ def restrict_grad_(parameters: Parameters, rows: Any) -> None:
             "A gradient lists rows already. `restrict_grad_` takes dense ones: call it once, after "
             "the last backward pass of a step."
         )
-    rows, ids = torch.as_tensor(rows), {}
+    rows, ids = rows if torch.is_tensor(rows) else torch.as_tensor(rows, device="cpu"), {}
     for device in {param.device for param in params}:
         listed = ids_of("rows", rows, params[0].shape[0], device)
         ids[device] = listed if rows.dtype is torch.bool else listed.unique()

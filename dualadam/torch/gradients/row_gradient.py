@@ -64,28 +64,37 @@ class RowGradient(Tensor):
         """Its entries. Once filled in, it lists its earlier rows and any that are not zero."""
         contents = self.contents
         if contents.dense is None:
-            return concatenate(contents.parts)
+            return self._entries()
         listed = contents.dense.ne(0).reshape(len(self), -1).any(1)
         for part in contents.parts:
             listed[part.listed().ids] = True
         ids = listed.nonzero().view(-1)
         return Gradient(ids, contents.dense[ids])
 
+    def _entries(self) -> Gradient:
+        parts = self.contents.parts
+        if card.is_card(parts[0].vectors.device):  # autograd does this for a dense gradient
+            card.record_use([tensor for part in parts for tensor in part])
+        return concatenate(parts)
+
     def sums(self) -> Gradient:
         """Its entries with duplicates summed, in memory that may be written."""
         contents = self.contents
         if not contents.owned:
             check_same_side(contents.captured)
-            contents.parts = [sums.summed(concatenate(contents.parts), len(self)).gradient]
+            contents.parts = [sums.summed(self._entries(), len(self)).gradient]
             contents.owned, contents.settled = True, 1
         return contents.parts[0]
 
     def settle(self) -> None:
         """After a backward pass: copy vectors that others could change, and bound the size."""
+        if _is_replayed(self):  # as by `make_graphed_callables`, which hands the same one out again
+            self.contents = _Contents(_parts(self) or [])
         contents = self.contents
         for number in range(contents.settled, len(contents.parts)):
             part = contents.parts[number]
             if memory.holders(part.vectors) > 1:
+                card.record_use(part)
                 contents.parts[number] = part._replace(vectors=part.vectors.clone())
         contents.settled = len(contents.parts)
         entries = sum([x.ids.numel() for x in contents.parts if x.ids is not None])
@@ -100,8 +109,8 @@ class RowGradient(Tensor):
             dense = torch.empty_strided(
                 self.shape, self.stride(), dtype=self.dtype, device=self.device
             ).zero_()
-            sums.add_to(concatenate(self.contents.parts), dense)
-        return dense
+            sums.add_to(self._entries(), dense)
+        return dense.detach()  # so that whoever keeps it counts among the holders of its memory
 
     def filled_in(self, operation: Any) -> Tensor:
         """The dense tensor that it wraps from now on."""
@@ -223,9 +232,16 @@ def _parts(value: Any) -> list[Gradient] | None:
     if not is_rows(value):
         return None
     parts = value.contents.parts
+    if _is_replayed(value):
+        return [Gradient(*(x if x is None else x.clone() for x in part)) for part in parts]  # type: ignore[arg-type]
     if value.contents.owned:
         return [parts[0]._replace(vectors=parts[0].vectors.clone())]
     return list(parts)
+
+
+def _is_replayed(gradient: RowGradient) -> bool:
+    """Whether the next replay of a CUDA graph will overwrite its entries."""
+    return gradient.contents.captured and is_rows(gradient) and not card.is_capturing()
 
 
 def _no_rows(like: Tensor) -> list[Gradient]:
@@ -264,8 +280,8 @@ def _copy(func: Any, target: Any, source: Any, *options: Any) -> Any:
 
 
 def _zero(func: Any, gradient: RowGradient) -> Any:
-    if gradient.contents.dense is not None:
-        gradient.contents.dense.zero_()  # for the sake of its views
+    if (dense := gradient.contents.dense) is not None and memory.holders(dense) > 1:
+        return NotImplemented  # its views must see the next backward pass too
     return _replace(gradient, _no_rows(gradient))
 
 

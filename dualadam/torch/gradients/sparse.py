@@ -27,7 +27,9 @@ def read(grad: Tensor, sparse_dim: int) -> Gradient:
 
 def with_entries(like: Tensor, indices: Tensor, values: Tensor) -> Tensor:
     """A sparse tensor of the shape of `like`. The optimizer checks the ids, so torch need not."""
-    return torch.sparse_coo_tensor(indices, values, like.shape, check_invariants=False)
+    return torch.sparse_coo_tensor(
+        indices, values, like.shape, device=values.device, check_invariants=False
+    )
 
 
 def from_ids(like: Tensor, dims: int, ids: Tensor, values: Tensor) -> Tensor:

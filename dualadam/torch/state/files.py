@@ -1,7 +1,8 @@
 """Under `state_dir`: slots in memory-mapped files, so that only the rows in use take up memory.
 
 The files are working memory. Each is deleted with its slot, and those that a crash has left are
-deleted by the folder's next user.
+deleted by the folder's next user. A forked child gives up the folder's lock, and its use of the
+slots, which its parent goes on changing.
 """
 
 import contextlib
@@ -10,18 +11,19 @@ import os
 import pathlib
 import tempfile
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from dualadam import pages
-from dualadam.torch._private import dtensors
+from dualadam.torch._private import dispatch, dtensors
 
 _PREFIX, _SUFFIX = "dualadam-", ".state"
 _BYTES_AT_ONCE = 16 << 20
 _folders: "weakref.WeakValueDictionary[str, Folder]" = weakref.WeakValueDictionary()
 _mapped: dict[int, "Folder"] = {}  # by the address of each live mapping
+_in_files: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
 
 
 class Folder:
@@ -35,7 +37,7 @@ class Folder:
         self.path, self.owner = path, os.getpid()
         os.makedirs(path, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
+        self.close = weakref.finalize(self, _close, descriptor, self.owner)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -67,6 +69,7 @@ class Folder:
         pages.advise(address := flat.data_ptr(), like.nbytes, pages.NO_READING_AHEAD)
         _mapped[address] = self
         weakref.finalize(flat.untyped_storage(), self._forget, address, name)
+        _in_files[id(flat)] = flat
         return flat.set_(flat.untyped_storage(), 0, like.shape, like.stride())
 
     def _forget(self, address: int, name: str) -> None:
@@ -74,6 +77,43 @@ class Folder:
         if os.getpid() == self.owner:  # and not a forked child
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name)
+
+
+def _close(descriptor: int, owner: int) -> None:
+    import fcntl
+
+    if os.getpid() == owner:  # a child that has only just been forked still shares the lock
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+class _Inherited(Tensor):
+    """What a slot in a file becomes in a forked child."""
+
+    def _refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            "A forked process cannot use optimizer state that is in a `state_dir`, since its "
+            "parent goes on changing those files. Save and train in the parent. To read the "
+            "model in the child, call `optimizer.flush()` before forking."
+        )
+
+    __torch_function__ = __torch_dispatch__ = classmethod(_refuse)
+    data_ptr = untyped_storage = _refuse  # which a step calls with that first hook switched off
+
+
+def _leave_to_parent() -> None:
+    for folder in list(_folders.values()):
+        folder.close()
+    _folders.clear()
+    while _in_files:
+        tensor = _in_files.popitem()[1]
+        with dispatch.no_torch_function():
+            calls = dispatch.switching(tensor, dispatch.blank_like(tensor), _Inherited)
+        dispatch.unheard(*calls)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def folder_at(path: str | None) -> Folder | None:
@@ -119,4 +159,5 @@ def evicted_after_use(tensor: Any) -> Any:
     if not (torch.is_tensor(tensor) and folder_of(tensor)):
         return tensor
     weakref.finalize(alias := tensor.detach(), evict, tensor.detach())
+    _in_files[id(dtensors.local(alias))] = dtensors.local(alias)
     return alias

@@ -1,13 +1,15 @@
 """Converting a parameter's saved state, ours or one of torch's, to suit an optimizer."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from dualadam import spec
+from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch._private import dtensors
-from dualadam.torch.state.slots import copied, plan_for
+from dualadam.torch.state.slots import copied, new_state, plan_for
 
 
 def convert_state(
@@ -45,4 +47,23 @@ def convert_state(
             )
         own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
         state[slot.name] = dtensors.split_like(param, own)
+    # An option may have switched a slot off for now, and users keep entries of their own.
+    for name in (name for name in saved if name not in state):
+        state[name] = _kept(name, saved[name], param, folder)
     return state
+
+
+def _kept(name: str, value: Any, param: torch.Tensor, folder: Any) -> Any:
+    if not (
+        torch.is_tensor(value) and value.dim() and value.shape in (param.shape, param.shape[:1])
+    ):
+        return copy.deepcopy(value)
+    slot = spec.Slot(name, dtype_name(value.dtype), per_row=value.shape != param.shape)
+    own = copied(slot, dtensors.local(param), dtensors.own_part(value, param), folder)
+    return dtensors.split_like(param, own)
+
+
+def initial_state(rule: spec.Rule, param: torch.Tensor, folder: Any) -> dict[str, Any]:
+    """The state of a parameter that has taken no step."""
+    slots = new_state(rule, plan_for(rule, param, "parameter"), dtensors.local(param), folder)
+    return {"step": 0} | {name: dtensors.split_like(param, x) for name, x in slots.items()}

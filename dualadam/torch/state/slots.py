@@ -120,10 +120,7 @@ def copied(slot: spec.Slot, param: Tensor, source: Tensor, folder: Folder | None
     return tensor
 
 
-def prepare_memory_for_lookups(param: Tensor) -> None:
-    """Spare lazy steps their TLB misses and page faults. The table's address and values stay."""
+def move_to_huge_pages(param: Tensor) -> None:
+    """Spare lazy steps their TLB misses. The table's address and values stay."""
     if param.is_cpu and param.is_contiguous():
         pages.make_huge(param.data_ptr(), param.nbytes, pages.AFTER_WRITING)
-    # glibc returns freed memory to Linux, so each step would fault in its rows and their gradient.
-    # But it keeps twice the largest block, up to 32 MB, that it has seen freed, even untouched.
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

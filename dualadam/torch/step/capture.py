@@ -12,7 +12,7 @@ import torch
 
 from dualadam import spec
 from dualadam.kernels.contract import card
-from dualadam.kernels.contract.executor import Clock
+from dualadam.kernels.contract.executor import Clock, Table
 from dualadam.torch.gradients import guard
 from dualadam.torch.state.slots import step_tensor
 from dualadam.torch.step import groups
@@ -110,13 +110,18 @@ def check_group(group: dict[str, Any], settings: groups.Settings, members: list[
 
 
 def set_clock(
-    group: dict[str, Any], member: Member, binding: Binding, state: dict[str, Any], shared: Any
+    group: dict[str, Any],
+    member: Member,
+    binding: Binding,
+    table: Table,
+    state: dict[str, Any],
+    shared: Any,
 ) -> spec.Coefficients:
     """Give the table its `Clock` for this step, and return the coefficients that go with that.
 
     `shared` is a dict that lasts for the group's share of one step.
     """
-    table, rule = binding.table, binding.settings.rule
+    rule = binding.settings.rule
     device, steps = table.layout.device, state.get("step", 0)
     if (common := shared.get((table.plan, device))) is None:
         if not isinstance(group, CapturableGroup):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dualadam.kernels.contract import card
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -95,7 +96,7 @@ def before_step(
     if tracker_of(param) is not tracker:
         make_current(param, "another optimizer's step")
         tracker.release()  # `torch.utils.swap_tensors` may have taken the link away
-    if settings.rule.catch_up and (gradient.ids is not None or tracker.last):
+    if settings.rule.catch_up and (gradient.ids is not None or tracker.stream is not None):
         if gradient.ids is not None and guard.was_captured(param.grad):  # type: ignore[arg-type]
             raise RuntimeError(CANNOT_CAPTURE)
         tracker.take_turn()
@@ -136,7 +137,8 @@ def _why_dense(
     if dims != 1:
         return Cause("its gradient lists single elements")
     cost = COST_PER_TABLE + COST_PER_ELEMENT * gradient.ids.numel() * math.prod(param.shape[1:])
-    if weighs_cost and cost > param.numel():
+    # On a GPU, the host cannot tell how many of the ids are padding.
+    if weighs_cost and cost > param.numel() and not card.is_card(param.device):
         return _MOSTLY_LISTED
     if member.tracker.state is not State.BEHIND:
         tensors = [param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]

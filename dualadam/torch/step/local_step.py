@@ -25,6 +25,8 @@ def view(members: list[Member], states: States) -> Iterator[States]:
             member.follow_local_tensor()
             member.param.grad = _local_gradient(member)
             state = states.get(member.whole, {})
+            for slot in filter(dtensors.is_dtensor, state.values()):
+                slot.__class__ = type(member.whole)  # a stock optimizer loads plain DTensors
             seen[member.param] = {name: dtensors.local(x) for name, x in state.items()}
         yield seen
     finally:

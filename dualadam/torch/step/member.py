@@ -8,6 +8,7 @@ import torch
 
 from dualadam import spec
 from dualadam.kernels import choice
+from dualadam.kernels.contract import records
 from dualadam.kernels.contract.executor import Executor, Lag, Table
 from dualadam.kernels.contract.layout import Layout, describe
 from dualadam.torch._private import dtensors, internals
@@ -28,10 +29,11 @@ Form = tuple[int | None, torch.dtype, torch.Size, torch.device]
 class Binding:
     """The outcome of the thorough checks, and of the choice of executor.
 
-    A small step takes less time than those, so later steps only compare the `signature`.
+    A small step takes less time than those, so later steps only compare the `signature`. It holds
+    no slot, so that one which the user replaces is freed.
     """
 
-    table: Table
+    table: Table  # without its buffers
     executor: Executor
     settings: Settings
     form: Form
@@ -102,7 +104,7 @@ class Member:
         if not binding or binding.form != form or ("step" not in state and rule.debias):
             return self._bind_anew(settings, state, form, executors)
         if tracker.state is State.BEHIND:  # then any change to a tensor would have flushed it
-            unchanged = tracker.last and tracker.last.table is binding.table
+            unchanged = tracker.last and tracker.last.table.layout is binding.table.layout
         else:
             unchanged = binding.signature == self._signature(state, binding.slot_names)
         if not unchanged:
@@ -116,14 +118,20 @@ class Member:
             return dataclasses.replace(binding, settings=settings)
         return self._bind_anew(settings, state, form, executors)
 
+    def table_for(self, binding: Binding, state: dict[str, Any]) -> Table:
+        """The parameter and its slots, as the executor is to find them in this step."""
+        if self.tracker.state is State.BEHIND and (last := self.tracker.last):
+            return last.table
+        blank, state = binding.table, state | binding.new_state if binding.new_state else state
+        buffers = [self.param, *map(state.__getitem__, binding.slot_names)]
+        return Table(buffers, blank.plan, blank.layout, blank.rows, blank.lag, None, blank.record)
+
     def _signature(self, state: dict[str, Any], names: tuple[str, ...]) -> list[Any]:
         """All that a binding rests on. Users replace tensors, and assign to their `.data`."""
-        x: Any = self.param
-        signature = [x.data_ptr(), x.shape, x.stride(), x.dtype]
+        signature: list[Any] = []
         try:
-            for name in names:
-                x = state[name]
-                signature += id(x), x.data_ptr(), x.nbytes
+            for x in (self.param, *map(state.__getitem__, names)):
+                signature += x.data_ptr(), x.shape, x.stride(), x.dtype
         except (KeyError, AttributeError, RuntimeError):
             pass  # a slot is missing, or is no dense tensor, so this matches no binding
         return signature
@@ -157,9 +165,9 @@ class Member:
         state, names = state | new_state, tuple(slot.name for slot in plan.slots)
         buffers = [param, *(state[name] for name in names)]
         layout, rows = describe(plan, buffers, index_dims, grad_dtype)
-        table = Table(buffers, plan, layout, rows)
+        table = Table((), plan, layout, rows, record=records.pack_table(buffers, rows))
         if layout.sparse and not folder:
-            slots.prepare_memory_for_lookups(param)
+            slots.move_to_huge_pages(param)
         if rule.catch_up and layout.sparse:
             table.lag = Lag(slots.filled(_LAST, param, 0, folder))
         # Tables that share an executor share its launches.

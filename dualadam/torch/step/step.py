@@ -10,7 +10,6 @@ With few ids, a step is mostly this code, so the loops over parameters call litt
 import collections
 import dataclasses
 import itertools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +38,6 @@ from dualadam.torch.step import capture, laziness
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.step.member import Binding, Executors, Member
 from dualadam.torch.tables.tensor import TableTensor
-from dualadam.torch.tables.tracker import State
 
 Group = dict[str, Any]
 Work = list[tuple[Group, Settings, list[Member]]]
@@ -79,8 +77,6 @@ def _prepare(
         rule, capturable = settings.rule, settings.kernel.capturable
         lr = 1.0 if capturable else spec.check_learning_rate(group["lr"])  # or that could wait
         follows = settings.auto_sparse or rule.catch_up
-        if settings.coasting:
-            settings.coasting.check_decay(lr * rule.weight_decay)
         shared: dict[tuple[spec.Plan, Any], Any] = {}
         for member in members:
             param = member.param
@@ -107,9 +103,9 @@ def _prepare(
 
             form = index_dims, gradient.vectors.dtype, grad.shape, grad.device
             binding = member.bind(settings, state, form, executors)
-            table, step, noise_key = binding.table, 0, 0
+            table, step, noise_key = member.table_for(binding, state), 0, 0
             if capturable:  # the device works out all three
-                coefficients = capture.set_clock(group, member, binding, state, shared)
+                coefficients = capture.set_clock(group, member, binding, table, state, shared)
             else:
                 taken = state.get("step", 0) if counts else table.lag.now if table.lag else 0
                 step = 1 + (taken if type(taken) is int else member.steps_taken(taken))
@@ -189,7 +185,6 @@ def _record(moves: list[Move]) -> None:
             laziness.after_step(member, cause)
         if move.table.lag or (cause and cause.listens):
             last = member.tracker.fall_behind(move.table, binding.executor)
-            last.thread = threading.current_thread()
             last.history_key = move.step + 1, rule.history_key
             if not getattr(count := move.state.get("step", 0), "is_cpu", True):
                 member.count = count, internals.version(count), move.step
@@ -210,9 +205,10 @@ def _catch_up(moves: list[Move]) -> None:
         # The sweep relies on steps being counted one by one.
         key = move.step, settings.rule.history_key
         goes_on = tracker.last and tracker.last.history_key == key
+        goes_on = goes_on and history.coasting.follows(move.coefficients.decay[1])
         if not (goes_on and history.coasting.covers(settings.coasting)):
-            tracker.move_to(State.CURRENT)
-            tracker.move_to(State.BEHIND)
+            tracker.forget_last_step()
+            tracker.fall_behind(table, move.binding.executor)
             continue
         refreshes = batches.setdefault((move.binding.executor, history.coasting), [])
         if not is_fresh:
@@ -239,11 +235,12 @@ def _advance_histories(moves: list[Move]) -> None:
     advanced: dict[tuple[Any, spec.Coefficients], History] = {}
     for move in sorted(moves, key=lambda move: _history(move) is None):
         history, coasting = _history(move), move.binding.settings.coasting
-        device, coefficients = move.table.layout.device, move.coefficients
+        executor, coefficients = move.binding.executor, move.coefficients
+        device = executor.history_device
         assert coasting
         if (new := advanced.get(key := (history or (coasting, device), coefficients))) is None:
-            old = history or History.blank(coasting, device)
-            new = advanced[key] = move.binding.executor.advance(old, coefficients)
+            old = history or executor.blank_history(coasting)
+            new = advanced[key] = executor.advance(old, coefficients)
             advanced.setdefault(((new.coasting, device), coefficients), new)
         move.history = new
 
@@ -256,7 +253,7 @@ def _dense(member: Member, gradient: Gradient) -> Tensor:
     grad: Any = member.param.grad
     if grad.is_sparse and card.is_card(grad.device) and grad.sparse_dim() == 1:
         dense = torch.zeros(grad.shape, dtype=gradient.sum_dtype, device=grad.device)
-        return sums.add_to(gradient, dense).to(grad.dtype)  # which skips bad ids, and never waits
+        return sums.add_to(gradient, dense).to(grad.dtype)  # which never waits
     if grad.is_sparse and _bad_index(grad) is not None:
         raise _id_error(member)
     if grad.is_sparse and grad.dtype != gradient.sum_dtype:

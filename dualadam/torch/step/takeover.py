@@ -56,9 +56,7 @@ class Takeover(Engine):
                 if name not in options and group.get(name):
                     return f"its group has {name}={group[name]!r}, which catch-up lacks"
             settings = groups.read(self.rule_type, options)
-            lr = spec.check_learning_rate(group["lr"])
-            if settings.coasting:
-                settings.coasting.check_decay(lr * settings.rule.weight_decay)
+            spec.check_learning_rate(group["lr"])
         except (ValueError, KeyError) as error:
             return str(error).rstrip(".")
         return settings
@@ -70,6 +68,7 @@ class Takeover(Engine):
             self._candidates = []
 
     def follow(self, member: Member, group: Group) -> None:
+        member.tracker.is_stock = True
         if not _may_be_a_table(member):
             member.release()
             cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP

@@ -30,6 +30,7 @@ class Lookup(NamedTuple):
     with_row_gradient: Callable[[], Tensor]  # makes the call in that way
     # The same on the CPU kernel, with the same bits. It gives None for a form that it lacks.
     on_numba: Callable[[], Tensor | None] | None = None
+    sparse: bool = False  # whether the caller asked for a sparse gradient
 
     def quickest(self) -> Tensor:
         result = self.on_numba() if self.on_numba else None
@@ -82,6 +83,7 @@ class _WithRowGradient(torch.autograd.Function):
         result, ctx.gradient, saved = rest
         # The guard copies vectors that others share, and a sharded table sums them at once.
         guarded = guard.has(table) or hasattr(table.grad_fn, "shard")
+        guarded = guarded and not internals.has_gradient_hooks(table)  # which come before it
         ctx.form = table.shape, table.stride(), linked is not None, guarded
         ctx.save_for_backward(*saved)
         if linked is not None:
@@ -96,7 +98,7 @@ class _WithRowGradient(torch.autograd.Function):
             # create_graph=True and is_grads_batched=True need a gradient made by torch's own ops.
             result = gradients.differentiable(ctx.gradient(vectors, *saved), shape)
         else:
-            if guarded and vectors.is_contiguous():
+            if guarded and vectors.is_contiguous() and internals.will_accumulate(ctx):
                 vectors = vectors.data  # without `grad`, so that the guard can count its users
             else:
                 vectors = vectors.clone(memory_format=torch.contiguous_format)
@@ -160,7 +162,7 @@ def _embedding(
     if not scale_grad_by_freq:
         quick = functools.partial(_on_numba, weight, input, None, arguments[2])
         run = functools.partial(_look_up, *arguments)
-        return Lookup(weight, input, run, quick if max_norm is None else None)
+        return Lookup(weight, input, run, quick if max_norm is None else None, sparse)
     finish = functools.partial(functional.embedding, scale_grad_by_freq=True)
     return Lookup(weight, input, functools.partial(_through_distinct_rows, *arguments, finish))
 
@@ -222,7 +224,7 @@ def _embedding_bag(
     # With sample weights, torch fuses each multiplication and addition, so its bits differ.
     options = max_norm, padding, per_sample_weights
     simple = mode in ("sum", "mean") and not scale_grad_by_freq and all(x is None for x in options)
-    return Lookup(weight, input, run, quick if simple else None)
+    return Lookup(weight, input, run, quick if simple else None, sparse)
 
 
 def _has_ids_beyond(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> bool:
@@ -249,9 +251,9 @@ def _index_select(input: Tensor, dim: int, index: Tensor) -> Lookup | None:
 def _getitem(table: Tensor, index: Any) -> Lookup | None:
     first, *rest = index if isinstance(index, tuple) and index else (index,)
     if isinstance(first, list) and first and all(type(x) is int for x in first):
-        first = torch.tensor(first)
+        first = torch.tensor(first, device=table.device)
     elif isinstance(first, np.ndarray) and first.dtype in (np.int64, np.int32):
-        first = torch.tensor(first.copy())
+        first = torch.tensor(first.copy(), device=table.device)
     whole_rows = all(x is ... or (isinstance(x, slice) and x == slice(None)) for x in rest)
     if not (are_ids(first) and first.dim() and whole_rows and table.dim()):
         return None  # a single id gives a view, which could be written later

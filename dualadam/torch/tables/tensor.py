@@ -228,7 +228,7 @@ def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         if lookup and tracker and lookup.table is tracker.param and not internals.is_tracing():
             tracker.usage.looked_up = True
             trains = lookup.table.requires_grad and torch.is_grad_enabled()
-            if trains and tracker.wants_row_gradients:
+            if trains and tracker.wants_row_gradients and not (lookup.sparse and tracker.is_stock):
                 on_numba = tracker.usage.kernel == "numba"  # so that it has been loaded anyway
                 with tracker.lock:
                     call = lookup.quickest if on_numba else lookup.with_row_gradient
@@ -242,7 +242,7 @@ def _call_whole(
 ) -> Any:
     trackers = [tracker for tracker in map(tracker_of, tables) if tracker]
     for tracker in trackers:
-        if tracker.last or (is_lookup and tracker.may_fall_behind):
+        if tracker.stream is not None or (is_lookup and tracker.may_fall_behind):
             tracker.take_turn()
         tracker.call = func
     try:

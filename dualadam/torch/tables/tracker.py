@@ -77,7 +77,6 @@ class LastStep:
     table: Table
     executor: Executor
     tensors: Sequence[Tensor]  # the parameter and its slots, as the user holds them
-    thread: threading.Thread
     history_key: Any = None  # what the next step must have, for the history to go on
 
 
@@ -90,13 +89,15 @@ class Tracker:
         self.param, self.usage, self.lock, self._class_for = param, usage, lock, class_for
         self.state = State.PLAIN
         self.wants_row_gradients = self.may_fall_behind = False
+        self.is_stock = False  # whether its optimizer is torch's, so that `sparse=True` holds
         self.is_lent = False  # whether it is plain only for the length of a stock step
         self.last: LastStep | None = None
         self.fresh_ids: Tensor | None = None  # a lookup's own copy, caught up since the last step
         self.call: Any = None  # the function that the user is calling on it, for messages
         self._others: Any = {}  # the slots and the aliases, held weakly and by id
         self._displaced: Tracker | None = None  # another optimizer's, which had the parameter
-        self._stream: Any = None  # on a GPU, the last one to work on the table
+        self.stream: Any = None  # on a GPU, the last one to work on the table
+        self._trainer: threading.Thread | None = None  # the thread of the latest forward pass
 
     def move_to(self, state: State) -> None:
         while self.state is not state:
@@ -130,7 +131,7 @@ class Tracker:
         self._switch(self._tensors(), State.CURRENT, last.tensors)
 
     def _stop_tracking(self) -> None:
-        self.last, self.state = None, State.PLAIN
+        self.last, self.stream, self.state = None, None, State.PLAIN
         for tensor in self._tensors():
             make_plain(tensor)
 
@@ -188,10 +189,10 @@ class Tracker:
         ours = {id(x): x for x in (*tensors, *self._tensors())}.values()
         known = collections.Counter(x.untyped_storage().data_ptr() for x in ours)
         for x in filter(Tensor.numel, ours):
-            if x.is_cpu and x.is_shared() and not files.folder_of(x):
-                return "it is in shared memory, where another process may read it"
             if memory.is_borrowed(x):
                 return "its memory is another library's, as after `from_numpy` (clone it)"
+            if memory.is_shared(x) and not files.folder_of(x):
+                return "it is in shared memory, where another process may read it"
             if memory.holders(x) > known[x.untyped_storage().data_ptr()]:
                 return (
                     "another tensor shares its memory, such as a view, a NumPy array or the "
@@ -207,15 +208,20 @@ class Tracker:
         """`read()`, which touches only the rows `ids`. `trains` is false if it is a mere read."""
         if self.may_fall_behind:
             self.take_turn()
+        # On a GPU, backward and its hooks run on a thread of autograd's, which is no bystander.
+        thread, in_backward = threading.current_thread(), internals.is_in_backward()
+        if trains and not in_backward:
+            self._trainer = thread
         if not ((last := self.last) and last.table.lag and last.table.lag.history):
             return read()
         ids = ids.long().contiguous()
-        if trains or last.thread is threading.current_thread() or not last.thread.is_alive():
+        trainer = self._trainer or threading.main_thread()
+        if trains or in_backward or thread is trainer or not trainer.is_alive():
             self._catch_up(ids)
             return read()
         # Catching a row up in two legs changes its last bits. The timing of another thread must
         # not reach the training, so the rows are put back as they were.
-        ids = ids[(ids >= 0) & (ids < last.table.rows)]
+        ids = ids.clamp(0, last.table.rows - 1)
         stored = [x.data for x in (*last.table.buffers, last.table.lag.last)]
         before = [x[ids] for x in stored]
         try:
@@ -232,13 +238,13 @@ class Tracker:
             if self.last and self.last.table.lag and self.last.table.lag.history:
                 self.usage.flushes += 1
                 self.usage.cause = self.usage.flushed_by
-            self.move_to(State.CURRENT)
+            self.forget_last_step()
 
     def fall_behind(self, table: Table, executor: Executor) -> LastStep:
         """Before a step that may leave rows of `table` behind, and again after it."""
         if not (last := self.last) or last.table is not table:
             self.forget_last_step()
-            last = LastStep(table, executor, table.buffers, threading.current_thread())
+            last = LastStep(table, executor, table.buffers)
         self.last = last
         self.move_to(State.BEHIND)
         return last
@@ -259,11 +265,6 @@ class Tracker:
 
     def _catch_up(self, rows: Tensor | range) -> None:
         last: Any = self.last
-        if (folder := files.folder_of(last.table.lag.last)) and folder.owner != os.getpid():
-            raise RuntimeError(
-                f"A forked process cannot bring the {self.usage.label} up to date, since it shares "
-                "the files in `state_dir` with its parent. Call `optimizer.flush()` before forking."
-            )
         if history := last.table.lag.history:
             with torch.inference_mode(False), internals.outside_transforms():
                 last.executor.catch_up(history.coasting, [Refresh(last.table, rows)])
@@ -277,16 +278,15 @@ class Tracker:
             return
         if card.is_capturing():
             raise RuntimeError(CANNOT_CAPTURE)
-        if (stream := card.current_stream(device)) == self._stream:
+        if (stream := card.current_stream(device)) == self.stream:
             return
-        if self._stream is not None:
-            stream.wait_stream(self._stream)
+        if self.stream is not None:
+            stream.wait_stream(self.stream)
         if self.state is State.BEHIND and self.last and (lag := self.last.table.lag):
             # These may be freed while this stream still works on them.
             history = [lag.history.scalars] if lag.history else []
-            for tensor in (*self.last.table.buffers, lag.last, *history):
-                tensor.record_stream(stream)
-        self._stream = stream
+            card.record_use((*self.last.table.buffers, lag.last, *history))
+        self.stream = stream
 
 
 _MOVES: dict[tuple[State, State], Callable[[Tracker], None]] = {

@@ -121,6 +121,8 @@ Counts counts;
 bool logs_races = true;
 void (*find_tensor)(u64, Extent *);
 
+void trap(int line) { report("a device-side assert", line); }
+
 void access_global(Thread *thread, Access access, u64 address, void *value, int size, int line) {
     if (!is_in_a_tensor(address, size)) return report("an access outside every tensor", line);
     block_has_stored |= writes(access);

@@ -44,6 +44,11 @@ def _return(op):
     return "break;"
 
 
+@instruction("trap")
+def _trap(op):
+    return f"trap({op.line}); break;"
+
+
 @instruction("bra")
 def _branch(op):
     return f"goto {op.operands[0]};"

@@ -43,6 +43,7 @@ extern "C" {
 #endif
 void access_global(Thread *, Access, u64 address, void *value, int size, int line);
 void access_shared(Thread *, Access, u64 address, void *value, int size, int line);
+void trap(int line);
 #ifdef __cplusplus
 }
 #endif

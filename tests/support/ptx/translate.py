@@ -18,6 +18,12 @@ _SPECIAL = {
 }
 _STATEMENT = re.compile(r"(?:@(?P<guard>\S+)\s+)?(?P<opcode>[\w.:]+)\s*(?P<operands>.*)")
 _OPERAND = re.compile(r"\{[^}]*\}|[^,\s][^,]*")
+# A failed assertion passes its texts to a function that prints them. The `trap` that follows stays.
+_ASSERTION = re.compile(
+    r"\.extern \.func __assertfail.*?;|\{ // callseq.*?\} // callseq \d+"
+    r"|[^\n]*(assert[A-Z]|cvta)[^\n]*",
+    re.S,
+)
 _TEMPLATE = """#include "arithmetic.h"
 static Pause run(Thread *thread, void **parameters) {{
 Register *r = thread->registers; u64 *lanes = thread->lanes; u32 lane = thread->index % 32;
@@ -98,6 +104,7 @@ def c_type(kind):
 
 
 def translate(ptx):
+    ptx = _ASSERTION.sub(lambda found: "\n" * found[0].count("\n"), ptx)
     lines = [line.partition("//")[0].strip() for line in ptx.splitlines()]
     start = lines.index("{")
     stop = next((i for i, x in enumerate(lines) if x.startswith(".section")), len(lines))

@@ -1,13 +1,16 @@
 """One rank of the PyTorch tests. It checks itself against one process on the combined batch."""
 
 import contextlib
+import copy
 import datetime
 import functools
 import os
 import pathlib
 import signal
 import sys
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -15,7 +18,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import EmbeddingBags, LazyAdam, clip_grad_norm_, data_parallel, lazify
-from dualadam.torch.distributed import exchange
 from tests.support.cases import TOLERANCE
 from tests.support.tensors import assert_same, counts, error
 
@@ -139,7 +141,8 @@ def lazified():
 
 def traffic():
     """Only dense collectives, whose size does not depend on the table's."""
-    sent, all_gather = [], exchange._all_gather_into
+    name = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+    sent, all_gather = [], getattr(dist, name)
 
     def spy(output, tensor, group):
         assert not tensor.is_sparse
@@ -149,10 +152,66 @@ def traffic():
     for rows in (50, 500_000):
         model = Net("tables only", rows=rows)
         wrapped = data_parallel(model)
-        exchange._all_gather_into, dist.all_reduce = spy, None
-        train(wrapped, optimizer_for(model), [1])
+        with mock.patch.object(dist, name, spy), mock.patch.object(dist, "all_reduce", None):
+            train(wrapped, optimizer_for(model), [1])
     assert sent[:2] == sent[2:]
     assert 0 < sum(sent) < 2000
+
+
+def only_tables_on_one_rank():
+    """The first rank's loss reaches no dense layer."""
+
+    class Optional(Net):
+        def forward(self, ids, ranks):
+            rows = self.a(ids)
+            return sum((self.head(rows) if rank else rows).square().sum() for rank in ranks)
+
+    rank, world = dist.get_rank(), dist.get_world_size()
+    for option in ("find_unused_parameters", "static_graph"):
+        model, expected = Optional(), Optional()
+        for net, ranks, share in (
+            (data_parallel(model, **{option: True}), [rank], 1),
+            (expected, range(world), 1 / world),
+        ):
+            optimizer = optimizer_for(net)
+            for step in range(4):
+                optimizer.zero_grad()
+                (net(shares(step, 1)[0], ranks) * share).backward()
+                optimizer.step()
+        compare(model, expected, Optional())
+    with pytest.raises(RuntimeError, match="find_unused_parameters=True"):
+        data_parallel(Optional())(torch.arange(3), [0]).backward()
+
+
+def strided():
+    """NCCL refuses a tensor that is not contiguous."""
+
+    def strict(collective):
+        return lambda x, **options: collective(x.view(-1), **options)
+
+    model, expected = Net("tied", seed=dist.get_rank()), Net("tied")
+    model.a.weight.data = model.a.weight.data.T.contiguous().T
+    with mock.patch.multiple(
+        dist, broadcast=strict(dist.broadcast), all_reduce=strict(dist.all_reduce)
+    ):
+        train(data_parallel(model), optimizer_for(model), range(3))
+    train(expected, optimizer_for(expected), range(3), alone=True)
+    compare(model, expected, Net("tied"))
+
+
+def options_of_ddp():
+    """A model of tables alone takes them too."""
+    with pytest.raises(TypeError, match="misspelt"):
+        data_parallel(Net("tables only"), misspelt=True)
+    with pytest.raises(ValueError, match="device_ids"):
+        data_parallel(Net("tables only"), device_ids=[0])
+    for broadcasts in (False, True):
+        (model := Net("tables only")).register_buffer("rank", torch.zeros(1))
+        wrapped = copy.deepcopy(data_parallel(model, broadcast_buffers=broadcasts))
+        wrapped.module.rank += dist.get_rank()
+        wrapped(torch.arange(3)).backward()
+        assert wrapped.module.rank == (0 if broadcasts else dist.get_rank())
+        assert list(wrapped.state_dict()) == ["module.rank", "module.a.weight", "module.b.weight"]
 
 
 def leaving():

@@ -269,17 +269,6 @@ def refusals():
         model = Net()
     refuses("is on the meta device", model, model.to_shard())
 
-    model = data_parallel(layer := nn.Embedding(300, 2, 0, device="meta"), shard=[layer])
-    torch.manual_seed(0)
-    nn.init.normal_(layer.weight)
-    with pytest.raises(RuntimeError, match="Ranks hold the same rows"):
-        model(torch.tensor([1]))
-    torch.manual_seed(dist.get_rank())
-    nn.init.normal_(layer.weight)
-    model(torch.tensor([1]))
-    tiled = nn.Embedding.from_pretrained(torch.randn(10, 2).repeat(dist.get_world_size(), 1))
-    data_parallel(tiled, shard=[tiled])(torch.tensor([1]))  # which is as its user made it
-
     layer = nn.Embedding(9, 2)
     early = torch.optim.Adam(layer.parameters())
     model = data_parallel(layer, shard=[layer])
@@ -303,14 +292,13 @@ def traffic():
     """One collective, which NCCL has, and the bytes that the docs give."""
     world, sent, all_to_all = dist.get_world_size(), [], dist.all_to_all_single
 
-    def spy(output, tensor, *rest):
+    def spy(output, tensor, *rest, **options):
         sent.append(tensor.nbytes)
-        all_to_all(output, tensor, *rest)
+        return all_to_all(output, tensor, *rest, **options)
 
     for rows in (50, 500_000):
         layer = nn.Embedding(rows, 4)
         model, optimizer = data_parallel(layer, shard=[layer]), adam(layer.parameters())
-        model(torch.tensor([0]))  # the first lookup has one more message
         sent.clear()
         with pytest.MonkeyPatch.context() as patch, torch.profiler.profile() as profile:
             patch.setattr(dist, "all_to_all_single", spy)
@@ -345,8 +333,7 @@ def resumable():
     alone = adam(expected.parameters(), catch_up=True)
     train(expected, alone, range(6))
     compare(model, expected)
-    # To make state to load into, `get_state_dict` takes a dense step at a rate of zero.
-    assert counts(optimizer)[:2] == (6 - done, 1 if done else 0), optimizer.report()
+    assert counts(optimizer)[:2] == (6 - done, 0), optimizer.report()
 
     # Gathered in memory, or from the files, it trains on in one process.
     whole, path = state(full_state_dict=True), folder / f"whole{dist.get_rank()}.pt"

@@ -10,16 +10,30 @@ from tests.support.tensors import assert_same
 pytestmark = pytest.mark.distributed
 WORKER = "-m", "tests.torch.distributed.copies_worker"
 SHARD_WORKER = "-m", "tests.torch.distributed.shard_worker"
+HAZARDS = "-m", "tests.torch.distributed.hazards_worker"
 
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_equal_one_process(world):
-    torchrun(world, *WORKER, "stock,ours,catch_up,lazified,traffic")
+    checks = "stock,ours,catch_up,lazified,traffic,only_tables_on_one_rank,strided,options_of_ddp"
+    torchrun(world, *WORKER, checks)
 
 
 def test_shards_equal_one_process(tmp_path):
     checks = "rules,options,overflow,fsdp,catch_up,rounding,meta,bad_ids,refusals,traffic"
     torchrun(3, *SHARD_WORKER, checks, tmp_path)
+
+
+def test_shards_lose_nothing_and_never_hang(tmp_path):
+    checks = "saving,first_checkpoint,initialising,recomputing,devices,lopsided,slow_rank"
+    torchrun(2, *HAZARDS, checks, tmp_path)
+
+
+def test_a_rank_that_evaluates_alone_raises_and_ends_the_job(capfd):
+    host, port = free_addresses(1)[0].split(":")
+    shared = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    assert exit_codes([*HAZARDS, "alone"], [shared | {"RANK": rank} for rank in "01"], 60) == [1, 1]
+    assert "Rank 0 is looking up sharded table 0 alone, while rank 1" in capfd.readouterr().err
 
 
 def test_ranks_shut_down(tmp_path):

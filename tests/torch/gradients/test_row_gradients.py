@@ -299,3 +299,43 @@ def test_a_table_that_is_thawed_later_becomes_lazy():
         backward(rows(), ours)
         optimizer.step()
     assert counts(optimizer) == (2, 1, 0)
+
+
+def aliasing_autograd_grad(layer):
+    vectors = layer(torch.tensor([1, 2]))
+    of_vectors, grad = torch.autograd.grad(vectors.square().sum(), [vectors, layer.weight])
+    of_vectors.zero_()
+    return grad
+
+
+def aliasing_grad_outputs(layer):
+    (grad,) = torch.autograd.grad(
+        layer(torch.tensor([1, 2])), layer.weight, buffer := torch.ones(2, 3)
+    )
+    buffer.zero_()
+    return grad
+
+
+def aliasing_a_hook(layer):
+    layer.weight.register_hook((kept := []).append)
+    layer(torch.tensor([1, 2])).backward(buffer := torch.ones(2, 3))
+    buffer.zero_()
+    return kept[0]
+
+
+def a_view_of_the_gradient(layer):
+    layer(torch.tensor([1, 2])).sum().backward()
+    view = layer.weight.grad.view(-1)
+    layer.zero_grad(set_to_none=False)
+    layer(torch.tensor([3])).sum().backward()
+    view.mul_(2)
+    return view.view(6, 3) + layer.weight.grad
+
+
+@pytest.mark.parametrize(
+    "use", [aliasing_autograd_grad, aliasing_grad_outputs, aliasing_a_hook, a_view_of_the_gradient]
+)
+def test_a_row_gradient_shares_memory_as_a_dense_one_does(use):
+    ours, dense = (torch.nn.Embedding.from_pretrained(table(6, 3).detach(), False) for _ in "ab")
+    _optimizer = LazyAdam(ours.parameters(), auto_sparse=True)
+    torch.testing.assert_close(use(ours).to_dense(), use(dense))

@@ -159,3 +159,20 @@ def test_autocast_with_skipped_steps_accumulation_and_clipping(dtype):
         return params[0], initial
 
     assert error(run(True)[0], *run(False)) <= TOLERANCE
+
+
+@pytest.mark.parametrize("other_is_sparse", [False, True])
+def test_stock_clipping_scales_a_swapped_in_gradient_once(other_is_sparse):
+    run_python(f"""
+        import torch
+        from dualadam.torch import LazySGD, enable_sparse_clipping
+        enable_sparse_clipping()
+        optimizer, ids = LazySGD([torch.zeros(1)], lr=1.0), torch.arange(2)
+        a, b = (torch.zeros(2, 2, requires_grad=True) for _ in "ab")
+        optimizer.param_groups[0]["params"] = [a, b]
+        other = torch.nn.functional.embedding(ids, b, sparse=True) if {other_is_sparse} else b
+        ((torch.nn.functional.embedding(ids, a, sparse=True) + other) * 3).sum().backward()
+        torch.nn.utils.clip_grad_norm_([a, b], 8**0.5)
+        optimizer.step()
+        torch.testing.assert_close(torch.cat([a, b]), -torch.ones(4, 2))
+    """)

@@ -3,8 +3,10 @@
 import copy
 import errno
 import gc
+import io
 import os
 import pathlib
+import signal
 import sys
 
 import pytest
@@ -92,17 +94,56 @@ def test_a_folder_serves_one_run_and_is_cleared_after_a_crash(tmp_path):
     assert "Another run is using" in run_python(code, check=False).stderr
 
 
-def test_a_forked_child_cannot_spoil_the_parents_state(tmp_path):
-    optimizer = LazyAdam([param := table(40, 3)], catch_up=True, state_dir=tmp_path)
-    train(optimizer, range(3))
+def is_refused_in_a_child(action):
     if not (child := os.fork()):
         try:
-            param.sum()
+            torch.set_num_threads(1)  # torch's own threads do not survive a fork
+            action()
         except RuntimeError as error:
-            os._exit(int("before forking" not in str(error)))
+            os._exit(int("`state_dir`" not in str(error)))
         finally:
             os._exit(1)
-    assert os.waitpid(child, 0)[1] == 0
+    return os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("catch_up", [False, True])
+def test_a_forked_child_can_neither_save_nor_spoil_the_parents_state(catch_up, tmp_path):
+    optimizer = LazyAdam([param := table(40, 3)], catch_up=catch_up, state_dir=tmp_path)
+    train(optimizer, range(3))
+    assert is_refused_in_a_child(optimizer.step)
+    assert is_refused_in_a_child(param.sum) == catch_up
+    optimizer.flush()
+    before = copy.deepcopy(earlier := optimizer.state_dict())
+    assert is_refused_in_a_child(optimizer.step)
+    for saved in (optimizer.state_dict, lambda: optimizer, lambda: earlier):
+        assert is_refused_in_a_child(lambda: torch.save(saved(), io.BytesIO()))  # noqa: B023
+    assert not is_refused_in_a_child(param.sum)
+    assert_same(optimizer.state_dict()["state"], before["state"])
+
+
+def test_loader_workers_do_not_keep_the_folder_locked(tmp_path):
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(range(4), **options)
+    for _ in range(2):
+        optimizer = LazyAdam([table(40, 3)], state_dir=tmp_path)
+        train(optimizer, map(int, loader))
+        assert len(list(tmp_path.iterdir())) == 2
+        del optimizer
+        gc.collect()
+
+
+def test_a_child_that_outlives_a_killed_run_does_not_either(tmp_path):
+    reader, writer = os.pipe()
+    if not (run := os.fork()):
+        _optimizer = LazyAdam([table(2)], state_dir=tmp_path)
+        if not os.fork():
+            os.close(writer), os.kill(os.getppid(), signal.SIGKILL), os.read(reader, 1), os._exit(0)
+        signal.pause()
+    try:
+        assert os.waitpid(run, 0)[1] == signal.SIGKILL
+        LazyAdam([table(2)], state_dir=tmp_path)
+    finally:
+        os.close(reader), os.close(writer)
 
 
 def test_bad_folders_and_devices(tmp_path):

@@ -218,15 +218,6 @@ def test_extreme_numbers_give_the_dense_result(dtype, eps, size, amsgrad, execut
     assert error(ours, dense, table(6, 2)) <= 1e-5
 
 
-def test_decay_that_flips_the_weights_is_refused():
-    run = Run("adamw", True).train(range(3))
-    before = run.weights()
-    run.optimizer.param_groups[0]["weight_decay"] = 600
-    with pytest.raises(ValueError, match="flip the sign"):
-        run.train([3])
-    assert run.weights().equal(before)
-
-
 @pytest.mark.parametrize("source", [True, False], ids=["from catch-up", "from dense"])
 def test_resuming_keeps_the_accuracy(source):
     first, second = Run("adamw", source).train(range(100)), Run("adamw", True).train(range(7))

@@ -1,0 +1,79 @@
+"""What torch knows of a process group and of DDP's reducer, and does not make public."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def new_like(group: Any) -> Any:
+    """Another group with the same ranks, backend and timeout. Only those ranks need call this."""
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    ranks, is_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
+    return dist.new_group(
+        ranks, timeout, dist.get_backend(group), use_local_synchronization=is_part
+    )
+
+
+def store_of(group: Any) -> Any:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def collectives_started(group: Any) -> int:
+    return int(group._get_sequence_number_for_group())
+
+
+def abandon(group: Any) -> None:
+    """Never free the group, which would wait for its open collective and so stall the exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+def hide_from_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """DDP has no public way to skip a parameter: https://github.com/pytorch/pytorch/issues/43690."""
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    model._ddp_params_and_buffers_to_ignore = [*names, *ignored]  # type: ignore[assignment]
+
+
+def reduced_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Those whose gradients DDP would average."""
+    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", []))
+    return [x for name, x in model.named_parameters() if x.requires_grad and name not in ignored]
+
+
+@contextlib.contextmanager
+def with_a_parameter_for_ddp(model: torch.nn.Module) -> Iterator[None]:
+    """DDP refuses a model that leaves it none. The one that is lent never gets a gradient."""
+    if reduced_parameters(model):
+        yield
+        return
+    device = next(model.parameters()).device
+    model._parameters["_placeholder"] = torch.nn.Parameter(torch.zeros(1, device=device))
+    try:
+        yield
+    finally:
+        del model._parameters["_placeholder"]
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, param: torch.Tensor) -> torch.Tensor:
+        return param.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> None:
+        return None
+
+
+def reduce_as_unused(ddp: Any, param: torch.Tensor) -> None:
+    """Start the all-reduces of a backward pass that has reached none of DDP's parameters.
+
+    DDP starts them from its parameters' hooks, so this runs the hook of one, with no gradient.
+    """
+    with torch.enable_grad():
+        nothing = _NoGradient.apply(param)
+    if not ddp.static_graph:
+        ddp.reducer.prepare_for_backward([nothing])
+    nothing.backward()

@@ -1,0 +1,85 @@
+"""The process group on which shards talk, and noticing that no answer will come on it.
+
+A lookup that checkpointing repeats runs in the middle of DDP's all-reduces, at a point that may
+differ from rank to rank. On one group they would be paired wrongly, so shards have their own.
+"""
+
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from dualadam.torch._private import process_groups
+
+PATIENCE = 10.0  # seconds for which another rank must be seen waiting elsewhere
+_channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
+
+
+def channel_beside(parent: Any) -> "Channel":
+    """All ranks of `parent` must make their first call together."""
+    if parent not in _channels:
+        _channels[parent] = Channel(parent)
+    return _channels[parent]
+
+
+class Channel:
+    """Beside the group, a thread on each rank tells how far that rank has got on the parent group.
+
+    A rank that has started a collective there which this one has not, such as a barrier, is waiting
+    for this one. A rank that is merely slow is not, so no timeout has to tell them apart.
+    """
+
+    def __init__(self, parent: Any) -> None:
+        self.group, self._parent = process_groups.new_like(parent), weakref.ref(parent)
+        self._store, done = process_groups.store_of(self.group), threading.Event()
+        arguments = self._parent, self._store, _key(dist.get_rank(parent)), done
+        thread = threading.Thread(target=_publish, args=arguments, name="dualadam", daemon=True)
+        thread.start()
+        weakref.finalize(self, _stop, thread, done)
+
+    def wait_for_all(self, work: Any) -> int | None:
+        """Wait for a collective. If a rank waits for this one elsewhere, return that rank."""
+        start = checked = time.monotonic()
+        suspect = None
+        while not work.is_completed():
+            time.sleep(min(((now := time.monotonic()) - start) / 16, 0.05))
+            if now - checked > (PATIENCE / 10 if suspect is None else PATIENCE):
+                if suspect is not None and not work.is_completed():
+                    process_groups.abandon(self.group)
+                    return suspect
+                checked, suspect = now, self._rank_ahead()
+        work.wait()
+        return None
+
+    def _rank_ahead(self) -> int | None:
+        own = process_groups.collectives_started(self._parent())
+        keys = map(_key, range(self.group.size()))
+        return next((rank for rank, key in enumerate(keys) if self._read(key) > own), None)
+
+    def _read(self, key: str) -> int:
+        return int(self._store.get(key)) if self._store.check([key]) else 0
+
+
+def _key(rank: int) -> str:
+    return f"dualadam/collectives started/{rank}"
+
+
+def _publish(parent: Any, store: Any, key: str, done: threading.Event) -> None:
+    """Only a count that has stood still is of interest, so a busy rank sends nothing."""
+    previous = published = 0
+    while not done.wait(PATIENCE / 10) and (group := parent()) is not None:
+        count, group = process_groups.collectives_started(group), None
+        if count == previous != published:
+            try:
+                store.set(key, str(published := count))
+            except dist.DistError:
+                return  # the rank that holds the store has left
+        previous = count
+
+
+def _stop(thread: threading.Thread, done: threading.Event) -> None:
+    done.set()
+    if thread is not threading.current_thread():
+        thread.join()
