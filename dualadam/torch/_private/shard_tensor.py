@@ -17,7 +17,7 @@ from dualadam.torch._private import dispatch, dtensors
 
 
 class ShardTensor(DTensor):
-    __slots__ = ()
+    # It declares no `__slots__`, since an asynchronous checkpoint copies the ones that it names.
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -42,7 +42,8 @@ class ShardTensor(DTensor):
         plain_args, plain_kwargs = tree_map_only(DTensor, unwrap, (args, kwargs))
         first = next(iter(originals.values()))
         draws = torch.Tag.nondeterministic_seeded in func.tags and not _is_gathered(first)
-        with _own_stream(first, kwargs.get("generator")) if draws else contextlib.nullcontext():
+        draws = draws and first.is_cpu  # on a GPU, DTensor gives each rank an offset
+        with _own_stream(first, plain_kwargs) if draws else contextlib.nullcontext():
             result = func(*plain_args, **plain_kwargs)
         for row in filter(_is_gathered, written):
             vars(row)["own_row"][:] = row._local_tensor
@@ -80,16 +81,9 @@ def _is_gathered(tensor: DTensor) -> bool:
 
 
 @contextlib.contextmanager
-def _own_stream(tensor: DTensor, generator: torch.Generator | None) -> Iterator[None]:
+def _own_stream(tensor: DTensor, kwargs: dict[str, Any]) -> Iterator[None]:
     """Draw from a stream of this rank's own. Ranks that share a seed go on sharing it."""
-    if not tensor.is_cpu:  # there DTensor offsets the stream itself
+    seed = int(torch.randint(2**62, (), generator=kwargs.pop("generator", None), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed + tensor.device_mesh.get_local_rank())
         yield
-        return
-    generator = generator or torch.default_generator
-    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-    state = generator.get_state()
-    generator.manual_seed(seed + tensor.device_mesh.get_local_rank())
-    try:
-        yield
-    finally:
-        generator.set_state(state)

@@ -163,7 +163,7 @@ def only_tables_on_one_rank():
 
     class Optional(Net):
         def forward(self, ids, ranks):
-            rows = self.a(ids)
+            rows = self.a(ids) * self.b(ids)
             return sum((self.head(rows) if rank else rows).square().sum() for rank in ranks)
 
     rank, world = dist.get_rank(), dist.get_world_size()
@@ -179,8 +179,9 @@ def only_tables_on_one_rank():
                 (net(shares(step, 1)[0], ranks) * share).backward()
                 optimizer.step()
         compare(model, expected, Optional())
+    wrapped = data_parallel(Optional())
     with pytest.raises(RuntimeError, match="find_unused_parameters=True"):
-        data_parallel(Optional())(torch.arange(3), [0]).backward()
+        wrapped(torch.arange(3), [0]).backward()
 
 
 def strided():

@@ -89,11 +89,11 @@ def initialising():
         torch.manual_seed(0)
         initialise()
         whole, draws = layer.weight.full_tensor().detach(), [None, None]
-        assert len(whole.unique(dim=0)) == 301
+        assert len(whole.unique(dim=0)) == 301, number
         assert whole.eq(0).all(1).nonzero().view(-1).tolist() == [200] * (number == 0)
         dist.all_gather_object(draws, torch.rand(()))
         assert draws[0] == draws[1]
-    layer.weight.data[-1] = 3.0
+    layer.weight.data[-1].fill_(3.0)
     assert_same(
         layer.weight.full_tensor().detach(), torch.cat([whole[:-1], torch.full((1, 4), 3.0)])
     )
@@ -119,9 +119,8 @@ class Recomputing(nn.Module):
 def recomputing():
     """On one rank, DDP's all-reduce starts before the lookup is repeated, and on one after it."""
     model, expected = Recomputing(), Recomputing()
-    data_parallel(model, shard=[model.table], find_unused_parameters=True)(
-        dist.get_rank()
-    ).backward()
+    wrapped = data_parallel(model, shard=[model.table], find_unused_parameters=True)
+    wrapped(dist.get_rank()).backward()
     ((expected(0) + expected(1)) / 2).backward()
     torch.testing.assert_close(
         model.table.weight.grad.to_dense().full_tensor(), expected.table.weight.grad

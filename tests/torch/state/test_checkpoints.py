@@ -76,6 +76,13 @@ def test_under_lazify_one_from_before_the_first_step_is_the_stock_one(tmp_path):
     assert error(*(run.weights() for run in runs), initial) <= 1e-5
 
 
+def test_an_asynchronous_checkpoint_holds_the_step_at_which_it_began(tmp_path):
+    first, second = (Run(lambda params: lazify(optim.AdamW(params, 0.1))) for _ in range(2))
+    saving = dcp.async_save(first.train(range(4)).state(), checkpoint_id=tmp_path)
+    first.train(range(4, 7)), saving.result()
+    assert_same(second.load(tmp_path).train(range(4, 7)).weights(), first.weights())
+
+
 def test_a_first_step_at_a_rate_of_zero_counts_if_it_has_a_gradient():
     optimizer = LazyAdam([param := table(3, 2)], lr=0.0)
     param.grad = torch.ones(3, 2)
