@@ -125,7 +125,6 @@ def _shard_traffic() -> Iterator[Record]:
     batches = {pattern: _own_ids(pattern, 1_000_000, 65_536) for pattern in patterns}
     for rows in (1_000_000, 10_000_000):
         training = Training(_sharded, rows)
-        training.step(torch.tensor([0]))  # the first lookup has one more message
         for pattern, drawn in batches.items():
             ids = drawn * (rows // 1_000_000)  # as many distinct ids, spread over all the rows
             with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:

@@ -270,6 +270,8 @@ class LazyOptimizer(KerasOptimizer):
             with tf.control_dependencies(update(summed, lazy)):
                 self._finish_densely(tables)
                 self._calls.assign_add(1)
+                if catch_up:
+                    catch_up.finish(lazy)
 
     def _accumulate(
         self, summed: dict[Table, gradients.Summed], lazy: set[Table]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +38,6 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             raise ValueError("catch_up needs steps in one order, which parameter servers lack.")
         self.coasting = rule.coasting()
         self.epsilon: float | None = None  # of the steps in the histories
-        self.traced_for_xla = False
         # One history for the tables that are exempt from weight decay, and one for the others.
         blank = self.coasting.new_history()
         self.histories = [tf.Variable(blank, trainable=False) for _ in range(2)]
@@ -86,13 +84,6 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             follower.leave()
         self._forget_traces()
         self.models.value = []
-        flags = internals.copies_of(self.attached.value)
-        for name, _ in internals.traced_functions(flags)[:1] if self.traced_for_xla else ():
-            warnings.warn(
-                f"dualadam was detached, but `{name}` would go on leaving rows out of date, and "
-                "under XLA it cannot raise. Call `optimizer.attach(model)` before it runs again.",
-                stacklevel=3,
-            )
 
     def _forget_traces(self) -> None:
         for model in self.models.value:
@@ -141,18 +132,15 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         for follower in self.followers.values():
             follower.pin()  # this step's graph does not expect those to be behind
         self.epsilon = epsilon
-        self.traced_for_xla |= bool(lazy) and internals.in_xla()
         return lazy
 
     def checks(self, lazy: set[Table]) -> list[tf.Operation]:
         """Ops that raise if this step is run after catch-up has left the model."""
-        if tf.executing_eagerly() or not lazy:
+        if tf.executing_eagerly() or internals.in_xla() or not lazy:
             return []
         attached = read(internals.copies_of(self.attached.value)[0])
         message = f"This step was traced for catch_up, which has left the model. {_ATTACH}"
-        # Under XLA this does nothing, but the read shows `detach` which functions take steps.
-        check = tf.raw_ops.Assert(condition=attached, data=[message])
-        return [] if internals.in_xla() else [check]
+        return [tf.raw_ops.Assert(condition=attached, data=[message])]
 
     def with_sweeps(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> list[Any]:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
@@ -207,6 +195,16 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         for decays in sorted({table.decays for table in lazy}):
             history = self.histories[decays]
             on_each_copy(history, functools.partial(age, history, step.exact_coefficients(decays)))
+
+    def finish(self, lazy: set[Table]) -> None:
+        """What XLA has for `checks`. Where that cannot fail, the step leaves no row behind."""
+        if internals.in_xla() and lazy:
+            has_left = 1 - tf.cast(read(internals.copies_of(self.attached.value)[0]), tf.int64)
+            problem = "catch_up has left the model so call optimizer.attach again"
+            must = internals.fail_at_next_call_if(has_left, problem) > 0
+            for table in sorted(lazy, key=lambda table: table.position):
+                flush = functools.partial(self.followers[table].copy().catch_up_if, must)
+                on_each_copy(table.variable, flush)
 
 
 class _Untracked:

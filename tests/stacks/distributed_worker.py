@@ -5,10 +5,11 @@ import sys
 
 import accelerate
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 
-from dualadam.torch import LazyAdam
+from dualadam.torch import LazyAdam, data_parallel
 from tests.conftest import ROOT
 from tests.torch.distributed.shard_worker import Net, compare
 
@@ -91,7 +92,18 @@ def with_accelerate(folder):
         compare(model.module, one_process(epochs))
 
 
+def saving_shards_with_accelerate(folder):
+    """`save_state` writes on rank 0 alone."""
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = accelerator.prepare_model(Net(), evaluation_mode=True)
+    model = data_parallel(model, shard=model.to_shard())
+    for safetensors in (False, True) if accelerator.is_main_process else ():
+        with pytest.raises(RuntimeError, match="only one rank's rows"):
+            accelerator.save_state(f"{folder}/shards", safe_serialization=safetensors)
+
+
 if __name__ == "__main__":
     with_lightning(sys.argv[1])
     with_accelerate(sys.argv[1])
+    saving_shards_with_accelerate(sys.argv[1])
     dist.destroy_process_group()

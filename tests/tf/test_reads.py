@@ -265,13 +265,24 @@ def test_detach_leaves_the_model_plain_and_current():
     assert ours.error(dense) <= 1e-5
 
 
-def test_detach_warns_of_a_step_that_xla_could_not_refuse():
+def test_after_detach_a_step_that_xla_has_compiled_raises():
     run = Run(True, "xla")
     run.train(step := run.stepper(layer_call), steps=1)
-    with pytest.warns(UserWarning, match="`step` would go on"):
-        run.optimizer.detach()
-    del step
     run.optimizer.detach()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="attach_again"):
+        run.train(step, steps=1)
+
+
+def test_within_a_branch_it_leaves_no_row_behind():
+    def stepper(run):
+        inner = run.stepper(layer_call)
+        branch = lambda ids: tf.cond(ids[0] >= 0, lambda: (inner(ids), 0)[1], lambda: 0)  # noqa: E731
+        return tf.function(branch, jit_compile=True)
+
+    ours, dense = Run(True, "graph"), Run(False, "graph")
+    ours.train(step := stepper(ours)), ours.optimizer.detach(), ours.train(step)
+    dense.train(step := dense.stepper(layer_call)), dense.train(step)
+    assert ours.error(dense) <= 1e-5
 
 
 @pytest.mark.slow

@@ -241,10 +241,9 @@ def test_an_id_out_of_range(bad, mode):
     assert mode == "xla" or "second" in str(raised.value)
 
 
-@pytest.mark.parametrize("eps_mode", ["tensorflow", "torch"])
 @pytest.mark.parametrize("rowwise", [False, True])
-def test_rmsprop_outlives_a_gradient_whose_square_overflows(rowwise, eps_mode):
-    table, optimizer = variable(6, 2), LazyRMSprop(rowwise=rowwise, eps_mode=eps_mode)
+def test_rmsprop_outlives_a_gradient_whose_square_overflows(rowwise):
+    table, optimizer = variable(6, 2), LazyRMSprop(rowwise=rowwise)
     for size in (1.0, 1e30, 1.0, 1.0):
         optimizer.apply([slices([3], tf.fill((1, 2), size))], [table])
     assert np.isfinite(table.numpy()).all()

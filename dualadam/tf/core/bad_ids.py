@@ -5,7 +5,12 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from dualadam.tf.core.gradients import Raw
-from dualadam.tf.core.internals import copies_of, in_xla, is_writing_saved_model
+from dualadam.tf.core.internals import (
+    copies_of,
+    fail_at_next_call_if,
+    in_xla,
+    is_writing_saved_model,
+)
 from dualadam.tf.core.variables import Variable, on_each_copy, path, read, write
 
 _CURE = "Check the ids against the table's size."
@@ -34,9 +39,8 @@ class IdCheck:
         return []
 
     def _update_flag(self, bad: tf.Tensor) -> None:
-        # XLA compiles anew when a variable that is used as an index changes, and then fails.
-        with tf.name_scope("an_earlier_gradient_listed_an_id_out_of_range_for_its_table"):
-            earlier = tf.zeros([1], tf.int64)[flag := read(self._flag)] + flag
+        problem = "an earlier gradient listed an id out of range for its table"
+        earlier = fail_at_next_call_if(read(self._flag), problem)
         write(self._flag, None, tf.maximum(earlier, bad))
 
     def raise_if_flagged(self) -> None:

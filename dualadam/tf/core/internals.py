@@ -34,6 +34,16 @@ def at_its_bound(x: tf.Tensor) -> tf.Tensor:
     return gen_xla_ops.xla_remove_dynamic_dimension_size(x, 0)
 
 
+def fail_at_next_call_if(flag: tf.Tensor, problem: str) -> tf.Tensor:
+    """Under XLA, which cannot raise: `flag`, an int64 that is zero or one, as read from a variable.
+
+    XLA compiles anew when a variable that serves as an index has changed, and an index of one fails
+    there, with `problem` in the message. Within a branch or a loop, nothing fails.
+    """
+    with tf.name_scope(problem.replace(" ", "_")):
+        return tf.zeros([1], tf.int64)[flag] + flag
+
+
 def under_gradient_tape() -> bool:
     return bool(record.could_possibly_record())
 

@@ -57,13 +57,20 @@ class ShardTensor(DTensor):
         return tree_map_only(DTensor, lambda x: originals.get(id(x), x), result)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self._check_is_whole()
+        return _reduce_as_dtensor(self, protocol)
+
+    def storage(self) -> Any:
+        self._check_is_whole()  # safetensors asks for this, and DTensor's own error names no cure
+        return super().storage()
+
+    def _check_is_whole(self) -> None:
         if self.device_mesh.size() > 1 and not _is_gathered(self):
             raise RuntimeError(
                 "This would save only one rank's rows of a sharded table, or of its state. Save "
                 "with `torch.distributed.checkpoint` on all ranks, or gather the state dict first, "
                 "with its `get_state_dict` and `StateDictOptions(full_state_dict=True)`."
             )
-        return _reduce_as_dtensor(self, protocol)
 
 
 def _reduce_as_dtensor(tensor: ShardTensor, protocol: Any = 2) -> Any:

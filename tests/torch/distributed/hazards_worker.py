@@ -62,13 +62,13 @@ def first_checkpoint():
     optimizers = [LazyAdamW(run.parameters(), 0.1) for run in runs]
 
     def state(number):
-        pair = get_state_dict(runs[number].module, optimizers[number])
+        pair = get_state_dict(runs[number], optimizers[number])
         return dict(zip(("model_state_dict", "optim_state_dict"), pair, strict=True))
 
     dcp.async_save(state(0), checkpoint_id=folder).result()
     runs[1](torch.arange(3)).backward()
     dcp.load(saved := state(1), checkpoint_id=folder)
-    set_state_dict(runs[1].module, optimizers[1], **saved)
+    set_state_dict(runs[1], optimizers[1], **saved)
     for run, optimizer in zip(runs, optimizers, strict=True):
         train(run, optimizer, range(3))
     for run in runs[:2]:
