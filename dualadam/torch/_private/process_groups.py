@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 def new_like(group: Any) -> Any:
     """Another group with the same ranks, backend and timeout. Only those ranks need call this."""
-    timeout = group._get_backend(group._device_types[0]).options._timeout
+    timeout = getattr(getattr(_backends(group)[0], "options", None), "_timeout", None)
     ranks, is_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
     return dist.new_group(
         ranks, timeout, dist.get_backend(group), use_local_synchronization=is_part
@@ -22,8 +22,20 @@ def store_of(group: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def _backends(group: Any) -> list[Any]:
+    return [group._get_backend(device) for device in group._device_types]
+
+
+def is_alive(group: Any) -> bool:
+    return group in dist.distributed_c10d._world.pg_map
+
+
 def collectives_started(group: Any) -> int:
-    return int(group._get_sequence_number_for_group())
+    """A number that rises with each, and is the same on ranks that are in step."""
+    try:
+        return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
+    except RuntimeError:
+        return 0  # MPI does not count
 
 
 def abandon(group: Any) -> None:

@@ -69,7 +69,7 @@ def _key(rank: int) -> str:
 def _publish(parent: Any, store: Any, key: str, done: threading.Event) -> None:
     """Only a count that has stood still is of interest, so a busy rank sends nothing."""
     previous = published = 0
-    while not done.wait(PATIENCE / 10) and (group := parent()) is not None:
+    while not done.wait(PATIENCE / 10) and process_groups.is_alive(group := parent()):
         count, group = process_groups.collectives_started(group), None
         if count == previous != published:
             try:

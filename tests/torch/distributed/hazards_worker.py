@@ -166,7 +166,7 @@ def alone():
 
 if __name__ == "__main__":
     channel.PATIENCE = 1.0
-    dist.init_process_group("gloo")  # with the default timeout, of half an hour
+    dist.init_process_group("cpu:gloo")  # with the default timeout, of half an hour
     for name in sys.argv[1].split(","):
         globals()[name]()
     dist.destroy_process_group()
