@@ -1,11 +1,11 @@
 """The protocol of our own optimizer classes: steps, param groups and checkpoints."""
 
-import collections
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
@@ -73,7 +73,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("A parameter is listed twice in one group. List it once.")
         for index, param in enumerate(group["params"]):
-            if not torch.nn.parameter.is_lazy(param):
+            if not is_lazy(param):
                 plan_for(rule, param, f"parameter {name(group, number, index)}")
         if group["state_dir"] is not None:
             group["state_dir"] = os.fspath(group["state_dir"])  # `torch.load` would refuse a Path
@@ -119,8 +119,10 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         else:
             engine.step(list(zip(param_groups, settings, engine.by_group, strict=True)), self.state)
 
-    def _trained(self) -> list[Any]:
-        return [x.whole for x in self._dualadam.members.values() if x.whole.requires_grad]
+    def _trained(self) -> dict[torch.Tensor, dict[str, Any]]:
+        """The parameters that may get a gradient, each with its group."""
+        pairs = ((x, group) for group in self.param_groups for x in group["params"])
+        return {x: group for x, group in pairs if not is_lazy(x) and x.requires_grad}
 
     def _is_empty_step(self) -> bool:
         """Whether every rate is zero, and every gradient is dense and zero."""
@@ -134,12 +136,11 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     def _missing_state(self) -> dict[torch.Tensor, dict[str, Any]]:
         """Initial state for each trained parameter that has none."""
         missing = {}
-        for group, members in zip(self.param_groups, self._dualadam.by_group, strict=True):
-            for param in (x.whole for x in members):
-                if param.requires_grad and not self.state.get(param):
-                    settings = groups.read(self.rule_type, group)
-                    state = initial_state(settings.rule, param, files.folder_at(settings.state_dir))
-                    missing[param] = _with_count(state, settings, param)
+        for param, group in self._trained().items():
+            if not self.state.get(param):
+                settings = groups.read(self.rule_type, group)
+                state = initial_state(settings.rule, param, files.folder_at(settings.state_dir))
+                missing[param] = _with_count(state, settings, param)
         return missing
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,14 +149,16 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         From the first backward pass on, it has an entry for every parameter that is trained, so
         that a checkpoint can be loaded into it in place.
         """
-        self._dualadam.update(self.param_groups)
-        own = self.state
-        if own or any(param.grad is not None for param in self._trained()):
-            self.state = collections.defaultdict(dict, own | self._missing_state())
-        try:
+
+        def complete(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            if self.state or any(param.grad is not None for param in self._trained()):
+                missing = self._missing_state()
+                for group, packed in zip(self.param_groups, saved["param_groups"], strict=True):
+                    pairs = zip(packed["params"], group["params"], strict=True)
+                    saved["state"].update((key, missing[x]) for key, x in pairs if x in missing)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
             saved = super().state_dict()
-        finally:
-            self.state = own
         if self._dualadam.folders:
             saved["state"] = internals.tree_map(files.evicted_after_use, saved["state"])
         return saved

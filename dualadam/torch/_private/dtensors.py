@@ -47,21 +47,11 @@ def check_is_own(dtensor: Any) -> None:
         )
 
 
-def take_as_shard(dtensor: Any) -> Any:
-    """Make it a `ShardTensor`, in place. One that was unpickled is a plain DTensor."""
-    from dualadam.torch._private.shard_tensor import ShardTensor
-
-    if type(dtensor) is not ShardTensor:
-        check_is_own(dtensor)
-        dtensor.__class__ = ShardTensor
-    return dtensor
-
-
 def split_by_rows(part: Tensor, mesh: Any, rows: int) -> Tensor:
     """The DTensor of this many rows, of which this rank holds `part`."""
     from torch.distributed.tensor import Shard
 
-    return take_as_shard(_assembled(part, mesh, [Shard(0)], (rows, *part.shape[1:])))  # type: ignore[no-any-return]
+    return _assembled(part, mesh, [Shard(0)], (rows, *part.shape[1:]))
 
 
 def split_like(param: Any, part: Tensor) -> Tensor:

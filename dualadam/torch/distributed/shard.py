@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dualadam.torch._private import internals
+from dualadam.torch._private import dtensors, internals
 from dualadam.torch.distributed.channel import channel_beside
 
 _FEWEST_TO_JUDGE = 1000  # distinct ids for each rank, so that chance cannot make a batch lopsided
@@ -40,6 +40,10 @@ class Shard:
         most = -(-rows // self.world)
         self.bounds = [min(rank * most, rows) for rank in range(self.world + 1)]
         self.own = range(*self.bounds[self.rank : self.rank + 2])
+
+    def whole(self, own_rows: Tensor) -> Tensor:
+        """The tensor of which this rank holds `own_rows`."""
+        return as_shard_tensor(dtensors.split_by_rows(own_rows, self.mesh, self.rows))
 
     def meet(self, purpose: Purpose, value: int, counts: Any = None) -> tuple[list[int], list[int]]:
         """Every rank's `value`, and the count that each has for this rank.
@@ -71,6 +75,16 @@ class Shard:
         result = tensor.new_empty((sum(received), *tensor.shape[1:]))
         dist.all_to_all_single(result, tensor.contiguous(), received, sent, self.channel.group)
         return result
+
+
+def as_shard_tensor(dtensor: Tensor) -> Tensor:
+    """Make it a `ShardTensor`, in place. One that was unpickled is a plain DTensor."""
+    from dualadam.torch._private.shard_tensor import ShardTensor  # which is slow to import
+
+    if type(dtensor) is not ShardTensor:
+        dtensors.check_is_own(dtensor)
+        dtensor.__class__ = ShardTensor
+    return dtensor
 
 
 def _doing(purpose: int, number: int) -> str:

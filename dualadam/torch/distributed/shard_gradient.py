@@ -56,7 +56,7 @@ class ShardGradient(RowGradient):
 
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """A DTensor with the same values."""
-        return dtensors.split_by_rows(self.local().to_dense(), self.shard.mesh, len(self))
+        return self.shard.whole(self.local().to_dense())
 
     def filled_in(self, operation: Any) -> NoReturn:
         raise RuntimeError(

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from dualadam.torch._private import dtensors
 from dualadam.torch.distributed import shard_gradient
-from dualadam.torch.distributed.shard import Purpose, Route, Shard
+from dualadam.torch.distributed.shard import Purpose, Route, Shard, as_shard_tensor
 from dualadam.torch.distributed.shard_gradient import ShardGradient
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables import lookups
@@ -31,7 +31,7 @@ class ShardedForward:
         self.layer, self.number, self.forward = layer, number, layer.forward
 
     def shard(self) -> Shard:
-        weight = dtensors.take_as_shard(self.layer.weight)  # loading a model may replace it
+        weight: Any = as_shard_tensor(self.layer.weight)  # loading a model may replace it
         return Shard(weight.device_mesh, len(weight), weight.device, self.number)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

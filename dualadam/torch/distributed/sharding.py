@@ -96,7 +96,7 @@ def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> li
         mesh = DeviceMesh.from_group(group, device.type)
         shard = Shard(mesh, len(old), device, number)
         own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
-        new = nn.Parameter(dtensors.split_by_rows(own, mesh, len(old)), old.requires_grad)
+        new = nn.Parameter(shard.whole(own), old.requires_grad)
         for layer in same:
             layer.weight = new
             layer.forward = ShardedForward(layer, number)

@@ -83,6 +83,13 @@ def test_an_asynchronous_checkpoint_holds_the_step_at_which_it_began(tmp_path):
     assert_same(second.load(tmp_path).train(range(4, 7)).weights(), first.weights())
 
 
+def test_saving_after_detach_leaves_the_model_plain():
+    run = Run(with_l2_decay).train(range(1))
+    run.optimizer.detach()
+    assert [int(x["step"]) for x in run.optimizer.state_dict()["state"].values()] == [1, 0]
+    assert {type(x) for x in run.model.parameters()} == {nn.Parameter}
+
+
 def test_a_first_step_at_a_rate_of_zero_counts_if_it_has_a_gradient():
     optimizer = LazyAdam([param := table(3, 2)], lr=0.0)
     param.grad = torch.ones(3, 2)

@@ -1,7 +1,6 @@
-"""On a GPU, backward runs on a thread of autograd's that never ends. Another stands in for it."""
+"""Which thread trains, or runs backward, changes no result."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -50,12 +49,6 @@ def train(make, on_device_thread, recompute=CHECKPOINTS["none"], in_a_hook=False
         with torch.no_grad():
             layer(ids[2])
     return layer, optimizer
-
-
-@pytest.fixture
-def on_device_thread():
-    with ThreadPoolExecutor(1) as thread:
-        yield lambda function: thread.submit(function).result()
 
 
 @pytest.mark.parametrize("in_a_hook", [False, True], ids=["step after", "step in a hook"])
