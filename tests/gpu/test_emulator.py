@@ -107,7 +107,13 @@ FAULTS = {
         "OTHERS[1:2]",
         "race between blocks",
     ),
-    "no mask": ("tables", "mask=listed, other=-1", "mask=own >= 0", "OTHERS[5:6]", "outside every"),
+    "no mask": (
+        "tables",
+        "mask=listed, other=NO_ROW",
+        "mask=own >= 0",
+        "OTHERS[5:6]",
+        "outside every",
+    ),
     "false alignment": ("tables", "if ALIGNED:", "if True:", "OTHERS[4:5]", "misaligned"),
 }
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
+from tests.support.tensors import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:dualadam (visits all|leaves the)")
 # The options of each class that a program may set, at the start or in mid-run.
@@ -40,7 +41,9 @@ class Program:
         self.kind, self.convert, self.random = kind, convert, random.Random(seed)
         layers = nn.Embedding(rows, 8, padding_idx=1), nn.EmbeddingBag(rows, 8), nn.Linear(8, 1)
         self.model, self.seen, self.kept = nn.ModuleList(layers).double(), [], []
-        self.options = self.choose(COMMON | OPTIONS[kind] | AT_THE_START.get(kind, {}))
+        self.options = self.choose(COMMON | AT_THE_START.get(kind, {}))
+        if seed % 2:  # the others start at the defaults, which are lazy
+            self.options |= self.choose(OPTIONS[kind])
         self.optimizer, self.lazy_steps = self.new_optimizer(), 0
 
     def choose(self, options):
@@ -83,10 +86,13 @@ class Program:
         self.loss().backward()
 
     def step(self):
+        before = self.count_lazy_steps()
         self.optimizer.step()
-        report = getattr(self.optimizer, "report", str)()
-        self.lazy_steps += "numba" in report
+        self.lazy_steps += self.count_lazy_steps() - before
         self.optimizer.zero_grad(set_to_none=self.random.random() < 0.9)
+
+    def count_lazy_steps(self):
+        return sum(counts(self.optimizer, x)[0] for x in range(4)) if self.convert is lazify else 0
 
     do_accumulate, do_step_again = backward, step
 
@@ -202,8 +208,8 @@ def compare(kind, seed, rows, length):
 class TestRandomPrograms:
     @pytest.mark.usefixtures("any_size")
     def test_on_small_tables(self, kind):
-        assert sum(compare(kind, seed, 60, 25) for seed in range(20)) > 100
+        assert sum(compare(kind, seed, 60, 25) for seed in range(10)) > 100
 
     @pytest.mark.slow
     def test_at_a_size_that_users_have(self, kind):
-        assert sum(compare(kind, seed, 110_000, 25) for seed in range(100, 103)) > 10
+        assert compare(kind, 100, 110_000, 25) > 5

@@ -79,6 +79,7 @@ def test_the_default_device_does_not_matter(kernel, tmp_path):
     """The meta device stands in for a GPU that is the default while the tables are on the CPU."""
     run_python(f"""
         import copy, numpy as np, torch
+        import torch._dynamo  # in torch 2.8, this import fails on the meta device
         from torch import nn
 
         def run():
