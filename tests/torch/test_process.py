@@ -38,6 +38,7 @@ def test_a_native_signal_handler_stays_in_front_of_pythons(action, tmp_path):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="this is about glibc's malloc")
+@pytest.mark.slow
 def test_a_step_leaves_mallocs_threshold_alone():
     run_python("""
         import ctypes, torch
@@ -52,6 +53,7 @@ def test_a_step_leaves_mallocs_threshold_alone():
     """)
 
 
+@pytest.mark.slow
 def test_it_trains_on_a_torch_without_distributed():
     run_python("""
         import torch, torch._dynamo, torch.distributed as dist
@@ -75,6 +77,7 @@ def test_installing_leaves_triton_to_torch():
 
 
 @pytest.mark.parametrize("kernel", ["numba", "eager"])
+@pytest.mark.slow
 def test_the_default_device_does_not_matter(kernel, tmp_path):
     """The meta device stands in for a GPU that is the default while the tables are on the CPU."""
     run_python(f"""

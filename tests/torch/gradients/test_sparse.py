@@ -162,6 +162,7 @@ def test_autocast_with_skipped_steps_accumulation_and_clipping(dtype):
 
 
 @pytest.mark.parametrize("other_is_sparse", [False, True])
+@pytest.mark.slow
 def test_stock_clipping_scales_a_swapped_in_gradient_once(other_is_sparse):
     run_python(f"""
         import torch
