@@ -42,8 +42,18 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def identity(tensor: Tensor) -> int:
+    """Changes when `torch.utils.swap_tensors` puts another tensor behind the Python object."""
+    return tensor._cdata
+
+
 def accumulation_hooks(tensor: Tensor) -> Any:
     return (tensor._post_accumulate_grad_hooks or {}).values()
+
+
+def reattach_accumulation_hooks(tensor: Tensor) -> None:
+    """After a swap they are still on the Python object, where autograd no longer finds them."""
+    tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -28,12 +28,17 @@ from dualadam.torch.gradients.sparse import summed, with_entries
 _LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
 
 
+class _Hook(functools.partial[None]):
+    attached_to: int  # the parameter's `internals.identity`
+
+
 def add(param: Tensor) -> RemovableHandle | None:
     """Give `param` the hook. Several optimizers may each do so."""
     if not param.is_leaf or not param.is_floating_point():
         return None
     trainable = param.requires_grad  # a frozen table may be thawed later
-    handle: RemovableHandle = param.requires_grad_(True).register_post_accumulate_grad_hook(_settle)
+    (hook := _Hook(_settle)).attached_to = internals.identity(param)
+    handle: RemovableHandle = param.requires_grad_(True).register_post_accumulate_grad_hook(hook)
     param.requires_grad_(trainable)
     if _is_unguarded(param.grad):
         _take_over(param, param.grad, shared=True)  # type: ignore[arg-type]
@@ -41,7 +46,14 @@ def add(param: Tensor) -> RemovableHandle | None:
 
 
 def has(param: Tensor) -> bool:
-    return _settle in internals.accumulation_hooks(param)
+    """Whether it has the hook. If `torch.utils.swap_tensors` had cut that off, it works again."""
+    for hook in internals.accumulation_hooks(param):
+        if type(hook) is _Hook:
+            if hook.attached_to != (identity := internals.identity(param)):
+                internals.reattach_accumulation_hooks(param)
+                hook.attached_to = identity
+            return True
+    return False
 
 
 def check_newcomers(params: Collection[Any]) -> None:
@@ -58,7 +70,7 @@ def check_newcomers(params: Collection[Any]) -> None:
 
 def unshare(grad: Tensor) -> None:
     """Before stock clipping scales a gradient that the hook has missed: give it its own values."""
-    if _is_unguarded(grad) and _holders(grad) > 2:  # itself, and the alias that counts them
+    if _is_unguarded(grad) and _holders(grad) > 1:
         grad.copy_(grad.clone())
 
 

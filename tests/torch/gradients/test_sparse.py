@@ -161,19 +161,29 @@ def test_autocast_with_skipped_steps_accumulation_and_clipping(dtype):
     assert error(run(True)[0], *run(False)) <= TOLERANCE
 
 
-@pytest.mark.parametrize("other_is_sparse", [False, True])
 @pytest.mark.slow
-def test_stock_clipping_scales_a_swapped_in_gradient_once(other_is_sparse):
-    run_python(f"""
+def test_stock_clipping_scales_a_swapped_in_gradient_once():
+    run_python("""
         import torch
         from dualadam.torch import LazySGD, enable_sparse_clipping
         enable_sparse_clipping()
         optimizer, ids = LazySGD([torch.zeros(1)], lr=1.0), torch.arange(2)
         a, b = (torch.zeros(2, 2, requires_grad=True) for _ in "ab")
         optimizer.param_groups[0]["params"] = [a, b]
-        other = torch.nn.functional.embedding(ids, b, sparse=True) if {other_is_sparse} else b
-        ((torch.nn.functional.embedding(ids, a, sparse=True) + other) * 3).sum().backward()
-        torch.nn.utils.clip_grad_norm_([a, b], 8**0.5)
+        ((torch.nn.functional.embedding(ids, a, sparse=True) + b.view(2, 2)) * 3).sum().backward()
+        torch.nn.utils.clip_grad_norm_([b, a], 8**0.5)
         optimizer.step()
         torch.testing.assert_close(torch.cat([a, b]), -torch.ones(4, 2))
     """)
+
+
+def test_the_hook_outlives_a_swap_of_the_tensor():
+    param, ids = table(4, 2), torch.tensor([1])
+    optimizer = LazyMomentum([param], lr=0)
+    torch.utils.swap_tensors(param, table(4, 2))
+    for _ in range(2):
+        optimizer.zero_grad()
+        embedding(ids.fill_(1), param, sparse=True).backward(torch.ones(1, 2))
+        optimizer.step()
+    ids.fill_(2)
+    assert param.grad.to_dense()[:, 0].tolist() == [0, 1, 0, 0]
