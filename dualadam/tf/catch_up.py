@@ -56,6 +56,9 @@ class CatchUp(tf.Module):  # type: ignore[misc]
     def now(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.optimizer.iterations)
 
+    def _is_attached(self) -> tf.Tensor:
+        return read(internals.copies_of(self.attached.value)[0])
+
     def set_attached(self, value: bool) -> None:
         for copy in internals.copies_of(self.attached.value):
             copy.assign(value)
@@ -138,9 +141,8 @@ class CatchUp(tf.Module):  # type: ignore[misc]
         """Ops that raise if this step is run after catch-up has left the model."""
         if tf.executing_eagerly() or internals.in_xla() or not lazy:
             return []
-        attached = read(internals.copies_of(self.attached.value)[0])
         message = f"This step was traced for catch_up, which has left the model. {_ATTACH}"
-        return [tf.raw_ops.Assert(condition=attached, data=[message])]
+        return [tf.raw_ops.Assert(condition=self._is_attached(), data=[message])]
 
     def with_sweeps(self, tables: list[Table], grads: list[Any], lazy: set[Table]) -> list[Any]:
         """List a few more rows with a zero gradient, which is just what a dense step gives them."""
@@ -197,9 +199,12 @@ class CatchUp(tf.Module):  # type: ignore[misc]
             on_each_copy(history, functools.partial(age, history, step.exact_coefficients(decays)))
 
     def finish(self, lazy: set[Table]) -> None:
-        """What XLA has for `checks`. Where that cannot fail, the step leaves no row behind."""
+        """Under XLA, fail if catch-up has left the model, as `checks` does elsewhere.
+
+        Within a branch or a loop nothing can fail, so there the step brings every row up to date.
+        """
         if internals.in_xla() and lazy:
-            has_left = 1 - tf.cast(read(internals.copies_of(self.attached.value)[0]), tf.int64)
+            has_left = 1 - tf.cast(self._is_attached(), tf.int64)
             problem = "catch_up has left the model so call optimizer.attach again"
             must = internals.fail_at_next_call_if(has_left, problem) > 0
             for table in sorted(lazy, key=lambda table: table.position):

@@ -2,6 +2,10 @@
 
 It is a DTensor without three traps. One rank's part cannot be saved as if it were the whole. On
 CPUs, random numbers differ from rank to rank. And a write to one row reaches the rank that owns it.
+
+A view that cuts across the ranks, such as `table[3]`, is *gathered*: DTensor gives every rank a
+copy of all of it. A gathered row keeps, as `own_row`, the memory to which writes must go back. That
+is empty on every rank but its owner.
 """
 
 import contextlib
@@ -29,8 +33,7 @@ class ShardTensor(DTensor):
             if type(value) is not cls:
                 dtensors.check_is_own(value)
                 return value
-            twin = DTensor(value._local_tensor, value._spec, requires_grad=False)
-            originals[id(twin)] = value
+            originals[id(twin := _as_dtensor(value))] = value
             return twin
 
         written = [x for x in dispatch.written_arguments(func, args, kwargs) if type(x) is cls]
@@ -73,8 +76,13 @@ class ShardTensor(DTensor):
             )
 
 
+def _as_dtensor(tensor: DTensor) -> DTensor:
+    """A plain DTensor on the same local tensor."""
+    return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
+
+
 def _reduce_as_dtensor(tensor: ShardTensor, protocol: Any = 2) -> Any:
-    twin = DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
+    twin = _as_dtensor(tensor)
     vars(twin.requires_grad_(tensor.requires_grad)).update(vars(tensor))
     return twin.__reduce_ex__(protocol)
 

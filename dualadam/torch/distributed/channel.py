@@ -2,6 +2,7 @@
 
 A lookup that checkpointing repeats runs in the middle of DDP's all-reduces, at a point that may
 differ from rank to rank. On one group they would be paired wrongly, so shards have their own.
+The *parent* is the group that the user gave to `data_parallel`, on which DDP and the user talk.
 """
 
 import threading
@@ -25,10 +26,10 @@ def channel_beside(parent: Any) -> "Channel":
 
 
 class Channel:
-    """Beside the group, a thread on each rank tells how far that rank has got on the parent group.
+    """The shards' group, and a thread that posts how many collectives this rank has started.
 
-    A rank that has started a collective there which this one has not, such as a barrier, is waiting
-    for this one. A rank that is merely slow is not, so no timeout has to tell them apart.
+    It counts those on the parent. A rank that has started one which this rank has not, such as a
+    barrier, is waiting for this rank. A rank that is merely slow is not.
     """
 
     def __init__(self, parent: Any) -> None:

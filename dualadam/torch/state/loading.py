@@ -45,22 +45,26 @@ def convert_state(
                 f"{shape}. Load it into an optimizer "
                 + ("with rowwise=True." if rowwise else "whose parameters have the saved shapes.")
             )
-        own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
-        state[slot.name] = dtensors.split_like(param, own)
+        state[slot.name] = _copy_for(param, slot, source, folder)
     # An option may have switched a slot off for now, and users keep entries of their own.
     for name in (name for name in saved if name not in state):
         state[name] = _kept(name, saved[name], param, folder)
     return state
 
 
+def _copy_for(param: torch.Tensor, slot: spec.Slot, source: Any, folder: Any) -> torch.Tensor:
+    """A new slot with the values of `source`, sharded as `param` is."""
+    own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
+    return dtensors.split_like(param, own)
+
+
 def _kept(name: str, value: Any, param: torch.Tensor, folder: Any) -> Any:
-    if not (
-        torch.is_tensor(value) and value.dim() and value.shape in (param.shape, param.shape[:1])
-    ):
+    """A copy of an entry that the rule does not use. One with a slot's shape is kept as a slot."""
+    shapes = param.shape, param.shape[:1]
+    if not (torch.is_tensor(value) and value.dim() and value.shape in shapes):
         return copy.deepcopy(value)
     slot = spec.Slot(name, dtype_name(value.dtype), per_row=value.shape != param.shape)
-    own = copied(slot, dtensors.local(param), dtensors.own_part(value, param), folder)
-    return dtensors.split_like(param, own)
+    return _copy_for(param, slot, value, folder)
 
 
 def initial_state(rule: spec.Rule, param: torch.Tensor, folder: Any) -> dict[str, Any]:

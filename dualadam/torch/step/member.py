@@ -141,7 +141,7 @@ class Member:
     ) -> Binding:
         param, label, rule, kernel = self.param, self.usage.label, settings.rule, settings.kernel
         index_dims, grad_dtype, grad_shape, grad_device = form
-        guard.has(param)  # the parameter may have been swapped
+        guard.has(param)  # which reattaches the hook if `swap_tensors` has cut it off
         self.tracker.forget_last_step()
         for tensor in filter(torch.is_tensor, state.values()):
             make_current(tensor, "another optimizer's step")
