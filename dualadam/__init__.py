@@ -1,20 +1,21 @@
 """Lazy optimizers for embedding tables, with one definition for PyTorch and Keras.
 
-`install()` speeds up the optimizers of a whole program. For the optimizers themselves, import
-`dualadam.torch` or `dualadam.tf`. `Rule`, `Moment` and `xp` are for writing a rule of your own.
+`install()` speeds up the optimizers of a whole program, and `uninstall()` undoes that. For the
+optimizers themselves, import `dualadam.torch` or `dualadam.tf`. `Rule`, `Moment` and `xp` are for
+writing a rule of your own.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dualadam.run import install
+from dualadam.run import install, uninstall
 
 if TYPE_CHECKING:
     from dualadam.spec.namespace import xp
     from dualadam.spec.rules.base import Moment, Rule
 
 __version__ = "0.3.0"
-__all__ = ["Moment", "Rule", "install", "xp"]
+__all__ = ["Moment", "Rule", "install", "uninstall", "xp"]
 
 
 def __getattr__(name: str) -> Any:

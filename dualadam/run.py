@@ -7,26 +7,52 @@ import functools
 import importlib
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from dualadam import importing, notices, patching, switch
+
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
-@functools.cache
 def install() -> None:
     """From now on, lazify every stock optimizer in this process. Calling it again does nothing.
 
     This is `python -m dualadam run` for a notebook. The optimizers keep their class, and gain
     `report()` and the other methods that `lazify` adds. When the process ends, a summary of the
-    tables goes to standard error.
+    tables goes to standard error. Under `DUALADAM=off`, they gain the methods and nothing else.
     """
-    _after_import("torch", _hook_torch)
-    _after_import("keras", functools.partial(_hook_keras, "keras", "dualadam.tf.lazify"))
-    _after_import(
-        "tf_keras", functools.partial(_hook_keras, "tf_keras", "dualadam.tf.legacy.lazify")
-    )
+    switch.setting()  # which refuses a value that means nothing
+    if notices.is_uninvited:
+        return
+    notices.is_uninvited = True
+    hooks = {
+        "torch": _hook_torch,
+        "keras": functools.partial(_hook_keras, "keras", "dualadam.tf.lazify"),
+        "tf_keras": functools.partial(_hook_keras, "tf_keras", "dualadam.tf.legacy.lazify"),
+    }
+    for module, hook in hooks.items():
+        importing.after_import(module, functools.partial(_without_harm, hook))
+
+
+def uninstall() -> None:
+    """Undo `install()`, every `lazify`, and every change that dualadam has made to a framework.
+
+    Each table is brought up to date and becomes an ordinary one, so training can go on with stock
+    steps. One of dualadam's own optimizers takes its tables up again at its next step.
+    """
+    notices.is_uninvited = False
+    importing.stop_watching()
+    patching.undo_all()
+
+
+def _without_harm(hook: Callable[[], None]) -> None:
+    try:
+        hook()
+    except Exception as error:
+        notices.report_failure(error)
 
 
 def _hook_keras(name: str, ours: str) -> None:
@@ -52,49 +78,7 @@ def _hook_keras(name: str, ours: str) -> None:
 
 
 def _hook_torch() -> None:
-    """The backend takes long to import, and loads torch's compiler, so it waits until needed."""
-    importlib.import_module("dualadam.torch_layers")
-    kind = importlib.import_module("torch.optim").Optimizer
-
-    def adopting(method: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(method)
-        def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            method(optimizer, *args, **kwargs)
-            importlib.import_module("dualadam.torch.everywhere").adopt(optimizer)
-
-        return wrapper
-
-    # A copy of an optimizer, or one from a pickle, gets the second and not the first.
-    kind.__init__, kind.__setstate__ = adopting(kind.__init__), adopting(kind.__setstate__)
-
-
-def _after_import(module: str, action: Callable[[], None]) -> None:
-    if sys.modules.get(module):
-        action()
-    else:
-        sys.meta_path.insert(0, _Watcher(module, action))
-
-
-class _Watcher:
-    """An import finder that leaves the work to the others, and acts once one module has loaded."""
-
-    def __init__(self, module: str, action: Callable[[], None]) -> None:
-        self._module, self._action = module, action
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._module:
-            return None
-        others: Any = (x for x in sys.meta_path if x is not self)
-        spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
-        if spec and spec.loader:
-            spec.loader.exec_module = functools.partial(self._execute, spec.loader)
-        return spec
-
-    def _execute(self, loader: Any, module: Any) -> None:
-        del loader.exec_module
-        loader.exec_module(module)
-        sys.meta_path.remove(self)
-        self._action()
+    importlib.import_module("dualadam.torch.everywhere").adopt_all()
 
 
 def run(arguments: Sequence[str]) -> NoReturn:
@@ -102,17 +86,35 @@ def run(arguments: Sequence[str]) -> NoReturn:
 
     Python itself then runs the script, so `__main__`, tracebacks and signals are all as usual.
     """
+    try:
+        environment = dict(os.environ) if switch.is_off() else _installing_environment()
+    except ValueError as error:
+        sys.exit(str(error))
+    command = [sys.executable, *_interpreter_options(), *arguments]
+    if os.name == "nt":  # where `exec` would return to the shell at once
+        sys.exit(_wait_for(command, environment))
+    os.execve(sys.executable, command, environment)
+
+
+def _installing_environment() -> dict[str, str]:
+    """The variables with which Python calls `install()` as it starts."""
     if sys.flags.ignore_environment or sys.flags.no_site:
-        sys.exit(
+        raise ValueError(
             "dualadam cannot reach a script under Python's -E, -I or -S. Drop that option, or call "
             "`dualadam.install()` at the top of the script."
         )
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "DUALADAM_RUN": sys.prefix}
-    command = [sys.executable, *_interpreter_options(), *arguments]
-    if os.name == "nt":  # where `exec` would return to the shell at once
-        sys.exit(importlib.import_module("subprocess").call(command, env=environment))
-    os.execve(sys.executable, command, environment)
+    return os.environ | {"PYTHONPATH": path, "DUALADAM_RUN": sys.prefix}
+
+
+def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    """Run the script as a child. The console sends it Ctrl-C too, and it decides when to end."""
+    import subprocess
+
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)  # a child would inherit SIG_IGN
+    return subprocess.call(command, env=environment)
 
 
 def _interpreter_options() -> list[str]:

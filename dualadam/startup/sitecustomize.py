@@ -18,7 +18,8 @@ if os.environ.get("DUALADAM_RUN") == sys.prefix:
     assert _spec and _spec.loader  # noqa: PT018
     _package = sys.modules["dualadam"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(_package)
-    _package.install()
+    if not _package.switch.is_off():
+        _package.install()
 
 # This file has taken the place of any other of its name, which gets its turn now.
 _own = sys.modules.pop(__name__)

@@ -74,3 +74,17 @@ class _Summary:
 
 _COUNTS = "lazy_steps", "dense_steps", "flushes"
 _summary = functools.cache(lambda process: _Summary())
+
+
+def adopt_all() -> None:
+    def adopting(method: Any) -> Any:
+        @functools.wraps(method)
+        def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            method(optimizer, *args, **kwargs)
+            adopt(optimizer)
+
+        return wrapper
+
+    kind: Any = torch.optim.Optimizer
+    kind.__init__ = adopting(kind.__init__)
+    kind.__setstate__ = adopting(kind.__setstate__)
