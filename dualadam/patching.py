@@ -169,10 +169,13 @@ def applied() -> list[Patch]:
     return list(_applied)
 
 
-def before_undoing(release: Callable[[], None]) -> None:
-    """Name a backend's function that makes its tables plain, so that they need no patch."""
+def before_undoing(release: Callable[[], None], first: bool = False) -> None:
+    """Name a backend's function that makes its tables plain, so that they need no patch.
+
+    One that may refuse must come `first`, so that nothing has changed when it raises.
+    """
     if release not in _before_undoing:
-        _before_undoing.append(release)
+        _before_undoing.insert(0 if first else len(_before_undoing), release)
 
 
 def undo_all() -> None:

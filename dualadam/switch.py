@@ -1,4 +1,4 @@
-"""The environment variable `DUALADAM`, which overrides what `run`, `install` and `lazify` decide."""
+"""The environment variable `DUALADAM`, which overrides `run`, `install` and `lazify`."""
 
 import os
 

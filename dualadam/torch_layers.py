@@ -6,13 +6,18 @@ Modules are noted, weakly, as they get a parameter or a child. This imports only
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from dualadam import patching
+from dualadam.patches import for_torch
 
 _modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+_hooks: list[RemovableHandle] = []
 
 
 def note(module: nn.Module, *_: Any) -> None:
@@ -61,16 +66,28 @@ def _own(module: nn.Module, kind: str) -> dict[str, Any]:
     return dict(found) if isinstance(found, dict) else {}
 
 
-_set_state = nn.Module.__setstate__
+def note_copies() -> None:
+    """A module that is copied or unpickled gets its contents where torch has no hook."""
+    for_torch.MODULE_SETSTATE.apply(_noting)
 
 
-@functools.wraps(_set_state)
-def _set_state_and_note(module: nn.Module, state: Any) -> None:
-    """A module that is copied or unpickled gets its contents here, where torch has no hook."""
-    _set_state(module, state)
-    note(module)
+def _noting(set_state: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(set_state)
+    def set_state_and_note(module: nn.Module, state: object) -> None:
+        set_state(module, state)
+        note(module)
+
+    return set_state_and_note
 
 
-nn.Module.__setstate__ = _set_state_and_note  # type: ignore[method-assign]
-nn.modules.module.register_module_parameter_registration_hook(note)
-nn.modules.module.register_module_module_registration_hook(note)
+def start() -> None:
+    """Note each module from now on, through torch's public hooks."""
+    if not _hooks:
+        _hooks.append(nn.modules.module.register_module_parameter_registration_hook(note))
+        _hooks.append(nn.modules.module.register_module_module_registration_hook(note))
+        patching.before_undoing(_stop)
+
+
+def _stop() -> None:
+    while _hooks:
+        _hooks.pop().remove()

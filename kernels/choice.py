@@ -2,11 +2,11 @@
 
 import functools
 import importlib
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 
+from dualadam import notices
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Executor, UnsupportedError
 from dualadam.kernels.contract.layout import Layout
@@ -113,4 +113,4 @@ def _cpu_bags() -> Any:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    notices.warn(message, RuntimeWarning)

@@ -4,22 +4,28 @@ On a GPU this runs on the Triton kernel. torch's own ops would wait for the devi
 number of distinct ids, and would then add a hot id's vectors one by one.
 """
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from dualadam import notices
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import UnsupportedError
 from dualadam.kernels.contract.gradient import Gradient, Sums
 
+_failed: set[torch.device] = set()
+
 
 def summed(gradient: Gradient, rows: int) -> Sums:
     """The same gradient, of a table with this many rows, with each id's vectors added up."""
     if kernel := _kernel_for(gradient):
-        return kernel.summed(gradient, rows)  # type: ignore[no-any-return]
+        with _or_torch_ops(gradient):
+            return kernel.summed(gradient, rows)  # type: ignore[no-any-return]
     return Sums(gradient.touched().summed(), None)
 
 
@@ -32,9 +38,10 @@ def add_to(gradient: Gradient, dense: torch.Tensor) -> torch.Tensor:
     """Add `gradient` to `dense`, which has the table's shape, in place."""
     exact = dense.dtype == gradient.sum_dtype
     if exact and dense.is_contiguous() and (kernel := _kernel_for(gradient)):
-        kernel.add_to(gradient, dense)
-        torch.autograd.graph.increment_version(dense)
-        return dense
+        with _or_torch_ops(gradient):
+            kernel.add_to(gradient, dense)  # its one write is its last launch
+            torch.autograd.graph.increment_version(dense)
+            return dense
     gradient = gradient.touched()
     as_is = exact and dense.is_cpu and gradient.source is None and gradient.scale is None
     ids, vectors, _, _ = gradient if as_is else gradient.summed()
@@ -42,9 +49,23 @@ def add_to(gradient: Gradient, dense: torch.Tensor) -> torch.Tensor:
     return dense.index_add_(0, ids.view(-1), vectors.to(dense.dtype))
 
 
+@contextlib.contextmanager
+def _or_torch_ops(gradient: Gradient) -> Iterator[None]:
+    """If the kernel fails, go on after the block, and leave this device's sums to torch's ops."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, IndexError):
+        raise  # these say nothing against the kernel
+    except Exception as error:
+        notices.report_failure(error, fallback="sums gradients with slower torch ops")
+        _failed.add(gradient.vectors.device)
+
+
 def _kernel_for(gradient: Gradient) -> Any:
     ids, vectors, _, _ = gradient
-    if not cuda.is_gpu(vectors.device) or vectors.dtype not in choice.FLOATS:
+    if not cuda.is_gpu(vectors.device) or vectors.device in _failed:
+        return None
+    if vectors.dtype not in choice.FLOATS:
         return None
     assert ids is not None
     has_work = ids.numel() and vectors.numel()

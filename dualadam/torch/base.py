@@ -158,6 +158,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
                     pairs = zip(packed["params"], group["params"], strict=True)
                     saved["state"].update((key, missing[x]) for key, x in pairs if x in missing)
 
+        self._dualadam.hand_out(self.state)
         with self.register_state_dict_post_hook(complete, prepend=True):
             saved = super().state_dict()
         if self._dualadam.folders:

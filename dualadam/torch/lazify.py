@@ -1,14 +1,17 @@
-"""`lazify`, which makes the tables of a stock optimizer lazy in place."""
+"""`lazify`, which makes the tables of a stock optimizer lazy in place.
+
+This module needs nothing private of torch. The rest of the backend does, so it is imported only
+where a failure can still lead to the stock step.
+"""
 
 import functools
+import importlib
 from typing import Any, TypeVar
 
 import torch
 
-from dualadam.torch import migrations
-from dualadam.torch._private import dtensors, internals
-from dualadam.torch.step.methods import ENGINE, LazyMethods, innermost
-from dualadam.torch.step.takeover import Takeover
+from dualadam import notices, switch
+from dualadam.torch.step.methods import ENGINE, Absent, LazyMethods, innermost
 
 Optimizer = TypeVar("Optimizer")
 
@@ -20,7 +23,7 @@ def lazify(optimizer: Optimizer) -> Optimizer:
     schedulers, hooks and checkpoints stay the stock ones, and so does the step of every parameter
     that is not a table. The optimizer gains `report`, `flush`, `detach`, `resize` and
     `kernel_used`. Where a table's step cannot be matched, the stock step takes it, and `report()`
-    says why.
+    says why. So it does after any failure of dualadam's own, and under `DUALADAM=off`.
 
     >>> model = torch.nn.Embedding(100_000, 32)
     >>> optimizer = lazify(torch.optim.AdamW(model.parameters(), lr=1e-3))
@@ -40,22 +43,27 @@ def lazify(optimizer: Optimizer) -> Optimizer:
             f"lazify takes an instance of a `torch.optim.Optimizer`, and got {optimizer!r}. Build "
             "the optimizer first."
         )
+    switch.setting()  # which refuses a value that means nothing
     for each in inner:
-        if not vars(each).get(ENGINE):
-            take_over(each)
+        take_over(each, warns=True)
     for each in (optimizer, *inner):
         if not isinstance(each, LazyMethods):
             each.__class__ = _with_methods(each.__class__)  # type: ignore[arg-type]
     return optimizer
 
 
-def take_over(optimizer: Any, warns: bool = True) -> None:
-    (engine := Takeover(optimizer, warns)).update(optimizer.param_groups)
-    vars(optimizer)[ENGINE] = engine
-    if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # some never call `Optimizer.__init__`
-        optimizer.register_step_pre_hook(_before_step)
-        internals.register_first_post_hook(optimizer, _after_step)
-        optimizer.register_load_state_dict_pre_hook(_before_loading)
+def take_over(optimizer: torch.optim.Optimizer, warns: bool) -> bool:
+    """Give the optimizer an engine, unless it has one. Returns whether it has a new one."""
+    if (engine := vars(optimizer).get(ENGINE)) and not getattr(engine, "has_left", False):
+        return False
+    try:
+        importlib.import_module("dualadam.torch.hooks").attach_engine(optimizer, warns)
+    except Warning:
+        raise  # the program has made warnings errors
+    except Exception as error:
+        vars(optimizer)[ENGINE] = Absent(notices.report_failure(error))
+        return False
+    return True
 
 
 @functools.cache
@@ -76,23 +84,3 @@ def _with_methods(kind: Any) -> type:
 
     members = {"__init__": initialise, "__reduce_ex__": reduce, "__module__": __name__}
     return type(kind.__name__, (kind, LazyMethods), members)
-
-
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
-    if engine := vars(optimizer).get(ENGINE):
-        return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs)
-    return None
-
-
-def _after_step(optimizer: Any, *_: Any) -> None:
-    if (engine := vars(optimizer).get(ENGINE)) and engine.has_more_to_do:
-        internals.call_uncompiled(engine.after_step, optimizer)
-
-
-def _before_loading(optimizer: Any, saved: dict[str, Any]) -> Any:
-    if (engine := vars(optimizer).get(ENGINE)) and engine.kind:
-        for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):
-            dtensors.check_is_own(part)
-        engine.forget_state()
-        return migrations.to_stock(saved, optimizer.param_groups, engine)
-    return None

@@ -1,17 +1,18 @@
 """Opening what earlier releases stored. A pickle names its classes by their module."""
 
-import sys
-import types
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from dualadam import spec
-from dualadam.torch.distributed import parallel, shard_lookups
+from dualadam.torch.distributed.parallel import Exchange, WithoutTables
+from dualadam.torch.distributed.shard_lookups import ShardedForward
 from dualadam.torch.step import groups, stock
 from dualadam.torch.step.takeover import Takeover
-from dualadam.torch.tables import bags
+from dualadam.torch.tables.bags import EmbeddingBags
+
+__all__ = ["EmbeddingBags", "ShardedForward", "WithoutTables"]  # for `old_modules`
 
 
 class _Hooks:
@@ -34,27 +35,21 @@ class _TablesOnly(torch.nn.Module):
     no_sync: Any = torch.nn.parallel.DistributedDataParallel.no_sync  # it only flips a flag
 
 
-class _Exchange(parallel.Exchange):
-    """Release 0.1 lacks the first of these attributes, and 0.2 the others."""
+class _Exchange(Exchange):
+    """That of releases 0.1 and 0.2, whose wrapper may be a `_TablesOnly`, with no reducer."""
 
-    sharded, hooked, dense, idle = [], False, set(), None
+    def after_forward(self, wrapper: Any, inputs: object, output: object) -> None:
+        if not isinstance(wrapper, _TablesOnly):
+            super().after_forward(wrapper, inputs, output)
+        elif torch.is_grad_enabled():
+            self.hook_parameters(wrapper)
+            self.before_next_pass()
+            if wrapper.require_backward_grad_sync:
+                self.arm([])
 
 
 _Hooks.__module__ = "dualadam.torch.catch_up"
 _Exchange.__module__ = _TablesOnly.__module__ = "dualadam.torch.parallel"
-_OLD_MODULES: dict[str, dict[str, type]] = {
-    "bags": {"EmbeddingBags": bags.EmbeddingBags},
-    "catch_up": {"_Hooks": _Hooks},
-    "parallel": {
-        "_Exchange": _Exchange,
-        "_TablesOnly": _TablesOnly,
-        "_WithoutTables": parallel.WithoutTables,
-    },
-    "shard_lookups": {"ShardedForward": shard_lookups.ShardedForward},
-}
-for _name, _classes in _OLD_MODULES.items():
-    sys.modules[_name] = types.ModuleType(_name := f"dualadam.torch.{_name}")
-    vars(sys.modules[_name]).update(_classes)
 
 
 def users_own_keys(rule_type: Any, saved_group: Mapping[str, Any]) -> set[str]:

@@ -32,10 +32,6 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def graph_class() -> Any:
-    return torch.cuda.CUDAGraph
-
-
 def current_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device)
 

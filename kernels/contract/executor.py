@@ -15,6 +15,7 @@ from dualadam.kernels.contract.layout import Layout
 from dualadam.spec import Coefficients, Plan
 from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.namespace import Formula
+from dualadam.spec.replay import Replay
 
 
 class OnDevice(NamedTuple):
@@ -34,6 +35,7 @@ class Lag:
     noise_key: int = 0  # of the latest step
     next_step: object = None  # what the caller requires of that, for the history to go on
     on_device: OnDevice | None = None  # for the Triton executor alone
+    compiled: set[object] = dataclasses.field(default_factory=set)  # see `Executor.compile_flush`
 
 
 class Clock(NamedTuple):
@@ -117,6 +119,21 @@ class Executor(abc.ABC):
 
         The tables' histories are all of the kind `idle_steps`. A table may come more than once.
         """
+
+    def compile_flush(self, idle_steps: IdleSteps, table: Table) -> None:
+        """Compile all that catching up needs. Once a row is behind, a flush must not fail."""
+        assert table.lag
+        # A closed form's kernel depends on its class and its number of scalars alone.
+        is_replay = isinstance(idle_steps, Replay)
+        kind = idle_steps if is_replay else (type(idle_steps), idle_steps.scalar_count)
+        if kind not in table.lag.compiled:
+            current = Lag(table.lag.last, now=0, history=self.blank_history(idle_steps))
+            self._rehearse_flush(dataclasses.replace(table, lag=current, clock=None), idle_steps)
+            table.lag.compiled.add(kind)
+
+    def _rehearse_flush(self, table: Table, idle_steps: IdleSteps) -> None:
+        """No row of `table` is behind, so this writes nothing."""
+        self.catch_up(idle_steps, [(table, range(min(table.rows, 1)))])
 
     def period(self, idle_steps: IdleSteps) -> int:
         """The number of steps in which the sweep is to pass over a table."""

@@ -102,18 +102,30 @@ class CpuExecutor(Executor):
         launch(run, job, task_size, team)()
 
     def measure(self, table: Table) -> dict[float, float]:
-        plan, history, width = self.plan, table.lag and table.lag.history, self.layout.width
-        is_plain = set(self.layout.strides or ()) == {(width, 1)} and plan.elementwise
-        if not (history and history.steps == 1 and plan.penalized and is_plain) or plan.rounds:
+        history, width = table.lag and table.lag.history, self.layout.width
+        if not (history and history.steps == 1 and self._measures_as_it_steps):
             return super().measure(table)
         described = records.of_refreshes([(table, range(table.rows))])
         job, task_size = Job.from_buffer_copy(self._blank_job), -(-_ELEMENTS_PER_SUM // width)
         team, _ = self._share_out(job, described)
         totals = array("d", bytes(24 * -(-table.rows // task_size)))
         job.totals = totals.buffer_info()[0]
-        run = worker(replay.step_and_measure, Variant(plan, False, 0), history.idle_steps)
-        launch(run, job, task_size, team)()
+        launch(self._measuring_worker(history.idle_steps), job, task_size, team)()
         return {0: sum(totals[::3]), 1: sum(totals[1::3]), 2: math.sqrt(sum(totals[2::3]))}
+
+    @property
+    def _measures_as_it_steps(self) -> bool:
+        plan = self.plan
+        is_contiguous = set(self.layout.strides or ()) == {(self.layout.width, 1)}
+        return plan.penalized and plan.elementwise and is_contiguous and not plan.rounds
+
+    def _measuring_worker(self, idle_steps: IdleSteps) -> object:
+        return worker(replay.step_and_measure, Variant(self.plan, False, 0), idle_steps)
+
+    def _rehearse_flush(self, table: Table, idle_steps: IdleSteps) -> None:
+        super()._rehearse_flush(table, idle_steps)
+        if self._measures_as_it_steps:
+            self._measuring_worker(idle_steps)
 
     def age(
         self, idle_steps: IdleSteps, scalars: torch.Tensor, step: Sequence[float]

@@ -5,6 +5,7 @@ cannot be reached, and in a forked child, where OpenMP hangs, a pool of Python t
 Workers run without the GIL either way.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -43,7 +44,11 @@ def launch(worker: Any, job: Any, task_size: int, threads: int) -> Any:
 
 
 def _run_in_pool(worker: Any, address: int, threads: int) -> None:
-    helpers = [_pool().submit(worker, address) for _ in range(threads - 1)]
+    helpers = []
+    # A pool takes no work once the main thread has ended. The caller then claims every task.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(threads - 1):
+            helpers.append(_pool().submit(worker, address))
     try:
         worker(address)
     finally:

@@ -92,15 +92,10 @@ def test_a_read_that_passes_no_python_hook(read):
     torch.testing.assert_close(read(ours.weight), read(expected.weight), rtol=1e-7, atol=1e-7)
 
 
-def test_a_reader_of_raw_memory_gets_current_rows_or_an_error():
+def test_a_reader_of_raw_memory_gets_current_rows():
     (ours, optimizer), (expected, _) = trained(lazify), trained(stock)
-    if torch.__version__ < "2.9":  # its `to_dlpack` calls an operator
-        assert_close(from_dlpack(to_dlpack(ours.weight)), expected.weight)
-    else:
-        with pytest.raises(RuntimeError, match="data pointer"):
-            to_dlpack(ours.weight)
-    optimizer.flush()
     kept = from_dlpack(to_dlpack(ours.weight))
+    assert_close(kept, expected.weight)
     train(ours, optimizer, range(6, 9))
     assert_close(kept, trained(stock, steps=9)[0].weight)
     assert error(kept, expected.weight, INITIAL) > 0.1

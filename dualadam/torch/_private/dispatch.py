@@ -1,14 +1,5 @@
-"""Putting a tensor on torch's dispatcher, and taking it off, in place.
+"""torch's dispatcher, as a tensor subclass needs it: passing it by, and reading its operators."""
 
-torch calls `__torch_dispatch__` for a tensor that has the Python dispatch keys. It sets them when
-it creates an instance of a subclass, and offers no way to change them afterwards
-(https://github.com/pytorch/pytorch/pull/75644). Swapping in another TensorImpl would leave behind
-all that holds the old one: live graphs, hooks on their nodes, TorchScript and DDP's reducer. So
-this writes the two bits itself, as `TensorImpl::set_python_dispatch` does.
-"""
-
-import ctypes
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -19,11 +10,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_leaves
 
+from dualadam.patches import for_torch
+from dualadam.patching import Undo
+
 _Key, _KeySet = torch._C.DispatchKey, cast(Any, torch._C.DispatchKeySet)
 _PYTHON = _KeySet(_Key.Python) | _KeySet(_Key.PythonTLSSnapshot)
-_PYTHON_KEYS = _PYTHON.raw_repr()
-_set_data = cast(Any, Tensor).data.__set__
-_make_wrapper = cast(Any, Tensor)._make_wrapper_subclass
+PYTHON_KEYS = _PYTHON.raw_repr()
+assign_data = cast(Any, Tensor).data.__set__
 
 # What torch's own recipes for tensor subclasses are made of.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -55,36 +48,14 @@ def unheard(*calls: Callable[[], Any]) -> Any:
         return list(map(operator.call, guarded))[-2]
 
 
-@functools.cache
-def _offset_of_keys() -> int:
-    """Where a TensorImpl keeps its keys. That differs between releases, so find them by value."""
-    probe = unheard(partial(torch.empty, 0, device="cpu"))
-    keys = torch._C._dispatch_keys(probe).raw_repr()
-    for offset in range(0, 256, 8):
-        if ctypes.c_uint64.from_address(probe._cdata + offset).value == keys:
-            return offset
-    raise RuntimeError(f"dualadam does not support torch {torch.__version__}. Update dualadam.")
-
-
-def switching(tensor: Tensor, data: Tensor, kind: Any) -> list[Callable[[], Any]]:
-    """The calls for `unheard` that give `tensor` this `.data` and this class.
-
-    It is then on the dispatcher if the class has a `__torch_dispatch__` of its own.
-    """
-    keys = ctypes.c_uint64.from_address(tensor._cdata + _offset_of_keys())
-    new_keys = torch._C._dispatch_keys(data).raw_repr() & ~_PYTHON_KEYS
-    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        new_keys |= _PYTHON_KEYS
-    return [
-        partial(_set_data, tensor, data),
-        partial(setattr, keys, "value", new_keys),
-        partial(setattr, tensor, "__class__", kind),
-    ]
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether it is an ordinary dense tensor. One that `vmap` has batched has no storage."""
     return type(tensor) is Tensor and not tensor.is_sparse and torch._C._has_storage(tensor)
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. torch may keep a zero or a negation as a mere flag."""
+    return type(tensor) is Tensor and not (tensor._is_zerotensor() or tensor.is_neg())
 
 
 def is_on_dispatcher(tensor: Any) -> bool:
@@ -92,7 +63,7 @@ def is_on_dispatcher(tensor: Any) -> bool:
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    unheard(partial(_set_data, tensor, data))
+    unheard(partial(assign_data, tensor, data))
 
 
 def gradient_edge(leaf: Tensor) -> Any:
@@ -102,33 +73,8 @@ def gradient_edge(leaf: Tensor) -> Any:
     return GradientEdge(*view.grad_fn.next_functions[0]) if view.grad_fn else leaf
 
 
-def blank_like(like: Tensor) -> Any:
-    """A plain tensor with the metadata of `like` and no memory. Asking for its address raises."""
-    form = like.shape, like.stride(), like.storage_offset(), like.dtype, like.device
-    return _blank(*form, like.is_inference())
-
-
-@functools.lru_cache(maxsize=256)
-def _blank(shape: Any, strides: Any, offset: int, dtype: Any, device: Any, inference: bool) -> Any:
-    size = 1 + offset + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
-    storage = torch._C._construct_storage_from_data_pointer(0, device, size * dtype.itemsize)
-    with torch.inference_mode(inference):
-        blank = unheard(partial(torch.empty, 0, dtype=dtype, device=device))
-        unheard(partial(blank.set_, storage, offset, shape, strides))
-    torch._C._set_throw_on_mutable_data_ptr(blank)
-    return blank
-
-
 def subclass_of(cls: Any, tensor: Tensor, requires_grad: bool) -> Any:
     return Tensor._make_subclass(cls, tensor, requires_grad)
-
-
-def without_memory(cls: Any, shape: Sequence[int], strides: Sequence[int], like: Tensor) -> Any:
-    """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
-    result = _make_wrapper(cls, shape, strides, dtype=like.dtype, device=like.device)
-    # Or DLPack would hand out a null pointer: https://github.com/pytorch/pytorch/pull/174772.
-    torch._C._set_throw_on_mutable_data_ptr(result)
-    return result
 
 
 def named_arguments(operation: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
@@ -166,7 +112,34 @@ def _has_compatible_shallow_copy_type(target: Tensor, source: Tensor) -> Any:
         return original._op_dk(_Key.CompositeImplicitAutograd, target, source)
 
 
-_library = torch.library.Library("aten", "IMPL")  # the registration lasts while this is held
-_library.impl(
-    "_has_compatible_shallow_copy_type", _has_compatible_shallow_copy_type, "PythonTLSSnapshot"
-)
+def _register_kernel(_: object) -> Undo:
+    kernel = _has_compatible_shallow_copy_type
+    return register_kernel(kernel.__name__, kernel, ["PythonTLSSnapshot"])
+
+
+def register_kernel(operator_name: str, kernel: Callable[..., Any], keys: Sequence[str]) -> Undo:
+    """Give one of torch's operators a kernel at these keys. Returns what removes it again."""
+    library = torch.library.Library("aten", "IMPL")
+    for key in keys:
+        library.impl(operator_name, kernel, key)
+    return library._destroy
+
+
+# Subclasses that the `foreach` forms of clipping are to take. DTensor puts itself on that list too.
+foreach_classes: list[type] = []
+
+
+def _register_foreach_classes(supported: list[type]) -> Undo:
+    supported.extend(foreach_classes)
+
+    def undo() -> None:
+        supported[:] = [kind for kind in supported if kind not in foreach_classes]
+
+    return undo
+
+
+def prepare_for_subclasses() -> None:
+    """Call this before one of our tensors goes on the dispatcher."""
+    if not for_torch.FOREACH_TYPES.is_applied:
+        for_torch.DATA_ASSIGNMENT.apply(_register_kernel)
+        for_torch.FOREACH_TYPES.apply(_register_foreach_classes)

@@ -1,71 +1,193 @@
-"""Showing torch.compile another tensor in the place of a parameter.
+"""Showing tables to Dynamo, the front end of torch.compile, and editing the graph that it traces.
 
-Its front end, Dynamo, cannot trace a tensor whose class and memory change as a table's do, and it
-has no public way to be told what to trace instead. So two of its methods are wrapped.
+Dynamo cannot trace a tensor whose class and memory change as a table's do. So it takes the type and
+the guards of a table from a *stand-in*: an ordinary parameter of the same shape, with no memory.
+All else that Python code does with the table reaches the table itself, be it reading `.grad`,
+comparing it, or passing it on past a graph break. What the graph does with it is judged once the
+graph is complete.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import torch
-from torch._dynamo import exc, output_graph, source
-from torch._dynamo.variables import builder
+from torch import Tensor, fx
+from torch._dynamo import exc
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._subclasses import FakeTensor
 
-# A compiled function reads this attribute of the parameter at every call, in its guards too.
-_ATTRIBUTE = "_dualadam_stand_in"
+from dualadam.patches import for_torch
 
-
-def substitute(
-    stand_in_for: Callable[[torch.Tensor, bool], Any],
-    objects_to: Callable[[Any, set[str], bool, bool], bool],
-) -> None:
-    """Wherever Dynamo meets a parameter, let it see `stand_in_for(param, is_tracing)`, if any.
-
-    `objects_to(input, uses, is_differentiated, is_fullgraph)` is asked about each input of a
-    finished graph, with the names of the functions that take it. If it says yes, the function is
-    traced again.
-    """
-    setattr(
-        torch.Tensor,
-        _ATTRIBUTE,
-        property(torch.compiler.disable(lambda param: stand_in_for(param, False))),
-    )
-    stock_wrap, stock_compile = (
-        builder.VariableBuilder.__call__,
-        output_graph.OutputGraph.call_user_compiler,
-    )
-
-    @functools.wraps(stock_wrap)
-    def wrap(self: Any, value: Any) -> Any:
-        is_wanted = issubclass(type(value), torch.Tensor) and not self.tx.output.export
-        if is_wanted and (stand_in := stand_in_for(value, True)) is not None:
-            return builder.VariableBuilder(self.tx, source.AttrSource(self.source, _ATTRIBUTE))(
-                stand_in
-            )
-        return stock_wrap(self, value)
-
-    @functools.wraps(stock_compile)
-    def call_user_compiler(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        objections = []
-        for node in module.graph.find_nodes(op="placeholder"):
-            results = (user.meta.get("example_value") for user in node.users)
-            is_differentiated = any(getattr(x, "grad_fn", None) for x in results)
-            given = getattr(node.meta.get("grapharg"), "_example", None)
-            given = given() if isinstance(given, torch.utils.weak.TensorWeakRef) else given
-            uses = {getattr(user.target, "__name__", user.target) for user in node.users}
-            objections.append(objects_to(given, uses, is_differentiated, self.root_tx.one_graph))
-        if any(objections):
-            raise exc.UnspecializeRestartAnalysis(restart_reason="dualadam: a table is used whole")
-        return stock_compile(self, module, *args, **kwargs)
-
-    builder.VariableBuilder.__call__ = wrap  # type: ignore[method-assign]
-    output_graph.OutputGraph.call_user_compiler = call_user_compiler  # type: ignore[method-assign, assignment]
+(_HANDLE,) = for_torch.COMPILER_HANDLE.names
+# What we note on a stand-in's node: where its table is, and its count of writes before the trace.
+_SOURCE, _VERSION = "dualadam_source", "dualadam_version"
 
 
-def is_at_work() -> bool:
-    """Whether this call comes from the compiler itself, and not from the code that it traces."""
-    return torch._guards.CompileContext.try_get() is not None
+class Handle(Protocol):
+    """What compiled code reads from a table at every call, in its guards too."""
+
+    @property
+    def stand_in(self) -> Tensor | None: ...
+
+    @property
+    def token(self) -> Tensor:
+        """What a graph takes in the place of a table that it looks up: see `tables.operators`."""
+
+    @property
+    def flushed(self) -> Tensor:
+        """The table itself, with every row current."""
 
 
-mark_static = torch._dynamo.mark_static
+class Input:
+    """One tensor that a graph takes."""
+
+    def __init__(self, output: Any, node: fx.Node) -> None:
+        self.node = node
+        self._output = output
+        self._argument = node.meta["grapharg"]
+        self.example: Tensor = self._argument.example  # for a table, that is its stand-in
+        self._source = node.meta.get(_SOURCE, self._argument.source)
+
+    @property
+    def is_written(self) -> bool:
+        return bool(self.node.meta["example_value"]._version != self.node.meta[_VERSION])
+
+    def add_token(self, handle: Handle) -> fx.Node:
+        source = _through_handle(self._source, "token")
+        node: fx.Node = VariableBuilder(self._output.root_tx, source)(handle.token).as_proxy().node
+        return node
+
+    def take_flushed_table(self) -> None:
+        """If the graph has any use for this input, pass it the table and not the stand-in."""
+        self._argument.source = _through_handle(self._source, "flushed")
+
+    def in_checkpoint(self, user: fx.Node) -> fx.Node | None:
+        """If `user` is a region of activation checkpointing: this input's node within it."""
+        if user.target is not tag_activation_checkpoint or user.args.count(self.node) != 1:
+            return None
+        body: Any = user.args[0]
+        inputs = self._output.nn_modules[body.target].graph.find_nodes(op="placeholder")
+        inner: fx.Node = inputs[user.args.index(self.node) - 1]
+        return inner
+
+
+def _through_handle(source: Any, name: str) -> Any:
+    return AttrSource(AttrSource(source, _HANDLE), name)
+
+
+def value_of(argument: object) -> Tensor | None:
+    """A node's result as a fake tensor, or None if that result is no ordinary tensor."""
+    value = argument.meta.get("example_value") if isinstance(argument, fx.Node) else None
+    return value if isinstance(value, FakeTensor) else None
+
+
+def is_differentiated(node: fx.Node) -> bool:
+    results = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
+    return any(isinstance(result, Tensor) and result.grad_fn for result in results)
+
+
+def trace_again() -> NoReturn:
+    """Start on the function afresh, since a tensor in it has become an ordinary one."""
+    raise exc.UnspecializeRestartAnalysis(restart_reason="dualadam has given a table back")
+
+
+class Compiler(Protocol):
+    """The decisions about tables, which `tables.compiling` makes."""
+
+    def handle_of(self, tensor: Tensor) -> Handle | None: ...
+
+    def meet(self, tensor: Tensor) -> Tensor | None:
+        """Called for each tensor that is traced. Returns its stand-in, if it needs one."""
+
+    def edit(self, inputs: list[Input]) -> None:
+        """Called for each complete graph."""
+
+    def give_up(self, error: Exception) -> None:
+        """After a failure of ours. It leaves every table to torch."""
+
+    def leave_to_torch(self, examples: list[Tensor], cause: str) -> bool:
+        """Give back the tables behind these tensors. False if there are none."""
+
+
+def hook(compiler: Compiler) -> None:
+    handle = property(torch.compiler.disable(compiler.handle_of))
+    for_torch.COMPILER_HANDLE.apply({_HANDLE: handle})
+    for_torch.COMPILER_GRAPH.apply(functools.partial(_editing, compiler))
+    for_torch.COMPILER_INPUT.apply(functools.partial(_with_stand_ins, compiler))
+
+
+def _with_stand_ins(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def build_variable(builder: Any, value: Any) -> Any:
+        if issubclass(type(value), Tensor):
+            variable = _or_give_up(compiler, lambda: _variable_for(compiler, builder, value))
+            if variable is not None:
+                return variable
+        return stock(builder, value)
+
+    return build_variable
+
+
+def _variable_for(compiler: Compiler, builder: Any, tensor: Tensor) -> Any:
+    """Dynamo's record of a table, or None for any other tensor and for one that it knows."""
+    output = builder.tx.output
+    if output.export or tensor in output.side_effects:
+        return None
+    if (stand_in := compiler.meet(tensor)) is None:
+        return None
+    variable = VariableBuilder(builder.tx, _through_handle(builder.source, "stand_in"))(stand_in)
+    node = variable.as_proxy().node
+    if node.op != "placeholder":
+        compiler.leave_to_torch([stand_in], "torch.compile has frozen it into a graph")
+        trace_again()
+    # From here on, Dynamo takes the variable for the table itself.
+    node.meta[_SOURCE] = builder.source
+    node.meta[_VERSION] = node.meta["example_value"]._version
+    variable.source = builder.source
+    del output.side_effects.id_to_variable[id(stand_in)]
+    return output.side_effects.track_object_existing(tensor, variable)
+
+
+def _editing(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def compile_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+        examples = _or_give_up(compiler, lambda: _edit(compiler, output)) or []
+        try:
+            return stock(output, *args, **kwargs)
+        except exc.TorchDynamoException as error:
+            # A backend may not know our operator, or may want the values of its example inputs.
+            cause = "the backend of torch.compile has refused its lookups"
+            if isinstance(error, exc.RestartAnalysis) or not compiler.leave_to_torch(
+                examples, cause
+            ):
+                raise
+        trace_again()
+
+    return compile_graph
+
+
+def _edit(compiler: Compiler, output: Any) -> list[Tensor]:
+    """Returns an example of each input."""
+    if output.export:
+        return []
+    nodes = output.graph.find_nodes(op="placeholder")
+    inputs = [Input(output, node) for node in nodes if _is_tensor_argument(node)]
+    compiler.edit(inputs)
+    return [each.example for each in inputs]
+
+
+def _is_tensor_argument(node: fx.Node) -> bool:
+    return value_of(node) is not None and isinstance(node.meta["grapharg"].example, Tensor)
+
+
+def _or_give_up(compiler: Compiler, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except exc.TorchDynamoException:
+        raise  # these steer Dynamo
+    except Exception as error:
+        compiler.give_up(error)
+    return None

@@ -1,16 +1,18 @@
 """Small private interfaces of torch. A test of behaviour fails if torch moves any of them."""
 
+import contextlib
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.optim import optimizer as torch_optimizer
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _python_dispatch, _pytree
+from torch.utils.hooks import RemovableHandle
 
-Step = TypeVar("Step", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
 # and sums half precision in half precision.
@@ -39,7 +41,6 @@ FOREACH_OF_CLIPPING = (
     FOREACH_CLAMP_MAX,
 )
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
-FOREACH_TYPES = _foreach_utils._foreach_supported_types  # DTensor adds itself to this list too
 ANY_TRUE, ALL_TRUE, TO_COPY = _aten._is_any_true, _aten._is_all_true, _aten._to_copy
 # Two of them as Python calls them.
 foreach_norm, unscale = torch._foreach_norm, torch._amp_foreach_non_finite_check_and_unscale_
@@ -94,11 +95,47 @@ def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def enclosing_node() -> Any:
+    """At the end of a backward pass: the node of an outer pass that has started it, if any."""
+    return torch._C._current_autograd_node()
+
+
 def is_tracing() -> bool:
-    """Whether a call is being recorded or transformed, so that it must stay torch's own."""
+    """Whether a call is being traced or transformed, so that it must stay torch's own."""
+    return _is_making_a_program() or torch._C._are_functorch_transforms_active()
+
+
+def _is_making_a_program() -> bool:
     # In torch 2.8, the public `is_exporting` says yes under `torch.compile` too.
-    recorded = torch.jit.is_tracing() or torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
-    return bool(recorded or torch._C._are_functorch_transforms_active())
+    return bool(torch.jit.is_tracing() or torch.compiler._is_exporting_flag)  # type: ignore[attr-defined]
+
+
+# The modules whose dispatch modes are known to keep no operator's arguments: selective activation
+# checkpointing, and the check that torch.compile makes when it first runs a graph.
+harmless_modes = {"torch.utils.checkpoint", "torch._functorch._aot_autograd.runtime_wrappers"}
+
+
+def is_recording() -> bool:
+    """Whether something sees each operator, and may keep its tensors or repeat it without us."""
+    if _is_making_a_program():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ not in harmless_modes for mode in modes)
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For our own work on a table: outside inference mode, transforms and any recording."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(outside_transforms())
+        if is_recording():
+            stack.enter_context(_python_dispatch._disable_current_modes())
+            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+            torch._C._set_tracing_state(None)
+        yield
 
 
 def is_alone() -> bool:
@@ -124,6 +161,21 @@ def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     return (torch.compiler.disable(function) if compiling else function)(*args)
 
 
+def is_under_compiler() -> bool:
+    """Whether torch.compile is tracing this call, or will try to compile the next one."""
+    return torch.compiler.is_dynamo_compiling() or bool(eval_frame.get_eval_frame_callback())
+
+
+def never_compiled(function: Function) -> Function:
+    """For a function that torch calls back, such as a hook, perhaps from within compiled code.
+
+    torch.compile then leaves it and its callees alone. That costs nothing at each call.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
 def call_plainly(function: Callable[..., Any], *args: Any) -> Any:
     """Outside inference mode and functorch's transforms, whose tensors must not become ours."""
     if not (torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()):
@@ -137,16 +189,6 @@ def plain_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
-def step_code(kind: Any) -> tuple[Any, ...]:
-    """The two functions that make up the step of one of torch's optimizer classes."""
-
-    def is_the_users(wrapper: Any) -> bool:  # torch wraps them for hooks and for its compiler
-        return not getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("torch.")
-
-    parts = (getattr(kind, name, lambda: None) for name in ("step", "_init_group"))
-    return tuple(inspect.unwrap(part, stop=is_the_users) for part in parts)
-
-
 def new_stock_count(steps: int, group: dict[str, Any], param: Tensor) -> Tensor:
     """`state["step"]`, with the dtype and device that torch's optimizers give it."""
     dtype = torch_optimizer._get_scalar_dtype(is_fused=(fused := group.get("fused")))
@@ -154,12 +196,19 @@ def new_stock_count(steps: int, group: dict[str, Any], param: Tensor) -> Tensor:
     return torch.full((), steps, dtype=dtype, device=param.device if on_device else "cpu")
 
 
-def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> None:
-    handle = optimizer.register_step_post_hook(hook)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+def takes_hooks(optimizer: Any) -> bool:
+    """Some subclasses never call `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
-def observed_on_demand(step: Step) -> Step:
+def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> RemovableHandle:
+    hooks = optimizer._optimizer_step_post_hooks
+    handle: RemovableHandle = optimizer.register_step_post_hook(hook)
+    hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+def observed_on_demand(step: Function) -> Function:
     """Stand in for the wrapper that torch puts around `step`, which labels it for profilers.
 
     That label is a large part of a small step: see the benchmark `wrapper`. torch's own wrapper
@@ -178,4 +227,4 @@ def observed_on_demand(step: Step) -> Step:
         return step(self, *args, **kwargs)
 
     wrapper.hooked = True  # type: ignore[attr-defined]
-    return cast(Step, wrapper)
+    return cast(Function, wrapper)

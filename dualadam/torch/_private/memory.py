@@ -1,7 +1,5 @@
 """Who else can reach a tensor's memory, without any operation on that tensor."""
 
-import ctypes
-import functools
 import gc
 import sys
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dualadam.kernels.contract import cuda
-from dualadam.torch._private import dispatch
+from dualadam.torch._private import dispatch, unsafe
 
 _UNKEPT = torch.empty(1, device="cpu")  # nothing else refers to its storage
 
@@ -35,14 +33,6 @@ def is_held_unseen(tensor: Any, collect: bool) -> bool:
     return edge is not None and int(tensor._use_count()) > 2
 
 
-def is_borrowed(tensor: Tensor) -> bool:
-    """Whether its memory is another library's, as after `from_numpy` or `from_dlpack`.
-
-    Only the function that frees a storage tells. `resizable()` is also false after `torch.load`.
-    """
-    return _deleter_of_borrowed_memory() in _deleter_and_context(tensor)
-
-
 def is_shared(tensor: Tensor) -> bool:
     """Whether another process may have mapped its memory.
 
@@ -50,22 +40,7 @@ def is_shared(tensor: Tensor) -> bool:
     """
     if not cuda.is_gpu(tensor.device):
         return bool(tensor.is_cpu and tensor.is_shared())
-    fresh = torch.empty(1, device=tensor.device)
-    return not _deleter_and_context(tensor) & _deleter_and_context(fresh)
-
-
-@functools.cache
-def _deleter_of_borrowed_memory() -> int:
-    one, other = (torch.frombuffer(bytearray(1), dtype=torch.uint8) for _ in range(2))
-    (deleter,) = _deleter_and_context(one) & _deleter_and_context(other)
-    return deleter
-
-
-def _deleter_and_context(tensor: Tensor) -> set[int]:
-    """A StorageImpl keeps these two after its data's address, in the compiler's own order."""
-    storage = tensor.untyped_storage()
-    words = list((ctypes.c_size_t * 8).from_address(storage._cdata))
-    return set(words[words.index(storage.data_ptr()) + 1 :][:2])
+    return not unsafe.is_freed_alike(tensor, torch.empty(1, device=tensor.device))
 
 
 def replace_data(param: Tensor, value: Tensor) -> None:

@@ -100,8 +100,10 @@ def parameters_in_buckets(ddp: Any) -> list[torch.Tensor]:
 
 def why_buckets_must_stay(ddp: Any) -> str | None:
     """What else DDP does with the gradients in its buckets, besides averaging them."""
-    if getattr(ddp, "_use_python_reducer", False) or ddp._delay_all_reduce_params:
+    if ddp._use_python_reducer or ddp._delay_all_reduce_params:
         return "it does not average in buckets"
+    if _has_sparse_layer(ddp):
+        return "the model has a layer with `sparse=True`, whose gradient DDP itself exchanges"
     if any(hasattr(x, "_in_backward_optimizers") for x in ddp._module_parameters):
         return "it runs an optimizer in the backward pass"
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -113,24 +115,27 @@ def why_buckets_must_stay(ddp: Any) -> str | None:
     return "it is in a `join` context" if ddp._join_config.enable else None
 
 
+def _has_sparse_layer(ddp: Any) -> bool:
+    layers = (x for x in ddp.modules() if isinstance(x, torch.nn.Embedding | torch.nn.EmbeddingBag))
+    return any(layer.sparse for layer in layers)
+
+
 def hook_count(ddp: Any) -> int:
-    return len(getattr(ddp, "_comm_hooks", ()))
+    return len(ddp._comm_hooks)
 
 
 def rebuild_buckets(ddp: Any, params: list[torch.Tensor]) -> None:
     """Make DDP average these parameters alone, by the steps of its own `__setstate__`."""
     names = {id(param): name for name, param in ddp.module.named_parameters()}
-    layers = (x for x in ddp.modules() if isinstance(x, torch.nn.Embedding | torch.nn.EmbeddingBag))
-    sparse = {id(layer._parameters.get("weight")) for layer in layers if layer.sparse}
     params = params or [torch.nn.Parameter(torch.zeros(1, device=ddp.device))]  # it refuses none
     frozen = [x.requires_grad_(True) for x in params if not x.requires_grad]
     ddp._remove_autograd_hooks()
     by_index = {index: names.get(id(x), "") for index, x in enumerate(params)}
-    ddp._ddp_init_helper(params, [id(x) in sparse for x in params], by_index, ddp.static_graph)
+    ddp._ddp_init_helper(params, [False] * len(params), by_index, ddp.static_graph)
     for param in frozen:
         param.requires_grad_(False)
     for hook, state in ddp._comm_hooks:
-        torch._C._distributed_c10d._register_comm_hook(ddp.reducer, state, hook)
+        dist._register_comm_hook(ddp.reducer, state, hook)
         ddp.logger._set_comm_hook_name(hook.__qualname__)
     if ddp.static_graph:
         ddp._static_graph_delay_allreduce_enqueued = False

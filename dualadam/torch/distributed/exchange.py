@@ -39,27 +39,34 @@ def check_devices(devices: Iterable[torch.device], group: Any) -> None:
 
 
 @torch.no_grad()
-def average_gradients(tables: Sequence[Tensor], group: Any) -> None:
+def average_gradients(tables: Sequence[Tensor], group: Any, reached: set[int]) -> set[int]:
     """Give every rank the mean gradient of each table, in two collectives for each device.
 
     The result lists the ranks' summed entries in rank order, so replicas get the same bits.
+    `reached` has the ids of the tables that this rank's backward pass has reached. Returns the ids
+    of those that any rank's has.
     """
     for tracker in filter(None, map(tracker_of, tables)):
         tracker.is_replicated = dist.get_world_size(group) > 1  # before any row has fallen behind
+    reached_by_any: set[int] = set()
     for device in dict.fromkeys(table.device for table in tables):
-        _average([table for table in tables if table.device == device], group)
+        here = [table for table in tables if table.device == device]
+        offers = [_offer(table) for table in here]
+        # The only wait for a GPU: the host must know how long the messages are.
+        headers = _all_gather(_header(here, offers, reached), group).permute(2, 1, 0).tolist()
+        _average(here, offers, headers, group)
+        reached_by_any.update(id(x) for x, y in zip(here, headers, strict=True) if any(y[-1]))
+    return reached_by_any
 
 
-def _average(tables: list[Tensor], group: Any) -> None:
+def _average(
+    tables: list[Tensor], offers: list[_Offer], headers: list[list[list[int]]], group: Any
+) -> None:
     world, rank = dist.get_world_size(group), dist.get_rank(group)
-    offers = [_offer(table) for table in tables]
-    # The only wait for a GPU: the host must know how long the messages are.
-    headers = _all_gather(_header(tables, offers), group).permute(2, 1, 0).tolist()
-
     outgoing: list[Tensor] = []
     listed = []
     for table, offer, header in zip(tables, offers, headers, strict=True):
-        all_dims, are_rows, counts, reads = header
+        all_dims, are_rows, counts, reads, _ = header
         if len(set(reads)) > 1:
             _realign(table)
         kinds = set(all_dims) - {_MISSING}
@@ -112,17 +119,15 @@ def _realign(table: Tensor) -> None:
         tracker.history_of_reads = 0
 
 
-def _header(tables: list[Tensor], offers: list[_Offer]) -> Tensor:
-    """For each table: its sparse dimensions, whether it has rows, its distinct ids, its reads."""
-    device, reads = (
-        tables[0].device,
-        (getattr(tracker_of(x), "history_of_reads", 0) for x in tables),
-    )
-    known = [
-        (x.dims, x.is_rows, len(x.sums.gradient.ids) if x.sums else 0, read)
-        for x, read in zip(offers, reads, strict=True)
-    ]
-    header = cuda.upload(torch.tensor(list(zip(*known, strict=True)), device="cpu"), device)
+def _header(tables: list[Tensor], offers: list[_Offer], reached: set[int]) -> Tensor:
+    """A column for each table, which tells the other ranks what this one has for it."""
+    columns = []
+    for table, offer in zip(tables, offers, strict=True):
+        distinct = len(offer.sums.gradient.ids) if offer.sums else 0
+        reads = getattr(tracker_of(table), "history_of_reads", 0)
+        columns.append((offer.dims, offer.is_rows, distinct, reads, id(table) in reached))
+    on_the_host = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
+    header = cuda.upload(on_the_host, tables[0].device)
     for number, offer in enumerate(offers):
         if offer.sums and offer.sums.distinct is not None:
             header[2, number] = offer.sums.distinct

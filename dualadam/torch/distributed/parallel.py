@@ -1,7 +1,6 @@
 """DistributedDataParallel with the tables taken out of its hands."""
 
 import inspect
-import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -10,11 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from dualadam.torch._private import dtensors, internals, process_groups
+from dualadam.torch._private import dtensors, process_groups
 from dualadam.torch.distributed import sharding
-from dualadam.torch.distributed.exchange import average_gradients, check_devices
-from dualadam.torch.distributed.shard_gradient import ShardGradient, send_to_owners
-from dualadam.torch.distributed.shard_lookups import ShardedForward
+from dualadam.torch.distributed.exchange import check_devices
+from dualadam.torch.distributed.following import Exchange
+
+__all__ = [
+    "Exchange",
+    "WithoutTables",
+    "data_parallel",
+]  # pickles of release 0.3 name the first here
 
 
 def data_parallel(
@@ -72,7 +76,9 @@ def data_parallel(
         dist.broadcast(values, group=group, group_src=0)
         if not table.is_contiguous():
             table.detach().copy_(values)
-    wrapper.register_forward_hook(Exchange(replicated, sharded, group).after_forward)
+    exchange = Exchange(replicated, sharded, group)
+    exchange.follow(wrapper)
+    wrapper.register_forward_hook(exchange.after_forward)
     return wrapper
 
 
@@ -101,75 +107,3 @@ class WithoutTables(DistributedDataParallel):
             "join() cannot stand in for a rank's table gradients. Let a rank that has run out "
             "of data step on empty batches."
         )
-
-
-class Exchange:
-    """Hooks that exchange the tables' gradients at the end of each synchronised backward pass."""
-
-    def __init__(self, tables: list[Any], sharded: list[ShardedForward], group: Any) -> None:
-        self.tables, self.sharded, self.group = tables, sharded, group
-        self.wanted = self.queued = self.accumulated = self.hooked = False
-        self.dense: set[Tensor] = set()  # the parameters that DDP keeps
-        self.idle: Any = None  # the wrapper, weakly, while DDP has yet to hear of a backward pass
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A parameter's hooks are neither pickled nor copied.
-        return vars(self) | {"hooked": False, "idle": None}
-
-    def after_forward(self, wrapper: Any, inputs: Any, output: Any) -> None:
-        if not torch.is_grad_enabled():
-            return
-        if not self.hooked:
-            self.hook(wrapper)
-        self.hooked = True
-        self.wanted, self.queued = wrapper.require_backward_grad_sync, False
-        self.idle = weakref.ref(wrapper) if self.wanted and self.dense else None
-        # Queued from a parameter's hook, the exchange could land in a nested backward pass (that
-        # of reentrant checkpointing) and run too early. The outputs' hooks come before those.
-        for leaf in internals.tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn:
-                leaf.register_hook(self.queue)
-
-    def hook(self, wrapper: Any) -> list[Any]:
-        self.dense = set(process_groups.reduced_parameters(wrapper.module))
-        params = (x for x in wrapper.parameters() if x.requires_grad)
-        return [x.register_post_accumulate_grad_hook(self.after_accumulation) for x in params]
-
-    def after_accumulation(self, param: Tensor) -> None:
-        self.accumulated = True
-        if param in self.dense:
-            self.idle = None
-        if isinstance(param.grad, ShardGradient):
-            param.grad.settle()
-        self.queue(param)
-
-    def queue(self, _: Tensor) -> None:
-        if self.wanted and not self.queued:
-            self.queued = True
-            internals.after_backward(self.requeue)
-
-    def requeue(self) -> None:
-        """The callbacks of DDP and FSDP, which finish their own gradients, must come first."""
-        if self.accumulated and self.idle and (wrapper := self.idle()):
-            self._stand_in_for_dense_parameters(wrapper)
-        internals.after_backward(self.finish)
-
-    def finish(self) -> None:
-        accumulated, self.accumulated, self.queued = self.accumulated, False, False
-        if accumulated:  # torch.autograd.grad passes the outputs too, but leaves `.grad` alone
-            self.exchange()
-
-    def exchange(self) -> None:
-        for forward in self.sharded:
-            send_to_owners(forward.layer.weight, forward.shard())
-        average_gradients(self.tables, self.group)
-
-    def _stand_in_for_dense_parameters(self, wrapper: Any) -> None:
-        """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
-        self.idle = None
-        if not (wrapper.find_unused_parameters or wrapper.static_graph):
-            raise RuntimeError(
-                "This rank's loss depends on tables alone, so it cannot join DDP's average of the "
-                "other gradients. Wrap the model with find_unused_parameters=True."
-            )
-        process_groups.reduce_as_unused(wrapper, next(iter(self.dense)))

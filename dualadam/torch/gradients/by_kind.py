@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
 from dualadam.torch.gradients.row_gradient import (
     Contents,
@@ -28,7 +28,7 @@ def _derived(source: RowGradient, ids: Tensor, vectors: Tensor, other_row: Tenso
     """A tensor of the height of `source`, with these rows."""
     shape = len(source), *vectors.shape[1:]
     strides = (source if shape == source.shape else torch.empty(shape, device="meta")).stride()
-    result = dispatch.without_memory(RowGradient, shape, strides, vectors)
+    result = unsafe.without_memory(RowGradient, shape, strides, vectors)
     result.contents = Contents([], usage=source.contents.usage)
     return result.store(ids, vectors, other_row)  # type: ignore[no-any-return]
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualadam.patches import for_torch
 from dualadam.spec import checks
-from dualadam.torch._private import dtensors, internals
+from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import check_same_side
 from dualadam.torch.gradients.sparse import for_norm, summed, sums_of
 
 Parameters = Tensor | Iterable[Tensor]
-_library, _without_a_norm = torch.library.Library("aten", "IMPL"), ["SparseCPU", "SparseCUDA"]
 
 
 @torch.no_grad()
@@ -88,8 +88,10 @@ def enable_sparse_clipping() -> None:
     >>> torch.nn.utils.clip_grad_norm_(table.parameters(), max_norm=1.0)
     tensor(3.)
     """
-    while _without_a_norm:
-        _library.impl("linalg_vector_norm", _sparse_vector_norm, _without_a_norm.pop())
+    keys = "SparseCPU", "SparseCUDA"
+    for_torch.SPARSE_NORM.apply(
+        lambda _: dispatch.register_kernel("linalg_vector_norm", _sparse_vector_norm, keys)
+    )
 
 
 def _sparse_vector_norm(

@@ -96,6 +96,7 @@ def was_captured(grad: Tensor) -> bool | None:
     )
 
 
+@internals.never_compiled
 def _settle(param: Tensor) -> None:
     with dispatch.no_torch_function():
         grad = param.grad

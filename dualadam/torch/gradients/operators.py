@@ -27,7 +27,7 @@ _CLAMPS = {
     **dict.fromkeys((aten.clamp_min_, internals.FOREACH_CLAMP_MIN), (-1,)),
     **dict.fromkeys((aten.clamp_max_, internals.FOREACH_CLAMP_MAX), (1,)),
 }
-internals.FOREACH_TYPES.append(RowGradient)  # or one of ours would slow all the other gradients
+dispatch.foreach_classes.append(RowGradient)
 
 
 def _penalty(value: Any) -> Penalty | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient, concatenate
-from dualadam.torch._private import dispatch, internals, memory
+from dualadam.torch._private import dispatch, internals, memory, unsafe
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients.penalty import Penalty
 
@@ -86,8 +86,9 @@ class RowGradient(Tensor):
 
         `summed` says that its ids are distinct and in order, and that its memory may be written.
         """
+        dispatch.prepare_for_subclasses()
         like = gradient.vectors if like is None else like
-        result: RowGradient = dispatch.without_memory(RowGradient, shape, strides, like)
+        result: RowGradient = unsafe.without_memory(RowGradient, shape, strides, like)
         result.contents = Contents([gradient], owned=summed, settled=int(summed))
         return result
 
@@ -204,6 +205,11 @@ class RowGradient(Tensor):
             contents.cause = self.note_dense_use(operation)
         return contents.dense
 
+    def make_plain(self, operation: Any) -> None:
+        """Become the ordinary tensor with the same values, in place."""
+        dispatch.unheard(*unsafe.switching(self, self.filled_in(operation), Tensor))
+        del self.contents
+
     def note_dense_use(self, operation: Any) -> str:
         """The result may become `.grad`, and is then plain, so the table keeps the cause."""
         cause = f"{blame(operation)} made its gradient dense"
@@ -212,6 +218,7 @@ class RowGradient(Tensor):
         return cause
 
     @classmethod
+    @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -222,9 +229,7 @@ class RowGradient(Tensor):
             return result
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):
             # Only the tensor itself can take another shape or other memory, so it becomes plain.
-            dense = args[0].filled_in(func.overloadpacket)
-            dispatch.unheard(*dispatch.switching(args[0], dense, Tensor))
-            del args[0].contents
+            args[0].make_plain(func.overloadpacket)
             return func(*args, **kwargs)
         return _densely(func, args, kwargs)
 
@@ -278,7 +283,7 @@ def check_same_side(captured: bool) -> None:
 
 
 def wrap(like: Tensor, contents: Contents) -> RowGradient:
-    result: RowGradient = dispatch.without_memory(RowGradient, like.shape, like.stride(), like)
+    result: RowGradient = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
     if type(like) is RowGradient:
         contents.usage = like.contents.usage
     result.contents = contents

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
 from dualadam.torch.gradients.row_gradient import (
     Contents,
@@ -38,14 +38,14 @@ class View(Tensor):
     @classmethod
     def of(cls, base: RowGradient, make: Callable[[Tensor], Tensor], **attributes: Any) -> Any:
         form = make(torch.empty_strided(base.shape, base.stride(), device="meta"))
-        view = dispatch.without_memory(cls, form.shape, form.stride(), base)
+        view = unsafe.without_memory(cls, form.shape, form.stride(), base)
         # With an alias of its own, it stays on these values whatever `base.data` is set to.
         vars(view).update(attributes, base=wrap(base, base.contents), make=make)
         return view
 
     def made_real(self, operation: Any) -> Tensor:
         real = self.make(self.base.filled_in(operation))
-        dispatch.unheard(*dispatch.switching(self, real, Tensor))
+        dispatch.unheard(*unsafe.switching(self, real, Tensor))
         vars(self).clear()
         return self
 
@@ -54,6 +54,7 @@ class View(Tensor):
         raise NotImplementedError
 
     @classmethod
+    @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -98,6 +99,9 @@ class View(Tensor):
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self.to_dense())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.to_dense(), spec)  # torch formats a number only for its exact class
 
 
 def _before_data_assignment(target: Tensor, source: Tensor) -> None:
@@ -207,7 +211,7 @@ _ELEMENTWISE = aten.copy_, aten.zero_, aten.masked_fill_, internals.TO_COPY
 _WHOLE = aten.linalg_vector_norm, aten.any, aten.all, aten.max, aten.min, aten.sum, aten.mean
 _WHOLE += (internals.ANY_TRUE,)  # type: ignore[assignment]
 _ON_LISTS = *internals.FOREACH_OF_CLIPPING, internals.UNSCALE
-internals.FOREACH_TYPES.append(Transposed)
+dispatch.foreach_classes.append(Transposed)
 
 
 def is_transposing(func: Any, tensor: Any, *args: Any) -> bool:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dualadam import pages
-from dualadam.torch._private import dispatch, dtensors
+from dualadam.torch._private import dispatch, dtensors, unsafe
 
 _PREFIX, _SUFFIX = "dualadam-", ".state"
 _BYTES_AT_ONCE = 16 << 20
@@ -108,7 +108,7 @@ def _leave_to_parent() -> None:
     while _in_files:
         tensor = _in_files.popitem()[1]
         with dispatch.no_torch_function():
-            calls = dispatch.switching(tensor, dispatch.blank_like(tensor), _Inherited)
+            calls = unsafe.switching(tensor, unsafe.blank_like(tensor), _Inherited)
         dispatch.unheard(*calls)
 
 

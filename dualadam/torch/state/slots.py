@@ -13,6 +13,10 @@ from dualadam.torch.state.files import Folder, copy_rows, folder_of
 State = dict[str, Any]
 
 
+class UnfitStateError(ValueError):
+    """The program has left a parameter or its state in a form that our step cannot take."""
+
+
 def plan_for(rule: spec.Rule, param: Tensor, label: str) -> spec.Plan:
     """The plan for `param`, if it is a tensor that can be updated in place."""
     if param.layout != torch.strided:
@@ -44,12 +48,12 @@ def usable_state(
     The kernels write through raw pointers, so nothing may be other than they expect.
     """
     if _overlaps_itself(param):
-        raise ValueError(f"The {label} is expanded, so its elements share memory. Clone it.")
+        raise UnfitStateError(f"The {label} is expanded, so its elements share memory. Clone it.")
     has_slots = any(slot.name in state for slot in plan.slots)
     if not has_slots and ("step" not in state or rule.makes_slots_late):
         return new_state(rule, plan, param, folder)
     if "step" not in state and rule.needs_step_count:
-        raise ValueError(
+        raise UnfitStateError(
             f"The state of the {label} has no `step`. Set it to the number of steps that made "
             "that state, or delete the entry to start afresh."
         )
@@ -57,20 +61,20 @@ def usable_state(
     for slot in plan.slots:
         tensor, shape = state.get(slot.name), slot.shape(param.shape)
         if not isinstance(tensor, Tensor) or tensor.dim() != len(shape):
-            raise ValueError(
+            raise UnfitStateError(
                 f"The state of the {label} has no `{slot.name}` of shape {shape}. If an option "
                 "that shapes the state was changed after the first step, make a new optimizer, "
                 "and load this one's `state_dict()` into it."
             )
         if tensor.shape != shape:
-            raise ValueError(
+            raise UnfitStateError(
                 f"The {label} was resized after its state was made: `{slot.name}` has shape "
                 f"{tuple(tensor.shape)}, not {shape}. Resize `optimizer.state[param]"
                 f"[{slot.name!r}]` in the same way, or delete that state to start afresh. "
                 "`optimizer.resize` changes a parameter together with its state."
             )
         if tensor.device != param.device:
-            raise ValueError(
+            raise UnfitStateError(
                 f"`{slot.name}` of the {label} is on {tensor.device}, not {param.device}. After "
                 "moving a model, run `optimizer.load_state_dict(optimizer.state_dict())`."
             )

@@ -36,8 +36,10 @@ def _device(param: Tensor) -> _Device:
     return _GPU if cuda.is_gpu(param.device) else _CPU
 
 
-def are_small(params: Sequence[Tensor]) -> list[bool]:
+def are_small(params: Sequence[Tensor], ignores_costs: bool) -> list[bool]:
     """Whether each parameter of an optimizer is better off with dense steps, for any batch."""
+    if ignores_costs:
+        return [not param.numel() for param in params]
     times = [_device(param).microseconds(param) for param in params]
     enough = sum(x for x in times if x >= MICROSECONDS_PER_TABLE) >= MICROSECONDS_PER_OPTIMIZER
     return [x < MICROSECONDS_PER_TABLE or not enough for x in times]

@@ -10,16 +10,20 @@ tell each other which parameters were looked up, and which were used whole.
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from dualadam import torch_layers
-from dualadam.torch._private import dispatch, dtensors, process_groups
+from dualadam import notices, patching, switch, torch_layers
+from dualadam.patches import for_torch
+from dualadam.torch._private import dispatch, dtensors, names, process_groups
+from dualadam.torch.distributed import following
 from dualadam.torch.distributed.exchange import served_devices
-from dualadam.torch.distributed.parallel import Exchange, WithoutTables
+from dualadam.torch.distributed.parallel import WithoutTables
+from dualadam.torch.distributed.sharding import LAYERS
 from dualadam.torch.step import costs
 from dualadam.torch.tables.tracker import tracker_of
 
@@ -32,63 +36,90 @@ def follow(engine: Any) -> None:
     """Called whenever the parameters of a lazified optimizer change."""
     _engines.add(engine)
     _unfollowed.clear()
-    _hook_ddp()
 
 
-@functools.cache
-def _hook_ddp() -> None:
-    """On the class, so that a pickle of a wrapper holds nothing of ours."""
-    kind: Any = DistributedDataParallel
-    stock_forward, stock_join_hook = kind.forward, kind.join_hook
+def hook_if_distributed() -> None:
+    """The patches are on the class, so that a pickle of a wrapper holds nothing of ours."""
+    if not for_torch.DDP_FORWARD.is_applied and dist.is_available() and dist.is_initialized():
+        patching.before_undoing(_give_all_back)
+        following.hook_reducers()
+        for_torch.DDP_JOIN_HOOK.apply(_giving_back_first)
+        for_torch.DDP_FORWARD.apply(_taking_tables_out)
 
-    @functools.wraps(stock_forward)
+
+def _taking_tables_out(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
-        # With this reducer, torch.compile traces DDP itself.
-        tables = None if getattr(ddp, "_use_python_reducer", False) else _before_forward(ddp)
-        output = stock_forward(ddp, *args, **kwargs)
-        if tables:
-            tables.after_forward(ddp, args, output)
-        return output
+        # With this reducer, torch.compile traces DDP itself, and no bucket holds a table.
+        if not getattr(ddp, "_use_python_reducer", False):
+            _before_forward(ddp)
+        return stock(ddp, *args, **kwargs)
 
-    @functools.wraps(stock_join_hook)
+    return forward
+
+
+def _giving_back_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
     def join_hook(ddp: Any, **options: Any) -> Any:
-        """A rank that has run out of data stands in only for DDP's own collectives."""
         if tables := _followed.get(ddp):
             tables.stop(ddp, "it is in a `join` context")
-        return stock_join_hook(ddp, **options)
+        return stock(ddp, **options)
 
-    kind.forward, kind.join_hook = forward, join_hook
+    return join_hook
+
+
+def _give_all_back() -> None:
+    while _followed:
+        ddp, tables = _followed.popitem()
+        tables.stop(ddp, "dualadam was uninstalled")
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(ddp: Any) -> "_Tables | None":
+def _before_forward(ddp: Any) -> None:
     if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
-        return None
+        return
     with dispatch.no_torch_function():
-        if (tables := _followed.get(ddp)) is None:
-            if not any(id(x) in engine.members for engine in _engines for x in ddp.parameters()):
-                _unfollowed.add(ddp)
-                return None
-            tables = _followed[ddp] = _Tables(ddp)
-        tables.update_buckets(ddp)
-    return tables if tables.candidates else None
+        tables = _followed.get(ddp)
+        if tables and tables.candidates and not tables.follows(ddp):
+            tables.unhook()  # someone has given it a new reducer, which has every parameter
+            tables = None
+        if tables := tables or _start_following(ddp):
+            tables.before_next_pass()
+            tables.update_buckets(ddp)
 
 
-class _Tables(Exchange):
+def _start_following(ddp: Any) -> "_Tables | None":
+    params = list(ddp.parameters())
+    if any(id(param) in engine.members for engine in _engines for param in params):
+        try:
+            names.check_ddp(ddp)
+            _followed[ddp] = _Tables(ddp)  # which has changed nothing yet
+            return _followed[ddp]
+        except Exception as error:
+            cause = notices.report_failure(error)
+        for param in params:
+            _explain(param, cause)
+    _followed.pop(ddp, None)
+    _unfollowed.add(ddp)
+    return None
+
+
+class _Tables(following.Exchange):
     """Those of one wrapper. `tables` are out of its buckets, and `candidates` could be."""
 
     def __init__(self, ddp: Any) -> None:
         super().__init__([], [], ddp.process_group)
-        self._handles: list[Any] = []
-        self._passes, self._hook_count = 0, process_groups.hook_count(ddp)
+        self._passes = 0
+        self._hook_count = process_groups.hook_count(ddp)
         params, served = list(ddp.parameters()), served_devices(self.group)
-        are_small = costs.are_small(params)
+        are_small = costs.are_small(params, switch.is_always())
         self.candidates = [
             param
             for param, is_small in zip(params, are_small, strict=True)
             if not (is_small or dtensors.is_dtensor(param)) and param.device.type in served
         ]
-        self._in_layers = {id(torch_layers.weight_of(x)) for x in torch_layers.embedding_layers()}
+        layers = (x for x in ddp.modules() if isinstance(x, LAYERS))
+        self._in_layers = {id(torch_layers.weight_of(layer)) for layer in layers}
         self._averaged: list[Any] = []  # all that DDP was to average
         self._chosen: list[Any] = []  # the tables for the next forward pass
         if self.candidates and (reason := process_groups.why_buckets_must_stay(ddp)):
@@ -106,33 +137,33 @@ class _Tables(Exchange):
         if list(map(id, self._chosen)) != list(map(id, self.tables)):
             self.tables, taken = self._chosen, set(map(id, self._chosen))
             process_groups.rebuild_buckets(ddp, [x for x in self._averaged if id(x) not in taken])
-            self.dense = set(self._averaged) - set(self.tables)
-        while self._handles and not self.candidates:
-            self._handles.pop().remove()
+        if not self.candidates:
+            self.unhook()
+        elif not self.follows(ddp):
+            self.follow(ddp)
 
     def stop(self, ddp: Any, reason: str) -> None:
         for param in self.candidates:
             _explain(param, f"stock DDP all-reduces its whole gradient, since {reason}")
-        self.candidates, self._chosen, self.wanted = [], [], False
+        self.candidates = []
+        self._chosen = []
         with dispatch.no_torch_function():
             self.update_buckets(ddp)
 
-    def hook(self, wrapper: Any) -> list[Any]:
-        with dispatch.no_torch_function():
-            self._handles = super().hook(wrapper)
-        self.dense = set(self._averaged) - set(self.tables)
-        return self._handles
+    def dense_parameters(self, wrapper: Any) -> list[Tensor]:
+        taken = set(map(id, self.tables))
+        return [param for param in self._averaged if id(param) not in taken]
 
-    after_forward = torch.compiler.disable(Exchange.after_forward)
+    def refuse_tables_alone(self) -> None:
+        """DDP lets a later backward pass reach the other parameters."""
 
-    def exchange(self) -> None:
-        self.wanted = False  # as in DDP, only a forward pass leads to another exchange
-        self._passes += 1
+    def exchange(self, reached: set[int]) -> set[int]:
         with dispatch.no_torch_function():
-            if self._passes.bit_count() == 1:
-                self._agree()
-            if self.group.size() > 1:
-                super().exchange()
+            if not self.has_exchanged:
+                self._passes += 1
+                if self._passes.bit_count() == 1:
+                    self._agree()
+            return super().exchange(reached) if self.group.size() > 1 else reached
 
     def _agree(self) -> None:
         trackers = list(map(tracker_of, self.candidates))

@@ -3,14 +3,16 @@
 import contextlib
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from dualadam import torch_layers
+from dualadam import patching, switch, torch_layers
 from dualadam.torch._private import dispatch
 from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.views import row_gradient_in
 from dualadam.torch.state import files
 from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
@@ -18,8 +20,16 @@ from dualadam.torch.step import capture, groups, laziness, local_step, step
 from dualadam.torch.step.member import Executors, Member
 from dualadam.torch.step.planning import Group
 from dualadam.torch.step.report import labels
+from dualadam.torch.tables import borders
 from dualadam.torch.tables.tracker import make_current, new_lock
 from dualadam.torch.tables.usage import Usage
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _leave_all() -> None:
+    for engine in list(_engines):
+        engine.leave()
 
 
 def _new_count(steps: int, group: Group, param: torch.Tensor) -> Any:
@@ -38,7 +48,9 @@ class Engine:
         self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
         self._has_duplicates = self._has_dtensors = False
         self._executors: Executors = {}
+        self.ignores_costs = switch.is_always()
         self._ids: list[list[int]] | None = None
+        self._devices: list[torch.device] = []  # of the members, when they were last judged
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -56,10 +68,11 @@ class Engine:
                 laziness.follow(member, groups.read(self.rule_type, group))
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
-        """Follow the user's edits to the lists of parameters."""
+        """Follow the user's edits to the lists of parameters, and their moves to another device."""
         ids = [list(map(id, group["params"])) for group in param_groups]
-        if ids == self._ids:
+        if ids == self._ids and self._devices == self._present_devices():
             return
+        self.join_process()
         with self.lock, dispatch.no_torch_function():
             listed = itertools.chain.from_iterable(group["params"] for group in param_groups)
             # An uninitialised parameter joins once it has a shape.
@@ -72,7 +85,8 @@ class Engine:
             }
             self.usages += [member.usage for member in new.values()]
             self.members = {key: self.members.get(key) or new[key] for key in params}
-            laziness.mark_small(list(self.members.values()))
+            laziness.mark_small(list(self.members.values()), self.ignores_costs)
+            self._devices = self._present_devices()
             for param, label in labels(param_groups):
                 if member := self.members.get(id(param)):
                     member.usage.name = label
@@ -86,8 +100,25 @@ class Engine:
                         member.position = position
                         self.by_group[number].append(member)
                         self.follow(member, group)
+                        member.tracker.follow_device()
             self._ids = ids if sum(map(len, self.by_group)) == sum(map(len, ids)) else None
             self.regroup()
+
+    def _present_devices(self) -> list[torch.device]:
+        with dispatch.no_torch_function():
+            return [member.whole.device for member in self.members.values()]
+
+    def join_process(self) -> None:
+        """Let `uninstall()` find this engine, and start to note the modules that give names."""
+        _engines.add(self)
+        patching.before_undoing(_leave_all)
+        if not switch.is_off():
+            torch_layers.start()
+            torch_layers.note_copies()
+
+    def usage_of(self, param: torch.Tensor) -> Usage | None:
+        member = self.members.get(id(param))
+        return member.usage if member else None
 
     def regroup(self) -> None:
         """Work out what depends on the members and their groups."""
@@ -109,6 +140,12 @@ class Engine:
             for member in self.members.values():
                 member.tracker.flush("optimizer.flush()", may_write=False)
 
+    def hand_out(self, states: Mapping[Any, Any]) -> None:
+        """Before a state dict is made of these: let all slots be current and ordinary."""
+        for state in list(states.values()):
+            if isinstance(state, dict):
+                borders.hand_out(list(state.values()))
+
     def forget_state(self, members: Any = None) -> None:
         """Flush, and let go of the slots, which are about to be replaced."""
         with self.lock, dispatch.no_torch_function():
@@ -121,6 +158,22 @@ class Engine:
         while self.members:
             self.members.popitem()[1].release()
         self._executors.clear()
+
+    def detach(self) -> None:
+        """Release the parameters, and give each an ordinary gradient."""
+        params = [member.whole for member in self.members.values()]
+        self.release()
+        for param in params:
+            if row_gradient_in(grad := param.grad) is not None:
+                param.grad = grad.to_dense()  # type: ignore[union-attr]
+
+    def leave(self) -> None:
+        """For `uninstall()`. A plain lazy step needs the row gradients that it has been given."""
+        with self.lock, dispatch.no_torch_function():
+            for member in self.members.values():
+                if member.tracker.may_fall_behind:
+                    member.tracker.release()
+        self._ids = None
 
     def resize(self, optimizer: Any, group: Group, param: Any, keep: Any, append: Any) -> None:
         member = self.members.get(id(param))

@@ -30,6 +30,9 @@ def advance(moves: list[Move]) -> list[Cohort]:
         if cohort.history:
             key = cohort.moves[0].binding.executor, cohort.history.idle_steps
             _list_rows(cohort, *key, refreshes.setdefault(key, []))
+        else:
+            for move in cohort.moves:
+                move.binding.executor.compile_flush(cohort.idle_steps, move.table)
     for (executor, idle_steps), listed in refreshes.items():
         executor.catch_up(idle_steps, listed)
 

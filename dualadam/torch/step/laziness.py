@@ -5,12 +5,12 @@ whenever it could be read unseen. Under `auto_sparse`, a parameter is tracked un
 that it is not looked up.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from dualadam import notices
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import memory
@@ -21,6 +21,7 @@ from dualadam.torch.gradients.views import Transposed, row_gradient_in
 from dualadam.torch.step import costs
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.step.member import Member
+from dualadam.torch.tables import borders
 from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import State, make_current, tracker_of
 
@@ -43,14 +44,16 @@ PENALIZED = "its penalty in the loss takes one pass over it at each step"
 _MOSTLY_LISTED = Cause("the batch is large for it, so a dense step is faster", False)
 
 
-def mark_small(members: Sequence[Member]) -> None:
-    for member, is_small in zip(members, costs.are_small([x.whole for x in members]), strict=True):
+def mark_small(members: Sequence[Member], ignores_costs: bool) -> None:
+    are_small = costs.are_small([member.whole for member in members], ignores_costs)
+    for member, is_small in zip(members, are_small, strict=True):
         member.is_small = is_small
+        member.ignores_costs = ignores_costs
 
 
 def most_ids(member: Member, settings: Settings) -> int | None:
     """The largest batch that is to get a lazy step, where a dense one has the same result."""
-    if not (settings.rule.catch_up and settings.auto_sparse):
+    if member.ignores_costs or not (settings.rule.catch_up and settings.auto_sparse):
         return None
     param = member.param
     return costs.most_ids(param, param.shape[-1 if type(param.grad) is Transposed else 0])
@@ -61,6 +64,8 @@ def follow(member: Member, settings: Settings) -> None:
     tracker, rule = member.tracker, settings.rule
     if member.usage.given_up:
         return
+    if rule.catch_up:
+        borders.guard_all()
     tracker.wants_row_gradients, tracker.may_fall_behind = settings.auto_sparse, rule.catch_up
     tracker.is_capturable = settings.kernel.capturable
     if not settings.auto_sparse or member.usage.looked_up is False:
@@ -76,6 +81,7 @@ def track(member: Member) -> None:
     if member.usage.given_up:
         return
     if param is member.whole and param.dim() and param.requires_grad and can_track(param):
+        borders.guard_all()
         member.guard()
         member.tracker.move_to(State.CURRENT)
 
@@ -131,10 +137,9 @@ def before_step(
     cause = _why_dense(member, settings, state, gradient, dims)
     if cause and cause.avoidable and usage.streak + 1 >= _PATIENCE and not usage.warned:
         usage.warned = True
-        warnings.warn(
+        notices.warn(
             f"dualadam visits all of the {usage.label} at every step: {cause.text}. The result is "
-            "right, but its cost follows the table, not the batch. See `optimizer.report()`.",
-            stacklevel=1,
+            "right, but its cost follows the table, not the batch. See `optimizer.report()`."
         )
     return cause
 
@@ -172,7 +177,9 @@ def _why_dense(
         if text := member.tracker.why_it_must_stay_current([x for x in tensors if not x.is_sparse]):
             return Cause(text)
     # If it is flushed at every step, a lazy step and a flush would cost more than a dense step.
-    return Cause(usage.flushed_by, listens=True) if usage.flushed_by and usage.streak else None
+    if usage.flushed_by and usage.streak and not member.ignores_costs:
+        return Cause(usage.flushed_by, listens=True)
+    return None
 
 
 def after_step(member: Member, cause: Cause | None) -> None:

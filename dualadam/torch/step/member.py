@@ -66,6 +66,8 @@ class Member:
         self.whole, self.usage = whole, Usage()
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
         self.is_small = False  # whether catch-up would cost more than a dense step
+        self.ignores_costs = False  # whether it is to be lazy even where that is slower
+        self.tested: tuple[object, Any] | None = None  # its latest self-test's case and verdict
         self._guard: Any = None
         self.rate: Any = None  # under `lazify` and `capturable`, its learning rate on the device
         self.count: Any = None, 0, 0  # a step count on a GPU, its version and its value

@@ -1,19 +1,44 @@
-"""The methods that the optimizer classes have, and that `lazify` adds to a stock optimizer."""
+"""The methods that the optimizer classes have, and that `lazify` adds to a stock optimizer.
 
+They work on an optimizer that has no engine too, so nothing here is private to torch.
+"""
+
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
+from torch.optim import Optimizer
 
 from dualadam import torch_layers
-from dualadam.torch._private import internals
-from dualadam.torch.gradients.views import row_gradient_in
-from dualadam.torch.step import stock
-from dualadam.torch.step.engine import Engine
+from dualadam.torch.step import stock_code
 from dualadam.torch.step.report import labels, report_of
 from dualadam.torch.tables.usage import Usage
 
-ENGINE = "_dualadam"  # the attribute of an optimizer that holds its `Engine`
+ENGINE = "_dualadam"  # the attribute of an optimizer that holds its engine
+
+
+class _Engine(Protocol):
+    def usage_of(self, param: torch.Tensor) -> Usage | None: ...
+
+    def flush(self) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def resize(self, optimizer: Any, group: Any, param: Any, keep: Any, append: Any) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Absent:
+    """Takes the place of an engine that could not be made."""
+
+    cause: str
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
 
 
 def innermost(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
@@ -21,15 +46,23 @@ def innermost(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
     attributes = getattr(optimizer, "__dict__", {})
     found = []
     has_own_rule = getattr(attributes.get(ENGINE), "rule_type", None)
-    if not (has_own_rule or stock.class_with_step_of(type(optimizer))):
+    if not (has_own_rule or stock_code.class_with_step_of(type(optimizer))):
         outer = *outer, id(optimizer)
-        for held in internals.tree_leaves(list(attributes.values())):
-            if isinstance(held, torch.optim.Optimizer) and id(held) not in outer:
+        for held in _optimizers_in(attributes):
+            if id(held) not in outer:
                 found += innermost(held, outer)
     return list({id(x): x for x in found}.values()) or [optimizer]
 
 
-def engines(optimizer: Any) -> Iterator[tuple[Any, Engine]]:
+def _optimizers_in(value: object) -> Iterator[Optimizer]:
+    if isinstance(value, Optimizer):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _optimizers_in(item)
+
+
+def _engines(optimizer: object) -> Iterator[tuple[Optimizer, _Engine]]:
     return ((x, vars(x)[ENGINE]) for x in innermost(optimizer) if vars(x).get(ENGINE))
 
 
@@ -45,7 +78,7 @@ class LazyMethods:
     parameter                kernel  lazy steps  dense steps  flushes  cause
     'weight' (shape (5, 2))  numba            1            0        0
     >>> optimizer.resize(layer, keep=[0, 4], append=torch.zeros(1, 2))
-    >>> optimizer.detach()
+    >>> optimizer = optimizer.detach()
     >>> layer, type(layer.weight) is torch.nn.Parameter
     (Embedding(3, 2, sparse=True), True)
     """
@@ -58,32 +91,33 @@ class LazyMethods:
         The cause is that of the latest dense step or flush, with the line of your code behind it.
         """
         lines = []
-        for optimizer, engine in engines(self):
+        for optimizer in innermost(self):
+            engine = vars(optimizer).get(ENGINE)
+            cause = engine.cause if isinstance(engine, Absent) else None
             for param, label in labels(optimizer.param_groups):
-                lines.append(x.usage if (x := engine.members.get(id(param))) else Usage(label))
+                usage = engine.usage_of(param) if engine else None
+                lines.append(usage or Usage(label, cause=cause))
         return report_of(lines)
 
     def kernel_used(self, param: torch.Tensor) -> str | None:
         """What last updated `param`: "triton", "numba", "eager", "torch" (stock), or None."""
-        members = (engine.members.get(id(param)) for _, engine in engines(self))
-        return next((member.usage.kernel for member in members if member), None)
+        usages = (engine.usage_of(param) for _, engine in _engines(self))
+        return next((usage.kernel for usage in usages if usage), None)
 
     def flush(self) -> None:
         """Under catch-up: bring every row up to date. Reading a table does that by itself."""
-        for _, engine in engines(self):
+        for _, engine in _engines(self):
             engine.flush()
 
-    def detach(self) -> None:
+    def detach(self) -> Self:
         """Flush, and leave the model as if it had never met this optimizer.
 
         The state stays, and training with the optimizer again takes the parameters up again.
+        It returns the optimizer, for code that calls `detach` on whatever has such a method.
         """
-        for _, engine in engines(self):
-            params = [member.whole for member in engine.members.values()]
-            engine.release()
-            for param in params:
-                if row_gradient_in(grad := param.grad) is not None:
-                    param.grad = grad.to_dense()  # type: ignore[union-attr]
+        for _, engine in _engines(self):
+            engine.detach()
+        return self
 
     def resize(self, param: Any, keep: Any = None, append: torch.Tensor | None = None) -> None:
         """Prune and grow a parameter in place, together with its state and its gradient.
@@ -99,7 +133,7 @@ class LazyMethods:
         if isinstance(param, torch.nn.Module):
             torch_layers.note(param)  # it may be older than the import of dualadam
             param = getattr(param, "weight", None)
-        for optimizer, engine in engines(self):
+        for optimizer, engine in _engines(self):
             for group in optimizer.param_groups:
                 if id(param) in map(id, group["params"]):
                     return engine.resize(optimizer, group, param, keep, append)

@@ -156,11 +156,15 @@ def _bad_index(grad: Tensor) -> list[int] | None:
     return bad[:, 0].tolist() if bad.numel() else None
 
 
-def id_error(member: Member) -> IndexError:
+class BadIdError(IndexError):
+    """A gradient that the program has built has an id that its table lacks."""
+
+
+def id_error(member: Member) -> BadIdError:
     grad: Any = member.param.grad
     index = _bad_index(grad) if grad.is_sparse else None
     which = f"id {', '.join(map(str, index))}, which" if index else "an id that"
-    return IndexError(
+    return BadIdError(
         f"The gradient of the {member.usage.label} has {which} is out of range. Check the ids "
         "against the table's size. Nothing was updated."
     )

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from dualadam import text_table, torch_layers
-from dualadam.torch._private import dispatch
 from dualadam.torch.tables.usage import Usage
 
 
@@ -30,8 +29,7 @@ def labels(
             else:
                 label = place if name is None else repr(name) + f", {place}" * (uses[name] > 1)
             if not torch.nn.parameter.is_lazy(param):
-                with dispatch.no_torch_function():
-                    label += f" (shape {tuple(param.shape)})"
+                label += f" (shape {tuple(param.shape)})"
             result.append((param, label))
     return result
 

@@ -158,11 +158,14 @@ def _commit(
 def _record(moves: list[Move]) -> None:
     """If this is cut short, the next step only takes longer."""
     for move in moves:
-        member, cause, usage = move.member, move.cause, move.member.usage
+        cause, usage = move.cause, move.member.usage
         if cause:
             usage.dense_steps, usage.cause = usage.dense_steps + 1, cause.text
         else:
             usage.lazy_steps += 1
+    # The counts come first, since they tell a caller that catches an error that the step was taken.
+    for move in moves:
+        member = move.member
         if member.tracker.stream is not None and not move.table.clock:
             member.note_count(move.state.get("step"), move.step)
         if not move.is_routine:

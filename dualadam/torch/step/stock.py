@@ -4,10 +4,8 @@ import functools
 import inspect
 from typing import Any, NamedTuple
 
-from torch import optim
-
 from dualadam import spec
-from dualadam.torch._private import internals
+from dualadam.torch.step import stock_code
 
 
 class Match(NamedTuple):
@@ -18,19 +16,16 @@ class Match(NamedTuple):
 
 
 _TORCH_EPSILON = {"eps_mode": "torch"}
-MATCHES: dict[type, Match] = {
-    optim.Adam: Match(spec.Adam, _TORCH_EPSILON),  # AdamW is a subclass with the same step
-    optim.Adamax: Match(spec.Adamax, _TORCH_EPSILON),
-    optim.RMSprop: Match(spec.RMSprop, _TORCH_EPSILON),
-    optim.Adagrad: Match(spec.Adagrad, {}, from_defaults=("initial_accumulator_value",)),
-    optim.SGD: Match(spec.Momentum, {}, counts_steps=False),
+_BY_NAME = {
+    "Adam": Match(spec.Adam, _TORCH_EPSILON),
+    "Adamax": Match(spec.Adamax, _TORCH_EPSILON),
+    "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON),
+    "Adagrad": Match(spec.Adagrad, {}, from_defaults=("initial_accumulator_value",)),
+    "SGD": Match(spec.Momentum, {}, counts_steps=False),
 }
-_BY_STEP = {internals.step_code(kind): kind for kind in MATCHES}
-
-
-def class_with_step_of(kind: type) -> type | None:
-    """The class in `MATCHES` whose very code `kind` steps with, if there is one."""
-    return _BY_STEP.get(internals.step_code(kind))
+MATCHES: dict[type, Match] = {
+    kind: _BY_NAME[name] for name in stock_code.KNOWN if (kind := stock_code.torch_class(name))
+}
 
 
 @functools.cache
@@ -42,6 +37,6 @@ def option_names(kind: type) -> list[str]:
 
 def refuses_sparse(kind: type | None, groups: list[dict[str, Any]], param: Any) -> bool:
     """Whether the stock step is known to raise for a sparse gradient of `param`."""
-    if kind not in (optim.SGD, optim.Adagrad):
+    if kind is None or kind.__name__ not in ("SGD", "Adagrad"):
         return kind is not None
     return any(id(param) in map(id, x["params"]) for x in groups if x["weight_decay"] or x["fused"])

@@ -1,58 +1,85 @@
 """Under `lazify`: stepping the tables of a stock optimizer, and leaving it all else.
 
-Just before the stock step reads the gradients, the tables take their step on our kernels, and
-their gradients are hidden until it has ended. A table whose step we cannot match is *handed back*:
-it is flushed and made plain, and the stock step finds its gradient as usual.
+Just before the stock step reads the gradients, the tables are chosen, and the stock step passes
+them over. They take our step once it has ended, so if it raises, they have not moved. A table whose
+step we cannot match is *handed back*: it is flushed and made plain, and the stock step finds its
+gradient as usual. After any failure of ours, all are handed back for good.
 """
 
 import functools
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
-from dualadam import spec
+from dualadam import interrupts, notices, spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch.gradients.row_gradient import check_same_side, is_rows
 from dualadam.torch.gradients.views import row_gradient_in
-from dualadam.torch.step import ddp, groups, laziness, stock
+from dualadam.torch.state.slots import UnfitStateError
+from dualadam.torch.step import ddp, groups, laziness, stock, stock_code
 from dualadam.torch.step.engine import Engine
 from dualadam.torch.step.member import Member
-from dualadam.torch.step.planning import Group
+from dualadam.torch.step.planning import BadIdError, Group
 from dualadam.torch.step.step import Work
 from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import tracker_of
 
 
+class Verdict(NamedTuple):
+    """What the self-test has learnt of the stock step, for one table and its group's options."""
+
+    objection: str | None  # why our step cannot take its place, if it cannot
+    state_names: tuple[str, ...]  # in the order in which the stock step makes them
+
+
+# Takes the optimizer, a group and one of its tables. It raises if our step gives another result.
+SelfTest = Callable[[Optimizer, Group, Tensor], Verdict]
+
+
 class Takeover(Engine):
     """The engine behind a stock optimizer. `kind` is None if its step is not one that we know."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, warns: bool) -> None:
-        self.kind: Any = stock.class_with_step_of(type(optimizer))
-        self._name, self._defaults = type(optimizer).__name__, optimizer.defaults
+    def __init__(self, optimizer: Optimizer, warns: bool, self_test: SelfTest) -> None:
+        self.kind: Any = stock_code.class_with_step_of(type(optimizer))
         match = stock.MATCHES[self.kind] if self.kind else None
         counts = match and match.counts_steps
         super().__init__(match and match.rule_type, internals.new_stock_count if counts else None)
-        self._candidates: list[list[Member]] = []  # of each group, those that may be tables
-        self._hidden: list[tuple[torch.Tensor, Any]] = []
-        self._handed_back: list[tuple[Member, Group]] = []
-        self._may_warn = warns
+        self.hooks: list[RemovableHandle] = []  # those through which the optimizer calls us
+        self.stopped: str | None = None  # why every parameter is left to the stock step for good
+        self.has_left = False  # whether `uninstall()` has taken it off its optimizer
         self.has_more_to_do = False  # after the stock step
+        self._name = type(optimizer).__name__
+        self._defaults = optimizer.defaults
+        self._self_test = self_test
+        self._may_warn = warns
+        self._parts_of_step: list[object] = []  # as they were when last found to be torch's
+        self._candidates: list[list[Member]] = []  # of each group, those that may be tables
+        # These describe the step that is under way.
+        self._work: Work = []
+        self._handed_back: list[tuple[Member, Group]] = []
+        self._replaced: list[tuple[Tensor, Tensor]] = []  # parameters, with their real gradients
+        self._had_state: set[int] | None = None  # the parameters that had any, unless all tables do
 
     def __reduce__(self) -> Any:
         return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
 
     def options(self, group: Group) -> Mapping[str, Any]:
         if self.kind is None:
-            raise ValueError(
-                f"the step of {self._name} is not one of torch's that dualadam can match. Give the "
-                "tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD"
-            )
+            raise ValueError(self._unknown_step())
         return groups.of_stock(self.kind, self._defaults, group)
+
+    def _unknown_step(self) -> str:
+        return (
+            f"the step of {self._name} is not one of torch's that dualadam can match. Give the "
+            "tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD, and do not patch their step"
+        )
 
     def _match(self, group: Group) -> groups.Settings | str:
         """The settings under which our step equals the stock one, or else why there are none."""
@@ -64,25 +91,36 @@ class Takeover(Engine):
             settings = groups.read(self.rule_type, options)
             if not settings.kernel.capturable:  # or that could wait for a GPU
                 spec.check_learning_rate(group["lr"])
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, TypeError) as error:
             return str(error).rstrip(".")
         return settings
+
+    # Between steps.
+
+    def start(self, optimizer: Optimizer) -> None:
+        self._without_harm(lambda: self._update(optimizer))
+
+    def _update(self, optimizer: Optimizer) -> None:
+        self.update(optimizer.param_groups)
+        if not self.stopped:
+            ddp.hook_if_distributed()
 
     def regroup(self) -> None:
         super().regroup()
         ddp.follow(self)
         self._candidates = [list(filter(_may_be_a_table, members)) for members in self.by_group]
-        if self.kind is None or not any(self._candidates):
+        if self.kind is None or self.stopped or not any(self._candidates):
             self._candidates = []
 
     def follow(self, member: Member, group: Group) -> None:
         member.tracker.is_stock = True
-        if not _may_be_a_table(member):
-            member.release()
+        member.usage.given_up = member.usage.given_up or self.stopped
+        if not _may_be_a_table(member) or self.stopped:
+            _make_ordinary(member)
             cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP
             member.usage.cause = member.usage.given_up or cause.text
         elif self.kind is None:
-            member.usage.cause = str(self._match(group))
+            member.usage.cause = self._unknown_step()
             if member.usage.in_embedding_layer:  # nothing else tells that it is looked up
                 self._note_fallback(member, member.usage.cause)
         elif not isinstance(settings := _unsuitable(member, group) or self._match(group), str):
@@ -90,97 +128,134 @@ class Takeover(Engine):
         elif member.usage.looked_up is None:
             laziness.track(member)  # only to learn whether the user should hear of it
 
-    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        """Put the tables' step into the closure, so that it follows all hooks and any backward."""
-        self.update(optimizer.param_groups)
+    def stop(self, cause: str) -> None:
+        """Leave every parameter to the stock step, for good."""
+        self.stopped = cause
+        self._candidates = []
+        self._work = []
+        self._handed_back = []
+        with self.lock, dispatch.no_torch_function():
+            for member in self.members.values():
+                member.usage.given_up = member.usage.cause = cause
+                _make_ordinary(member)
+
+    def leave(self) -> None:
+        self.stop("dualadam was uninstalled")
+        self.has_left = True
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def _without_harm(self, action: Callable[[], None]) -> None:
+        """Do something that, if it fails, has written to no table."""
+        try:
+            action()
+        except (Warning, BadIdError):
+            raise  # the program has made warnings errors, or has built a gradient with bad ids
+        except Exception as error:
+            if cuda.is_capturing():
+                raise  # the graph would record the flush
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self.stop(notices.report_failure(error))
+
+    # Before the stock step.
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+        """Choose the tables within the closure, so that this follows all hooks and any backward."""
+        if self.has_more_to_do and self.kind:  # the last step has raised
+            self._work = []
+            self._replaced = []
+            self.after_step(optimizer)
+        self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self._hidden, self.has_more_to_do = [], bool(self._candidates or closure or not self.kind)
+        self.has_more_to_do = bool(self._candidates or closure or not self.kind)
         if not self.has_more_to_do:
-            self._leave_to_stock(optimizer)
+            self._leave_to_stock(optimizer, taken=set())
         elif self.kind:
-            ours = functools.partial(self._closure_and_tables, optimizer, closure)
+            ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
             return args[:1] + args[2:], kwargs | {"closure": ours}
         return None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _closure_and_tables(self, optimizer: Any, closure: Any) -> Any:
+    def _closure_and_choice(self, optimizer: Any, closure: Any, is_compiled: bool) -> Any:
         loss = None if closure is None else closure()
         with torch.no_grad(), self.lock, dispatch.no_torch_function():
-            self._step_tables(optimizer)
-            self._leave_to_stock(optimizer)
+            self._without_harm(lambda: self._choose_tables(optimizer))
+            tables = _tables_in(self._work)
+            taken = set(map(id, tables))
+            self._leave_to_stock(optimizer, taken)
+            if not all(map(optimizer.state.get, tables)):
+                self._had_state = set(map(id, optimizer.state))
+            if is_compiled:
+                # Compiled code gathers the parameters once, and then checks which have a gradient.
+                for table in tables:
+                    self._replace_gradient(table, None)
+            elif tables:
+                _Gathering.install(optimizer, lambda param: id(param) not in taken)
         return loss
 
-    def _leave_to_stock(self, optimizer: Any) -> None:
-        """Count the stock step for each parameter whose gradient is not hidden."""
-        for member in self.members.values():
-            # A wrapper may hold another optimizer, which has taken the table.
-            if (grad := (param := member.whole).grad) is not None and (
-                self.kind or not tracker_of(param)
-            ):
-                member.usage.dense_steps += 1
-                member.usage.kernel = "torch"
-                # Whether a layer may have `sparse=True` must not depend on its size.
-                if grad.is_sparse and stock.refuses_sparse(
-                    self.kind, optimizer.param_groups, param
-                ):
-                    self._hidden.append((param, grad))
-                    param.grad, self.has_more_to_do = grad.to_dense(), True
-
-    def _step_tables(self, optimizer: Any) -> None:
-        self.update(optimizer.param_groups)
-        work: Work = []
-        is_capturing = cuda.is_capturing()
+    def _choose_tables(self, optimizer: Any) -> None:
+        self._update(optimizer)
+        obstacle = self._obstacle(optimizer) if self._candidates else None
         for group, candidates in zip(optimizer.param_groups, self._candidates, strict=False):
-            settings = self._match(group) if candidates else ""
-            if is_capturing and getattr(optimizer, "found_inf", None) is not None:
-                settings = "a CUDA graph cannot skip a lazy step for GradScaler"
-            if members := [x for x in candidates if self._takes(x, group, settings, is_capturing)]:
-                work.append((group, settings, members))  # type: ignore[arg-type]
-        tables: Any = [x.whole for *_, members in work for x in members]
-        # GradScaler leaves both the unscaling and the skipping of a step to a fused optimizer.
-        if work and not getattr(optimizer, "found_inf", None):
-            scale: Any = getattr(optimizer, "grad_scale", None)
-            for table in tables if scale is not None else ():
-                table.grad.div_(scale.to(table.device))
-            try:
-                self.step(work, optimizer.state)
-            except (ValueError, TypeError) as error:  # such as for state of another shape
-                for table in tables if scale is not None else ():
-                    table.grad.mul_(scale.to(table.device))
-                for group, _, members in work:
-                    for member in members:
-                        self._hand_back(member, group, str(error).rstrip("."))
-                return
-        for table in tables:
-            self._hidden.append((table, table.grad))
-            table.grad = None
+            settings = obstacle or (self._match(group) if candidates else "")
+            if members := [x for x in candidates if self._takes(optimizer, x, group, settings)]:
+                self._work.append((group, settings, members))  # type: ignore[arg-type]
+
+    def _obstacle(self, optimizer: Any) -> str | None:
+        """Why no table can take our step this time, if none can."""
+        parts = stock_code.parts_of_step(type(optimizer), self.kind)
+        if parts != self._parts_of_step:
+            if stock_code.class_with_step_of(type(optimizer)) is not self.kind:
+                return self._unknown_step()
+            self._parts_of_step = parts
+        if stock_code.GATHERING in vars(optimizer):
+            return self._unknown_step()
+        if internals.is_recording():
+            return "its step is being traced, or runs under a dispatch mode"
+        if cuda.is_capturing() and getattr(optimizer, "found_inf", None) is not None:
+            return "a CUDA graph cannot skip a lazy step for GradScaler"
+        return None
 
     def _takes(
-        self, member: Member, group: Group, settings: groups.Settings | str, is_capturing: bool
+        self, optimizer: Optimizer, member: Member, group: Group, settings: groups.Settings | str
     ) -> bool:
         if (grad := member.whole.grad) is None:
             laziness.release_if_frozen(member)
             return False
         rows, usage = row_gradient_in(grad), member.usage
         laziness.judge(member, lists_rows=rows is not None or grad.is_sparse)
-        if is_capturing:
+        if cuda.is_capturing():
             member.tracker.take_turn()  # which gives the table up, unless it is capturable
         cause = _unsuitable(member, group) or (settings if isinstance(settings, str) else None)
+        cause = cause or usage.kept_by_ddp
         # Ranks that looked it up must get the same bits as those that did not.
         if not (is_rows(rows) or grad.is_sparse) and dist.is_available() and dist.is_initialized():
-            cause = cause or usage.kept_by_ddp or usage.differentiated_by or laziness.UNSEEN
-        if cause or not member.usage.looked_up:
-            self._hand_back(
-                member, group, cause if usage.looked_up or usage.in_embedding_layer else None
-            )
-        return bool(member.usage.looked_up and not cause)
+            cause = cause or usage.differentiated_by or laziness.UNSEEN
+        if usage.looked_up and not cause:
+            cause = self._verdict(optimizer, member, group, settings).objection
+        if cause or not usage.looked_up:
+            is_a_table = usage.looked_up or usage.in_embedding_layer
+            self._hand_back(member, group, cause if is_a_table else None)
+            return False
+        return True
+
+    def _verdict(
+        self, optimizer: Optimizer, member: Member, group: Group, settings: object
+    ) -> Verdict:
+        param = member.param
+        case = settings, group.get("fused"), group.get("foreach"), param.dtype, param.device
+        if member.tested is None or member.tested[0] != case:
+            member.tested = case, self._self_test(optimizer, group, param)
+        verdict: Verdict = member.tested[1]
+        return verdict
 
     def _hand_back(self, member: Member, group: Group, cause: str | None) -> None:
         member.tracker.is_lent = member.tracker.wants_row_gradients
-        member.release()  # torch turns `foreach` off for a list with any subclass in it
-        if (rows := row_gradient_in(grad := member.whole.grad)) is not None:
+        if (rows := row_gradient_in(member.whole.grad)) is not None:
             check_same_side(rows.contents.captured)
-            member.whole.grad = grad.to_dense()  # type: ignore[union-attr]
+        _make_ordinary(member)  # torch turns `foreach` off for a list with any subclass in it
         self._handed_back.append((member, group))
         member.usage.cause = member.usage.given_up or laziness.DENSE.text
         member.usage.start_step()
@@ -189,28 +264,161 @@ class Takeover(Engine):
 
     def _note_fallback(self, member: Member, cause: str) -> None:
         member.usage.cause = cause
-        if self._may_warn:
+        if self._may_warn and not cause.startswith(notices.FAILED):  # that has had its warning
             self._may_warn = False
-            warnings.warn(
+            notices.warn(
                 f"dualadam leaves the {member.usage.label} to the stock step: {cause}. The result "
-                "is right, but no faster. See `optimizer.report()`.",
-                stacklevel=1,
+                "is right, but no faster. See `optimizer.report()`."
             )
 
+    def _leave_to_stock(self, optimizer: Any, taken: set[int]) -> None:
+        """Count the stock step for each parameter that has a gradient, and is not `taken`."""
+        for key, member in self.members.items():
+            # A wrapper may hold another optimizer, which has taken the table.
+            if key not in taken and (self.kind or not tracker_of(member.whole)):
+                self._count_stock_step(optimizer, member)
+
+    def _count_stock_step(self, optimizer: Any, member: Member) -> None:
+        param = member.whole
+        if (grad := param.grad) is None:
+            return
+        member.usage.dense_steps += 1
+        member.usage.kernel = "torch"
+        # Whether a layer may have `sparse=True` must not depend on its size.
+        if grad.is_sparse and stock.refuses_sparse(self.kind, optimizer.param_groups, param):
+            self._replace_gradient(param, grad.to_dense())
+
+    def _replace_gradient(self, param: Any, grad: Tensor | None) -> None:
+        """Until the stock step has ended."""
+        self._replaced.append((param, param.grad))
+        param.grad = grad
+        self.has_more_to_do = True
+
+    # After the stock step.
+
     def after_step(self, optimizer: Any) -> None:
+        with torch.no_grad(), self.lock, dispatch.no_torch_function():
+            if not self.kind:
+                self._leave_to_stock(optimizer, taken=set())
+            _Gathering.remove(optimizer)
+            self._restore_gradients()
+            work, self._work = self._work, []
+            # GradScaler leaves the skipping of a step to a fused optimizer.
+            if work and not getattr(optimizer, "found_inf", None):
+                self._step_tables(optimizer, work)
+            if self._had_state is not None:
+                _order_as_stock(optimizer, self._had_state, work)
+                self._had_state = None
+            if self._handed_back:
+                self._without_harm(self._follow_again)
         self.has_more_to_do = False  # torch runs hooks twice if a subclass's step calls its own
-        if not self.kind:
-            self._leave_to_stock(optimizer)
-        with dispatch.no_torch_function():
-            while self._hidden:
-                param, grad = self._hidden.pop()
-                param.grad = grad
-        if self._handed_back:
-            with self.lock, dispatch.no_torch_function():
-                while self._handed_back:
-                    self.follow(*(pair := self._handed_back.pop()))
-                    pair[0].tracker.is_lent = False
-                self.regroup()
+
+    def _restore_gradients(self) -> None:
+        while self._replaced:
+            param, grad = self._replaced.pop()
+            param.grad = grad
+
+    def _step_tables(self, optimizer: Any, work: Work) -> None:
+        members = [member for *_, members in work for member in members]
+        counts = [_steps_taken(member) for member in members]
+        self._without_harm(lambda: self._try_our_step(optimizer, work))
+        left = [x for x, count in zip(members, counts, strict=True) if _steps_taken(x) == count]
+        if left:
+            self._take_stock_step(optimizer, left)
+
+    def _try_our_step(self, optimizer: Any, work: Work) -> None:
+        # GradScaler leaves the unscaling to a fused optimizer too.
+        scale: Any = getattr(optimizer, "grad_scale", None)
+        scaled: Any = _tables_in(work) if scale is not None else []
+        for table in scaled:
+            table.grad.div_(scale.to(table.device))
+        try:
+            self.step(work, optimizer.state)
+        except Exception as error:
+            for table in scaled:
+                table.grad.mul_(scale.to(table.device))
+            if not isinstance(error, UnfitStateError):
+                raise
+            for group, _, members in work:
+                for member in members:
+                    self._hand_back(member, group, str(error).rstrip("."))
+
+    def _take_stock_step(self, optimizer: Any, members: list[Member]) -> None:
+        """For tables that the stock step has passed over, and whose own step has failed."""
+        wanted = {id(member.whole) for member in members}
+        for member in members:
+            self._count_stock_step(optimizer, member)
+        _Gathering.install(optimizer, lambda param: id(param) in wanted)
+        try:
+            stock_code.bare_step(self.kind)(optimizer)
+        finally:
+            _Gathering.remove(optimizer)
+            self._restore_gradients()
+
+    def _follow_again(self) -> None:
+        while self._handed_back:
+            member, group = self._handed_back.pop()
+            self.follow(member, group)
+            member.tracker.is_lent = False
+        self.regroup()
+
+
+class _Gathering:
+    """For the length of one step, it makes an optimizer pass over some of its parameters.
+
+    The gradients stay where they are, so a step that raises leaves nothing to be put back.
+    """
+
+    def __init__(self, optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
+        self._stock = getattr(optimizer, stock_code.GATHERING)
+        self._is_wanted = is_wanted
+
+    @classmethod
+    def install(cls, optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
+        vars(optimizer)[stock_code.GATHERING] = cls(optimizer, is_wanted)
+
+    @classmethod
+    def remove(cls, optimizer: Optimizer) -> None:
+        if isinstance(vars(optimizer).get(stock_code.GATHERING), cls):
+            del vars(optimizer)[stock_code.GATHERING]
+
+    def __call__(self, group: Group, *lists: list[Any]) -> Any:
+        params = list(filter(self._is_wanted, group["params"]))
+        return self._stock({**group, "params": params}, *lists)
+
+
+def _tables_in(work: Work) -> list[Tensor]:
+    return [member.whole for *_, members in work for member in members]
+
+
+def _steps_taken(member: Member) -> int:
+    return member.usage.lazy_steps + member.usage.dense_steps
+
+
+def _make_ordinary(member: Member) -> None:
+    member.release()
+    if row_gradient_in(grad := member.whole.grad) is not None:
+        member.whole.grad = grad.to_dense()  # type: ignore[union-attr]
+
+
+def _order_as_stock(optimizer: Optimizer, had_state: set[int], work: Work) -> None:
+    """Programs zip and unpack an optimizer's state, so new entries take the stock step's order."""
+    state = optimizer.state
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    new = [param for param in params if id(param) not in had_state and param in state]
+    if not new:
+        return
+    with interrupts.Deferred():
+        _move_to_end(state, new)
+        for *_, members in work:
+            for member in members:
+                if member.tested and (entries := state.get(member.whole)):
+                    _move_to_end(entries, [x for x in member.tested[1].state_names if x in entries])
+
+
+def _move_to_end(entries: dict[Any, Any], keys: list[Any]) -> None:
+    for key in keys:
+        entries[key] = entries.pop(key)
 
 
 def _may_be_a_table(member: Member) -> bool:

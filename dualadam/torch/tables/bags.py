@@ -8,11 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dualadam import torch_layers
 from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager.bags import Bags, bounds_of
-from dualadam.torch._private import dispatch, internals
-from dualadam.torch.tables import lookups
-from dualadam.torch.tables.compiling import StandIn
+from dualadam.torch._private import dispatch, dtensors, internals
+from dualadam.torch.tables import compiling, lookups
+from dualadam.torch.tables.graph_lookups import pool_bags
 from dualadam.torch.tables.tracker import tracker_of
 
 _LOST_OPTIONS = {
@@ -80,6 +81,15 @@ class EmbeddingBags(nn.Module):
         self._plain_tables: set[int] = set()  # those that came from an `nn.Embedding`
         self.weight = nn.Parameter(torch.empty(sum(heights), width, device=device, dtype=dtype))
         self.reset_parameters()
+        self._prepare_compiler()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare_compiler()
+
+    def _prepare_compiler(self) -> None:
+        torch_layers.note(self)
+        compiling.hook_compiler()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight)
@@ -144,12 +154,11 @@ class EmbeddingBags(nn.Module):
         weight = self.weight
         arguments = weight, input, offsets, per_sample_weights
         learns_weights = per_sample_weights is not None and per_sample_weights.requires_grad
-        if isinstance(weight, StandIn) and not learns_weights:
+        is_compiled = torch.compiler.is_dynamo_compiling() and compiling.is_hooked()
+        if is_compiled and not (learns_weights or dtensors.is_dtensor(weight)):
             ids, number, offsets, length, scale, _ = bags = self._batch(*arguments)
             ids = ids.view(number, length) if offsets is None else ids
-            vectors = StandIn.look_up(
-                weight, ids, self.mode, offsets, scale, heights=self.num_embeddings
-            )
+            vectors = pool_bags(weight, ids, offsets, scale, self.mode, self.num_embeddings)
             return self._by_sample(vectors, bags)
         if not internals.is_tracing():
             return internals.call_uncompiled(self._look_up, *arguments[1:])  # type: ignore[no-any-return]

@@ -1,193 +1,220 @@
-"""What torch.compile sees in the place of a table: a *stand-in*, whose lookups are our operator.
+"""Tables under torch.compile.
 
-The stand-in is the same whether rows are behind or not, so steps and flushes compile nothing. If a
-graph has any other use for a table, the table is left plain, and the graph is torch's own. Only for
-a penalty or an evaluation is it faster to break the graph, if that is allowed.
+The compiler traces a table as an ordinary parameter: see `_private.dynamo`. In the finished graph,
+each known lookup becomes our operator, which is the same whether rows are behind or not, so steps
+and flushes compile nothing. A graph that only reads the table in other ways, as an evaluation does,
+gets it flushed at each call. Any other use gives the table back to torch for good.
 """
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch.nn import functional
+from torch import Tensor, fx
 
-from dualadam import torch_layers
-from dualadam.torch._private import dispatch, dtensors, dynamo, internals
-from dualadam.torch.tables import operators, penalties
-from dualadam.torch.tables.tracker import tracker_of
-
-Tensor: Any = torch.Tensor
-_USED_WHOLE = "a function under torch.compile has a use for it that is no plain lookup"
-
-
-class StandIn(torch.Tensor):
-    """It has the table's shape, and no memory. Past a graph break, calls go to the table."""
-
-    token: torch.Tensor
-    owner: Any  # a weak reference
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling():
-            return _on_the_table(func, args, kwargs)
-        for function, reader in _READERS:
-            if func is function and (result := reader(*args, **kwargs)) is not None:
-                return result
-        with dispatch.no_torch_function():
-            return func(*args, **kwargs)
-
-    def look_up(
-        self,
-        ids: torch.Tensor,
-        mode: str = "rows",
-        offsets: torch.Tensor | None = None,
-        weights: torch.Tensor | None = None,
-        include_last_offset: bool = False,
-        padding: int | None = None,
-        heights: Sequence[int] = (),
-        sparse: bool = False,
-    ) -> Any:
-        padding = padding if padding is None or padding >= 0 else padding + self.shape[0]
-        options = mode, include_last_offset, padding, list(heights), sparse
-        form = list(self.shape[1:]), self.dtype
-        return operators.lookup(self.token, ids, offsets, weights, *form, *options)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _on_the_table(func: Any, args: Any, kwargs: Any) -> Any:
-    if dynamo.is_at_work():  # it asks for the storage, which would flush the table
-        return dispatch.NO_TORCH_FUNCTION(func, (), args, kwargs)
-    args, kwargs = internals.tree_map(_table_behind, (args, kwargs))
-    return func(*args, **kwargs)
-
-
-def _table_behind(value: Any) -> Any:
-    return value.owner().anchor.table if type(value) is StandIn else value
-
-
-# Dynamo traces these. Each has the signature of its function, and gives None for a form it lacks.
-
-
-def _are_ids(ids: Any) -> bool:
-    return isinstance(ids, torch.Tensor) and ids.dtype in (torch.int64, torch.int32)
-
-
-def _embedding(
-    input: Any,
-    weight: Any,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Any:
-    if max_norm is not None or scale_grad_by_freq or not _are_ids(input):
-        return None
-    return StandIn.look_up(weight, input, padding=padding_idx, sparse=sparse)
-
-
-def _embedding_bag(
-    input: Any,
-    weight: Any,
-    offsets: Any = None,
-    max_norm: float | None = None,
-    norm_type: float = 2,
-    scale_grad_by_freq: bool = False,
-    mode: str = "mean",
-    sparse: bool = False,
-    per_sample_weights: Any = None,
-    include_last_offset: bool = False,
-    padding_idx: int | None = None,
-) -> Any:
-    learns_weights = per_sample_weights is not None and per_sample_weights.requires_grad
-    is_plain = mode != "max" and max_norm is None and not (scale_grad_by_freq or learns_weights)
-    if not (is_plain and _are_ids(input) and input.dim() == (2 if offsets is None else 1)):
-        return None
-    options = offsets, per_sample_weights, include_last_offset and offsets is not None, padding_idx
-    return StandIn.look_up(weight, input, mode, *options, sparse=sparse)
-
-
-def _index_select(input: Any, dim: int, index: Any) -> Any:
-    is_lookup = isinstance(input, StandIn) and dim == 0 and _are_ids(index) and index.dim() == 1
-    return StandIn.look_up(input, index) if is_lookup else None
-
-
-def _getitem(table: Any, index: Any) -> Any:
-    if not (isinstance(table, StandIn) and _are_ids(index) and index.dim()):
-        return None
-    return StandIn.look_up(table, torch.where(index < 0, index + table.shape[0], index))
-
-
-_READERS = (
-    (functional.embedding, _embedding),
-    (functional.embedding_bag, _embedding_bag),
-    (torch.index_select, _index_select),
-    (Tensor.index_select, _index_select),
-    (Tensor.__getitem__, _getitem),
+from dualadam import notices, torch_layers
+from dualadam.patches import for_torch
+from dualadam.torch._private import dispatch, dynamo, internals, unsafe
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.gradients.views import View
+from dualadam.torch.tables import graph_lookups, operators
+from dualadam.torch.tables.deferred import Deferred, make_ordinary
+from dualadam.torch.tables.tracker import (
+    Tracker,
+    all_tracked,
+    make_current,
+    plain_class,
+    tracker_of,
 )
 
+_USED_WHOLE = "a function under torch.compile has a use for it that is no plain lookup"
+_GRADIENT_USED = "a function under torch.compile uses its gradient"
+_STAND_IN_FOR = "_dualadam_table"  # the attribute of a stand-in that holds the id of its table
 
-class _Owner:
-    """Keeps a table's stand-in, for as long as its tracker or its `EmbeddingBags` lives."""
 
-    def __init__(self, table: torch.Tensor) -> None:
-        self.anchor, self.is_plain = operators.Anchor(table), False
-        self.breaks_graph: set[bool] = set()  # with gradients enabled, disabled or both
-        self._form: Any = None
+class _Handle:
+    """What compiled code needs of one table. Its tracker or its `EmbeddingBags` keeps it alive."""
 
-    def stand_in(self) -> StandIn | None:
-        table = self.anchor.table
+    def __init__(self, table: Tensor) -> None:
+        self._anchor = operators.Anchor(table)
+        self._form: tuple[object, ...] = ()
+        self._made: dict[str, Tensor] = {}  # the stand-in and the token, for a table of that form
+
+    @property
+    def table(self) -> Tensor:
+        return self._anchor.table
+
+    @property
+    @internals.never_compiled
+    def stand_in(self) -> Tensor | None:
+        return self._current()["stand_in"] if tracker_of(self.table) else None
+
+    @property
+    @internals.never_compiled
+    def token(self) -> Tensor:
+        return self._current()["token"]
+
+    @property
+    @internals.never_compiled
+    def flushed(self) -> Tensor:
+        make_current(self.table, "torch.compile")
+        return self.table
+
+    def _current(self) -> dict[str, Tensor]:
+        table = self.table
         with dispatch.no_torch_function():
-            form: Any = table.shape, table.dtype, table.device, table.requires_grad
-            if (form := (*form, internals.identity(table))) != self._form:
-                made = dispatch.subclass_of(
-                    StandIn, dispatch.blank_like(table), table.requires_grad
-                )
-                made.token, made.owner = self.anchor.new_token(), weakref.ref(self)
-                dynamo.mark_static(made)
-                self._form, self._stand_in = form, made
-        return None if self.is_plain else self._stand_in
+            layout = table.shape, table.stride(), table.dtype, table.device
+            form = *layout, table.requires_grad, internals.identity(table)
+            if form != self._form:
+                self._made = {"stand_in": _stand_in_for(table), "token": self._anchor.new_token()}
+                self._form = form
+        return self._made
 
 
-_owners: "weakref.WeakValueDictionary[int, _Owner]" = weakref.WeakValueDictionary()  # by table
-_kept_by: "weakref.WeakKeyDictionary[Any, _Owner]" = weakref.WeakKeyDictionary()
+def _stand_in_for(table: Tensor) -> Tensor:
+    kind = plain_class(table) if tracker_of(table) else type(table)
+    stand_in: Tensor = dispatch.subclass_of(kind, unsafe.blank_like(table), table.requires_grad)
+    setattr(stand_in, _STAND_IN_FOR, id(table))
+    return stand_in
 
 
-def _stand_in_for(tensor: torch.Tensor, is_tracing: bool) -> StandIn | None:
-    owner, tracker = _owners.get(id(tensor)), tracker_of(tensor)
-    if tracker and tracker.param is tensor:
-        if tracker.owner is None:
-            tracker.owner = owner = _owners[id(tensor)] = owner or _Owner(tensor)
-        if is_tracing and torch.is_grad_enabled() in tracker.owner.breaks_graph:
-            return None  # each use of the table itself breaks the graph
-        return tracker.owner.stand_in()  # type: ignore[no-any-return]
-    if is_tracing and type(tensor) is torch.nn.Parameter and not dtensors.is_dtensor(tensor):
-        # An `EmbeddingBags` gives row gradients with no tracker.
+class _Compiler:
+    """The decisions that `_private.dynamo` asks for."""
+
+    def __init__(self) -> None:
+        self._handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
+        self._of_layers: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
+        self.failure: str | None = None
+
+    def handle_of(self, tensor: Tensor) -> _Handle | None:
+        """Guards call this too, so one graph serves all tables of a shape."""
+        handle = self._handles.get(id(tensor))
+        if (tracker := tracker_of(tensor)) and id(tensor) not in tracker.handles:
+            handle = handle or _Handle(tensor)
+            self._handles[id(tensor)] = tracker.handles[id(tensor)] = handle
+        return handle
+
+    def meet(self, tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor, Deferred):
+            make_ordinary(tensor)
+        elif isinstance(tensor, RowGradient | View):
+            _give_back_gradient(tensor)
+        elif tracker := tracker_of(tensor):
+            if self.failure is None and (handle := self.handle_of(tensor)):
+                return handle.stand_in
+            tracker.give_up(self.failure or _USED_WHOLE)
+        return None
+
+    def edit(self, inputs: list[dynamo.Input]) -> None:
+        tables = [(each, handle) for each in inputs if (handle := self._behind(each.example))]
+        unfit = [each.example for each, handle in tables if not _can_stay_lazy(each, handle)]
+        if self.leave_to_torch(unfit, _USED_WHOLE):
+            dynamo.trace_again()
+        for each, handle in tables:
+            _replace_lookups(each, handle)
+            each.take_flushed_table()
+        for each in inputs:
+            # An `EmbeddingBags` gives row gradients even when its weight is not tracked.
+            if graph_lookups.pools_bags(each.node) and (handle := self._of_bags(each.example)):
+                _replace_lookups(each, handle)
+
+    def _behind(self, example: Tensor) -> _Handle | None:
+        return self._handles.get(vars(example).get(_STAND_IN_FOR, 0))
+
+    def _of_bags(self, weight: Tensor) -> _Handle | None:
         for layer in torch_layers.embedding_layers():
-            if type(layer.num_embeddings) is tuple and torch_layers.weight_of(layer) is tensor:
-                owner = _kept_by[layer] = _owners[id(tensor)] = owner or _Owner(tensor)
-    return owner.stand_in() if owner and owner in _kept_by.values() else None
+            if torch_layers.weight_of(layer) is weight:
+                handle = self._handles.get(id(weight)) or _Handle(weight)
+                self._handles[id(weight)] = self._of_layers[layer] = handle
+                return handle
+        return None
+
+    def leave_to_torch(self, examples: list[Tensor], cause: str) -> bool:
+        handles = filter(None, map(self._behind, examples))
+        trackers = [tracker for handle in handles if (tracker := tracker_of(handle.table))]
+        for tracker in trackers:
+            tracker.give_up(cause)
+        return bool(trackers)
+
+    def give_up(self, error: Exception) -> None:
+        self.failure = notices.report_failure(error)
+        if trackers := all_tracked():
+            for tracker in trackers:
+                tracker.give_up(self.failure)
+            dynamo.trace_again()
 
 
-def _objects_to(given: Any, uses: set[str], is_differentiated: bool, is_fullgraph: bool) -> bool:
-    """A stand-in that is an input of a graph has been used whole."""
-    if type(given) is not StandIn:
-        return False
-    owner = given.owner()
-    tracker = tracker_of(owner.anchor.table)
-    is_penalty = tracker and tracker.may_fall_behind and uses <= penalties.NAMES
-    stays_lazy = is_penalty if is_differentiated else tracker and tracker.usage.looked_up
-    if stays_lazy and not (is_fullgraph or is_differentiated in owner.breaks_graph):
-        owner.breaks_graph.add(is_differentiated)
-    else:
-        owner.is_plain = True
-        if tracker:
-            tracker.give_up(_USED_WHOLE)
-    return True
+def _give_back_gradient(gradient: RowGradient | View) -> None:
+    """Under catch-up, a dense gradient gives the same result, and the compiler can trace it."""
+    usage = (gradient.base if isinstance(gradient, View) else gradient).contents.usage
+    trackers = all_tracked()
+    owner = next((x for x in trackers if x.usage is usage), None)
+    if not (owner.may_fall_behind if owner else usage and usage.given_up):
+        return  # a plain lazy step needs its rows, so the graph breaks here
+    # The function is likely to use the other gradients of that optimizer too.
+    siblings = [x for x in trackers if owner and x.lock is owner.lock and _has_rows_to_lose(x)]
+    with dispatch.no_torch_function():
+        if isinstance(gradient, View):
+            gradient.made_real("torch.compile")
+        else:
+            gradient.make_plain("torch.compile")
+    for tracker in {owner, *siblings} if owner else ():
+        tracker.give_up(_GRADIENT_USED)
+    if owner:
+        dynamo.trace_again()
 
 
-dynamo.substitute(_stand_in_for, _objects_to)
+def _has_rows_to_lose(tracker: Tracker) -> bool:
+    return tracker.may_fall_behind and isinstance(tracker.param.grad, RowGradient | View)
+
+
+def _lookups_of(table: dynamo.Input) -> dict[fx.Node, fx.Node]:
+    """The users of a graph's input that only look it up, each with the node that it looks up in."""
+    found = {}
+    for user in table.node.users:
+        inner = table.in_checkpoint(user)
+        if graph_lookups.read(user, table.node):
+            found[user] = table.node
+        elif inner and all(graph_lookups.read(node, inner) for node in inner.users):
+            found[user] = inner
+    return found
+
+
+def _can_stay_lazy(table: dynamo.Input, handle: _Handle) -> bool:
+    tracker, users = tracker_of(handle.table), table.node.users
+    if not (tracker and users):
+        return True
+    if tracker.param is not handle.table:
+        return False  # it is a slot or an alias, and the graph could not tell what it overlaps
+    if len(_lookups_of(table)) == len(users):
+        return True
+    is_only_read = not (table.is_written or any(map(dynamo.is_differentiated, users)))
+    return is_only_read and bool(tracker.usage.looked_up)
+
+
+def _replace_lookups(table: dynamo.Input, handle: _Handle) -> None:
+    lookups = _lookups_of(table)
+    if not lookups:
+        return
+    token = table.add_token(handle)
+    for user, looked_up in lookups.items():
+        if looked_up is table.node:
+            graph_lookups.replace(user, table.node, token)
+            continue
+        # The token takes the table's place among the inputs of a checkpointed region.
+        for node in list(looked_up.users):
+            graph_lookups.replace(node, looked_up, looked_up)
+        looked_up.meta["example_value"] = token.meta["example_value"]
+        looked_up.graph.owning_module.recompile()  # type: ignore[union-attr]
+        user.replace_input_with(table.node, token)
+
+
+_compiler = _Compiler()
+
+
+def hook_compiler() -> None:
+    dynamo.hook(_compiler)
+
+
+def is_hooked() -> bool:
+    """Whether lookups in a graph will be replaced."""
+    return for_torch.COMPILER_INPUT.is_applied and _compiler.failure is None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private import dispatch, internals, unsafe
 
 Tensor: Any = torch.Tensor
 PRODUCTS = torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__
@@ -21,7 +21,7 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def of(cls, compute: Callable[[], torch.Tensor], like: torch.Tensor, **more: Any) -> Self:
-        result: Self = dispatch.without_memory(cls, like.shape, like.stride(), like)
+        result: Self = unsafe.without_memory(cls, like.shape, like.stride(), like)
         vars(result).update(more, compute=compute)
         return result
 
@@ -38,6 +38,7 @@ class Deferred(torch.Tensor):
         return _call(func, args, kwargs or {})
 
     @classmethod
+    @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -54,7 +55,7 @@ def make_ordinary(*arguments: Any) -> None:
     for tensor in internals.tree_leaves(arguments):
         if isinstance(tensor, Deferred):
             with torch.inference_mode(False), torch.no_grad(), dispatch.no_torch_function():
-                dispatch.unheard(*dispatch.switching(tensor, tensor.compute(), Tensor))
+                dispatch.unheard(*unsafe.switching(tensor, tensor.compute(), Tensor))
             vars(tensor).clear()
 
 

@@ -1,6 +1,6 @@
 """Keeping tables right around CUDA graphs, whose replays run no Python of ours.
 
-So `CUDAGraph` tells us when a capture begins and ends, and when a replay is due.
+So torch's graph classes tell us when a capture begins and ends, and when a replay is due.
 
 - A table under `capturable` has its clocks on the device, so a graph may look it up and step it.
   Before each replay it goes back on the dispatcher, where no read can miss the rows left behind.
@@ -9,20 +9,28 @@ So `CUDAGraph` tells us when a capture begins and ends, and when a replay is due
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from dualadam.kernels.contract import cuda
+from dualadam import patching
+from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch
 
 _trackers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _captures: list[dict[Any, Any]] = []  # for the one under way: each tracker in it, and its last step
-_USES = "_dualadam"  # the attribute of a graph that holds that
+_uses: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()  # by graph
 
 
 def watch(tracker: Any) -> None:
     """Called for each table on a GPU."""
     _trackers.add(tracker)
-    _hook(cuda.graph_class())
+    patching.before_undoing(_refuse_to_leave_graphs, first=True)
+    for kind, patches in for_torch.GRAPHS.items():
+        module, _, name = kind.partition(":")
+        if hasattr(patching.resolve(module), name):
+            patches["capture_begin"].apply(_announcing_capture)
+            patches["capture_end"].apply(_remembering_uses)
+            patches["replay"].apply(_announcing_replay)
 
 
 def note_use(tracker: Any) -> None:
@@ -40,10 +48,7 @@ def note_use(tracker: Any) -> None:
         )
 
 
-@functools.cache
-def _hook(kind: Any) -> None:
-    begin, end, replay = kind.capture_begin, kind.capture_end, kind.replay
-
+def _announcing_capture(begin: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(begin)
     def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
         for tracker in list(_trackers):
@@ -56,24 +61,42 @@ def _hook(kind: Any) -> None:
         _captures[:] = [{}]
         begin(graph, *args, **kwargs)
 
+    return capture_begin
+
+
+def _remembering_uses(end: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(end)
     def capture_end(graph: Any) -> None:
-        vars(graph)[_USES] = _captures.pop() if _captures else {}
+        if uses := _captures.pop() if _captures else None:
+            _uses[graph] = uses
         end(graph)
 
-    @functools.wraps(replay)
-    def replay_safely(graph: Any) -> None:
+    return capture_end
+
+
+def _announcing_replay(stock_replay: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock_replay)
+    def replay(graph: Any) -> None:
         with dispatch.no_torch_function():
-            exposed = [x for x in vars(graph).get(_USES, {}).items() if not _resume(*x)]
-        replay(graph)
-        for tracker, (table, executor) in ((x, (last.table, last.executor)) for x, last in exposed):
+            exposed = [use for use in _uses.get(graph, {}).items() if not _resume(*use)]
+        stock_replay(graph)
+        for tracker, last in exposed:
+            table = last.table
             table.lag.history = history = table.lag.on_device.history
-            executor.catch_up(history.idle_steps, [(table, range(table.rows))])
+            last.executor.catch_up(history.idle_steps, [(table, range(table.rows))])
             table.lag.history = None
             tracker.usage.flushes += 1
             tracker.usage.cause = "it could be read unseen between the replays of a CUDA graph"
 
-    kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay_safely
+    return replay
+
+
+def _refuse_to_leave_graphs() -> None:
+    if _uses:
+        raise RuntimeError(
+            "A CUDA graph takes lazy steps, and its replays need dualadam. Delete that graph "
+            "before calling `uninstall()`."
+        )
 
 
 def _resume(tracker: Any, last: Any) -> bool:

@@ -14,7 +14,7 @@ from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager import gradients
 from dualadam.kernels.eager.bags import Bags, bounds_of
-from dualadam.torch._private import dtensors, internals
+from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -39,7 +39,7 @@ class Lookup(NamedTuple):
         """Catch the rows up, and make the call with a row gradient."""
         if not tracker:
             return self.with_row_gradient()
-        tracker.usage.looked_up = True
+        tracker.note_lookup(trains)
         # If the step has used that kernel, it has been loaded anyway.
         is_quick = self.on_cpu_kernel and tracker.usage.kernel == "numba"
         with tracker.lock:
@@ -94,7 +94,7 @@ def look_up_merged(table: Tensor, bags: Bags, heights: tuple[int, ...], trains: 
             return on_torch_ops.look_up(table, bags, bounds)[0]
         if not tracker:
             return call()
-        tracker.usage.looked_up = True
+        tracker.note_lookup(trains)
         with tracker.lock:
             if not tracker.lags_by_row(table):
                 tracker.flush("EmbeddingBags")
@@ -135,6 +135,7 @@ class _WithRowGradient(torch.autograd.Function):
         return result  # type: ignore[no-any-return]
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (shape, strides, linked, guarded), saved = ctx.form, ctx.saved_tensors
         vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
@@ -144,7 +145,8 @@ class _WithRowGradient(torch.autograd.Function):
                 ctx.usage.differentiated_by = f"{blame('backward')} needs a differentiable gradient"
             result: Any = gradients.differentiable(ctx.gradient(vectors, *saved), shape)
         else:
-            if guarded and vectors.is_contiguous() and internals.will_accumulate(ctx):
+            can_share = guarded and dispatch.has_plain_memory(vectors) and vectors.is_contiguous()
+            if can_share and internals.will_accumulate(ctx):
                 vectors = vectors.data  # without `grad`, so that the guard can count its users
             else:
                 vectors = vectors.clone(memory_format=torch.contiguous_format)
@@ -165,8 +167,13 @@ def _through_distinct_rows(
     """
     rows, positions = ids.unique(return_inverse=True)
     small = _look_up(rows, table, padding, norm)
-    found = [] if padding is None else (rows == padding).nonzero().view(-1).tolist()
-    return finish(positions, small, padding_idx=found[0] if found else None)
+    if padding is None:
+        return finish(positions, small, padding_idx=None)
+    if found := (rows == padding).nonzero().view(-1).tolist():
+        return finish(positions, small, padding_idx=found[0])
+    # torch takes another route for a table that has a padding row, even if no id names that row.
+    padded = torch.cat([small, small.new_zeros((1, *small.shape[1:]))])
+    return finish(positions, padded, padding_idx=len(small))
 
 
 def _look_up(ids: Tensor, table: Tensor, padding: int | None, norm: Norm) -> Tensor:

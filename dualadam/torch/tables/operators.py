@@ -19,7 +19,7 @@ from dualadam.kernels.contract.gradient import Gradient, concatenate
 from dualadam.kernels.eager import gradients
 from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.gradients import sparse
+from dualadam.torch.gradients import row_index, sparse
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.tables import lookups
 from dualadam.torch.tables.tracker import plain, tracker_of
@@ -49,6 +49,7 @@ class _Token(torch.autograd.Function):
         return torch.full((1,), number, dtype=torch.float64, device="cpu")
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
         anchor = _anchor(ctx.number)
         if not (waiting := anchor.waiting.pop(internals.backward_pass(), None)):
@@ -72,7 +73,8 @@ def _anchor(number: int) -> Anchor:
     return anchor
 
 
-# `mode` is "rows" for `F.embedding`, or that of a bag. `heights` are those of an `EmbeddingBags`.
+# `mode` is "rows" for `F.embedding`, "index" for `table[ids]`, whose ids may be negative, or that
+# of a bag. `heights` are those of an `EmbeddingBags`.
 _ARGUMENTS = (
     "Tensor token, Tensor ids, Tensor? offsets, Tensor? weights, int[] row, ScalarType dtype, "
     "str mode, bool include_last_offset, int? padding, int[] heights, bool sparse"
@@ -106,11 +108,17 @@ class _Call(NamedTuple):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Of the result."""
-        if self.mode == "rows":
+        if self.mode in ("rows", "index"):
             return *self.ids.shape, *self.row
         if self.offsets is None:
             return self.ids.shape[0], *self.row
         return self.offsets.shape[0] - int(self.include_last_offset), *self.row
+
+    def on(self, table: Tensor) -> "_Call":
+        """The same call, with no negative id."""
+        if self.mode != "index":
+            return self
+        return self._replace(ids=row_index.as_ids(self.ids, len(table)), mode="rows")
 
     @property
     def bags(self) -> Bags:
@@ -125,6 +133,7 @@ def _look_up(*arguments: Any) -> Tensor:
     call = _Call(*arguments)
     table = _anchor(int(call.token.item())).table
     with dispatch.no_torch_function(), torch.no_grad():
+        call = call.on(table)
         if call.heights:
             return lookups.look_up_merged(table, call.bags, tuple(call.heights), trains=True)
         if call.mode == "rows":
@@ -140,6 +149,7 @@ def _look_up(*arguments: Any) -> Tensor:
 def _leave_gradient(grad: Tensor, serial: int, *arguments: Any) -> Tensor:
     call = _Call(*arguments)
     anchor, vectors = _anchor(int(call.token.item())), grad.clone().view(-1, *call.row)
+    call = call.on(anchor.table)
     if call.heights:
         with dispatch.no_torch_function():
             table, bags = plain(anchor.table), call.bags

@@ -140,6 +140,7 @@ class _Sum(torch.autograd.Function):
         )
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad.expand(ctx.shape)
 
@@ -151,6 +152,7 @@ class _Scale(torch.autograd.Function):
         return _deferred(source.term._replace(factor=source.term.factor * factor), source)
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         number = _uniform(grad)
         return ((grad if number is None else number) * ctx.factor).expand_as(grad), None
@@ -165,6 +167,7 @@ class _Power(torch.autograd.Function):
         return _deferred(term, table)
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         table, version, order, use = ctx.saved
         with dispatch.no_torch_function():
@@ -184,6 +187,3 @@ class _Power(torch.autograd.Function):
             if tracker:
                 tracker.usage.note_whole_use(use)
             return grad * (2 * table if order == 2 else table.sgn()), None, None
-
-
-NAMES = {function.__name__.strip("_") for function in _READERS}  # with which a penalty may start

@@ -10,10 +10,12 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
+from dualadam import notices
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.call_site import blame
@@ -74,6 +76,7 @@ class BehindTensor(TableTensor):
     __slots__ = ()
 
     @classmethod
+    @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -112,9 +115,15 @@ def class_for(kind: type, state: State) -> type:
     """`nn.Parameter(tensor)` insists that a tensor and its alias have one class."""
     ours = BehindTensor if state is State.BEHIND else TableTensor
     if kind in (Tensor, torch.nn.Parameter):
+        ForkingPickler.register(ours, _reduce_for_another_process)
         return ours
     members = {"__slots__": (), "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
     return type(kind.__name__, (ours, kind), members)
+
+
+def _reduce_for_another_process(tensor: Any) -> Any:
+    """multiprocessing picks torch's way of sharing a tensor by its exact class."""
+    return _as_plain(tensor, "multiprocessing", torch.multiprocessing.reductions.reduce_tensor)
 
 
 def _tables_among(values: Any) -> list[Any]:
@@ -144,7 +153,10 @@ def _as_plain(tensor: Any, operation: str, use: Callable[[Any], Any]) -> Any:
         twin = Tensor.detach(tensor).requires_grad_(tensor.requires_grad)
         if tracker_of(tensor):
             twin.__class__, twin.__dict__ = plain_class(tensor), plain_attributes(tensor)
-        twin.grad = tensor.grad
+        # Autograd replaces a parameter's gradient without the GIL, so another thread must not read
+        # it. torch does not, since it copies and pickles a parameter without its gradient.
+        if not isinstance(twin, torch.nn.Parameter):
+            twin.grad = tensor.grad
         return use(twin)
 
 
@@ -260,6 +272,8 @@ def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.grad or func is torch.autograd.backward:
         return _run_backward(func, *args, **kwargs)
     with dispatch.no_torch_function():
+        if internals.is_recording():
+            _step_aside(_tables_among((*args, *kwargs.values())), func)
         if cuda.is_capturing():
             _note_captured_use(_tables_among((*args, *kwargs.values())))
         lookup = lookups.recognize(func, args, kwargs)
@@ -277,12 +291,32 @@ def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
             and tracker.stands_for_param(lookup.table)
             and not internals.is_tracing()
         ):
-            tracker.usage.looked_up = True
             trains = lookup.table.requires_grad and torch.is_grad_enabled()
+            tracker.note_lookup(trains)
             if trains and tracker.wants_row_gradients and not (lookup.sparse and tracker.is_stock):
-                return lookup.run(tracker, trains, writes)
+                try:
+                    return lookup.run(tracker, trains, writes)
+                except Exception as error:
+                    if not tracker.is_stock:
+                        raise
+                    failure = error
+                return _look_up_as_stock(functools.partial(func, *args, **kwargs), tracker, failure)
         with _locked(tables := _tables_among((*args, *kwargs.values()))):
             return _call_whole(func, types, args, kwargs, tables, is_lookup=bool(lookup))
+
+
+def _step_aside(tables: list[Any], operation: Any) -> None:
+    for tracker in filter(None, map(tracker_of, tables)):
+        tracker.step_aside(operation)
+
+
+def _look_up_as_stock(look_up: Callable[[], Any], tracker: Tracker, failure: Exception) -> Any:
+    """After our lookup has raised. If torch's own does not, then the failure was ours."""
+    with tracker.lock:
+        tracker.flush("a lookup")
+        result = look_up()
+    tracker.give_up(notices.report_failure(failure))
+    return result
 
 
 def _note_captured_use(tables: list[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dualadam.torch._private import dispatch
+from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients.row_gradient import Contents, no_rows, wrap
 from dualadam.torch.tables.deferred import PRODUCTS, SUMS, Deferred, constant
@@ -55,6 +55,7 @@ class _OfTable(torch.autograd.Function):
         return _DeferredTotal.of(compute, torch.empty((), dtype=table.dtype, device=table.device))
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         table, usage, use, divisor = ctx.saved
         with dispatch.no_torch_function():
@@ -80,6 +81,7 @@ class _Added(torch.autograd.Function):
         return _DeferredTotal.of(compute, total, terms=terms)
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         return grad, grad if ctx.needs_input_grad[1] else None
 
@@ -90,5 +92,6 @@ class _TimesZero(torch.autograd.Function):
         return torch.zeros((), dtype=total.dtype, device=total.device)
 
     @staticmethod
+    @internals.never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
         return grad * 0

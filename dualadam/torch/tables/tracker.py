@@ -20,7 +20,7 @@ from torch import Tensor
 
 from dualadam.kernels.contract import cuda, records
 from dualadam.kernels.contract.executor import Executor, Table
-from dualadam.torch._private import dispatch, internals, memory
+from dualadam.torch._private import dispatch, internals, memory, unsafe
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients.penalty import in_parts
 from dualadam.torch.state import files
@@ -80,7 +80,8 @@ class Tracker:
         self.fresh_ids: Tensor | None = None  # a lookup's own copy, caught up since the last step
         self.call: Any = None  # the function that the user is calling on it, for messages
         self.is_viewed = False  # whether a view of some rows was made since the last step
-        self.owner: Any = None  # of what torch.compile sees in its place
+        self.handles: dict[int, object] = {}  # by id, for its tensors that compiled code has met
+        self._handed_out_on: int | None = None  # the thread whose state dict has plain aliases
         self._others: Any = {}  # the slots and the aliases, held weakly and by id
         self._displaced: Tracker | None = None  # another optimizer's, which had the parameter
         self.stream: Any = None  # on a GPU, the last one to work on the table
@@ -91,21 +92,26 @@ class Tracker:
     def move_to(self, state: State) -> None:
         while self.state is not state:
             neighbour = State(self.state.value + (1 if state.value > self.state.value else -1))
-            with torch.inference_mode(False), internals.outside_transforms():
+            with internals.unrecorded():
                 _MOVES[self.state, neighbour](self)
 
     # The moves.
 
     def _start_tracking(self) -> None:
         self._others = self._others or weakref.WeakValueDictionary()
-        # Aliases from before a step that the stock optimizer took are tracked again.
-        for tensor in (self.param, *(x for x in self._others.values() if not tracker_of(x))):
-            self.adopt(tensor)
+        dispatch.prepare_for_subclasses()
+        self.adopt(self.param)
+        self._take_back_aliases()
         self.state = State.CURRENT
-        if cuda.is_gpu(self.param.device):
-            graphs.watch(self)
+        _tracked.add(self)
+        self.follow_device()
         if self.param.requires_grad and not self.is_lent:
             internals.forget_compiled_code()
+
+    def follow_device(self) -> None:
+        """Called when tracking starts, and when the parameter may have moved to another device."""
+        if self.state is not State.PLAIN and cuda.is_gpu(self.param.device):
+            graphs.watch(self)
 
     def _take_memory(self) -> None:
         assert self.last
@@ -125,8 +131,11 @@ class Tracker:
 
     def _stop_tracking(self) -> None:
         self.before_write()
-        self.last, self.for_graphs, self.stream, self.state = None, None, None, State.PLAIN
-        self.owner = self.owner if self.is_lent else None
+        self.last = self.for_graphs = self.stream = self._handed_out_on = None
+        self.state = State.PLAIN
+        _tracked.discard(self)
+        if not self.is_lent:
+            self.handles.clear()
         for tensor in self._tensors():
             make_plain(tensor)
 
@@ -138,8 +147,8 @@ class Tracker:
         calls: list[Any] = []
         for tensor in tensors:
             link, behind = vars(tensor)[LINK], state is State.BEHIND
-            data = dispatch.blank_like(tensor) if behind else plain(tensor)
-            calls += dispatch.switching(tensor, data, self._class_for(link.plain_class, state))
+            data = unsafe.blank_like(tensor) if behind else plain(tensor)
+            calls += unsafe.switching(tensor, data, self._class_for(link.plain_class, state))
             calls.append(partial(setattr, link, "memory", plain(tensor) if behind else None))
         if buffers and self.last:
             calls.append(partial(setattr, self.last.table, "buffers", buffers))
@@ -170,6 +179,31 @@ class Tracker:
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
         """Another tracked tensor on the same rows, so that keeping one costs nothing."""
         return self._take_alias(detach(plain(tensor)), vars(tensor)[LINK].is_transposed)
+
+    def hand_out(self, tensor: Tensor) -> None:
+        """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
+        self.flush("state_dict")
+        if tensor is not self.param and tracker_of(tensor) is self:
+            make_plain(tensor)
+            self._handed_out_on = threading.get_ident()
+
+    def _take_back_aliases(self) -> None:
+        """Track the slots and aliases that have been plain for a while, if they are still alive."""
+        self._handed_out_on = None
+        for tensor in list(self._others.values()):
+            if not tracker_of(tensor):
+                self.adopt(tensor)
+
+    def note_lookup(self, trains: bool) -> None:
+        """`trains` says that autograd records the lookup, so that a step is likely to follow.
+
+        Another thread may be reading a state dict. Its tensors are tracked again this early so that
+        an operation that is under way on one of them has ended before the step takes its memory.
+        """
+        self.usage.looked_up = True
+        if trains and self._handed_out_on is not None:
+            with self.lock:
+                self._take_back_aliases()
 
     def transposed(self, transpose: Callable[[Tensor], Tensor]) -> Tensor:
         """`transpose(param)`, with its place in autograd's graph, as another tracked tensor."""
@@ -207,6 +241,11 @@ class Tracker:
 
     def why_it_must_stay_current(self, tensors: Sequence[Tensor]) -> str | None:
         """How the parameter and these slots could be read unseen, if they could."""
+        if self._handed_out_on not in (None, threading.get_ident()):
+            self._take_back_aliases()
+            return "another thread has taken its state dict during this step"
+        if self._handed_out_on is not None:
+            self._take_back_aliases()
         forms = set(map(_form, tensors))
         for other in self._tensors():
             if _form(other) not in forms:  # an alias that was given other memory, or an old slot
@@ -214,7 +253,7 @@ class Tracker:
         ours = {id(x): x for x in (*tensors, *self._tensors())}.values()
         known = collections.Counter(x.untyped_storage().data_ptr() for x in ours)
         for x in filter(Tensor.numel, ours):
-            if memory.is_borrowed(x):
+            if unsafe.is_borrowed(x):
                 return "its memory is another library's, as after `from_numpy` (clone it)"
             if memory.is_shared(x) and not files.folder_of(x):
                 return "it is in shared memory, where another process may read it"
@@ -360,6 +399,13 @@ class Tracker:
                 if (other := self._displaced) and other.wants_row_gradients:
                     other.move_to(State.CURRENT)
 
+    def step_aside(self, operation: Any) -> None:
+        """Flush, and be plain until the next step, for whatever keeps the table's memory."""
+        if self.may_fall_behind:  # if not, it is always current, and its row gradients matter
+            with self.lock, dispatch.no_torch_function():
+                self.flush(operation)
+                self.move_to(State.PLAIN)
+
     def give_up(self, cause: str) -> None:
         """Leave the parameter plain for good, with dense steps."""
         self.usage.given_up = self.usage.cause = cause
@@ -399,6 +445,13 @@ _MOVES: dict[tuple[State, State], Callable[[Tracker], None]] = {
 }
 
 
+_tracked: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
+
+
+def all_tracked() -> list[Tracker]:
+    return list(_tracked)
+
+
 def link_of(tensor: Tensor) -> Link | None:
     return vars(tensor).get(LINK) if hasattr(type(tensor), "tracked") else None
 
@@ -436,7 +489,9 @@ def plain_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def make_plain(tensor: Tensor) -> None:
-    calls = dispatch.switching(tensor, plain(tensor), plain_class(tensor))
+    if (tracker := tracker_of(tensor)) and tensor is not tracker.param:
+        tracker.handles.pop(id(tensor), None)  # which would keep an old slot alive
+    calls = unsafe.switching(tensor, plain(tensor), plain_class(tensor))
     dispatch.unheard(*calls, partial(setattr, tensor, "__dict__", plain_attributes(tensor)))
 
 

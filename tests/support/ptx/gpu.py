@@ -120,6 +120,7 @@ def install():
     from triton.backends.nvidia.driver import CudaDriver
 
     from dualadam.kernels.contract import cuda
+    from dualadam.torch._private import internals
     from tests.support.ptx import streams
 
     CUDABackend.make_cubin = _assemble
@@ -131,5 +132,7 @@ def install():
     cuda.is_gpu = lambda device: device.type == "cpu"
     cuda.selected = lambda device: contextlib.nullcontext()
     cuda.upload, cuda.is_capturing = streams.upload, streams.is_capturing
-    cuda.current_stream, cuda.graph_class = streams.current_stream, lambda: streams.Graph
+    cuda.current_stream = streams.current_stream
+    torch.cuda.CUDAGraph = streams.Graph
+    internals.harmless_modes.add(streams.__name__)  # these modes stand in for the device itself
     torch.Tensor.record_stream = lambda tensor, stream: stream.recorded.append(tensor)

@@ -193,12 +193,11 @@ def test_a_gradients_data_can_be_given_to_another_tensor():
     torch.testing.assert_close(other, plain.grad)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="its `to_dlpack` asks a tensor nothing")
-def test_the_old_way_to_dlpack_is_refused():
+def test_the_old_way_to_dlpack_gives_its_values():
     ours, _optimizer, plain = pair()
     backward(rows(), ours, plain)
-    with pytest.raises(RuntimeError, match="data pointer"):
-        torch.utils.dlpack.to_dlpack(ours.grad)
+    taken = torch.from_dlpack(torch.utils.dlpack.to_dlpack(ours.grad))
+    torch.testing.assert_close(taken, plain.grad)
 
 
 def test_reading_the_gradient_moves_no_other_row():

@@ -75,12 +75,16 @@ def compiled(model, backend="aot_eager", **options):
 def test_one_graph_serves_all_steps_batch_sizes_and_flushes(backend):
     optimizer = lazify(optim.AdamW((model := Model()).parameters(), 0.05))
     forward, counter = compiled(model, backend)
-    train(model, optimizer, forward, range(3))
-    optimizer.flush()
-    train(model, optimizer, forward, range(3, 5))
-    assert counter.frame_count == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        train(model, optimizer, forward, range(3))
+        optimizer.flush()
+        train(model, optimizer, forward, range(3, 5))
     assert [counts(optimizer, line) for line in range(5)] == [(5, 0, 1)] * 5
     assert_ends_as_stock(model)
+    torch.compiler.reset()
+    stock_forward, stock_counter = compiled(Model(), backend)
+    stock_forward(batch(0))
+    assert counter.frame_count == stock_counter.frame_count
 
 
 def test_plain_lazy_steps_on_merged_bags_and_a_sparse_layer():
@@ -124,7 +128,7 @@ def test_a_compiled_evaluation_sees_current_rows(fullgraph):
         for steps in (range(3), range(3, 6)):
             train(model, optimizer, steps=steps)
             seen.append(score(torch.tensor([1, 50])))
-        assert convert is not lazify or counts(optimizer, 1)[0] == (3 if fullgraph else 6)
+        assert convert is not lazify or counts(optimizer, 1)[0] == 6, optimizer.report()
         return seen
 
     torch.testing.assert_close(run(lazify), run(lambda x: x), rtol=1e-6, atol=1e-6)

@@ -169,8 +169,8 @@ def test_metadata_and_lookups_flush_nothing(way):
     assert (type(weight.grad) is torch.Tensor and weight.grad.is_sparse) == (way == "sparse")
     _ = weight.shape, weight.data.device, weight.grad, len(weight), weight.numel(), weight.dtype
     _ = torch.ones(1).to(weight), torch.zeros_like(weight), weight.new_tensor([1]), evaluate(run)
-    _ = run.state["exp_avg"].shape, weight.data[ALL], run.model.state_dict(), run.model.cpu()
-    _ = run.optimizer.state_dict(), weight.detach().index_select(0, ALL)
+    _ = run.state["exp_avg"].shape, weight.data[ALL], run.model.cpu()
+    _ = weight.detach().index_select(0, ALL)
     weight.data[ALL[:2]] = 0
     assert counts(run.optimizer) == (6, 0, 0)
     weight.max()

@@ -33,14 +33,15 @@ TRACKED_ALIASES = {
 
 
 @pytest.mark.parametrize("flushed", [False, True])
-@pytest.mark.parametrize("alias", TRACKED_ALIASES.values(), ids=TRACKED_ALIASES)
-def test_a_kept_alias_reads_and_writes_the_table_and_costs_nothing(alias, flushed, way):
+@pytest.mark.parametrize("name", TRACKED_ALIASES)
+def test_a_kept_alias_reads_and_writes_the_table_and_keeps_it_lazy(name, flushed, way):
+    alias = TRACKED_ALIASES[name]
     ours, dense = Run(way).train(), Run().train()
     if flushed:
         ours.optimizer.flush()
     kept = alias(ours), alias(dense)
     ours.train(), dense.train()
-    assert counts(ours.optimizer) == (12, 0, flushed)
+    assert counts(ours.optimizer) == (12, 0, flushed or "state_dict" in name)
     assert_close(*kept)
     ours.train(), dense.train()
     for each in kept:

@@ -1,0 +1,192 @@
+"""Every read and write of the memory of torch's C++ objects.
+
+Their layout differs between releases, so each field is found by its value. It is then written on a
+trial object and read back through torch's own interface, before any real tensor is touched.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from dualadam.patching import MismatchError
+from dualadam.torch._private.dispatch import PYTHON_KEYS, assign_data, unheard
+
+_WORD = 8  # bytes
+_TENSOR_BYTES, _STORAGE_BYTES = 176, 80  # no TensorImpl or StorageImpl is smaller
+_make_wrapper = cast(Any, Tensor)._make_wrapper_subclass
+
+
+def check() -> None:
+    """Raise `MismatchError` unless all that follows works on this release of torch."""
+    _offset_of_keys()
+    _offset_of_read_guard()
+    _deleter_of_borrowed_memory()
+
+
+def _mismatch(field: str) -> MismatchError:
+    return MismatchError(f"torch {torch.__version__} does not keep {field} where dualadam looks")
+
+
+def _trial(**options: Any) -> Tensor:
+    made: Tensor = unheard(partial(torch.ones, 1, **{"device": "cpu"} | options))
+    return made
+
+
+# Putting a tensor on the dispatcher, and taking it off, in place.
+#
+# torch calls `__torch_dispatch__` for a tensor that has the Python dispatch keys. It sets them when
+# it creates an instance of a subclass, and offers no way to change them afterwards
+# (https://github.com/pytorch/pytorch/pull/75644). Swapping in another TensorImpl would leave behind
+# all that holds the old one: live graphs, hooks on their nodes, TorchScript and DDP's reducer. So
+# this writes the two bits itself, as `TensorImpl::set_python_dispatch` does.
+
+
+def switching(tensor: Tensor, data: Tensor, kind: type[Tensor]) -> list[Callable[[], Any]]:
+    """The calls for `unheard` that give `tensor` this `.data` and this class.
+
+    It is then on the dispatcher if the class has a `__torch_dispatch__` of its own.
+    """
+    new_keys = _keys_of(data) & ~PYTHON_KEYS
+    if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        new_keys |= PYTHON_KEYS
+    return [
+        partial(assign_data, tensor, data),
+        partial(setattr, _word_of(tensor, _offset_of_keys()), "value", new_keys),
+        partial(setattr, tensor, "__class__", kind),
+    ]
+
+
+def _keys_of(tensor: Tensor) -> int:
+    return int(torch._C._dispatch_keys(tensor).raw_repr())
+
+
+def _word_of(tensor: Tensor, offset: int) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(tensor._cdata + offset)
+
+
+@functools.cache
+def _offset_of_keys() -> int:
+    """Where a TensorImpl keeps its keys. Each of these kinds of tensor has other ones."""
+    with torch.inference_mode(True):
+        for_inference = _trial()
+    with torch.inference_mode(False):
+        trials = [_trial(), _trial(device="meta"), for_inference]
+    for offset in range(0, _TENSOR_BYTES, _WORD):
+        holds_keys = all(_word_of(x, offset).value == _keys_of(x) for x in trials)
+        if holds_keys and all(_takes_python_keys(x, offset) for x in trials):
+            return offset
+    raise _mismatch("a tensor's dispatch keys")
+
+
+def _takes_python_keys(trial: Tensor, offset: int) -> bool:
+    word = _word_of(trial, offset)
+    before = word.value
+    word.value = before | PYTHON_KEYS
+    read_back = _keys_of(trial)
+    word.value = before
+    return read_back == before | PYTHON_KEYS
+
+
+# Tensors that have no memory. Asking for their address must raise, and not give a null pointer.
+
+
+def blank_like(like: Tensor) -> Tensor:
+    """A plain tensor with the metadata of `like` and no memory."""
+    last = sum(
+        max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True)
+    )
+    size = (1 + like.storage_offset() + last) * like.dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(0, like.device, size)
+    with torch.inference_mode(like.is_inference()):
+        blank: Tensor = unheard(partial(torch.empty, 0, dtype=like.dtype, device=like.device))
+        unheard(partial(blank.set_, storage, like.storage_offset(), like.shape, like.stride()))
+    # torch has a flag against writing and one against reading, and lets Python set the first.
+    torch._C._set_throw_on_mutable_data_ptr(blank)
+    _flag_of(blank, _offset_of_read_guard()).value = True
+    return blank
+
+
+def without_memory(cls: type, shape: Any, strides: Any, like: Tensor) -> Any:
+    """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
+    result = _make_wrapper(cls, shape, strides, dtype=like.dtype, device=like.device)
+    # Reading its address stays allowed, since DDP compares that of a gradient with its bucket's.
+    torch._C._set_throw_on_mutable_data_ptr(result)
+    return result
+
+
+def _flag_of(tensor: Tensor, offset: int) -> ctypes.c_bool:
+    return ctypes.c_bool.from_address(torch._C._storage_address(tensor) + offset)
+
+
+@functools.cache
+def _offset_of_read_guard() -> int:
+    """Where a StorageImpl keeps the flag against reading. It follows the one against writing."""
+    trials = [_trial(dtype=dtype) for dtype in (torch.float32, torch.float64, torch.bfloat16)]
+    offsets = set(map(_offset_after_write_guard, trials))
+    if len(offsets) == 1:
+        offset = offsets.pop()
+        if all(_forbids_reading(trial, offset) for trial in trials):
+            return offset
+    raise _mismatch("the flags of a storage")
+
+
+def _offset_after_write_guard(trial: Tensor) -> int:
+    address = torch._C._storage_address(trial)
+    before = ctypes.string_at(address, _STORAGE_BYTES)
+    torch._C._set_throw_on_mutable_data_ptr(trial)
+    after = ctypes.string_at(address, _STORAGE_BYTES)
+    raised = [offset for offset in range(_STORAGE_BYTES) if before[offset] != after[offset]]
+    if not raised or after[raised[-1] + 1 :][:1] != b"\0":
+        raise _mismatch("the flags of a storage")
+    return raised[-1] + 1
+
+
+def _forbids_reading(trial: Tensor, offset: int) -> bool:
+    flag = _flag_of(trial, offset)
+    unheard(trial.clone)  # which only reads
+    flag.value = True
+    try:
+        unheard(trial.clone)
+    except RuntimeError:
+        return True
+    finally:
+        flag.value = False
+    return False
+
+
+# Whose memory a tensor has. Only the function that frees a storage tells.
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether its memory is another library's, as after `from_numpy` or `from_dlpack`.
+
+    `resizable()` would not do, since it is also false after `torch.load`.
+    """
+    return _deleter_of_borrowed_memory() in _deleter_and_context(tensor)
+
+
+def is_freed_alike(tensor: Tensor, other: Tensor) -> bool:
+    """Whether one function frees the memory of both."""
+    return bool(_deleter_and_context(tensor) & _deleter_and_context(other))
+
+
+@functools.cache
+def _deleter_of_borrowed_memory() -> int:
+    one, other = (torch.frombuffer(bytearray(1), dtype=torch.uint8) for _ in range(2))
+    shared = _deleter_and_context(one) & _deleter_and_context(other)
+    if len(shared) != 1 or shared & _deleter_and_context(_trial()):
+        raise _mismatch("the function that frees a storage")
+    return shared.pop()
+
+
+def _deleter_and_context(tensor: Tensor) -> set[int]:
+    """A StorageImpl keeps these two after its data's address, in the compiler's own order."""
+    storage = tensor.untyped_storage()
+    words = list((ctypes.c_size_t * (_STORAGE_BYTES // _WORD)).from_address(storage._cdata))
+    address = words.index(storage.data_ptr())
+    return {words[address + 1], words[address + 2]}

@@ -1,0 +1,202 @@
+"""Exchanging the tables' gradients in exactly those backward passes that DDP averages.
+
+DDP's *reducer* averages the next gradients once it has been *armed*. A forward pass usually does
+that, but Lightning, accelerate and torch's pipelining also do it themselves. So we listen to the
+reducer, and do not predict it. Like the reducer, we then stay armed until each table has had its
+gradient, which may take several backward passes.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from dualadam.patches import for_torch
+from dualadam.torch._private import dispatch, internals, process_groups
+from dualadam.torch.distributed.exchange import average_gradients
+from dualadam.torch.distributed.shard_gradient import ShardGradient, send_to_owners
+from dualadam.torch.distributed.shard_lookups import ShardedForward
+
+_listeners: "weakref.WeakKeyDictionary[Any, Exchange]" = weakref.WeakKeyDictionary()  # by reducer
+
+
+def hook_reducers() -> None:
+    for_torch.DDP_REDUCER.apply(_announcing)
+
+
+def _announcing(stock: Callable[..., None]) -> Callable[..., None]:
+    @internals.never_compiled
+    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
+        stock(reducer, outputs)
+        if exchange := _listeners.get(reducer):
+            exchange.arm(outputs if isinstance(outputs, list | tuple) else [outputs])
+
+    return prepare_for_backward
+
+
+class Exchange:
+    """Follows one wrapper, whose buckets do not hold these tables."""
+
+    def __init__(self, tables: list[Any], sharded: list[ShardedForward], group: Any) -> None:
+        self.tables = tables  # those of which each rank has a copy
+        self.sharded = sharded
+        self.group = group
+        self.has_exchanged = False  # since the reducer was armed
+        self._wrapper: Callable[[], Any] = lambda: None  # a weak reference
+        self._hooks: list[RemovableHandle] = []
+        self._dense: dict[int, Tensor] = {}  # by id, the parameters that are in the buckets
+        self._is_armed = False
+        self._awaited: set[int] = set()  # the tables that no rank has reached since then
+        self._awaits_dense = False  # whether the reducer knows that a dense gradient is to come
+        self._reached: set[int] = set()  # the parameters that this backward pass has reached
+        self._is_queued = False  # whether the end of this backward pass will call us
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A parameter's hooks are neither pickled nor copied, so a copy starts afresh."""
+        return {"tables": self.tables, "sharded": self.sharded, "group": self.group}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Exchange.__init__(self, state["tables"], state.get("sharded", []), state["group"])
+
+    # Starting and ending.
+
+    def follows(self, wrapper: Any) -> bool:
+        return _listeners.get(wrapper.reducer) is self and for_torch.DDP_REDUCER.is_applied
+
+    def follow(self, wrapper: Any) -> None:
+        hook_reducers()
+        _listeners[wrapper.reducer] = self
+        self._dense = {id(param): param for param in self.dense_parameters(wrapper)}
+        self._is_armed = False
+        self.hook_parameters(wrapper)
+
+    def dense_parameters(self, wrapper: Any) -> list[Tensor]:
+        return process_groups.reduced_parameters(wrapper.module)
+
+    def hook_parameters(self, wrapper: Any) -> None:
+        if self._hooks:
+            return
+        self._wrapper = weakref.ref(wrapper)
+        with dispatch.no_torch_function():
+            for param in wrapper.parameters():
+                trains = param.requires_grad  # a frozen table may be thawed later
+                if trains or any(param is table for table in self.tables):
+                    param.requires_grad_(True)
+                    self._hooks.append(param.register_post_accumulate_grad_hook(self._note))
+                    param.requires_grad_(trains)
+        weakref.finalize(wrapper, _remove_all, self._hooks).atexit = False
+
+    def unhook(self) -> None:
+        _remove_all(self._hooks)
+        self._is_armed = False
+
+    def after_forward(self, wrapper: Any, inputs: object, output: object) -> None:
+        """The forward hook of `data_parallel`, which is also how its wrapper keeps this object."""
+        if not torch.is_grad_enabled():
+            return
+        self.before_next_pass()
+        if not self.follows(wrapper):  # it is a copy, whose reducer this pass has armed unheard
+            self.follow(wrapper)
+            if wrapper.require_backward_grad_sync:
+                self.arm(internals.tree_leaves(output))
+
+    # One round, from the arming of the reducer to the exchange.
+
+    def arm(self, outputs: Sequence[object]) -> None:
+        """`outputs` are those from which the reducer has worked out which parameters are unused."""
+        self._is_armed = True
+        self.has_exchanged = False
+        self._awaited = set(map(id, self.tables))
+        self._awaits_dense = _leads_to_any(outputs, self._dense)
+        self._reached = set()
+        self._is_queued = False
+
+    def before_next_pass(self) -> None:
+        """A table that has had no gradient by the next forward pass was unused."""
+        if self.has_exchanged:
+            self._is_armed = False
+
+    @internals.never_compiled
+    def _note(self, param: Tensor) -> None:
+        """The hook of each parameter, for when its gradient has been accumulated."""
+        if self.sharded and isinstance(param.grad, ShardGradient):
+            param.grad.settle()
+        if self._is_armed:
+            self._reached.add(id(param))
+            if not self._is_queued:
+                self._is_queued = True
+                internals.after_backward(self._at_end_of_pass)
+
+    @internals.never_compiled
+    def _at_end_of_pass(self) -> None:
+        if node := internals.enclosing_node():  # as under reentrant checkpointing
+            self._queue_in_outer_pass(node)
+            return
+        is_idle = self._dense and self._reached.isdisjoint(self._dense)
+        if is_idle and not (self.has_exchanged or self._awaits_dense):
+            self._stand_in_for_dense_parameters()
+        # The callbacks of DDP and FSDP, which finish their own gradients, must come first.
+        internals.after_backward(self._finish)
+
+    def _queue_in_outer_pass(self, node: Any) -> None:
+        @internals.never_compiled
+        def after_node(*_: object) -> None:
+            hook.remove()
+            internals.after_backward(self._at_end_of_pass)
+
+        hook = node.register_hook(after_node)
+
+    @internals.never_compiled
+    def _finish(self) -> None:
+        reached, self._reached = self._reached, set()
+        self._is_queued = False
+        if not self.has_exchanged or self.sharded or reached & self._awaited:
+            self._awaited -= self.exchange(reached)
+            self.has_exchanged = True
+        self._is_armed = bool(self._awaited or self.sharded)
+
+    def exchange(self, reached: set[int]) -> set[int]:
+        """Returns the ids of the tables that some rank's backward pass has reached."""
+        for forward in self.sharded:
+            send_to_owners(forward.layer.weight, forward.shard())
+        return average_gradients(self.tables, self.group, reached)
+
+    def _stand_in_for_dense_parameters(self) -> None:
+        """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
+        wrapper = self._wrapper()
+        if not (wrapper.find_unused_parameters or wrapper.static_graph):
+            self.refuse_tables_alone()
+            return
+        del _listeners[wrapper.reducer]  # since this arms it once more
+        try:
+            process_groups.reduce_as_unused(wrapper, next(iter(self._dense.values())))
+        finally:
+            _listeners[wrapper.reducer] = self
+
+    def refuse_tables_alone(self) -> None:
+        raise RuntimeError(
+            "This rank's loss depends on tables alone, so it cannot join DDP's average of the "
+            "other gradients. Wrap the model with find_unused_parameters=True."
+        )
+
+
+def _remove_all(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()
+
+
+def _leads_to_any(outputs: Sequence[object], params: dict[int, Tensor]) -> bool:
+    """Whether autograd's graph leads from these to any of the parameters. One is usually near."""
+    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn and params]
+    seen = set(pending)
+    for node in pending:  # which grows, so the search is breadth first
+        if id(getattr(node, "variable", None)) in params:
+            return True
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    return False

@@ -1,0 +1,59 @@
+"""The hooks through which a stock optimizer calls its engine."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from dualadam import switch
+from dualadam.torch import migrations
+from dualadam.torch._private import dtensors, internals, names
+from dualadam.torch.step import self_test
+from dualadam.torch.step.methods import ENGINE
+from dualadam.torch.step.takeover import Takeover
+
+
+def attach_engine(optimizer: Optimizer, warns: bool) -> None:
+    internals.call_uncompiled(_attach_engine, optimizer, warns)
+
+
+def _attach_engine(optimizer: Optimizer, warns: bool) -> None:
+    names.check()
+    engine = Takeover(optimizer, warns, self_test.verdict_for)
+    if switch.is_off():
+        engine.stop("DUALADAM=off is set")
+    elif not internals.takes_hooks(optimizer):
+        engine.stop(f"{type(optimizer).__name__} has not called `Optimizer.__init__`")
+    else:
+        engine.hooks.append(internals.register_first_post_hook(optimizer, _after_step))
+        engine.hooks.append(optimizer.register_step_pre_hook(_before_step))
+        engine.hooks.append(optimizer.register_state_dict_pre_hook(_before_saving))
+    if internals.takes_hooks(optimizer):
+        engine.hooks.append(optimizer.register_load_state_dict_pre_hook(_before_loading))
+    vars(optimizer)[ENGINE] = engine
+    engine.start(optimizer)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if engine := vars(optimizer).get(ENGINE):
+        is_compiled = internals.is_under_compiler()
+        return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
+    return None
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if (engine := vars(optimizer).get(ENGINE)) and engine.has_more_to_do:
+        internals.call_uncompiled(engine.after_step, optimizer)
+
+
+def _before_saving(optimizer: Optimizer) -> None:
+    if engine := vars(optimizer).get(ENGINE):
+        engine.hand_out(optimizer.state)
+
+
+def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+    if (engine := vars(optimizer).get(ENGINE)) and engine.kind:
+        for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):
+            dtensors.check_is_own(part)
+        engine.forget_state()
+        return migrations.to_stock(saved, optimizer.param_groups, engine)
+    return None

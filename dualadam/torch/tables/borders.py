@@ -1,0 +1,78 @@
+"""The places where torch takes a table's memory for keeps, and calls no hook of the table.
+
+Each gets a current, ordinary tensor. For as long as it keeps that, the table takes dense steps,
+since the tracker counts who holds its memory. A place that is not listed here cannot read stale
+rows, since a table that is behind has no memory: it gets an error.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from dualadam.patches import for_torch
+from dualadam.torch._private import dispatch, names, unsafe
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.gradients.views import View
+from dualadam.torch.tables import compiling
+from dualadam.torch.tables.deferred import make_ordinary
+from dualadam.torch.tables.tracker import all_tracked, make_current, tracker_of
+
+
+def guard_all() -> None:
+    """Call this before a table is tracked. It raises if this release of torch does not fit."""
+    if not for_torch.TO_DLPACK.is_applied:  # which is the last one
+        names.check()
+        unsafe.check()
+        compiling.hook_compiler()
+        for_torch.MODULE_STATE_DICT.apply(_with_ordinary_tensors)
+        for_torch.SCRIPT_MODULE.apply(_with_plain_tables)
+        for_torch.TO_DLPACK.apply(_with_memory)
+
+
+def hand_out(values: Iterable[object]) -> None:
+    """Make the tracked tensors among the values of a state dict current and ordinary."""
+    for value in values:
+        if isinstance(value, torch.Tensor) and (tracker := tracker_of(value)):
+            with tracker.lock, dispatch.no_torch_function():
+                tracker.hand_out(value)
+
+
+def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = stock(module, *args, **kwargs)
+        # A child adds to its parent's dict, which is gone through once, when it is complete.
+        is_child = kwargs.get("destination") is not None and kwargs.get("prefix")
+        if isinstance(result, dict) and not (is_child or torch.compiler.is_dynamo_compiling()):
+            hand_out(result.values())
+        return result
+
+    return state_dict
+
+
+def _with_plain_tables(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def create_script_module(*args: Any, **kwargs: Any) -> Any:
+        # A module can hold a table in any attribute or container, so none is left out.
+        for tracker in all_tracked():
+            tracker.step_aside("torch.jit")
+        return stock(*args, **kwargs)
+
+    return create_script_module
+
+
+def _with_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, RowGradient):
+            data = data.filled_in("to_dlpack")
+        elif isinstance(data, View):
+            data.made_real("to_dlpack")
+        elif isinstance(data, torch.Tensor):
+            make_ordinary(data)
+            make_current(data, "to_dlpack")
+        return stock(data, *args, **kwargs)
+
+    return to_dlpack
