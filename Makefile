@@ -1,13 +1,15 @@
 PYTHON ?= python3
 TRITON ?= triton==3.6.0
+NEWEST_TORCH ?= 2.14.1
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
 MAIN := not (slow or interpreter or ptx or stacks or distributed)
+CORE := tests/torch/harm tests/torch/tables tests/torch/gradients tests/torch/test_lazify.py
 ON_THE_GPU := -m ptx tests/gpu -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
-.PHONY: test-oldest-torch test-oldest-tf test-install format lint docs bench proof gpu-check
+.PHONY: test-oldest-torch test-newest-torch test-oldest-tf test-install format lint docs bench proof gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -55,6 +57,16 @@ test-oldest-torch: .venv-oldest-torch/ready
 	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch tests/kernels \
 		-k "not (sm_80 or spills)"
 	EMULATE_GPU=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_GPU)
+
+# The newest release of torch. PyPI's build is several gigabytes, so this is conda-forge's too.
+.venv-newest-torch/ready: requirements/newest-torch.txt
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		python=3.13 pytorch-cpu=$(NEWEST_TORCH) pip
+	$(@D)/bin/python -m pip install --quiet -r $<
+	touch $@
+
+test-newest-torch: .venv-newest-torch/ready
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" $(CORE)
 
 .venv-oldest-tf/ready: requirements/oldest-tf.txt
 	$(PYTHON) -m venv $(@D)

@@ -69,6 +69,12 @@ def any_size(monkeypatch):
 
 
 @pytest.fixture
+def always(monkeypatch):
+    """Every table is lazy whatever that costs, and a failure of ours raises."""
+    monkeypatch.setenv("DUALADAM", "always")
+
+
+@pytest.fixture
 def any_keras_size(monkeypatch):
     """Only a large table is lazified, or draws a warning if it is not lazy. With this, any is."""
     monkeypatch.setattr("dualadam.tf.core.tables.FEWEST_ELEMENTS", 0)

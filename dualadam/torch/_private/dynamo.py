@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo import exc
+from torch._dynamo import compiled_autograd, exc
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
@@ -87,6 +87,11 @@ def value_of(argument: object) -> Tensor | None:
 def is_differentiated(node: fx.Node) -> bool:
     results = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
     return any(isinstance(result, Tensor) and result.grad_fn for result in results)
+
+
+def compiles_backward() -> bool:
+    """Whether autograd's own work is compiled too, so that no Python of ours would run in it."""
+    return bool(torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
 
 
 def trace_again() -> NoReturn:

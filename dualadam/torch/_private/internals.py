@@ -24,6 +24,7 @@ outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be w
 has_storage = torch._C._has_storage  # a tensor that either kind of `vmap` has batched has none
 add_to_each = torch._foreach_add_  # one call for all the step counts
 assert_on_device = torch._assert_async
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # modes that come before autograd have this key
 _GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
 _profiling = torch._C._autograd._profiler_enabled
 
@@ -117,7 +118,7 @@ harmless_modes = {"torch.utils.checkpoint", "torch._functorch._aot_autograd.runt
 
 def is_recording() -> bool:
     """Whether something sees each operator, and may keep its tensors or repeat it without us."""
-    if _is_making_a_program():
+    if _is_making_a_program() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
         return True
     if not torch._C._len_torch_dispatch_stack():
         return False

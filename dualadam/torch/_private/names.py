@@ -21,6 +21,7 @@ _USED_LATER = {
         "_current_autograd_node",
         "_current_graph_task_id",
         "_dispatch_keys",
+        "_dispatch_tls_is_dispatch_key_included",
         "_get_tracing_state",
         "_has_storage",
         "_len_torch_dispatch_stack",

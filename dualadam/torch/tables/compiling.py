@@ -28,6 +28,7 @@ from dualadam.torch.tables.tracker import (
 
 _USED_WHOLE = "a function under torch.compile has a use for it that is no plain lookup"
 _GRADIENT_USED = "a function under torch.compile uses its gradient"
+_BACKWARD_COMPILED = "torch.compile compiles its backward pass too, by `compiled_autograd`"
 _STAND_IN_FOR = "_dualadam_table"  # the attribute of a stand-in that holds the id of its table
 
 
@@ -99,9 +100,11 @@ class _Compiler:
         elif isinstance(tensor, RowGradient | View):
             _give_back_gradient(tensor)
         elif tracker := tracker_of(tensor):
-            if self.failure is None and (handle := self.handle_of(tensor)):
+            cause = _BACKWARD_COMPILED if dynamo.compiles_backward() else self.failure
+            if cause:
+                tracker.give_up(cause)
+            elif handle := self.handle_of(tensor):
                 return handle.stand_in
-            tracker.give_up(self.failure or _USED_WHOLE)
         return None
 
     def edit(self, inputs: list[dynamo.Input]) -> None:

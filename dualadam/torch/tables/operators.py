@@ -39,19 +39,19 @@ class Anchor:
     def new_token(self) -> Tensor:
         """It serves every step, for as long as the table keeps its shape, dtype and device."""
         with torch.inference_mode(False), torch.enable_grad():
-            return _Token.apply(self.table, self.number)  # type: ignore[no-any-return]
+            return _Token.apply(self.table, self)  # type: ignore[no-any-return]
 
 
 class _Token(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, number: int) -> Tensor:
-        ctx.number = number
-        return torch.full((1,), number, dtype=torch.float64, device="cpu")
+    def forward(ctx: Any, table: Tensor, anchor: Anchor) -> Tensor:
+        ctx.anchor = anchor  # a backward pass needs it, even if the table has been given back since
+        return torch.full((1,), anchor.number, dtype=torch.float64, device="cpu")
 
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
-        anchor = _anchor(ctx.number)
+        anchor = ctx.anchor
         if not (waiting := anchor.waiting.pop(internals.backward_pass(), None)):
             return None, None
         (parts, are_sparse), table = zip(*waiting, strict=True), anchor.table
@@ -65,12 +65,6 @@ class _Token(torch.autograd.Function):
             rows = RowGradient.of(table.shape, table.stride(), gradient)
         rows.contents.usage = tracker and tracker.usage
         return rows, None
-
-
-def _anchor(number: int) -> Anchor:
-    if (anchor := _anchors.get(number)) is None:
-        raise RuntimeError("The table's optimizer was dropped since the forward pass. Repeat that.")
-    return anchor
 
 
 # `mode` is "rows" for `F.embedding`, "index" for `table[ids]`, whose ids may be negative, or that
@@ -106,6 +100,10 @@ class _Call(NamedTuple):
     sparse: bool
 
     @property
+    def anchor(self) -> Anchor:
+        return _anchors[int(self.token.item())]
+
+    @property
     def shape(self) -> tuple[Any, ...]:
         """Of the result."""
         if self.mode in ("rows", "index"):
@@ -131,7 +129,7 @@ class _Call(NamedTuple):
 def _look_up(*arguments: Any) -> Tensor:
     """This catches rows up, but counts as pure: the values that the table stands for stay."""
     call = _Call(*arguments)
-    table = _anchor(int(call.token.item())).table
+    table = call.anchor.table
     with dispatch.no_torch_function(), torch.no_grad():
         call = call.on(table)
         if call.heights:
@@ -148,7 +146,7 @@ def _look_up(*arguments: Any) -> Tensor:
 
 def _leave_gradient(grad: Tensor, serial: int, *arguments: Any) -> Tensor:
     call = _Call(*arguments)
-    anchor, vectors = _anchor(int(call.token.item())), grad.clone().view(-1, *call.row)
+    anchor, vectors = call.anchor, grad.clone().view(-1, *call.row)
     call = call.on(anchor.table)
     if call.heights:
         with dispatch.no_torch_function():

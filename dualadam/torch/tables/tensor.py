@@ -314,7 +314,11 @@ def _look_up_as_stock(look_up: Callable[[], Any], tracker: Tracker, failure: Exc
     """After our lookup has raised. If torch's own does not, then the failure was ours."""
     with tracker.lock:
         tracker.flush("a lookup")
-        result = look_up()
+        try:
+            result = look_up()
+        except Exception:
+            failure.with_traceback(None)  # its frames hold the table's memory
+            raise
     tracker.give_up(notices.report_failure(failure))
     return result
 

@@ -1,0 +1,235 @@
+"""Whatever takes a table's memory for keeps gets a current, ordinary table."""
+
+import copy
+import io
+import threading
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing import reductions
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.dlpack import to_dlpack
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back, stock
+
+pytestmark = [
+    pytest.mark.usefixtures("always"),
+    pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript-based)"),
+]
+
+
+class Unused(nn.Module):
+    """A trace of this never looks the table up, and saves it all the same."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return ids + 1
+
+
+SCRIPTERS = {
+    "trace": lambda model: torch.jit.trace(model, ALL),
+    "script": torch.jit.script,
+    "trace that passes it by": lambda model: torch.jit.trace(Unused(model), ALL),
+    "trace_module": lambda model: torch.jit.trace_module(model, {"forward": ALL}),
+}
+
+
+def saved_and_loaded(module):
+    torch.jit.save(module, file := io.BytesIO())
+    return list(torch.jit.load(io.BytesIO(file.getvalue())).state_dict().values())
+
+
+@falls_back
+@pytest.mark.parametrize("script", SCRIPTERS.values(), ids=SCRIPTERS)
+def test_a_torchscript_file_holds_the_table_as_it_is_when_saved(script):
+    def program(training):
+        module = script(training.train().model)
+        first = saved_and_loaded(module)
+        training.train()
+        return first, saved_and_loaded(module)
+
+    assert_same_both_ways(program)
+
+
+def test_a_frozen_module_is_current_and_training_is_lazy_again_without_it():
+    def program(training):
+        frozen = torch.jit.freeze(torch.jit.script(training.train().model.eval()))
+        result = frozen(ALL)
+        del frozen
+        return result, training.train(4).steps
+
+    assert assert_same_both_ways(program).counts_at_end[0] >= 3
+
+
+def test_the_onnx_exporter_serializes_current_weights():
+    def program(training):
+        """This is the part of `export(dynamo=False)` that needs no other package."""
+        utils = getattr(torch.onnx._internal, "torchscript_exporter", torch.onnx).utils
+        with utils.exporter_context(training.train().model, torch.onnx.TrainingMode.EVAL, False):
+            _, weights, _ = utils._model_to_graph(training.model, (ALL,))
+        return [x.detach().clone() for x in weights.values()]
+
+    assert_same_both_ways(program)
+
+
+@falls_back
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}], ids=["plain", "pre_dispatch"])
+def test_a_graph_from_make_fx_follows_later_training(options):
+    def program(training):
+        graph = make_fx(training.train().model, **options)(ALL)
+        training.train()
+        return graph(ALL).detach(), len(graph.graph.nodes)
+
+    assert_same_both_ways(program)
+
+
+class Keeping(TorchDispatchMode):
+    """A mode of the user's own, which keeps the first argument of the first lookup."""
+
+    kept = None
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.embedding.default and self.kept is None:
+            self.kept = args[0]
+        return func(*args, **kwargs or {})
+
+
+@falls_back
+def test_a_tensor_that_a_dispatch_mode_keeps_stays_current():
+    def program(training):
+        training.train()
+        with Keeping() as mode:
+            training.train(1)
+        training.train()
+        return mode.kept.detach().clone()
+
+    assert assert_same_both_ways(program).counts_at_end[:2] == (6, 1)
+
+
+@falls_back
+def test_flops_are_counted_as_without_us():
+    def program(training):
+        training.train()
+        with FlopCounterMode(display=False) as counter:
+            training.train(1)
+        return counter.get_total_flops()
+
+    assert_same_both_ways(program)
+
+
+@falls_back
+@pytest.mark.parametrize("take", [to_dlpack, None], ids=["imported by name", "attribute"])
+def test_dlpack_shares_the_table(take):
+    def program(training):
+        training.train()
+        # The name in this module is looked up now, as it is in a function of a script.
+        capsule = to_dlpack(training.table) if take else torch.to_dlpack(training.table)
+        kept = torch.from_dlpack(capsule)
+        first = kept.clone()
+        training.train()
+        return first, kept
+
+    assert_same_both_ways(program)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="Python cannot ask for it")
+def test_cpp_code_never_gets_a_null_address_to_read_from():
+    training = Training().train()
+    with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match="data pointer"):
+        training.table.const_data_ptr()
+
+
+def exact_tensors(state):
+    return [x.clone() for x in state.values() if type(x) is torch.Tensor]
+
+
+def test_state_dicts_hold_ordinary_tensors_and_keeping_them_costs_no_dense_step():
+    def program(training):
+        kept = training.train().model.state_dict(), training.optimizer.state_dict()["state"][0]
+        first = list(map(exact_tensors, kept))
+        training.train()
+        nested = nn.ModuleDict({"inner": training.model}).state_dict()
+        return first, exact_tensors(nested), [list(state.values()) for state in kept]
+
+    assert assert_same_both_ways(program).counts_at_end[:2] == (6, 0)
+
+
+@falls_back
+@pytest.mark.parametrize("part", ["parameter", "alias", "slot"])
+def test_multiprocessing_sends_a_tensor_and_never_a_bare_storage(part, monkeypatch):
+    """torch refuses a bare storage on CUDA. This stands in for that, and sends a copy."""
+    sent = []
+
+    def refuse(storage):
+        raise RuntimeError("Cannot pickle CUDA storage")
+
+    def send(tensor):
+        sent.append((type(tensor), tensor.detach().clone()))
+        return torch.empty, (0,)
+
+    for kind, reducer in list(ForkingPickler._extra_reducers.items()):
+        if reducer in (reductions.reduce_storage, reductions.reduce_tensor):
+            replacement = send if reducer is reductions.reduce_tensor else refuse
+            monkeypatch.setitem(ForkingPickler._extra_reducers, kind, replacement)
+    monkeypatch.setattr(reductions, "reduce_tensor", send)
+    for training in (Training().train(), Training(stock).train()):
+        table, state = training.table, training.optimizer.state[training.table]
+        parts = {"parameter": table, "alias": table.detach(), "slot": state["exp_avg"]}
+        ForkingPickler.dumps(parts[part])
+    (kind, values), (expected_kind, expected) = sent
+    assert kind is expected_kind
+    torch.testing.assert_close(values, expected)
+
+
+COPIES = {
+    "model": lambda training: copy.deepcopy(training.model),
+    "state dict": lambda training: [x.clone() for x in training.model.state_dict().values()],
+    "saved model": lambda training: torch.save(training.model, io.BytesIO()),
+    "optimizer": lambda training: copy.deepcopy(training.optimizer.state_dict()),
+}
+
+
+@falls_back
+@pytest.mark.parametrize("take_copy", COPIES.values(), ids=COPIES)
+def test_a_thread_that_keeps_copying_disturbs_nothing(take_copy):
+    training, done, errors = Training().train(1), threading.Event(), []
+
+    def keep_copying():
+        try:
+            while not done.wait(1e-4):
+                take_copy(training)
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=keep_copying)
+    thread.start()
+    try:
+        training.train(60)
+    finally:
+        done.set()
+        thread.join()
+    assert errors == []
+    torch.testing.assert_close(training.table, Training(stock).train(61).table, rtol=0, atol=1e-5)
+
+
+def test_copying_a_table_never_reads_its_gradient(monkeypatch):
+    """Autograd replaces a gradient without the GIL, so a reader on another thread corrupts it."""
+    training, heard = Training().train().backward(), []
+
+    def spy(table):
+        heard.append("grad")
+
+    for kind in type(training.table).__mro__[:2]:
+        monkeypatch.setattr(kind, "grad", property(spy), raising=False)
+    copied = copy.deepcopy(training.model)
+    torch.save(training.model, io.BytesIO())
+    monkeypatch.undo()
+    assert heard == []
+    assert copied[0].weight.grad is None

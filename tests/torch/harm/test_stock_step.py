@@ -1,0 +1,188 @@
+"""A program can tell a lazified optimizer's step from the stock one by nothing but its speed."""
+
+import functools
+import sys
+
+import pytest
+import torch
+from torch import nn, optim
+
+from dualadam.torch import lazify
+from tests.support.tensors import counts
+from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back, stock
+
+pytestmark = pytest.mark.usefixtures("always")
+ADAM = sys.modules["torch.optim.adam"]
+
+
+def clamp_gradients(params):
+    for param in params:
+        param.grad.clamp_(-1e-9, 1e-9)
+
+
+def rebind_class(patch):
+    patch.setattr(optim, "Adam", optim.RAdam)
+
+
+def patch_step(patch):
+    original = optim.Adam.step
+
+    @functools.wraps(original)
+    def step(self, closure=None):
+        if closure:
+            closure()
+        clamp_gradients(self.param_groups[0]["params"])
+        return original(self)
+
+    patch.setattr(optim.Adam, "step", step)
+
+
+def patch_gathering(patch):
+    original = optim.Adam._init_group
+
+    def gather(self, group, *lists):
+        clamp_gradients(group["params"])
+        return original(self, group, *lists)
+
+    patch.setattr(optim.Adam, "_init_group", gather)
+
+
+def patch_arithmetic(patch):
+    """It acts only on a tall table, so no small trial could find it."""
+    original = ADAM._single_tensor_adam
+
+    def adam(params, grads, *args, **kwargs):
+        grads = [grad * (len(grad) < 50) for grad in grads]
+        return original(params, grads, *args, **kwargs)
+
+    patch.setattr(ADAM, "_single_tensor_adam", adam)
+
+
+@falls_back
+@pytest.mark.parametrize("when", ["before", "in mid-run"])
+@pytest.mark.parametrize("change", [rebind_class, patch_step, patch_gathering, patch_arithmetic])
+def test_a_patched_optimizer_takes_its_own_step(change, when):
+    tables = []
+    for convert in (lazify, stock):
+        with pytest.MonkeyPatch.context() as patch:
+            if when == "before":
+                change(patch)
+            training = Training(convert, lambda params: optim.Adam(params, 0.05)).train()
+            if when != "before":
+                change(patch)
+            tables.append(training.train().table)
+    torch.testing.assert_close(*tables, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["before the table", "after it"])
+def test_a_step_that_raises_leaves_the_table_and_its_gradient(failing):
+    def make(params):
+        table, *head = params
+        return optim.Adam([{"params": head[:1]}, {"params": head[1:]}, {"params": [table]}], 0.05)
+
+    def program(training):
+        training.train().backward()
+        group = training.optimizer.param_groups[failing]
+        group["lr"] = None
+        with pytest.raises(TypeError):
+            training.optimizer.step()
+        seen = training.table.grad.clone().to_dense(), training.model[0](ALL).detach()
+        group["lr"] = 0.05
+        training.optimizer.step()
+        return seen, training.train().steps
+
+    assert counts(assert_same_both_ways(program, make=make).optimizer, 2)[:2] == (7, 0)
+
+
+OPTIMIZERS = {
+    "adam": functools.partial(optim.Adam, amsgrad=True),
+    "adamax": optim.Adamax,
+    "adagrad": optim.Adagrad,
+    "rmsprop": functools.partial(optim.RMSprop, momentum=0.5, centered=True),
+    "sgd": optim.SGD,
+    "momentum": functools.partial(optim.SGD, momentum=0.9),
+}
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize("kind", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_state_has_the_stock_order(kind, place):
+    def make(params):
+        table, *others = params
+        others.insert(place, table)
+        return kind(others)
+
+    def order(convert):
+        state = Training(convert, make).train().optimizer.state_dict()["state"]
+        return [(key, list(entries)) for key, entries in state.items()]
+
+    assert order(lazify) == order(stock)
+
+
+@falls_back
+@pytest.mark.parametrize(("foreach", "lazy_steps"), [(True, 0), (False, 3)])
+def test_a_gradient_that_is_kept_is_what_the_stock_step_leaves(foreach, lazy_steps):
+    def program(training):
+        for _ in range(3):
+            training.loss(training.batch()).backward()
+            training.optimizer.step()
+        return training.table.grad.to_dense()
+
+    make = functools.partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True, foreach=foreach)
+    assert assert_same_both_ways(program, make=make).counts_at_end[0] == lazy_steps
+
+
+def test_a_helper_that_detaches_everything_keeps_the_optimizer():
+    def program(training):
+        if hasattr(training.train().optimizer, "detach"):
+            training.optimizer = training.optimizer.detach()
+        return training.train()
+
+    assert_same_both_ways(program)
+
+
+GRADIENTS_WITHOUT_MEMORY = {
+    "zero tensor": lambda rows: rows.sgn().sum().backward(),
+    "negated view": lambda rows: rows.backward(torch.ones_like(rows)._neg_view()),
+    "expanded": lambda rows: rows.sum().backward(),
+}
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("backward", GRADIENTS_WITHOUT_MEMORY.values(), ids=GRADIENTS_WITHOUT_MEMORY)
+def test_a_gradient_whose_values_are_not_in_its_memory(backward, sparse):
+    def program(training):
+        return training.train(1).train(2, lambda ids: backward(training.model[0](ids)))
+
+    make = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
+    assert assert_same_both_ways(program, make=make, sparse=sparse).counts_at_end[0] == 3
+
+
+@pytest.mark.parametrize(
+    "show",
+    [
+        lambda grad, row: f"{grad.norm(dim=1)[row]:.4f}",
+        lambda grad, row: f"{grad[row][0]:.4f} {grad[row, 1]:+.2e} {grad.abs().sum(1)[row]}",
+        lambda grad, row: f"{grad[row]}",
+        lambda grad, row: f"{float(grad.sum(1)[row]):.4f} {int(grad.ne(0).sum(1)[row])}",
+    ],
+)
+def test_a_part_of_a_gradient_is_formatted_as_a_tensor_is(show):
+    def text(convert):
+        training = Training(convert)
+        training.loss(torch.tensor([3, 7])).backward()
+        return show(training.table.grad, 3)
+
+    assert text(lazify) == text(stock)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("padding", [None, 1, 9])
+def test_a_bag_with_ids_beyond_its_last_offset_is_torchs(mode, padding):
+    def pooled(convert):
+        torch.manual_seed(0)
+        layer = nn.EmbeddingBag(20, 4, mode=mode, include_last_offset=True, padding_idx=padding)
+        _optimizer = convert(optim.Adam(layer.parameters()))
+        return layer(torch.arange(4), torch.tensor([0, 3, 3])).detach()
+
+    torch.testing.assert_close(pooled(lazify), pooled(stock))
