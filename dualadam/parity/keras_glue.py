@@ -71,7 +71,7 @@ def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any
 
 
 def _declared(optimizer: Any) -> dict[str, Any]:
-    own = getattr(optimizer, "rule_type", None)
+    own = getattr(type(optimizer), "rule_type", None)
     kinds = [own] if own else spec.RULES.values()
     names = {x: name for kind in kinds for x, name in arguments.option_names(kind).items()}
     names |= {"clipvalue": "clipvalue", "clipnorm": "clipnorm", "global_clipnorm": "clipnorm"}

@@ -112,7 +112,7 @@ def start(factory: Factory, dense: bool, device: str, table: NDArray[Any]) -> Ru
     options = {name: x.item() if torch.is_tensor(x) else x for name, x in group.items()}
     options |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
     options["state_dtype"] = group.get("state_dtype") and dtype_name(group["state_dtype"])
-    options["rule_type"] = getattr(optimizer, "rule_type", None)
+    options["rule_type"] = getattr(type(optimizer), "rule_type", None)
     options["catch_up"] = group.get("catch_up", ENGINE in vars(optimizer))
 
     def weights() -> NDArray[Any]:

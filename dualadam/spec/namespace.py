@@ -8,6 +8,8 @@ to one compiles nothing.
 Formulas reach array functions through the module global `xp`. `bind` gives a formula another
 `xp`, so the same code object runs on NumPy, torch, TensorFlow, LLVM vectors and Triton blocks.
 (Passing `xp` as an argument would be plainer, but Triton 3.6 cannot compile that.)
+
+A user's formula is first rewritten into this language: see `tracing`.
 """
 
 import functools
@@ -86,24 +88,6 @@ def sign(x: "Array") -> "Array":
     return xp.where(x > 0, 1, xp.where(x < 0, -1, x))
 
 
-def as_it_stands(formula: Formula) -> Formula:
-    """A copy of `formula` that is new whenever one of its helpers or constants is.
-
-    In a notebook, a cell can define a helper again and leave its caller the same object.
-    """
-    scope = formula.__globals__
-    found = [(name, scope.get(name)) for name in formula.__code__.co_names]
-    helpers = {k: as_it_stands(x) for k, x in found if isinstance(x, types.FunctionType)}
-    return _copy(formula, **helpers, **{k: x for k, x in found if isinstance(x, int | float)})
-
-
-@functools.cache
-def _copy(formula: Any, /, **names: Any) -> types.FunctionType:
-    scope = formula.__globals__ | names
-    defaults, closure = formula.__defaults__, formula.__closure__
-    return types.FunctionType(formula.__code__, scope, None, defaults, closure)
-
-
 @functools.cache
 def bind(
     formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None, **helpers: Formula
@@ -117,5 +101,8 @@ def bind(
     for name in formula.__code__.co_names:
         if isinstance(scope.get(name), types.FunctionType):
             helpers[name] = bind(scope[name], namespace, wrap)
-    bound = _copy.__wrapped__(formula, **helpers, xp=namespace)
+    scope |= {**helpers, "xp": namespace}
+    bound = types.FunctionType(
+        formula.__code__, scope, None, formula.__defaults__, formula.__closure__
+    )
     return wrap(bound) if wrap else bound

@@ -44,7 +44,6 @@ class Plan:
     dtype: str
     moments: tuple[Slot, ...]  # the slots that `update` takes
     coefficient_count: int  # the length of `Coefficients.update`
-    trace: str  # all that `update` and `debias` compute: see `tracing`
     penalized: bool = False  # whether the last two coefficients are those of `stages.penalty`
 
     @functools.cached_property

@@ -9,6 +9,7 @@ import keras
 from dualadam import spec
 from dualadam.tf.base import LazyOptimizer
 from dualadam.tf.core import arguments
+from dualadam.tf.core.executor import without_and_with_decay
 
 # An option becomes an attribute of the optimizer.
 _TAKEN = {*dir(LazyOptimizer), *inspect.signature(keras.optimizers.Adam).parameters, "built"}
@@ -17,9 +18,12 @@ _TAKEN -= {"beta_1", "beta_2", "epsilon", "amsgrad", "weight_decay"}
 
 class _OfRule(LazyOptimizer):
     def __init__(self, learning_rate: Any = 0.001, name: str | None = None, **kwargs: Any) -> None:
+        vars(self)["rule_type"] = type(self).rule_type.pinned()  # Keras takes no attribute yet.
         defaults = arguments.to_options(self.rule_type())
         options = {option: kwargs.pop(option, x) for option, x in defaults.items()}
         super().__init__(learning_rate, name, kwargs, **options)
+        for rule in without_and_with_decay(self._rule()):
+            rule.read_formulas()
 
 
 def optimizer_for(rule: Any) -> type[Any]:

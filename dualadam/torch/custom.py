@@ -15,13 +15,26 @@ _TAKEN = {*groups.FRONT_END, "params", "param_names", "lr", "capturable", "diffe
 
 class _OfRule(LazyOptimizer):
     def __init__(self, params: ParamsT, lr: float | torch.Tensor = 1e-3, **options: Any) -> None:
+        self.rule_type = type(self).rule_type.pinned()
         super().__init__(params, options, lr=lr)
+        self._read_formulas()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "rule_type" not in vars(self):  # Loading a state dict comes here too, and keeps it.
+            self.rule_type = type(self).rule_type.pinned()
+        super().__setstate__(state)
+        self._read_formulas()
+
+    def _read_formulas(self) -> None:
+        for group in self.param_groups:
+            groups.read(self.rule_type, group).rule.read_formulas()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """No module holds the class, so a pickle names the rule."""
-        if type(self) is not optimizer_for(self.rule_type):
+        rule = type(self).rule_type
+        if type(self) is not _class_of(rule):
             return super().__reduce_ex__(protocol)  # a subclass has a name of its own
-        return _blank, (self.rule_type,), self.__getstate__()
+        return _blank, (rule,), self.__getstate__()
 
 
 def _blank(rule: type[spec.Rule]) -> Any:

@@ -1,7 +1,10 @@
 """A rule that the package has never heard of runs on every executor."""
 
+import copy
 import dataclasses
+import itertools
 import math
+import operator
 import pickle
 
 import numpy as np
@@ -9,8 +12,10 @@ import pytest
 import torch
 
 from dualadam import Moment, Rule, parity, xp
+from dualadam.reference import Reference
 from dualadam.torch import optimizer_for
 from tests.conftest import run_python
+from tests.support import own_formulas
 from tests.support.own_rule import BETA, DECAY, IDS, INITIAL, LR, RowAdam, dense_result
 from tests.support.tensors import counts
 
@@ -49,6 +54,94 @@ def test_it_resumes_from_a_pickle_and_from_a_neutral_file(tmp_path):
     fresh = optimizer_for(RowAdam)(model.parameters(), catch_up=True)
     parity.import_state(fresh, model.named_parameters(), tmp_path / "state")
     assert_right(train(model, fresh, IDS[3:])[0])
+
+
+def pair_for(rule, kernel, device, **options):
+    weight = torch.tensor(INITIAL, device=device)
+    model = torch.nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
+    return model, optimizer_for(rule)(model.parameters(), LR, kernel=kernel, **options)
+
+
+def assert_ends_at(expected, model, optimizer, steps=IDS):
+    train(model, optimizer, steps)
+    np.testing.assert_allclose(model.weight.detach().cpu(), expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("options", own_formulas.SCHEDULED_OPTIONS, ids=str)
+def test_augmented_assignments_and_all_functions_of_debias(executor, options):
+    pair = pair_for(own_formulas.Scheduled, *executor, **options)
+    assert_ends_at(own_formulas.scheduled_result(**options), *pair)
+
+
+@pytest.mark.parametrize("options", own_formulas.SCHEDULED_OPTIONS, ids=str)
+def test_all_functions_of_debias_under_capturable(gpu, options):
+    pair = pair_for(own_formulas.Scheduled, "triton", gpu, capturable=True, **options)
+    assert_ends_at(own_formulas.scheduled_result(**options), *pair)
+
+
+@pytest.mark.parametrize("counting", ["global", "row"])
+def test_all_functions_of_debias_in_the_reference(counting):
+    run = Reference(own_formulas.Scheduled(bias_correction=counting), INITIAL)
+    for ids in IDS:
+        run.step(ids, 2 * run.table[ids], LR)
+    expected = own_formulas.scheduled_result(counting)
+    np.testing.assert_allclose(run.table, expected, rtol=0, atol=1e-12)
+
+
+def test_an_optimizer_keeps_the_constants_that_it_was_made_with(executor):
+    rule, change = own_formulas.rule_with_constants()
+    running, unused = (pair_for(rule, *executor, catch_up=True) for _ in range(2))
+    train(*running, IDS[:2])
+    change(0.8)
+    newer = pair_for(rule, *executor, catch_up=True)
+    change(0.7)
+    assert_ends_at(own_formulas.result_with_constants(0.8), *newer)
+    assert_ends_at(own_formulas.result_with_constants(0.9), *unused)
+
+    # Each of these makes the optimizer plan anew.
+    model, optimizer = running
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, IDS[2:4])
+    optimizer.param_groups[0].update(kernel="eager", keep=0.25)
+    expected = own_formulas.result_with_constants(0.9, [0.5] * 4 + [0.25] * 3)
+    assert_ends_at(expected, model, optimizer, IDS[4:])
+
+
+def test_a_copy_and_the_reference_read_the_constants_when_they_are_made():
+    rule, change = own_formulas.rule_with_constants()
+    pair, run = (
+        copy.deepcopy(pair_for(rule, "eager", "cpu", catch_up=True)),
+        Reference(rule(), INITIAL),
+    )
+    change(0.8)
+    assert_ends_at(expected := own_formulas.result_with_constants(0.9), *pair)
+    for ids in IDS:
+        run.step(None, own_formulas.gradient(run.table, ids), LR)
+    np.testing.assert_allclose(run.table, expected, rtol=0, atol=1e-12)
+
+
+def test_a_closure_follows_its_option_unless_a_constant_has_changed(executor):
+    factors = [2.0]
+
+    @dataclasses.dataclass(frozen=True)
+    class Closure(rule_of(None)):
+        size: float = 1.0
+
+        def formula(self):
+            return lambda weight, grad, *_: (weight - factors[0] * self.size * grad, ())
+
+    param = torch.zeros(2, device=executor.device, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = optimizer_for(Closure)([param], kernel=executor.kernel)
+    optimizer.step()
+    optimizer.param_groups[0]["size"] = 4.0
+    optimizer.step()
+    factors[0] = 3.0
+    optimizer.step()
+    optimizer.param_groups[0]["size"] = 5.0
+    with pytest.raises(TypeError, match=r"factors\[0\].*has changed.*Make a new optimizer"):
+        optimizer.step()
+    assert param.tolist() == [-18, -18]
 
 
 def test_its_options_are_checked():
@@ -93,6 +186,27 @@ def without_its_moments(weight, grad, square, moments, coefficients):
     return weight - grad
 
 
+def changing_an_alias(weight, grad, square, moments, coefficients):
+    velocity = grad
+    velocity += 0.9 * weight
+    return weight - grad - velocity, ()
+
+
+CALLS = itertools.count()
+
+
+def counting_its_calls(weight, grad, square, moments, coefficients):
+    return weight - next(CALLS) * grad, ()
+
+
+def with_an_array(weight, grad, square, moments, coefficients):
+    return weight - np.ones(5) * grad, ()
+
+
+def with_the_root_of_a_coefficient(weight, grad, square, moments, coefficients):
+    return weight - xp.sqrt(coefficients[0]) * grad, ()
+
+
 @pytest.mark.parametrize(
     ("update", "line"),
     [
@@ -102,6 +216,10 @@ def without_its_moments(weight, grad, square, moments, coefficients):
         (with_torch, "return weight - torch.sign"),
         (with_an_unknown_function, "return weight - xp.exp"),
         (without_its_moments, "def without_its_moments"),
+        (changing_an_alias, "velocity += 0.9"),
+        (counting_its_calls, "return weight - next"),
+        (with_an_array, "return weight - np.ones"),
+        (with_the_root_of_a_coefficient, "return weight - xp.sqrt"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -110,6 +228,32 @@ def test_a_formula_that_cannot_be_compiled_is_named_by_its_line(update, line):
         number = next(i for i, text in enumerate(file, 1) if text.strip().startswith(line))
     with pytest.raises(TypeError, match=f"test_own_rule.py:{number} "):
         optimizer_for(rule_of(update))
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul", "xor", "lshift"]
+)
+def test_a_moment_cannot_be_changed_in_place(name):
+    def update(weight, grad, square, moments, coefficients):
+        return weight - getattr(operator, f"i{name}")(moments[0], grad), moments
+
+    with pytest.raises(TypeError, match=r"getattr\(operator.*(Write `x = x|A formula may use)"):
+        optimizer_for(rule_of(update, (Moment("m"),)))
+
+
+@pytest.mark.parametrize(
+    ("debias", "cure"),
+    [
+        (lambda step, scalars: (scalars[0] / (1 - 0.9**step),), "write `-xp.expm1"),
+        (lambda step, scalars: (scalars[0] * min(step, 3),), "write xp.where"),
+        (lambda step, scalars: (scalars[0] * math.cos(step),), "A formula may use"),
+        (lambda step, scalars: (step > 3,), "the condition of xp.where"),
+        (lambda step, scalars: scalars[0] / step, "must return a tuple"),
+    ],
+)
+def test_a_debias_that_only_the_host_could_run_is_refused(debias, cure):
+    with pytest.raises(TypeError, match=f"py:{debias.__code__.co_firstlineno} .*`\\): .*{cure}"):
+        optimizer_for(type("Trial", (rule_of(descend),), {"debias": debias}))
 
 
 def descend(weight, grad, square, moments, coefficients):
@@ -152,6 +296,7 @@ def test_a_graph_cannot_follow_a_coefficient_that_is_not_proportional_to_the_rat
 EDITED = """
 import torch
 from dualadam import Rule
+from dualadam.reference import Reference
 from dualadam.torch import optimizer_for
 
 def update(weight, grad, square, moments, coefficients):

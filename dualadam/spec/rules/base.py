@@ -6,11 +6,13 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from dualadam.spec import checks, stages
 from dualadam.spec.catch_up import IdleSteps
-from dualadam.spec.namespace import Formula, as_it_stands, bind
+from dualadam.spec.namespace import Formula, NumPy, bind
 from dualadam.spec.plan import (
     MOST_BUFFERS,
     MOST_COEFFICIENTS,
@@ -20,8 +22,8 @@ from dualadam.spec.plan import (
     compute_dtype,
     make_plan,
 )
+from dualadam.spec.reading import Reading, Readings
 from dualadam.spec.replay import SMALLEST_EPSILON, Replay
-from dualadam.spec.tracing import trace_of
 
 TABLE_DTYPES = ("float32", "float64", "bfloat16", "float16")
 # These say how state is kept, so an optimizer that loads state holds on to its own.
@@ -84,6 +86,7 @@ class Rule:
     # Whether steps may have been taken before the slots were needed, so that state can lack them.
     makes_slots_late: ClassVar[bool] = False
     replay_type: ClassVar[type[Replay]] = Replay
+    _readings: ClassVar[Readings | None] = None  # see `pinned`
 
     weight_decay: float = option(0.0, checks.number, "[0, inf)")
     decoupled_weight_decay: bool = option(False, checks.flag)
@@ -95,6 +98,31 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
+
+    @classmethod
+    def pinned(cls) -> type[Self]:
+        """The class for one optimizer, whose formulas keep the constants that they first read."""
+        if cls._is_ours():
+            return cls
+        members = {"name": cls.name, "__module__": cls.__module__, "_readings": Readings()}
+        return type(cls.__name__, (cls,), members)
+
+    @classmethod
+    def _is_ours(cls) -> bool:
+        return cls.__module__.startswith(f"{__package__}.")
+
+    @functools.cached_property
+    def _reading(self) -> Reading | None:
+        """What executors run for a user's rule. Our own formulas run as they are written."""
+        return None if self._is_ours() else (self._readings or Readings()).of(self)
+
+    def read_formulas(self) -> None:
+        """Read them now, and not when they are first needed. This raises if they are malformed."""
+        _ = self._reading
+
+    @property
+    def _debias(self) -> Formula | None:
+        return self._reading.functions[1] if self._reading else type(self).debias
 
     def formula(self) -> Formula:
         """The function `update(weight, grad, square, moments, coefficients) -> weight, moments`.
@@ -183,6 +211,8 @@ class Rule:
 
     @property
     def _coefficient_count(self) -> int:
+        if self._reading:
+            return self._reading.coefficient_count
         debias, scalars = type(self).debias, self.scalars(1.0)
         return len(debias(1, scalars) if debias else scalars)
 
@@ -230,18 +260,20 @@ class Rule:
             else Slot(moment.name, state_dtype)
             for moment in self.moments()
         )
-        update, debias = as_it_stands(self.formula()), None
+        update = self._reading.update.function if self._reading else self.formula()
+        debias = None
         count = self._coefficient_count
         if self._counts_rows and rank >= 1:
-            debias, count = type(self).debias, len(self.scalars(1.0))
+            debias, count = self._debias, len(self.scalars(1.0))
         # The weight is a buffer too, and weight decay and a penalty take two coefficients each.
         if len(moments) >= MOST_BUFFERS or count > MOST_COEFFICIENTS - 4:
             raise TypeError(
                 f"The rule {self.name} has {len(moments)} moments and {count} coefficients, but "
                 f"there is room for {MOST_BUFFERS - 1} and {MOST_COEFFICIENTS - 4}. Merge some."
             )
-        trace = trace_of(update, debias, tuple(x.per_row for x in moments), count)
-        return make_plan(self._decay, update, debias, dtype, moments, count, trace)
+        if self._reading:
+            self._reading.check_extents(tuple(x.per_row for x in moments), debias is not None)
+        return make_plan(self._decay, update, debias, dtype, moments, count)
 
     def biased_coefficients(self, lr: Any) -> Coefficients:
         """The scalars of any step, before `debias_for` has been applied to those of the update."""
@@ -250,12 +282,18 @@ class Rule:
 
     def debias_for(self, plan: Plan) -> Formula:
         """The bias correction that all rows share. If they count their own steps, there is none."""
-        return (not plan.debias and type(self).debias) or stages.already_debiased
+        return (not plan.debias and self._debias) or stages.already_debiased
 
     def coefficients(self, plan: Plan, lr: Any, step: Any, xp: Any = math) -> Coefficients:
         """The scalars of step number `step`, from floats or from float64 scalars of `xp`."""
         decay, scalars = self.biased_coefficients(lr)
-        return Coefficients(decay, bind(self.debias_for(plan), xp)(step, scalars))
+        debias = self.debias_for(plan)
+        if xp is not math or not self._reading or debias is stages.already_debiased:
+            return Coefficients(decay, bind(debias, xp)(step, scalars))
+        # A user's `debias` may call all of `xp`, and divide by zero in a branch that it discards.
+        with np.errstate(all="ignore"):
+            debiased = bind(debias, NumPy)(np.float64(step), scalars)
+        return Coefficients(decay, tuple(map(float, debiased)))
 
 
 def check_rule_type(rule_type: Any, taken: Collection[str]) -> None:

@@ -14,6 +14,7 @@ import torch
 from dualadam import spec
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Clock, Table
+from dualadam.kernels.eager.namespace import Namespace
 from dualadam.spec.catch_up import sweep
 from dualadam.torch._private import internals
 from dualadam.torch.gradients import guard
@@ -170,7 +171,7 @@ def next_history(table: Table, binding: Binding) -> torch.Tensor:
     """The scalars of the table's history after this step, worked out on the device."""
     assert table.clock and table.lag and table.lag.on_device  # noqa: PT018
     history, step = table.lag.on_device.history, table.clock.steps.double() + 1
-    coefficients = binding.settings.rule.coefficients(table.plan, table.clock.rate, step, torch)
+    coefficients = binding.settings.rule.coefficients(table.plan, table.clock.rate, step, Namespace)
     if torch.is_tensor(follows := history.idle_steps.follows(coefficients.decay[1])):
         problem = "dualadam: with capturable=True, keep the rate times the weight decay below 1."
         internals.assert_on_device(follows, problem)
