@@ -27,6 +27,15 @@ def with_slot(state: TableState, name: str, change: Rearrange) -> TableState:
     return state._replace(slots=slots)
 
 
+def with_unread_moments(state: TableState, wanted: Collection[str]) -> TableState:
+    """`state` with just those of its rule's unread moments that the receiver keeps."""
+    unread = state.rule.unread_moments
+    slots = {name: x for name, x in state.slots.items() if name in wanted or name not in unread}
+    for name in unread.intersection(wanted) - slots.keys():
+        slots[name] = np.broadcast_to(np.float32(0), state.shape)
+    return state._replace(slots=slots)
+
+
 def rate_in_velocity(state: TableState) -> float:
     """The factor between a velocity that holds the learning rate, as Keras's does, and torch's."""
     if not state.lr and state.slots["momentum_buffer"].any():

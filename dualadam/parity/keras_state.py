@@ -35,6 +35,7 @@ class _Ours:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.rule, self.calls = optimizer, optimizer._rule(), optimizer._calls
         self.rule_type = type(self.rule)
+        optimizer._running_rule()  # It raises if the state does not suit the options.
         self._tables = {id(table.variable): table for table in optimizer._tables}
 
     def trains(self, variable: Variable) -> bool:
@@ -43,8 +44,9 @@ class _Ours:
     def rate(self) -> float:
         return float(self.optimizer.learning_rate)
 
-    def slots(self, variable: Variable) -> list[Variable]:
-        return list(self._tables[id(variable)].state)
+    def slots(self, variable: Variable) -> dict[str, Variable]:
+        table = self._tables[id(variable)]
+        return {slot.name: x for slot, x in zip(table.slots, table.state, strict=True)}
 
     def decays(self, variable: Variable) -> bool:
         return bool(self._tables[id(variable)].decays)
@@ -82,7 +84,11 @@ class _Stock:
         self.calls = stock.optimizer._iterations
         self.rule_type = spec.Momentum if stock.kind == "SGD" else type(self.rule)
         self.rule_type = _NEUTRAL.get(self.rule_type, self.rule_type)
-        self.trains, self.slots, self.decays = stock.trains, stock.slots, stock.decays
+        self.trains, self.decays = stock.trains, stock.decays
+
+    def slots(self, variable: Variable) -> dict[str, Variable]:
+        plan = self.rule.plan(dtype_name(variable), len(variable.shape))
+        return {x.name: y for x, y in zip(plan.slots, self._stock.slots(variable), strict=True)}
 
     def rate(self) -> float:
         return float(self._stock.rate())
@@ -158,11 +164,6 @@ def strangers(optimizer: Any, named: dict[str, Variable]) -> list[str]:
     return [name for name, x in named.items() if not (internals.is_variable(x) and side.trains(x))]
 
 
-def _slots(side: _Ours | _Stock, variable: Variable) -> dict[str, Variable]:
-    plan = side.rule.plan(dtype_name(variable), len(variable.shape))
-    return {slot.name: x for slot, x in zip(plan.slots, side.slots(variable), strict=True)}
-
-
 def _calls_in_a_step(optimizer: Any) -> int:
     return getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
@@ -173,7 +174,7 @@ def snapshot(optimizer: Any, named: dict[str, Variable]) -> dict[str, TableState
     if extra:
         raise ValueError("Accumulated gradients would be lost. Export right after an update.")
     for name, variable in named.items():
-        slots = {slot: np.asarray(x.numpy()) for slot, x in _slots(side, variable).items()}
+        slots = {slot: np.asarray(x.numpy()) for slot, x in side.slots(variable).items()}
         if "row_step" in slots:  # which TensorFlow keeps as int64
             slots["row_step"] = slots["row_step"].astype(np.int32)
         rule = side.rule
@@ -201,12 +202,13 @@ def restore(optimizer: Any, named: dict[str, Variable], states: dict[str, TableS
             "into a training step or a catch-up history. Make an optimizer with the saved ones."
         )
     for name, variable in named.items():
+        states[name] = conversion.with_unread_moments(states[name], side.slots(variable))
         saved = {slot: x.shape for slot, x in states[name].slots.items()}
-        wanted = {slot: tuple(x.shape) for slot, x in _slots(side, variable).items()}
+        wanted = {slot: tuple(x.shape) for slot, x in side.slots(variable).items()}
         if saved != wanted:
             raise ValueError(
                 f"The saved state of {name!r} is {saved}, but this optimizer keeps {wanted}. Give "
-                "it the saved options that shape the state (`amsgrad`, `rowwise`, "
+                "it the saved options that shape the state (`amsgrad`, `beta_1`, `rowwise`, "
                 f"`bias_correction`, RMSprop's `centered` and `momentum`): {states[name].rule}."
             )
     calls = step * _calls_in_a_step(optimizer)
@@ -217,7 +219,7 @@ def restore(optimizer: Any, named: dict[str, Variable], states: dict[str, TableS
         engine.flush()
     side.set_exclusions([(named[name], x) for name, x in decays.items()])
     for name, variable in named.items():
-        for slot, own_slot in _slots(side, variable).items():
+        for slot, own_slot in side.slots(variable).items():
             assign(own_slot, states[name].slots[slot])
     for option, value in changes.items():
         setattr(optimizer, option, value)

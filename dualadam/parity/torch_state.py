@@ -11,7 +11,7 @@ from dualadam import spec
 from dualadam.parity import conversion
 from dualadam.parity.records import TableState
 from dualadam.torch.base import LazyOptimizer
-from dualadam.torch.state.slots import new_state, plan_for
+from dualadam.torch.state.slots import can_start_late, new_state, plan_for
 from dualadam.torch.step import groups, stock
 
 IS_TORCH = True
@@ -57,8 +57,11 @@ def snapshot(optimizer: Any, named: dict[str, torch.Tensor]) -> dict[str, TableS
         for param, index in zip(group["params"], saved_group["params"], strict=True):
             if id(param) not in names:
                 continue
-            plan = plan_for(rule, param, "parameter")
             state = {k: x for k, x in saved["state"].get(index, {}).items() if x is not None}
+            stored = rule if rule.unread_moments <= state.keys() else rule.without_unread_moments()
+            plan = plan_for(stored, param, "parameter")
+            for slot in (x for x in plan.slots if x.name not in state):
+                can_start_late(stored, slot, state, "parameter")  # It raises if zeros are wrong.
             if not state.keys() >= {slot.name for slot in plan.slots}:
                 state = new_state(rule, plan, param) | state
             slots = {slot.name: to_numpy(state[slot.name].to_dense()) for slot in plan.slots}
@@ -116,6 +119,7 @@ def _converted(optimizer: Any, group: Group, state: TableState) -> tuple[Group, 
         )
         state = conversion.for_stock(state, _settings(optimizer, group).declared, settable)
         options = {k: x for k, x in groups.to_options(state.rule).items() if k in settable}
+        state = conversion.with_unread_moments(state, wanted=state.rule.unread_moments)
         counts_steps = stock.MATCHES[kind].counts_steps
         state = state._replace(slots={}) if _is_plain_sgd(state.rule) else state
     entry: dict[str, Any] = {name: from_numpy(x.copy()) for name, x in state.slots.items()}

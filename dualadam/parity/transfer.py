@@ -100,7 +100,9 @@ def _described(
     rule, lr, step, shape = rule_type(**saved), entry["lr"], entry["step"], tuple(entry["shape"])
     if type(step) is not int or not 0 <= step < 2**53:
         raise ValueError(f"the step of {name!r} is {step!r}, which is no count")
-    plan = rule.plan("float64" if rule.state_dtype == "float64" else "float32", len(shape))
+    is_complete = all(name in entry["slots"] for name in rule.unread_moments)
+    stored = rule if is_complete else rule.without_unread_moments()
+    plan = stored.plan("float64" if rule.state_dtype == "float64" else "float32", len(shape))
     if entry["slots"] != (names := [slot.name for slot in plan.slots]):
         raise ValueError(f"{name!r} has the slots {entry['slots']}, and its rule has {names}")
     slots = {}

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
+from dualadam.spec.rules.adam import KEEP_FIRST_MOMENT
 from dualadam.tf._private import internals
-from dualadam.tf._private.keras3 import KerasOptimizer
+from dualadam.tf._private.keras3 import KerasOptimizer, Placeholder
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator
 from dualadam.tf.core.step import ENGINE, Engine, Options
@@ -27,6 +28,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     """Runs one rule of the spec on sparse and dense gradients."""
 
     rule_type: type[spec.Rule]
+    _is_lean = False  # Whether it was built without the moments that its rule never reads.
 
     def __init__(
         self, learning_rate: Any, name: str | None, kwargs: dict[str, Any], **options: Any
@@ -61,6 +63,17 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     def _rule(self) -> spec.Rule:
         return arguments.make_rule(self.rule_type, self._options())
 
+    def _running_rule(self) -> spec.Rule:
+        """The rule that has the options' result on the state that was built."""
+        rule = self._rule()
+        if not self._is_lean:
+            return rule
+        if not rule.unread_moments:
+            raise ValueError(
+                f"`beta_1` has changed since {self.name!r} was built. {KEEP_FIRST_MOMENT}"
+            )
+        return rule.without_unread_moments()
+
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
         return {**super().get_config(), **self._options()}
@@ -70,6 +83,10 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if self.built:
             return
         variables, rule = list(variables), self._rule()
+        # Under catch-up, a checkpoint holds histories, which would not suit the leaner rule.
+        unread = [] if rule.catch_up else sorted(rule.unread_moments)
+        self._is_lean = bool(unread)
+        rule = self._running_rule()
         plans = [rule.plan(dtype_name(x), len(x.shape)) for x in variables]
         check_can_catch_up(rule, plans)
         self._build_without_accumulators(variables)
@@ -77,6 +94,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
             internals.set_looked_up(variable, True)
             add = functools.partial(self._add_state, position, variable)
+            for name in unread:  # Adam's first moment is the first slot.
+                setattr(self, f"_{name}_{position}", self._add_placeholder(f"{name}_{position}"))
             state = [
                 add(slot.name, slot.shape(variable.shape), slot.dtype, rule.initial_value(slot))
                 for slot in plan.slots
@@ -157,7 +176,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
 
     def _step_options(self) -> Options:
         steps = self.gradient_accumulation_steps
-        options = Options(self._rule(), self.learning_rate, self.iterations, None, self._clipping())
+        rule = self._running_rule()
+        options = Options(rule, self.learning_rate, self.iterations, None, self._clipping())
         return options._replace(accumulation=(steps, self._calls)) if steps else options
 
     @tf.autograph.experimental.do_not_convert
@@ -166,7 +186,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if self.catch_up:
             raise ValueError("With catch_up=True, every update must go through `apply`.")
         share = self._engine().share(self._tables[self._position(variable)], gradient)
-        self._engine().step([share], lambda: Options(self._rule(), learning_rate, self.iterations))
+        rule = self._running_rule()
+        self._engine().step([share], lambda: Options(rule, learning_rate, self.iterations))
 
     def _finish_densely(self, tables: list[Table]) -> None:
         """The features that visit whole variables, in Keras's order."""
@@ -179,7 +200,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Replace the state."""
         self.flush()
-        super().set_weights(weights)
+        pairs = zip(self.variables, weights, strict=False)
+        super().set_weights([x.numpy() if isinstance(x, Placeholder) else y for x, y in pairs])
         self._state_replaced()
 
     def _state_replaced(self) -> None:
@@ -205,7 +227,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if len(saved) != len(own) and self._could_have_saved(saved):
             super().load_own_variables({key: store[key] for key in keys})
             return
-        if saved != own:
+        is_free = [isinstance(variable, Placeholder) for variable in self.variables]
+        fits = (x == y or free for x, y, free in zip(saved, own, is_free, strict=False))
+        if len(saved) != len(own) or not all(fits):
             raise ValueError(
                 f"The saved optimizer state has shapes {saved}, but {self.name!r} keeps {own}. "
                 "Compile with the optimizer and options that saved it. For the weights alone, "
@@ -222,7 +246,11 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         """Whether these are the shapes of this optimizer's state for some list of variables."""
         if not self._tables or self.use_ema or self.gradient_accumulation_steps:
             return True
-        count = len(self._tables[0].slots)
-        slots = shapes[len(self.variables) - sum(len(x.slots) for x in self._tables) :]
+        placeholders = sum(isinstance(variable, Placeholder) for variable in self.variables)
+        free = placeholders // len(self._tables)
+        count = free + len(self._tables[0].slots)
+        slots = shapes[
+            len(self.variables) - placeholders - sum(len(x.slots) for x in self._tables) :
+        ]
         each = [slots[start : start + count] for start in range(0, len(slots), count or 1)]
-        return all(len(x) == count and len({shape[:1] for shape in x}) == 1 for x in each)
+        return all(len(x) == count and len({shape[:1] for shape in x[free:]}) == 1 for x in each)

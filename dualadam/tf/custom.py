@@ -18,7 +18,8 @@ _TAKEN -= {"beta_1", "beta_2", "epsilon", "amsgrad", "weight_decay"}
 
 class _OfRule(LazyOptimizer):
     def __init__(self, learning_rate: Any = 0.001, name: str | None = None, **kwargs: Any) -> None:
-        vars(self)["rule_type"] = type(self).rule_type.pinned()  # Keras takes no attribute yet.
+        # Keras allows no attribute before its own constructor has run.
+        object.__setattr__(self, "rule_type", type(self).rule_type.pinned())
         defaults = arguments.to_options(self.rule_type())
         options = {option: kwargs.pop(option, x) for option, x in defaults.items()}
         super().__init__(learning_rate, name, kwargs, **options)

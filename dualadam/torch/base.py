@@ -118,7 +118,14 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if not self.state and self._is_empty_step():
             self.state.update(self._missing_state())
         else:
-            engine.step(list(zip(param_groups, settings, engine.by_group, strict=True)), self.state)
+            work = [
+                (group, *share)
+                for group, read, members in zip(
+                    param_groups, settings, engine.by_group, strict=True
+                )
+                for share in groups.by_state(read, members, self.state).items()
+            ]
+            engine.step(work, self.state)
 
     def _trained(self) -> dict[torch.Tensor, dict[str, Any]]:
         """The parameters that may get a gradient, each with its group."""
@@ -140,6 +147,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         for param, group in self._trained().items():
             if not self.state.get(param):
                 settings = groups.read(self.rule_type, group)
+                settings = groups.for_new_state(settings, group["params"], self.state)
                 state = initial_state(settings.rule, param, files.folder_at(settings.state_dir))
                 missing[param] = _with_count(state, settings, param)
         return missing

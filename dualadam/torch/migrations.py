@@ -88,4 +88,9 @@ def to_stock(saved: dict[str, Any], param_groups: list[Any], engine: Takeover) -
         state[key] = {name: x for name, x in entry.items() if name != "step"}
         if counts and "step" in entry:
             state[key]["step"] = int(entry["step"])  # torch makes its own kind of tensor of it
+    for group in (x for x in converted if engine.rule_type is spec.Adam and not x["betas"][0]):
+        # Our classes keep no first moment at beta1=0, and the stock step overwrites it unread.
+        for entry in (state[key] for key in group["params"] if state.get(key)):
+            if "exp_avg" not in entry:
+                entry["exp_avg"] = torch.zeros_like(entry["exp_avg_sq"])
     return saved | {"state": state, "param_groups": converted}

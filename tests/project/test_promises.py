@@ -246,7 +246,10 @@ def resumed_without_momentum(file, case, steps):
         model = package.models.load_model(file)
     else:
         model = without_momentum.keras_model(case, package)
-        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(file).expect_partial()
+        status = tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(file)
+        tables = without_momentum.train_keras(model, steps)
+        status.assert_consumed()
+        return tables
     return without_momentum.train_keras(model, steps)
 
 

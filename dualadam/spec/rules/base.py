@@ -179,6 +179,19 @@ class Rule:
         """A rule with the same result, and no slot that this one's options leave unused."""
         return self
 
+    def without_unread_moments(self) -> "Rule":
+        """A rule with the same result, and no moment that this one writes but never reads.
+
+        Other options would read it, so a run that takes that rule cannot change to them.
+        """
+        return self
+
+    @functools.cached_property
+    def unread_moments(self) -> frozenset[str]:
+        """The names of those that `without_unread_moments` lacks."""
+        kept = {moment.name for moment in self.without_unread_moments().moments()}
+        return frozenset(moment.name for moment in self.moments()) - kept
+
     def __post_init__(self) -> None:
         for each in fields(self):
             value, default = getattr(self, each.name), each.default

@@ -88,6 +88,20 @@ class SavesItself(keras.Variable):  # type: ignore[misc]
         return super()._serialize_to_tensors()
 
 
+class Placeholder(keras.Variable):  # type: ignore[misc]
+    """A scalar in the place of a slot that is not kept. It discards whatever is loaded into it.
+
+    Files and checkpoints both find an optimizer's variables by position. With this, the others stay
+    where they are in a file that has the slot.
+    """
+
+    def assign(self, value: object) -> None:
+        pass
+
+    def _restore_from_tensors(self, restored_tensors: object) -> tf.Operation:
+        return tf.no_op()
+
+
 class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """`keras.optimizers.Optimizer`, with names for the parts that its `apply` is made of."""
 
@@ -122,6 +136,12 @@ class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
             super().build(variables)
         finally:
             self.gradient_accumulation_steps = steps
+
+    def _add_placeholder(self, name: str) -> Placeholder:
+        with tf.init_scope():
+            placeholder = Placeholder("zeros", (), "float32", trainable=False, name=name)
+        self._track_variable(placeholder)
+        return placeholder
 
     def _share_accumulators(self, totals: list[Variable]) -> None:
         """Keras accumulates the variables that it overwrites (float8 scales) by itself."""

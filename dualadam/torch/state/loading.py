@@ -9,13 +9,15 @@ import torch
 from dualadam import spec
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch._private import dtensors
-from dualadam.torch.state.slots import copied, new_state, plan_for
+from dualadam.torch.state.slots import can_start_late, copied, new_state, plan_for
 
 
 def convert_state(
     rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str, folder: Any
 ) -> dict[str, Any]:
     """A copy of `saved` as `rule` stores it. It may come from one of torch's optimizers."""
+    if not rule.unread_moments <= saved.keys():
+        rule = rule.without_unread_moments()
     plan = plan_for(rule, param, label)
     stand_ins = {moment.name: moment.starts_from for moment in rule.moments()}
     # torch's SGD keeps no count, but its buffer shows that the first step is past.
@@ -30,6 +32,8 @@ def convert_state(
         if source is None and (stand_in := stand_ins.get(slot.name)):
             source = saved.get(stand_in)
         if source is None and rule.makes_slots_late and saved.keys() <= {"step", slot.name}:
+            continue
+        if source is None and can_start_late(rule, slot, saved, label):
             continue
         if source is None:
             fix = 'bias_correction="global"' if slot.name == "row_step" else "the same rule"

@@ -1,5 +1,6 @@
 """A parameter's state: making it and checking it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from dualadam import pages, spec
 from dualadam.kernels.contract.layout import dtype_name
+from dualadam.spec.rules.adam import KEEP_FIRST_MOMENT
 from dualadam.torch._private import dtensors
 from dualadam.torch.state.files import Folder, copy_rows, folder_of
 
@@ -56,6 +58,9 @@ def usable_state(
     converted = {}
     for slot in plan.slots:
         tensor, shape = state.get(slot.name), slot.shape(param.shape)
+        if tensor is None and can_start_late(rule, slot, state, label):
+            converted[slot.name] = filled(slot, param, 0, folder)
+            continue
         if not isinstance(tensor, Tensor) or tensor.dim() != len(shape):
             raise ValueError(
                 f"The state of the {label} has no `{slot.name}` of shape {shape}. If an option "
@@ -79,6 +84,19 @@ def usable_state(
         if odd or (tensor.numel() and folder_of(tensor) is not folder):
             converted[slot.name] = copied(slot, param, tensor, folder)
     return converted
+
+
+def can_start_late(rule: spec.Rule, slot: spec.Slot, state: Mapping[str, Any], label: str) -> bool:
+    """Whether this missing slot is Adam's first moment, and zeros are right for it.
+
+    After a step without it, it would have to hold each row's last gradient, so this raises.
+    """
+    is_first_moment = type(rule) is spec.Adam and slot.name == "exp_avg"
+    if not (is_first_moment and "exp_avg_sq" in state and "step" in state):
+        return False
+    if int(state["step"]):
+        raise ValueError(f"The state of the {label} has no `exp_avg`. {KEEP_FIRST_MOMENT}")
+    return True
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:

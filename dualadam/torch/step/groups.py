@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -62,6 +62,46 @@ class Settings:
     auto_sparse: bool
     state_dir: str | None
     idle_steps: IdleSteps | None  # if rows may fall behind
+    # These serve a parameter that lacks the moments which the rule never reads, if it has any.
+    # A stock optimizer's state is always complete, so only our own classes use them.
+    lean: "Settings | None" = None
+
+
+class _Member(Protocol):
+    whole: torch.Tensor
+
+
+_M = TypeVar("_M", bound=_Member)
+States = Mapping[torch.Tensor, Mapping[str, object]]
+
+
+def for_new_state(settings: Settings, params: Iterable[torch.Tensor], states: States) -> Settings:
+    """The settings of a parameter that has no state yet. `params` are those of its group."""
+    if settings.lean is None:
+        return settings
+    # If another has such a moment, a schedule may be passing through options that do not read it.
+    unread = settings.rule.unread_moments
+    is_kept = any(unread <= states.get(param, {}).keys() for param in params)
+    return settings if is_kept else settings.lean
+
+
+def by_state(settings: Settings, members: list[_M], states: States) -> dict[Settings, list[_M]]:
+    """A group's members, by the settings that suit their state.
+
+    A moment that exists is kept up to date, so that a scheduler can make the rule read it again.
+    """
+    if settings.lean is None:
+        return {settings: members}
+    unread = settings.rule.unread_moments
+    shares: dict[Settings, list[_M]] = {}
+    for_new = for_new_state(settings, (member.whole for member in members), states)
+    for member in members:
+        if state := states.get(member.whole):
+            chosen = settings if unread <= state.keys() else settings.lean
+        else:
+            chosen = for_new
+        shares.setdefault(chosen, []).append(member)
+    return shares
 
 
 def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
@@ -138,7 +178,13 @@ def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
         )
     kernel = kernel_from_options(kernel, fused, foreach, bool(capturable))
     folder = None if state_dir is None else os.fspath(state_dir)
-    return Settings(declared, rule, kernel, auto_sparse, folder, idle_steps)
+    settings = Settings(declared, rule, kernel, auto_sparse, folder, idle_steps)
+    if not rule.unread_moments:
+        return settings
+    lean_rule = rule.without_unread_moments()
+    lean_steps = lean_rule.idle_steps() if rule.catch_up else None
+    lean = dataclasses.replace(settings, rule=lean_rule, idle_steps=lean_steps)
+    return dataclasses.replace(settings, lean=lean)
 
 
 def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:
