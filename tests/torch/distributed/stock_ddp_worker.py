@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import gc
 import pickle
 import sys
 import warnings
@@ -15,7 +16,9 @@ from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
+import dualadam
 from dualadam.torch import lazify
 from tests.support.tensors import assert_same, counts
 
@@ -142,6 +145,131 @@ def uneven_inputs_and_copies():
     compare(run(lazify), run(lambda x: x))
 
 
+def both_ways(program, lazy_steps, kind="plain", **options):
+    """`program(ddp, net, ids)` leaves the gradients of one step."""
+
+    def run(convert):
+        ddp = DistributedDataParallel(net := Net(kind), **options)
+        optimizer = convert(torch.optim.SGD(net.parameters(), 0.1, momentum=0.9))
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            program(ddp, net, torch.tensor([1 + step, 9 + dist.get_rank()]))
+            optimizer.step()
+        return net, optimizer
+
+    (ours, optimizer), (expected, _) = run(lazify), run(lambda x: x)
+    assert counts(optimizer, 0)[0] == lazy_steps, (program.__name__, optimizer.report())
+    compare(ours, expected)
+
+
+def arming_by_hand():
+    def within_forward(ddp, net, ids):
+        """As Lightning does under manual optimization."""
+
+        def forward(ids):
+            del net.forward
+            loss = net(ids)
+            ddp.reducer._rebuild_buckets()
+            ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])
+            loss.backward()
+            ddp.require_backward_grad_sync = False
+
+        net.forward, ddp.require_backward_grad_sync = forward, True
+        ddp(ids)
+
+    def after_no_sync(ddp, net, ids):
+        """As accelerate's `trigger_sync_in_backward` does."""
+        with ddp.no_sync():
+            loss = ddp(ids)
+        ddp.reducer.prepare_for_backward([])
+        loss.backward()
+
+    def past_the_wrapper(ddp, net, ids):
+        loss = net(ids)
+        ddp.reducer.prepare_for_backward([])
+        loss.backward()
+
+    def left_armed(ddp, net, ids):
+        ddp(ids)  # an evaluation without `no_grad`
+        with ddp.no_sync():
+            ddp(ids).backward()
+
+    both_ways(within_forward, STEPS), both_ways(within_forward, STEPS, find_unused_parameters=True)
+    both_ways(after_no_sync, STEPS), both_ways(left_armed, STEPS), both_ways(past_the_wrapper, 0)
+
+
+def several_backward_passes():
+    def parts(ddp, net, ids):
+        ones = torch.ones(8, dtype=torch.float64) + dist.get_rank()
+        net.forward = lambda: ((net.a(ids) * net.b(ids[:, None])).sum(), net.head(ones).sum())
+        return ddp()
+
+    def tables_first(*arguments):
+        for loss in parts(*arguments):
+            loss.backward()
+
+    def tables_last(*arguments):
+        for loss in reversed(parts(*arguments)):
+            loss.backward()
+
+    def nested(ddp, net, ids):
+        def block(x):
+            return x * net.b(ids[:, None])
+
+        net.forward = lambda: net.head(checkpoint(block, net.a(ids), use_reentrant=True)).sum()
+        ddp().backward()
+
+    def then_one_that_is_not_averaged(ddp, net, ids):
+        ddp(ids).backward()
+        net(torch.tensor([5])).backward()
+
+    for program in (tables_first, tables_last, nested, then_one_that_is_not_averaged):
+        both_ways(program, STEPS)
+
+
+def sparse_layers():
+    def run(convert):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Embedding(2 * ROWS, 8, sparse=True), nn.Linear(8, 1)).double()
+        ddp, optimizer = DistributedDataParallel(net), convert(torch.optim.Adagrad(net.parameters()))
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            ddp(torch.tensor([step, 9 + dist.get_rank()])).square().sum().backward()
+            optimizer.step()
+        return net
+
+    compare(run(lazify), run(lambda x: x))
+
+
+def leaving():
+    """The wrapper is dropped, or dualadam is uninstalled, and training goes on."""
+
+    def run(convert, uninstalls):
+        ddp = DistributedDataParallel(net := Net("plain"))
+        optimizer = convert(torch.optim.SGD(net.parameters(), 0.1, momentum=0.9))
+
+        def steps(model, count):
+            for step in range(count):
+                optimizer.zero_grad()
+                model(torch.tensor([step + 1, 9 + dist.get_rank()])).backward()
+                optimizer.step()
+
+        steps(ddp, 3)
+        if uninstalls:
+            dualadam.uninstall()
+            steps(ddp, 3)
+        else:
+            ddp(torch.tensor([1]))  # which leaves its reducer armed
+            del ddp
+            gc.collect()
+            steps(net, dist.get_rank())
+        return net.state_dict()
+
+    for uninstalls in (False, True):
+        outcomes = (run(convert, uninstalls) for convert in (lazify, lambda x: x))
+        torch.testing.assert_close(*outcomes, rtol=1e-6, atol=1e-6)
+
+
 def sharded_optimizer():
     """Each rank lazifies another table."""
 
@@ -173,6 +301,7 @@ def traffic():
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "dualadam")
+    warnings.filterwarnings("error", "dualadam has failed")
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     for name in sys.argv[1].split(","):
         globals()[name]()

@@ -26,6 +26,11 @@ def test_lazify_under_stock_ddp_equals_the_stock_run():
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
 
 
+def test_the_exchange_follows_ddps_reducer():
+    checks = "arming_by_hand,several_backward_passes,sparse_layers,leaving"
+    torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
+
+
 def test_shards_equal_one_process(tmp_path):
     checks = "rules,options,overflow,fsdp,catch_up,rounding,meta,bad_ids,refusals,traffic"
     torchrun(3, *SHARD_WORKER, checks, tmp_path)

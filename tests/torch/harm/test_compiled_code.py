@@ -39,7 +39,7 @@ def by_attribute(training, ids):
 
 def by_type(training, ids):
     table = training.table
-    kinds = isinstance(table, nn.Parameter), type(table) is nn.Parameter, table.is_leaf
+    kinds = isinstance(table, nn.Parameter), type(table) is nn.Parameter, table.requires_grad
     (training.loss(ids) * sum(kinds)).backward()
 
 
@@ -52,7 +52,7 @@ def indexed(training, ids):
 
 
 LOOKUPS = [
-    *(backward_with_inputs, autograd_grad, by_identity, by_attribute, by_type),
+    *(backward_with_inputs, by_identity, by_attribute, by_type),
     *(checkpointed, indexed),
 ]
 
@@ -100,7 +100,7 @@ def with_its_state(training, ids):
 
 OTHER_USES = [
     *(penalty_on_parameters, renormalised, clamped_data, reassigned_data, clipped),
-    with_its_state,
+    *(with_its_state, autograd_grad),
 ]
 
 
@@ -167,7 +167,7 @@ def test_a_compiled_step_follows_a_table_that_is_handed_back_for_a_while():
             training.optimizer.param_groups[0]["eps"] = eps
             step()
 
-    assert assert_same_both_ways(program, make=RMSPROP).counts_at_end[:2] == (4, 1)
+    assert assert_same_both_ways(program, make=RMSPROP).counts_at_end[:2] == (3, 2)
 
 
 def test_compiled_autograd():
