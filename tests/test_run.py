@@ -1,5 +1,6 @@
 """`python -m dualadam run` is Python's own run of the script, with its optimizers lazified."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -146,3 +147,53 @@ def test_install_after_torch_with_a_wrapper_and_an_unknown_optimizer():
         "dualadam: 0 of 1 tables of NAdam were lazy.",
     ]
     assert "the step of NAdam is not one of torch's" in result.stderr
+
+
+def test_a_finder_of_the_old_kind_is_passed_over():
+    code = """
+        import sys, warnings
+        warnings.simplefilter("ignore")
+        class Old:
+            def find_module(self, name, path=None):
+                return None
+        sys.meta_path.insert(0, Old())
+        from dualadam import importing
+        importing.after_import("colorsys", lambda: print("heard"))
+        sys.meta_path.insert(0, Old())
+        import colorsys
+    """
+    assert run_python(code).stdout == "heard\n"
+
+
+def test_on_windows_ctrl_c_leaves_the_script_time_to_save(script):
+    """That system's branch of `run` is forced. A console sends Ctrl-C to both processes."""
+    script("""
+        import time
+        try:
+            print("training", flush=True)
+            time.sleep(60)
+        except KeyboardInterrupt:
+            time.sleep(0.6)
+            print("saved")
+    """)
+    as_on_windows = f"""if True:
+        import os, signal, sys, types
+        sys.path.insert(0, {str(ROOT)!r})
+        import dualadam.run
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dualadam.run.os = types.SimpleNamespace(**vars(os) | {{"name": "nt"}})
+        dualadam.run.run(["train.py"])
+    """
+    command = [sys.executable, "-c", as_on_windows]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdout.readline() == b"training\n"
+        os.killpg(process.pid, signal.SIGINT)
+        assert (process.communicate(timeout=30)[0], process.returncode) == (b"saved\n", 0)
+
+
+def test_off_runs_the_script_with_nothing_of_ours(script):
+    script("import sys; print('dualadam' in sys.modules)")
+    assert outcome(*RUN, "train.py", DUALADAM="off") == (0, "False\n", "")
+    assert outcome(*RUN, "train.py", DUALADAM=" OFF ") == (0, "False\n", "")
+    status, printed, said = outcome(*RUN, "train.py", DUALADAM="0")
+    assert (status, printed, "Set it to `off`" in said) == (1, "", True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from dualadam import switch
@@ -34,14 +35,15 @@ def _attach_engine(optimizer: Optimizer, warns: bool) -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    if engine := vars(optimizer).get(ENGINE):
-        is_compiled = internals.is_under_compiler()
-        return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
-    return None
+    engine = getattr(optimizer, ENGINE, None)
+    if not engine or (torch.compiler.is_dynamo_compiling() and not engine.may_take_tables):
+        return None  # a call of ours would break the graph
+    is_compiled = internals.is_under_compiler()
+    return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if (engine := vars(optimizer).get(ENGINE)) and engine.has_more_to_do:
+    if (engine := getattr(optimizer, ENGINE, None)) and engine.has_more_to_do:
         internals.call_uncompiled(engine.after_step, optimizer)
 
 

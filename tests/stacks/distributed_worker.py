@@ -11,7 +11,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from dualadam.torch import LazyAdam, data_parallel
+from dualadam.torch import LazyAdam, data_parallel, lazify
+from tests.support.tensors import counts
 from tests.torch.distributed.shard_worker import Net, compare
 
 STEPS, CLIP = 3, 0.5
@@ -83,6 +84,37 @@ def with_lightning(folder):
             compare(module.net, one_process(epochs))
 
 
+class Manual(lightning.LightningModule):
+    """Its backward pass runs within DDP's forward pass, and Lightning arms the reducer for it."""
+
+    def __init__(self, convert):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization, self.convert = False, convert
+        layers = torch.nn.Embedding(100_000, 16), torch.nn.Linear(16, 1)
+        self.net = torch.nn.Sequential(*layers).double()
+
+    def training_step(self, ids):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.net(ids).square().mean())
+        self.optimizers().step()
+
+    train_dataloader = Module.train_dataloader
+
+    def configure_optimizers(self):
+        return self.convert(torch.optim.Adam(self.parameters(), 0.1))
+
+
+def with_manual_optimization():
+    modules = Manual(lambda optimizer: optimizer), Manual(lazify)
+    for module in modules:
+        options = {"use_distributed_sampler": False, "barebones": True, "max_epochs": 1}
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options)
+        trainer.fit(module)
+    assert counts(trainer.optimizers[0])[:2] == (2 * STEPS, 0)
+    torch.testing.assert_close(*(x.state_dict() for x in modules), rtol=0, atol=1e-6)
+
+
 def with_accelerate(folder):
     for epochs in (1, 2):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
@@ -116,6 +148,7 @@ def saving_shards_with_accelerate(folder):
 
 if __name__ == "__main__":
     with_lightning(sys.argv[1])
+    with_manual_optimization()
     with_accelerate(sys.argv[1])
     saving_shards_with_accelerate(sys.argv[1])
     dist.destroy_process_group()

@@ -102,6 +102,7 @@ class Exchange:
             self.follow(wrapper)
             if wrapper.require_backward_grad_sync:
                 self.arm(internals.tree_leaves(output))
+        self.precede_static_graph(wrapper, output)
 
     # One round, from the arming of the reducer to the exchange.
 
@@ -119,6 +120,16 @@ class Exchange:
         if self.has_exchanged:
             self._is_armed = False
 
+    def precede_static_graph(self, wrapper: Any, output: object) -> None:
+        """After a forward pass: have the end of its backward pass call us before it calls DDP.
+
+        Under `static_graph`, DDP notes there for good which of its parameters get a gradient.
+        """
+        if wrapper.static_graph and self._is_armed:
+            for leaf in internals.tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn:
+                    leaf.register_hook(self._queue)
+
     @internals.never_compiled
     def _note(self, param: Tensor) -> None:
         """The hook of each parameter, for when its gradient has been accumulated."""
@@ -126,14 +137,21 @@ class Exchange:
             param.grad.settle()
         if self._is_armed:
             self._reached.add(id(param))
-            if not self._is_queued:
-                self._is_queued = True
-                internals.after_backward(self._at_end_of_pass)
+            self._queue(param)
+
+    @internals.never_compiled
+    def _queue(self, _: Tensor) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            internals.after_backward(self._at_end_of_pass)
 
     @internals.never_compiled
     def _at_end_of_pass(self) -> None:
         if node := internals.enclosing_node():  # as under reentrant checkpointing
             self._queue_in_outer_pass(node)
+            return
+        if not self._reached:  # `torch.autograd.grad` leaves `.grad` alone
+            self._is_queued = False
             return
         is_idle = self._dense and self._reached.isdisjoint(self._dense)
         if is_idle and not (self.has_exchanged or self._awaits_dense):

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from dualadam import notices, patching, switch, torch_layers
 from dualadam.patches import for_torch
-from dualadam.torch._private import dispatch, dtensors, names, process_groups
+from dualadam.torch._private import dispatch, dtensors, internals, names, process_groups
 from dualadam.torch.distributed import following
 from dualadam.torch.distributed.exchange import served_devices
 from dualadam.torch.distributed.parallel import WithoutTables
@@ -51,9 +51,11 @@ def _taking_tables_out(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         # With this reducer, torch.compile traces DDP itself, and no bucket holds a table.
-        if not getattr(ddp, "_use_python_reducer", False):
-            _before_forward(ddp)
-        return stock(ddp, *args, **kwargs)
+        tables = None if getattr(ddp, "_use_python_reducer", False) else _before_forward(ddp)
+        output = stock(ddp, *args, **kwargs)
+        if tables:
+            internals.call_uncompiled(tables.precede_static_graph, ddp, output)
+        return output
 
     return forward
 
@@ -75,9 +77,9 @@ def _give_all_back() -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(ddp: Any) -> None:
+def _before_forward(ddp: Any) -> "_Tables | None":
     if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
-        return
+        return None
     with dispatch.no_torch_function():
         tables = _followed.get(ddp)
         if tables and tables.candidates and not tables.follows(ddp):
@@ -86,6 +88,7 @@ def _before_forward(ddp: Any) -> None:
         if tables := tables or _start_following(ddp):
             tables.before_next_pass()
             tables.update_buckets(ddp)
+    return tables
 
 
 def _start_following(ddp: Any) -> "_Tables | None":

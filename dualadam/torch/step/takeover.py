@@ -70,6 +70,10 @@ class Takeover(Engine):
     def __reduce__(self) -> Any:
         return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
 
+    @property
+    def may_take_tables(self) -> bool:
+        return len(self._candidates) > 0
+
     def options(self, group: Group) -> Mapping[str, Any]:
         if self.kind is None:
             raise ValueError(self._unknown_step())

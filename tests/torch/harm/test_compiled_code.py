@@ -219,3 +219,22 @@ def test_frozen_parameters():
             return compiled(training.model)(ALL)
 
     assert_same_both_ways(program)
+
+
+def test_the_step_of_an_optimizer_that_we_do_not_know_compiles_into_one_graph():
+    class Descent(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.sub_(param.grad, alpha=0.1)
+
+    def program(training):
+        step = compiled(training.optimizer.step, fullgraph=True)
+        for _ in range(2):
+            training.backward()
+            step()
+
+    assert_same_both_ways(program, make=Descent)
