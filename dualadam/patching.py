@@ -28,12 +28,14 @@ class MismatchError(RuntimeError):
 
 
 def resolve(target: str) -> Any:
-    """The object at a path such as "torch.nn:Module.state_dict"."""
+    """The object at a path such as "torch.nn:Module.state_dict". A name with "()" is called."""
     module, _, names = target.partition(":")
     try:
         found = importlib.import_module(module)
         for name in filter(None, names.split(".")):
-            found = getattr(found, name)
+            found = getattr(found, name.removesuffix("()"))
+            if name.endswith("()"):
+                found = found()
     except (ImportError, AttributeError) as error:
         raise MismatchError(f"`{target.replace(':', '.')}` does not exist") from error
     return found
@@ -73,9 +75,19 @@ class Replacement(Patch):
 
     parameters: tuple[str, ...] = ()  # those of the stock function that the wrapper relies on
     is_imported_by_name: bool = False  # whether modules hold it too, after `from ... import`
+    earlier_target: str = ""  # where older releases of the framework have the function
+
+    def _present_target(self) -> str:
+        try:
+            resolve(self.target)
+        except MismatchError:
+            if not self.earlier_target:
+                raise
+            return self.earlier_target
+        return self.target
 
     def probe(self) -> None:
-        stock = resolve(self.target)
+        stock = resolve(self._present_target())
         if not callable(stock):
             raise MismatchError(f"`{self.target}` is not a function")
         if not self.parameters:
@@ -91,7 +103,7 @@ class Replacement(Patch):
         self._apply_once(functools.partial(self._replace, wrap))
 
     def _replace(self, wrap: Callable[[Any], Any]) -> Undo:
-        module, _, path = self.target.partition(":")
+        module, _, path = self._present_target().partition(":")
         owner_path, _, name = path.rpartition(".")
         owner = resolve(f"{module}:{owner_path}")
         stock = getattr(owner, name)
