@@ -3,7 +3,9 @@
 import importlib
 import importlib.metadata
 import sys
+from collections.abc import Callable, Collection
 from types import ModuleType
+from typing import NoReturn
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -18,6 +20,21 @@ def require(module: str, extra: str) -> ModuleType:
             f'run `pip install ".[{extra}]"` in a clone of dualadam.',
             name=error.name,
         ) from None
+
+
+def raising_for(
+    names: Collection[str], package: str, error: Exception
+) -> Callable[[str], NoReturn]:
+    """A `__getattr__` for a package that could not import these names, because of `error`."""
+
+    def get_attribute(name: str) -> NoReturn:
+        if name not in names:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        if isinstance(error, ImportError):
+            raise error
+        raise ImportError(f"`{package}.{name}` could not be loaded: {error}") from error
+
+    return get_attribute
 
 
 def load_triton_before_tensorflow() -> None:

@@ -10,7 +10,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from dualadam import importing, notices, patching, switch
 
@@ -56,25 +56,13 @@ def _without_harm(hook: Callable[[], None]) -> None:
 
 
 def _hook_keras(name: str, ours: str) -> None:
-    """TensorFlow may be importing Keras, and so be unfinished. This waits for an optimizer."""
+    """TensorFlow may be importing Keras, and so be unfinished. `ours` waits for an optimizer."""
+    from dualadam import lazified_keras
+
     keras = sys.modules[name]
     if keras.backend.backend() != "tensorflow" or (name == "keras" and keras.__version__ < "3"):
         return
-
-    @functools.cache
-    def lazify_all() -> None:
-        importlib.import_module(ours).VERSION.lazify_all()
-
-    def adopting(initialise: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(initialise)
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            lazify_all()
-            initialise(*args, **kwargs)
-
-        return wrapper
-
-    for package in (keras.optimizers, *[keras.optimizers.legacy] * (name == "tf_keras")):
-        package.Optimizer.__init__ = adopting(package.Optimizer.__init__)
+    lazified_keras.VERSIONS[name].install(lambda: importlib.import_module(ours).load_backend())
 
 
 def _hook_torch() -> None:

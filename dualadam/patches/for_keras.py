@@ -1,1 +1,194 @@
-"""Every change that dualadam makes to TensorFlow and to both versions of Keras."""
+"""Every change that dualadam makes to TensorFlow and to both versions of Keras.
+
+A tuple holds the patches that share a wrapper. `of` picks those of one version of Keras, which is
+named by its package: "keras" is Keras 3, and "tf_keras" is Keras 2.
+"""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from dualadam.patching import Addition, Patch, Registration, Replacement
+
+_Kind = TypeVar("_Kind", bound=Patch)
+
+_PACKAGES = "keras", "tf_keras"
+_OPTIMIZERS = (
+    "keras:optimizers.Optimizer",
+    "tf_keras:optimizers.Optimizer",
+    "tf_keras:optimizers.legacy.Optimizer",
+)
+METHOD_NAMES = "attach", "detach", "flush", "report"
+
+# Under `install()` alone.
+
+NEW_OPTIMIZER = tuple(
+    Replacement(
+        f"{base}.__init__",
+        "Under install(), dualadam loads its Keras backend when the first optimizer is made, "
+        "since TensorFlow may be unfinished while Keras is imported.",
+    )
+    for base in _OPTIMIZERS
+)
+OPTIMIZER_METHODS = tuple(
+    Addition(
+        base,
+        "Under install(), every optimizer gains the methods that lazify adds, and keeps its class.",
+        names=(*METHOD_NAMES, "_dualadam_version"),
+    )
+    for base in _OPTIMIZERS
+)
+
+# The optimizers' steps.
+
+STEP_OF_KERAS_3 = Replacement(
+    "keras:optimizers.Optimizer._backend_apply_gradients",
+    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    parameters=("grads", "trainable_variables"),
+)
+STEP_OF_KERAS_2 = Replacement(
+    "tf_keras:optimizers.Optimizer._internal_apply_gradients",
+    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    parameters=("grads_and_vars",),
+)
+STEP_OF_LEGACY = Replacement(
+    "tf_keras:optimizers.legacy.Optimizer._distributed_apply",
+    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    parameters=("distribution", "grads_and_vars"),
+)
+DECAY_OF_KERAS_2 = Replacement(
+    "tf_keras:optimizers.Optimizer._apply_weight_decay",
+    "A lazified optimizer puts weight decay off until it knows its tables, which decay lazily.",
+    parameters=("variables",),
+)
+VARIABLE_KEY = tuple(
+    Replacement(
+        target, "An optimizer can tell which variable it has without bringing a table up to date."
+    )
+    for target in (
+        "keras:optimizers.Optimizer._var_key",
+        "tf_keras:optimizers.Optimizer._var_key",
+        "tf_keras.src.optimizers.legacy.optimizer_v2:_var_key",
+    )
+)
+OVERFLOW_CHECK = Replacement(
+    "keras:optimizers.LossScaleOptimizer.check_finite",
+    "Around a lazy optimizer, loss scaling looks for an overflow without a table-sized mask.",
+    parameters=("grads",),
+)
+WRAPPER_METHODS = tuple(
+    Addition(
+        wrapper,
+        "The wrapper that compile adds for loss scaling passes dualadam's methods on to the "
+        "optimizer within it.",
+        names=METHOD_NAMES,
+    )
+    for wrapper in (
+        "keras:optimizers.LossScaleOptimizer",
+        "tf_keras.src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer",
+        "tf_keras.src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3",
+    )
+)
+REGULARIZERS = tuple(
+    Replacement(
+        f"{package}:regularizers.{name}.__call__",
+        "The regularizer of a large variable marks its share of the gradient, so that a step can "
+        "apply it without a dense gradient.",
+        parameters=("x",),
+    )
+    for package in _PACKAGES
+    for name in ("L1", "L2", "L1L2")
+)
+
+# Models.
+
+FIT = tuple(
+    Replacement(f"{package}:Model.fit", "When fit ends, every table is brought up to date.")
+    for package in _PACKAGES
+)
+MAKE_TRAIN_FUNCTION = tuple(
+    Replacement(
+        f"{package}:Model.make_train_function",
+        "A lazy optimizer starts to follow the model's tables before the training step is traced.",
+        parameters=("force",),
+    )
+    for package in _PACKAGES
+)
+MAKE_INFERENCE_FUNCTION = tuple(
+    Replacement(
+        f"{package}:Model.make_{name}_function",
+        "The model is noted, so that this function can be traced again before rows fall behind.",
+        parameters=("force",),
+    )
+    for package in _PACKAGES
+    for name in ("test", "predict")
+)
+EXPORT = tuple(
+    Replacement(
+        f"{package}:{method}",
+        "What is exported holds current tables and none of the optimizer, even during training.",
+    )
+    for package in _PACKAGES
+    for method in (
+        "Model.export",
+        # From Keras 3.14 on, `ExportArchive()` gives an instance of another, private class.
+        "export.ExportArchive().__class__.add_endpoint",
+        "export.ExportArchive().__class__.write_out",
+    )
+)
+
+# Lookups in a variable of Keras 3, which TensorFlow would read whole.
+
+TAKE = Replacement(
+    "keras.src.backend.tensorflow.ops.numpy:take",
+    "A lookup of sparse ids is given the table itself, and not a read of all its rows.",
+    earlier_target="keras.src.backend.tensorflow.numpy:take",
+)
+DISPATCHABLE_TYPE = Registration(
+    "tensorflow.python.util.dispatch:register_dispatchable_type",
+    "TensorFlow may dispatch on dualadam's own class of variable, an entry that it cannot remove "
+    "and that has no effect once no variable has that class.",
+)
+SHAPE = Registration("tensorflow:shape", "Asking for the shape of a table does not read it.")
+CONVERSION = Registration(
+    "tensorflow:convert_to_tensor",
+    "Within keras.ops.take, a table is converted to TensorFlow's variable, and is not read.",
+)
+EMBEDDING_LOOKUP = Registration(
+    "tensorflow:compat.v1.nn.embedding_lookup",
+    "Embedding lookups and the sampled losses read only the rows that they need.",
+)
+
+# Following the uses of a table whose rows may be behind.
+
+NEW_FUNCTION = Replacement(
+    "tensorflow.python.eager.polymorphic_function.atomic_function:from_func_graph",
+    "Each traced function is noted, so that a graph that can no longer run keeps no table dense.",
+    parameters=("name", "graph"),
+)
+NEW_OP = Replacement(
+    "tensorflow:__internal__.FuncGraph._create_op_internal",
+    "A table is brought up to date before any op in a graph uses its memory directly.",
+    parameters=("op_type", "inputs"),
+)
+TAPE_SOURCE = Replacement(
+    "tensorflow.python.eager.backprop:_handle_or_self",
+    "Asking a tape for the gradient of a table does not bring the table up to date.",
+)
+
+
+def of(package: str, patches: Iterable[_Kind]) -> list[_Kind]:
+    """Those that change this version of Keras."""
+    return [patch for patch in patches if patch.target.startswith((f"{package}:", f"{package}."))]
+
+
+def needed_by(package: str) -> list[Patch]:
+    """All that lazy steps may come to need in this version of Keras."""
+    in_either = *VARIABLE_KEY, *WRAPPER_METHODS, *REGULARIZERS, *FIT, *EXPORT
+    needed: list[Patch] = [NEW_FUNCTION, NEW_OP, TAPE_SOURCE]
+    needed += of(package, [*in_either, *MAKE_TRAIN_FUNCTION, *MAKE_INFERENCE_FUNCTION])
+    if package == "keras":
+        needed += [STEP_OF_KERAS_3, OVERFLOW_CHECK, TAKE]
+        needed += [DISPATCHABLE_TYPE, SHAPE, CONVERSION, EMBEDDING_LOOKUP]
+    else:
+        needed += [STEP_OF_KERAS_2, STEP_OF_LEGACY, DECAY_OF_KERAS_2]
+    return needed

@@ -1,8 +1,6 @@
 """Lazy optimizers for Keras 3 on TensorFlow. Those for Keras 2 are in `dualadam.tf.legacy`."""
 
-from typing import Any
-
-from dualadam._frameworks import load_triton_before_tensorflow, require
+from dualadam._frameworks import load_triton_before_tensorflow, raising_for, require
 
 load_triton_before_tensorflow()
 require("tensorflow", extra="tf")
@@ -38,15 +36,8 @@ def _require_keras_3() -> None:
 
 try:
     _require_keras_3()
-except ImportError:
-    # `legacy` needs no Keras 3, so the error waits until one of the names above is asked for.
-    def __getattr__(name: str) -> Any:
-        if name in __all__:
-            _require_keras_3()
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-else:
+    from dualadam.tf.lazify import lazify  # noqa: I001 (first, since the others may fail)
     from dualadam.tf.custom import optimizer_for
-    from dualadam.tf.lazify import lazify
     from dualadam.tf.loss_scale import LossScaleOptimizer
     from dualadam.tf.optimizers import (
         LazyAdagrad,
@@ -60,3 +51,7 @@ else:
         LazyRMSprop,
         LazySGD,
     )
+except Exception as error:
+    # `legacy` needs no Keras 3, and `lazify` can do without the backend. So the error waits until
+    # one of the missing names is asked for.
+    __getattr__ = raising_for(__all__, __name__, error)

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dualadam import spec
+from dualadam import lazified_keras, spec
 from dualadam.tf._private import internals
 from dualadam.tf._private.keras3 import KerasOptimizer
+from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator
 from dualadam.tf.core.step import ENGINE, Engine, Options
 from dualadam.tf.core.tables import Table
 from dualadam.tf.core.variables import Variable, constrain, dtype_name, on_each_copy, path
+from dualadam.tf.hooks import BACKEND
 from dualadam.tf.keywords import check_keras_options, check_learning_rate
-from dualadam.tf.lazify import hook_keras
 from dualadam.tf.methods import LazyMethods
 from dualadam.tf.tables.catch_up import CatchUp, Stored, check_can_catch_up
 
@@ -42,7 +43,16 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if self.use_ema and options.get("catch_up"):
             raise ValueError("`use_ema` reads every row at every step, so `catch_up` cannot help.")
         self.__dict__[ENGINE] = Engine()  # hidden from Keras's and TensorFlow's tracking
-        hook_keras()
+        self.__dict__["_uninstalls"] = lazified_keras.uninstalls
+        self._take_up()
+
+    def _take_up(self) -> None:
+        """Apply what this optimizer needs: at first, and again after `uninstall()`."""
+        BACKEND.hook()
+        if self._uninstalls != lazified_keras.uninstalls:
+            self.__dict__["_uninstalls"] = lazified_keras.uninstalls
+            for table in self._tables:
+                internals.set_looked_up(table.variable, True)
 
     @property
     def _tables(self) -> list[Table]:
@@ -52,8 +62,10 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         return bool(vars(self).get("catch_up"))
 
     def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
+        self._take_up()
         if build:
-            self.build(variables)
+            with own_strategy(self):
+                self.build(variables)
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in arguments.option_names(self.rule_type)}
@@ -69,6 +81,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         """Make all state. Its order is the file format: see docs/formats.md."""
         if self.built:
             return
+        self._take_up()
         variables, rule = list(variables), self._rule()
         plans = [rule.plan(dtype_name(x), len(x.shape)) for x in variables]
         check_can_catch_up(rule, plans)
@@ -130,6 +143,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         """Update the rows that the gradients touch."""
         if not len(grads):
             return
+        self._take_up()
         grads, variables = self._pair_up(grads, trainable_variables)
         engine, tables = self._engine(), [self._tables[self._position(x)] for x in variables]
         changes = self.gradient_accumulation_steps, self.loss_scale_factor, *self._clipping()
@@ -165,6 +179,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         """Update one variable, without clipping and without counting a step."""
         if self.catch_up:
             raise ValueError("With catch_up=True, every update must go through `apply`.")
+        self._take_up()
         share = self._engine().share(self._tables[self._position(variable)], gradient)
         self._engine().step([share], lambda: Options(self._rule(), learning_rate, self.iterations))
 

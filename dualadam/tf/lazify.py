@@ -1,29 +1,22 @@
 """`lazify` for Keras 3, which makes the tables of a stock optimizer lazy in place."""
 
-import functools
 from typing import Any
 
 import keras
 
-from dualadam.tf._private import keras3
-from dualadam.tf.core import penalties
-from dualadam.tf.loss_scale import mend_stock_wrapper
-from dualadam.tf.tables import fitting, lookups
-from dualadam.tf.takeover import Version, takeover_of
+from dualadam.lazified_keras import KNOWN, Backend, Subclasses
 
 
-@functools.cache
-def hook_keras() -> None:
-    """Called when the first optimizer is made that needs it."""
-    fitting.hook(keras)
-    penalties.hook(keras.regularizers)
-    keras3.hook_optimizers(takeover_of)
-    keras3.hook_take(lookups.keeping_variables)
-    mend_stock_wrapper()
+def load_backend() -> Backend:
+    """It imports private names of TensorFlow, so it may fail where this module must not."""
+    from dualadam.tf.hooks import BACKEND
+
+    return BACKEND
 
 
-VERSION = Version([keras3.Stock], hook_keras, keras.saving.register_keras_serializable)
-_SUBCLASSES = VERSION.subclasses()
+_register = keras.saving.register_keras_serializable
+_SUBCLASSES = Subclasses("keras", load_backend)
+_SUBCLASSES.add(keras.optimizers, KNOWN, _register("dualadam.lazified"))
 
 
 def lazify(optimizer: Any, model: keras.Layer | None = None) -> Any:
@@ -42,4 +35,4 @@ def lazify(optimizer: Any, model: keras.Layer | None = None) -> Any:
             `keras.optimizers`, or a `LossScaleOptimizer` around one.
         model: For a training loop of your own, the model that it trains: see `attach`.
     """
-    return VERSION.lazify(_SUBCLASSES, optimizer, model)
+    return _SUBCLASSES.lazify(optimizer, model)

@@ -1,11 +1,14 @@
 """Dynamic loss scaling that understands sparse gradients."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from dualadam.lazified_keras import is_lazified, passed_on
+from dualadam.patches import for_keras
 from dualadam.tf.core import gradients
 
 
@@ -33,6 +36,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):  # type: ignore[m
         dynamic_growth_steps: The scale doubles after this many steps without an overflow.
     """
 
+    attach = passed_on("attach")
+    detach = passed_on("detach")
+    flush = passed_on("flush")
+    report = passed_on("report")
+
     def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
         """Whether every gradient is finite on every replica."""
         return all_finite(grads)
@@ -44,11 +52,15 @@ def mend_stock_wrapper() -> None:
     Its check builds a table-sized mask, and misses an overflow among duplicate ids or on a later
     replica. `compile` adds that wrapper unasked under mixed_float16.
     """
-    stock = keras.optimizers.LossScaleOptimizer.check_finite
+    for_keras.OVERFLOW_CHECK.apply(_checking_by_rows)
 
+
+def _checking_by_rows(stock: Callable[..., tf.Tensor]) -> Any:
     @tf.autograph.experimental.do_not_convert
+    @functools.wraps(stock)
     def check_finite(wrapper: Any, grads: Sequence[Any]) -> tf.Tensor:
-        is_lazy = hasattr(wrapper.inner_optimizer, "_catches_up")
+        inner = wrapper.inner_optimizer
+        is_lazy = hasattr(inner, "_catches_up") or is_lazified(inner)
         return all_finite(grads) if is_lazy else stock(wrapper, grads)
 
-    keras.optimizers.LossScaleOptimizer.check_finite = check_finite
+    return check_finite

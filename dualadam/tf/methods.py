@@ -42,8 +42,7 @@ class LazyMethods:
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
         engine, variables = self._engine(), models.weights_of(model)
         if variables:
-            with internals.own_strategy(self):
-                self._find_tables(variables if engine.tables else model.trainable_variables, True)
+            self._find_tables(variables if engine.tables else model.trainable_variables, True)
         own = {id(internals.unwrap(table.variable)) for table in engine.tables}
         if not any(id(internals.unwrap(x)) in own for x in variables):
             raise ValueError(

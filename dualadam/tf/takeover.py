@@ -9,31 +9,49 @@ import functools
 import multiprocessing.util
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from dualadam import spec, text_table
+from dualadam import lazified_keras, patching, spec, text_table
+from dualadam.patches import for_keras
 from dualadam.spec.rules.keras import KerasAdamax
-from dualadam.tf._private import internals, listening
+from dualadam.tf._private import graphs, internals, listening
 from dualadam.tf._private.internals import Variable, unwrap
+from dualadam.tf._private.strategies import own_strategy
+from dualadam.tf.core import penalties
 from dualadam.tf.core.step import ENGINE, Engine, Options, Share
 from dualadam.tf.core.tables import Table, is_large
 from dualadam.tf.core.variables import dtype_name, path
 from dualadam.tf.methods import LazyMethods
 from dualadam.tf.stock_rules import rule_of
-from dualadam.tf.tables.catch_up import CatchUp
+from dualadam.tf.tables import fitting
+from dualadam.tf.tables.catch_up import CatchUp, detach_all
 
 _SMALL = "it is small, so a dense step is faster"
 
 
-class Takeover(Engine):
+class Takeover(Engine, LazyMethods):
     """The engine behind a stock optimizer. `stock` is its `_private.internals.Stock`."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.stock = stock
         self._known: dict[int, Table] = {}
+
+    def _catches_up(self) -> bool:
+        return True
+
+    def _engine(self) -> "Takeover":
+        return self
+
+    def _find_tables(self, variables: Sequence[Variable], build: bool = False) -> None:
+        if not build:
+            self.find_tables(variables)
+            return
+        with own_strategy(self.stock.optimizer):
+            self.stock.build(variables)
+            self.find_tables(variables)
 
     def match(self) -> spec.Rule | str:
         """The rule under which catch-up gives the stock result, or else why there is none."""
@@ -61,7 +79,7 @@ class Takeover(Engine):
                 continue
             plan = rule.plan(dtype_name(variable), len(variable.shape))
             table.slots, table.state = plan.slots, self.stock.slots(variable)
-            with tf.init_scope(), internals.own_strategy(self.stock.optimizer):
+            with tf.init_scope(), own_strategy(self.stock.optimizer):
                 self.catch_up = self.catch_up or CatchUp(rule)
                 self.catch_up.add(table)
 
@@ -128,83 +146,59 @@ def _unsuitable(variable: Variable) -> str | None:
     return None
 
 
-class Lazified(LazyMethods):
-    """The methods of a lazified optimizer. Its class has `_stock`, which is a `Stock`."""
-
-    _stock: Any
-
-    def _catches_up(self) -> bool:
-        if hasattr(self, "inner_optimizer") or hasattr(self, "optimizers"):
-            return False  # under `install()`, a wrapper has these methods too
-        if not vars(self).get(ENGINE):
-            vars(self)[ENGINE] = Takeover(self._stock(self))
-        return True
-
-    def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
-        engine = self._engine()
-        if build:
-            engine.stock.build(variables)
-        engine.find_tables(variables)
+def takeover_of(optimizer: object) -> Takeover | None:
+    takeover = lazified_keras.takeover_of(optimizer)
+    return takeover if isinstance(takeover, Takeover) else None
 
 
-def takeover_of(optimizer: Any) -> Takeover | None:
-    is_lazified = hasattr(optimizer, "_stock") and optimizer._catches_up()
-    engine = vars(optimizer).get(ENGINE) if is_lazified else None
-    return engine if isinstance(engine, Takeover) else None
+class Backend:
+    """What lazy steps need of one version of Keras, under `lazify` and in our own optimizers."""
 
+    def __init__(
+        self, package: str, stocks: Sequence[type[internals.Stock]], hook_keras: Callable[[], None]
+    ) -> None:
+        """`hook_keras` applies the patches that the other version of Keras does not share."""
+        self._package = package
+        self._stocks = stocks
+        self._hook_keras = hook_keras
+        self._hooked_at: int | None = None  # the count of uninstalls then
 
-class Version(NamedTuple):
-    """The stock optimizers of one Keras."""
+    def hook(self) -> None:
+        """Apply the patches, unless they are in place. If one does not fit, none is applied."""
+        if self._hooked_at == lazified_keras.uninstalls:
+            return
+        for patch in for_keras.needed_by(self._package):
+            patch.probe()
+        patching.before_undoing(_release)
+        self._hook_keras()
+        for patch in for_keras.of(self._package, for_keras.VARIABLE_KEY):
+            patch.apply(listening.unheard.around)
+        lazified_keras.add_methods_to_wrappers(self._package)
+        graphs.hook()
+        penalties.hook(self._package)
+        fitting.hook(self._package)
+        self._hooked_at = lazified_keras.uninstalls
 
-    stocks: Sequence[Any]  # a subclass of `Stock` for each base class
-    hook: Callable[[], None]  # makes them call `Takeover.take`, if they are lazified
-    register: Callable[..., Any]  # `register_keras_serializable`
+    def take_over(self, optimizer: object) -> Takeover:
+        takeover: Takeover | None = vars(optimizer).get(ENGINE)
+        if not takeover:
+            (stock,) = (stock for stock in self._stocks if isinstance(optimizer, stock.base))
+            takeover = Takeover(stock(optimizer))
+            vars(optimizer)[ENGINE] = takeover
+        return takeover
 
-    def subclasses(self) -> dict[type, type]:
-        """For each stock class, one of the same name with our methods, which files can name."""
-        made = {}
-        for stock in self.stocks:
-            for name, kind in stock.known.items():
-                members = {"__module__": __package__, "__init__": _hooking(kind, self.hook)}
-                made[kind] = type(name, (kind, Lazified), members | {"_stock": stock})
-                self.register(f"dualadam.{stock.package}")(made[kind])
-        return made
-
-    def lazify(self, subclasses: dict[type, type], optimizer: Any, model: Any) -> Any:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        if not takeover_of(inner):
-            if type(inner) not in subclasses:
-                names = sorted({name for stock in self.stocks for name in stock.known})
-                raise TypeError(
-                    f"lazify takes an instance of {', '.join(names)} from this version of Keras, "
-                    f"and cannot match {type(inner).__module__}.{type(inner).__name__}. Use one of "
-                    "those, or one of dualadam's optimizers with catch_up=True."
-                )
-            self.hook()
-            inner.__class__ = subclasses[type(inner)]
-        if model is not None and model.built and model.trainable_variables:
-            inner.attach(model)
-        return optimizer
-
-    def lazify_all(self) -> None:
-        """Under `install()`. A program may test an optimizer's class, so that stays."""
-        self.hook()
+    def summarise_at_exit(self) -> None:
         _summary().is_wanted = True
-        for stock in self.stocks:
-            methods = {**vars(LazyMethods), **vars(Lazified), "_stock": stock}
-            for name in (x for x in methods if not x.startswith("__")):
-                setattr(stock.base, name, methods[name])
 
 
-def _hooking(kind: Any, hook: Callable[[], None]) -> Any:
-    """The constructor, for an optimizer that comes from a file."""
-
-    @functools.wraps(kind.__init__)
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
-        hook()
-        kind.__init__(self, *args, **kwargs)
-
-    return initialise
+def _release() -> None:
+    """Make every variable and model plain, so that none needs a patch."""
+    followed = detach_all()
+    looked_up = internals.all_looked_up()
+    for variable in looked_up:
+        internals.set_looked_up(variable, False)
+    fitting.release([*followed, *looked_up])
+    _summary().is_wanted = False
 
 
 class _Summary:

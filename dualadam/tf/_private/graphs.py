@@ -7,24 +7,36 @@ then still holds the variables that it captured, although nothing can call it.
 import functools
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import atomic_function
+
+from dualadam.patches import for_keras
 
 _functions: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
-_make_function = atomic_function.from_func_graph
 
 
-@functools.wraps(_make_function)
-def _make_and_note(name: str, graph: Any, *args: Any, **kwargs: Any) -> Any:
-    function = _make_function(name, graph, *args, **kwargs)
-    _functions.setdefault(graph, weakref.WeakSet()).add(function)
-    return function
+def hook() -> None:
+    """Take note of the functions that are made from now on."""
+    for_keras.NEW_FUNCTION.apply(_noting)
 
 
-atomic_function.from_func_graph = _make_and_note
+def _noting(stock: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(stock)
+    def make_and_note(name: str, graph: object, *args: object, **kwargs: object) -> object:
+        function = stock(name, graph, *args, **kwargs)
+        _functions.setdefault(graph, weakref.WeakSet()).add(function)
+        return function
+
+    return make_and_note
+
+
+def note_traces(function: object) -> None:
+    """Before dropping a `tf.function`: take note of its graphs, which may predate `hook`."""
+    cache = getattr(function, "_function_cache", None)
+    for concrete in cache.values() if cache else ():
+        _functions.setdefault(concrete.graph, weakref.WeakSet()).add(concrete.inference_fn)
 
 
 def being_traced() -> list[Any]:
@@ -37,7 +49,7 @@ def being_traced() -> list[Any]:
 
 
 def can_run(graph: Any) -> bool:
-    """A graph that has not been made into a function yet counts too."""
+    """A graph that no function is known of counts too."""
     return graph not in _functions or bool(_functions[graph])
 
 

@@ -1,6 +1,6 @@
 """Small private interfaces of TensorFlow, and those that both versions of Keras share."""
 
-import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -10,7 +10,6 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
-from tensorflow.python.util import dispatch
 
 from dualadam.tf._private import graphs
 from dualadam.tf._private.listening import Context, can_be_heard, unheard
@@ -20,8 +19,6 @@ Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
 exporting = Context()  # within it, Keras traces a model for serving
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
 is_writing_saved_model = save_context.in_save_context
-# Otherwise TensorFlow's functions dispatch on composite tensors only.
-allow_dispatch_on = dispatch.register_dispatchable_type
 
 
 def is_exporting() -> bool:
@@ -53,13 +50,6 @@ def depend_on(value: tf.Tensor, variable: tf.Variable, gradient: Callable[..., A
 def without_colocation() -> Any:
     """A scope in which ops are not tied to the device of a variable."""
     return ops.colocate_with(None, ignore_existing=True)
-
-
-def own_strategy(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
-    """The scope that an optimizer was made in, unless some scope is open."""
-    strategy = optimizer._distribution_strategy
-    is_open = tf.distribute.has_strategy() or strategy in (None, tf.distribute.get_strategy())
-    return contextlib.nullcontext() if is_open else strategy.scope()
 
 
 def has_settable_rate(optimizer: Any) -> bool:
@@ -124,6 +114,7 @@ def was_looked_up(variable: Variable) -> bool:
 
 
 looked_up_class: dict[type, type] = {}  # for the variables of Keras 3: see `tables.lookups`
+_looked_up: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
 def set_looked_up(variable: Variable, is_on: bool) -> None:
@@ -131,13 +122,21 @@ def set_looked_up(variable: Variable, is_on: bool) -> None:
         if type(variable) is (plain if is_on else ours):
             variable.__class__ = ours if is_on else plain
             vars(variable).pop("was_looked_up", None)
+            if is_on:
+                _looked_up[id(variable)] = variable
+            else:
+                _looked_up.pop(id(variable), None)
+
+
+def all_looked_up() -> list[Variable]:
+    """The variables whose class `set_looked_up` has changed."""
+    return list(_looked_up.values())
 
 
 class Stock:
     """What a takeover needs of a stock optimizer. There is a subclass for each base class."""
 
     base: ClassVar[type]
-    package: ClassVar[str]  # under which files name the lazified classes
     known: ClassVar[dict[str, type]]  # the classes whose step is one of our rules
     step_methods: ClassVar[Sequence[str]]  # all that shape that step
     has_weight_decay = True

@@ -8,20 +8,23 @@ from typing import Any, ClassVar
 import tensorflow as tf
 import tf_keras
 
+from dualadam.lazified_keras import KNOWN
+from dualadam.patches import for_keras
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Variable
-from dualadam.tf._private.listening import unheard
+from dualadam.tf._private.listening import Context, unheard
 
-_KNOWN = "Adam", "AdamW", "Adamax", "Adagrad", "RMSprop", "SGD"
 _LEGACY = tf_keras.optimizers.legacy.Optimizer
 _HOOKS = "_resource_apply_dense", "_resource_apply_sparse"
 _HOOKS += ("_resource_apply_sparse_duplicate_indices",)  # type: ignore[assignment]
 ADVICE = "For Keras 3, import it from `dualadam.tf`"
 
+_tables_taken = Context()  # within it, weight decay is given only the variables that are no tables
+
 
 class Stock(internals.Stock):
-    base, package = tf_keras.optimizers.Optimizer, "lazified"
-    known: ClassVar = {name: getattr(tf_keras.optimizers, name) for name in _KNOWN}
+    base = tf_keras.optimizers.Optimizer
+    known: ClassVar = {name: getattr(tf_keras.optimizers, name) for name in KNOWN}
     step_methods = "update_step", "_update_step", "_apply_weight_decay", "_internal_apply_gradients"
 
     def position(self, variable: Variable) -> int | None:
@@ -42,7 +45,7 @@ class Stock(internals.Stock):
 class LegacyStock(internals.Stock):
     """Its other classes update only the rows of a sparse gradient anyway."""
 
-    base, package = _LEGACY, "lazified.legacy"
+    base = _LEGACY
     known: ClassVar = {"Adam": tf_keras.optimizers.legacy.Adam}
     step_methods = *_HOOKS, "_prepare_local", "_distributed_apply"
     has_weight_decay = False
@@ -97,41 +100,52 @@ def constant_betas(optimizer: Any, values: dict[str, float]) -> list[tf.Operatio
 
 def hook_optimizers(takeover_of: Callable[[Any], Any]) -> None:
     """Let an optimizer's takeover, if it has one, step its tables once they are clipped."""
-    base, module = Stock.base, sys.modules[_LEGACY.__module__]
-    base._var_key, module._var_key = unheard.around(base._var_key), unheard.around(module._var_key)  # type: ignore[attr-defined]
-    stock_decay, stock_step = base._apply_weight_decay, base._internal_apply_gradients
-    legacy_step = _LEGACY._distributed_apply
+    for_keras.DECAY_OF_KERAS_2.apply(functools.partial(_decaying_later, takeover_of))
+    for_keras.STEP_OF_KERAS_2.apply(functools.partial(_taking_over, takeover_of))
+    for_keras.STEP_OF_LEGACY.apply(functools.partial(_taking_over_legacy, takeover_of))
 
-    def is_matched(optimizer: Any) -> bool:
-        return bool((takeover := takeover_of(optimizer)) and takeover.stock.kind)
 
+def _decaying_later(takeover_of: Callable[[Any], Any], stock_decay: Callable[..., None]) -> Any:
     @tf.autograph.experimental.do_not_convert
+    @functools.wraps(stock_decay)
     def decay(optimizer: Any, variables: Any) -> None:
-        if not is_matched(optimizer):  # or else it waits until the tables are known
+        takeover = takeover_of(optimizer)
+        is_matched = takeover and takeover.stock.kind
+        if _tables_taken or not is_matched:
             stock_decay(optimizer, variables)
 
+    return decay
+
+
+def _taking_over(takeover_of: Callable[[Any], Any], stock_step: Callable[..., Any]) -> Any:
     @tf.autograph.experimental.do_not_convert
+    @functools.wraps(stock_step)
     def step(optimizer: Any, grads_and_vars: Any) -> Any:
         if not (takeover := takeover_of(optimizer)):
             return stock_step(optimizer, grads_and_vars)
         others = takeover.take(grads_and_vars, repeats=False, is_reduced=True)
         with unheard:
-            if is_matched(optimizer):
-                stock_decay(optimizer, [variable for _, variable in others])
+            if takeover.stock.kind:
+                with _tables_taken:
+                    optimizer._apply_weight_decay([variable for _, variable in others])
             return stock_step(optimizer, others)
 
+    return step
+
+
+def _taking_over_legacy(takeover_of: Callable[[Any], Any], stock_step: Callable[..., Any]) -> Any:
     @tf.autograph.experimental.do_not_convert
-    def step_of_legacy(optimizer: Any, distribution: Any, grads_and_vars: Any, **rest: Any) -> Any:
+    @functools.wraps(stock_step)
+    def step(optimizer: Any, distribution: Any, grads_and_vars: Any, **rest: Any) -> Any:
         if not ((takeover := takeover_of(optimizer)) and takeover.stock.kind):
-            return legacy_step(optimizer, distribution, grads_and_vars, **rest)
+            return stock_step(optimizer, distribution, grads_and_vars, **rest)
         pairs = [(distribution.experimental_local_results(x)[0], y) for x, y in grads_and_vars]
         left = {id(x) for _, x in takeover.take(pairs, repeats=False, is_reduced=True)}
         others = [pair for pair in grads_and_vars if id(pair[1]) in left]
         with unheard:
-            return legacy_step(optimizer, distribution, others, **rest)
+            return stock_step(optimizer, distribution, others, **rest)
 
-    base._apply_weight_decay, base._internal_apply_gradients = decay, step
-    _LEGACY._distributed_apply = step_of_legacy
+    return step
 
 
 class KerasOptimizer(_LEGACY):  # type: ignore[misc, valid-type]

@@ -1,24 +1,24 @@
 """The private interfaces of Keras 3."""
 
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
+from dualadam.lazified_keras import KNOWN
+from dualadam.patches import for_keras
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Variable, copies_of, unwrap
 from dualadam.tf._private.listening import listener_of, unheard
 
-_KNOWN = "Adam", "AdamW", "Adamax", "Adagrad", "RMSprop", "SGD"
 _ADVICE = "For tf_keras, import it from `dualadam.tf.legacy`"
 
 
 class Stock(internals.Stock):
-    base, package = keras.optimizers.Optimizer, "lazified"
-    known: ClassVar = {name: getattr(keras.optimizers, name) for name in _KNOWN}
+    base = keras.optimizers.Optimizer
+    known: ClassVar = {name: getattr(keras.optimizers, name) for name in KNOWN}
     step_methods = (
         *("update_step", "_backend_update_step", "_apply_weight_decay", "_backend_apply_gradients"),
         *("assign", "assign_add", "assign_sub"),
@@ -36,18 +36,19 @@ class Stock(internals.Stock):
 
 def hook_optimizers(takeover_of: Callable[[Any], Any]) -> None:
     """Let an optimizer's takeover, if it has one, step its tables between clipping and decay."""
-    base = Stock.base
-    stock_step, base._var_key = base._backend_apply_gradients, unheard.around(base._var_key)
+    for_keras.STEP_OF_KERAS_3.apply(functools.partial(_taking_over, takeover_of))
 
+
+def _taking_over(takeover_of: Callable[[Any], Any], stock_step: Callable[..., None]) -> Any:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock_step)
     def step(optimizer: Any, grads: Any, trainable_variables: Any) -> None:
         if not (takeover := takeover_of(optimizer)):
-            return stock_step(optimizer, grads, trainable_variables)  # type: ignore[no-any-return]
+            return stock_step(optimizer, grads, trainable_variables)
         if isinstance(takeover.match(), str):
             takeover.take(list(zip(grads, trainable_variables, strict=True)), repeats=True)
             with unheard:
-                return stock_step(optimizer, grads, trainable_variables)  # type: ignore[no-any-return]
+                return stock_step(optimizer, grads, trainable_variables)
         # Clipping by the global norm makes every gradient dense, which sums repeated ids.
         is_summed = bool(optimizer.global_clipnorm and optimizer.global_clipnorm > 0)
         pairs = list(zip(_clipped(optimizer, grads), trainable_variables, strict=True))
@@ -58,7 +59,7 @@ def hook_optimizers(takeover_of: Callable[[Any], Any]) -> None:
                 optimizer._apply_weight_decay(variables)
                 optimizer._backend_update_step(grads, variables, optimizer.learning_rate)
 
-    base._backend_apply_gradients = step
+    return step
 
 
 def _clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
@@ -68,13 +69,6 @@ def _clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
         tf.IndexedSlices(new, x.indices, x.dense_shape) if isinstance(x, tf.IndexedSlices) else new
         for x, new in zip(grads, optimizer._clip_gradients(values), strict=True)
     ]
-
-
-def hook_take(context: Any) -> None:
-    """Run `keras.ops.take` within `context`."""
-    backend = importlib.import_module("keras.src.backend")
-    module = backend.ops.numpy if hasattr(getattr(backend, "ops", None), "numpy") else backend.numpy
-    module.take = context.around(module.take)
 
 
 class SavesItself(keras.Variable):  # type: ignore[misc]

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import tensorflow as tf
-from tensorflow.python.eager import backprop
+
+from dualadam.patches import for_keras
 
 _LISTENER, _OWNER = "_dualadam_listener", "_dualadam_owner"
 # These ops read no values. Those that call a function are heard when that is traced.
@@ -73,7 +74,9 @@ def can_be_heard(copy: tf.Variable) -> bool:
 
 def set_listener(copy: tf.Variable, listener: Listener | None) -> None:
     """Change the class of a plain variable, in place, to one that tells `listener`; or back."""
-    _hook_tensorflow()
+    if listener:
+        for_keras.NEW_OP.apply(_telling_first)
+        for_keras.TAPE_SOURCE.apply(unheard.around)
     plain: Any = getattr(type(copy), "plain_class", type(copy))
     copy.__class__ = _heard_class(plain) if listener else plain
     vars(copy).pop(_LISTENER, None)
@@ -143,11 +146,7 @@ def _heard_class(plain: Any) -> type:
     return heard
 
 
-@functools.cache
-def _hook_tensorflow() -> None:
-    graph_class = tf.__internal__.FuncGraph
-    create = graph_class._create_op_internal
-
+def _telling_first(create: Callable[..., tf.Operation]) -> Callable[..., tf.Operation]:
     @functools.wraps(create)
     def create_op(graph: Any, op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         for tensor in () if unheard or op_type in _PASSING_ON else inputs:
@@ -155,8 +154,7 @@ def _hook_tensorflow() -> None:
                 _tell(copy)
         return create(graph, op_type, inputs, *args, **kwargs)
 
-    graph_class._create_op_internal = create_op
-    backprop._handle_or_self = unheard.around(backprop._handle_or_self)  # for a tape's gradient
+    return create_op
 
 
 def outermost(handle: Any) -> Any:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Collection
 from typing import Any
 
+from dualadam.tf._private import graphs
 from dualadam.tf._private.internals import Variable, is_variable, unwrap
 
 INFERENCE = "test_function", "predict_function"
@@ -29,9 +30,16 @@ def using(variables: Collection[Variable]) -> list[Any]:
     return [x for x in models if any(id(unwrap(weight)) in wanted for weight in weights_of(x))]
 
 
+def _stop_tracking(model: Any, name: str) -> None:
+    """TensorFlow's tracking holds a model's function too, even after `compile`."""
+    graphs.note_traces(getattr(model, name, None))
+    graphs.note_traces(model._lookup_dependency(name))
+    model._delete_tracking(name)
+
+
 def forget_training(model: Any) -> None:
     for name in ("train_function", "train_tf_function"):
-        model._delete_tracking(name)  # TensorFlow's tracking holds it too, even after `compile`
+        _stop_tracking(model, name)
         if getattr(model, name, None) is not None:
             setattr(model, name, None)
 
@@ -39,6 +47,6 @@ def forget_training(model: Any) -> None:
 def renew(model: Any, names: Collection[str]) -> None:
     """Drop these functions' graphs. Each gets a new one at once, since it may be in use."""
     for name in names:
-        model._delete_tracking(name)
+        _stop_tracking(model, name)
         if getattr(model, name, None) is not None:
             getattr(model, f"make_{name}")(force=True)

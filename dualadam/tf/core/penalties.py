@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dualadam.patches import for_keras
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Variable, unwrap
 from dualadam.tf.core.tables import is_large
@@ -27,11 +28,10 @@ class Penalty(NamedTuple):
     value: tf.Tensor | None = None  # until this has been computed, the old weights are in use
 
 
-@functools.cache
-def hook(regularizers: Any) -> None:
-    """`regularizers` is that module of either Keras."""
-    for kind in (regularizers.L1, regularizers.L2, regularizers.L1L2):
-        kind.__call__ = _marking(kind.__call__)
+def hook(package: str) -> None:
+    """`package` is "keras" or "tf_keras"."""
+    for patch in for_keras.of(package, for_keras.REGULARIZERS):
+        patch.apply(_marking)
 
 
 def _marking(stock: Callable[..., Any]) -> Any:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from dualadam import spec, text_table
+from dualadam import notices, spec, switch, text_table
 from dualadam.tf.core.accumulation import Accumulator
 from dualadam.tf.core.variables import Variable, move_to_huge_pages, path
 
@@ -21,7 +20,10 @@ CONSTRAINED = "its constraint applies to it whole. Constrain the looked-up vecto
 
 
 def is_large(variable: Variable) -> bool:
-    return None not in (shape := tuple(variable.shape)) and math.prod(shape) >= FEWEST_ELEMENTS
+    shape = tuple(variable.shape)
+    if None in shape:
+        return False
+    return math.prod(shape) >= FEWEST_ELEMENTS or switch.is_always()
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,8 +71,7 @@ class Table:
         self.step, self.cause = "dense", cause
         if not self.warned and is_large(self.variable):
             self.warned = True
-            message = f"Each step visits all of {path(self.variable)!r}: {cause}."
-            warnings.warn(message, stacklevel=1)
+            notices.warn(f"Each step visits all of {path(self.variable)!r}: {cause}.")
 
 
 def report(tables: Iterable[Table]) -> str:

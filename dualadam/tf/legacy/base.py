@@ -10,11 +10,12 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.spec import checks
 from dualadam.tf._private.keras2 import ADVICE, KerasOptimizer, constant_betas
+from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.step import ENGINE, Engine, Options
 from dualadam.tf.core.tables import Table
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy
-from dualadam.tf.legacy.lazify import hook_keras
+from dualadam.tf.legacy.hooks import BACKEND
 from dualadam.tf.methods import LazyMethods
 from dualadam.tf.tables.catch_up import CatchUp, check_can_catch_up
 
@@ -59,7 +60,11 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
             setattr(self, option, checked[option])
         # Past TensorFlow's tracking, which must find what it finds in Addons' optimizer.
         self.__dict__.update(_live=tuple(live), _fixed=tuple(options), _stand_ins=stand_ins)
-        hook_keras()
+        self._take_up()
+
+    def _take_up(self) -> None:
+        """Apply what this optimizer needs: at first, and again after `uninstall()`."""
+        BACKEND.hook()
 
     def _catches_up(self) -> bool:
         if not vars(self).get(ENGINE):  # it is new, or a copy
@@ -67,8 +72,10 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         return bool(self.catch_up)
 
     def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
+        self._take_up()
         if build and not self._engine().tables:
-            self.build(variables)
+            with own_strategy(self):
+                self.build(variables)
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -142,6 +149,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
+        self._take_up()
         engine, tables = self._engine(), [self._tables[self._key(x)] for x in variables]
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")

@@ -1,28 +1,23 @@
 """`lazify` for Keras 2, which makes the tables of a stock optimizer lazy in place."""
 
-import functools
 from typing import Any
 
 import tf_keras
 
-from dualadam.tf._private import keras2
-from dualadam.tf.core import penalties
-from dualadam.tf.tables import fitting
-from dualadam.tf.takeover import Version, takeover_of
+from dualadam.lazified_keras import KNOWN, Backend, Subclasses
 
 
-@functools.cache
-def hook_keras() -> None:
-    """Called when the first optimizer is made that needs it."""
-    fitting.hook(tf_keras)
-    penalties.hook(tf_keras.regularizers)
-    keras2.hook_optimizers(takeover_of)
+def load_backend() -> Backend:
+    """It imports private names of TensorFlow, so it may fail where this module must not."""
+    from dualadam.tf.legacy.hooks import BACKEND
+
+    return BACKEND
 
 
-VERSION = Version(
-    [keras2.Stock, keras2.LegacyStock], hook_keras, tf_keras.utils.register_keras_serializable
-)
-_SUBCLASSES = VERSION.subclasses()
+_register = tf_keras.utils.register_keras_serializable
+_SUBCLASSES = Subclasses("tf_keras", load_backend)
+_SUBCLASSES.add(tf_keras.optimizers, KNOWN, _register("dualadam.lazified"))
+_SUBCLASSES.add(tf_keras.optimizers.legacy, ("Adam",), _register("dualadam.lazified.legacy"))
 
 
 def lazify(optimizer: Any, model: tf_keras.layers.Layer | None = None) -> Any:
@@ -36,4 +31,4 @@ def lazify(optimizer: Any, model: tf_keras.layers.Layer | None = None) -> Any:
             `tf_keras.optimizers`, the `Adam` of its `legacy`, or a `LossScaleOptimizer` around one.
         model: For a training loop of your own, the model that it trains: see `attach`.
     """
-    return VERSION.lazify(_SUBCLASSES, optimizer, model)
+    return _SUBCLASSES.lazify(optimizer, model)

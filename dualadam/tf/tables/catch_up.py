@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,18 @@ _RETIRED = (
     "its step was traced before the optimizer was detached, or before a function came to read it "
     "directly. Call `optimizer.attach(model)`, and create the step's `tf.function` again"
 )
+
+# A listening table keeps its `CatchUp` alive, even after the optimizer has gone.
+_all: "weakref.WeakSet[CatchUp]" = weakref.WeakSet()
+
+
+def detach_all() -> list[internals.Variable]:
+    """Bring every table of the process up to date, and stop following it. Returns the tables."""
+    variables = []
+    for catch_up in list(_all):
+        catch_up.detach()
+        variables += [table.variable for table in catch_up.followers]
+    return variables
 
 
 def check_can_catch_up(rule: spec.Rule, plans: Sequence[spec.Plan]) -> None:
@@ -67,6 +80,7 @@ class CatchUp:
         self._now = now or (lambda: self._count)
         self._has_stepped = self._is_retired = False
         self._history_key: Any = None  # of the steps in the histories
+        _all.add(self)
 
     def add(self, table: Table) -> None:
         if (shape := tuple(table.variable.shape)) and math.prod(shape):

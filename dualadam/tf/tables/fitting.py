@@ -6,53 +6,81 @@ not built, the first step is a dense one, and the training function is then trac
 """
 
 import functools
-import itertools
-import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from dualadam import lazified_keras
+from dualadam.patches import for_keras
+from dualadam.patching import Replacement
 from dualadam.tf._private import internals, listening, models
-from dualadam.tf.core.step import ENGINE
 
-_METHODS = "attach", "detach", "flush", "report"
 # For each model, the engines and generations that its training function was traced for.
 _traced_for: "weakref.WeakKeyDictionary[Any, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def hook(keras: Any) -> None:
-    """`keras` is the module `keras` or `tf_keras`."""
-    wrappers = {
-        "fit": _fit,
-        "make_train_function": _make_train_function,
-        **{f"make_{name}": _remembering for name in models.INFERENCE},
+def hook(package: str) -> None:
+    """`package` is "keras" or "tf_keras"."""
+    wrappers: dict[tuple[Replacement, ...], Callable[..., Any]] = {
+        for_keras.FIT: _fit,
+        for_keras.MAKE_TRAIN_FUNCTION: _make_train_function,
+        for_keras.MAKE_INFERENCE_FUNCTION: _remembering,
     }
-    for name, wrapper in wrappers.items():
-        setattr(keras.Model, name, _as_method(wrapper, getattr(keras.Model, name)))
-    # Under mixed_float16, `compile` puts the optimizer into this wrapper unasked.
-    wrapper = keras.mixed_precision.LossScaleOptimizer
-    for kind, name in itertools.product((wrapper, *wrapper.__subclasses__()), _METHODS):
-        setattr(kind, name, property(operator.attrgetter(f"inner_optimizer.{name}")))
-    # What is exported gets none of the optimizer, even in the middle of training.
-    archive = type(keras.export.ExportArchive())
-    for kind, name in ((keras.Model, "export"), (archive, "add_endpoint"), (archive, "write_out")):
-        setattr(kind, name, internals.exporting.around(getattr(kind, name)))
+    for patches, wrapper in wrappers.items():
+        for patch in for_keras.of(package, patches):
+            patch.apply(functools.partial(_as_method, wrapper))
+    for patch in for_keras.of(package, for_keras.EXPORT):
+        patch.apply(internals.exporting.around)
+
+
+def release(variables: Collection[internals.Variable]) -> None:
+    """Under `uninstall()`: drop the graphs that Keras has traced for lazy steps on `variables`."""
+    trained = [model for model, key in _traced_for.items() if key]
+    for model in {id(x): x for x in (*trained, *models.using(variables))}.values():
+        optimizer = getattr(model, "optimizer", None)
+        lazified_keras.keep_methods(optimizer)
+        models.renew(model, models.INFERENCE)
+        if model.train_function is None:
+            continue
+        # `fit` may be running, so the model needs a new function at once.
+        models.forget_training(model)
+        if own := [x for x in _within(optimizer) if hasattr(x, "_take_up")]:
+            model.train_function = functools.partial(_first_step_after_release, model, own)
+        else:
+            model.make_train_function()
+    _traced_for.clear()
+
+
+def _first_step_after_release(model: Any, optimizers: list[Any], *args: Any) -> Any:
+    """Our own optimizers need their patches again before the step is traced."""
+    for optimizer in optimizers:
+        optimizer._take_up()
+    models.forget_training(model)
+    return model.make_train_function()(*args)
 
 
 def _as_method(wrapper: Callable[..., Any], stock: Callable[..., Any]) -> Any:
     return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
-def _catching_up(optimizer: Any) -> Iterator[Any]:
-    """The optimizers within this one, or itself, that have catch-up."""
-    if hasattr(optimizer, "_catches_up") and optimizer._catches_up():
-        yield optimizer
-    elif inner := getattr(optimizer, "inner_optimizer", None):
-        yield from _catching_up(inner)
+def _within(optimizer: Any) -> Iterator[Any]:
+    """The optimizers that this one wraps, or else itself."""
+    if inner := getattr(optimizer, "inner_optimizer", None):
+        yield from _within(inner)
     elif isinstance(several := getattr(optimizer, "optimizers", None), list | tuple):
         for inner in several:
-            yield from _catching_up(inner)
+            yield from _within(inner)
+    else:
+        yield optimizer
+
+
+def _catching_up(optimizer: Any) -> Iterator[Any]:
+    """Those of them that have catch-up. A lazified one's takeover stands in for it."""
+    for inner in _within(optimizer):
+        if hasattr(inner, "_catches_up") and inner._catches_up():
+            yield inner
+        elif takeover := lazified_keras.takeover_of(inner):
+            yield takeover
 
 
 def _remembering(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,14 +93,14 @@ def _fit(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
     finally:
         for optimizer in _catching_up(getattr(model, "optimizer", None)):
-            if catch_up := vars(optimizer)[ENGINE].catch_up:
+            if catch_up := optimizer._engine().catch_up:
                 catch_up.pause()
 
 
 def _make_train_function(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """`train_on_batch` calls this for every batch."""
     optimizers = list(_catching_up(getattr(model, "optimizer", None)))
-    engines = [vars(optimizer)[ENGINE] for optimizer in optimizers]
+    engines = [optimizer._engine() for optimizer in optimizers]
     is_paused = not all(x.catch_up.is_training for x in engines if x.catch_up)
     if model.train_function is None or is_paused or _traced_for.get(model, []) != _key(engines):
         _begin(model, optimizers, engines)

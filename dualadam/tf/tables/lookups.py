@@ -8,12 +8,16 @@ would also have to bring every row up to date.
 So the optimizer changes the class of its variables, in place, to one that those functions know.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, Union
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from dualadam.patches import for_keras
+from dualadam.patching import Undo
 from dualadam.tf._private import internals
 from dualadam.tf._private.keras3 import SavesItself
 from dualadam.tf._private.listening import Context
@@ -22,9 +26,9 @@ from dualadam.tf.core.variables import look_up
 # For sparse ids, `keras.ops.take` converts the table before it hands it to a lookup. Within this
 # context that gives TensorFlow's variable, which stands for the same values.
 keeping_variables = Context()
+_is_dispatchable = False
 
 
-@internals.allow_dispatch_on
 class LookedUp(SavesItself):
     """A Keras variable that can be read row by row."""
 
@@ -53,12 +57,10 @@ class LookedUp(SavesItself):
 internals.looked_up_class[keras.Variable] = LookedUp
 
 
-@tf.experimental.dispatch_for_api(tf.shape, {"input": LookedUp})
 def _shape(input: LookedUp, out_type: Any = None, name: str | None = None) -> tf.Tensor:
     return tf.constant(tuple(input.shape), out_type or tf.int32, name=name)
 
 
-@tf.experimental.dispatch_for_api(tf.convert_to_tensor, {"value": LookedUp})
 def _convert(value: LookedUp, dtype: Any = None, dtype_hint: Any = None, name: Any = None) -> Any:
     if keeping_variables:
         return value.as_tensorflows()
@@ -80,7 +82,29 @@ def _embedding_lookup(
 
 # TensorFlow takes ragged ids apart by itself, and then comes back with the flat ones.
 _FLAT: Any = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
-tf.experimental.dispatch_for_api(
-    tf.compat.v1.nn.embedding_lookup,
-    *({"params": kind, "ids": _FLAT} for kind in (LookedUp, list[LookedUp])),
-)(_embedding_lookup)
+
+
+def hook() -> None:
+    """Make those functions know `LookedUp`."""
+    lookups = [{"params": kind, "ids": _FLAT} for kind in (LookedUp, list[LookedUp])]
+    for_keras.DISPATCHABLE_TYPE.apply(_allow_dispatch)
+    for_keras.SHAPE.apply(functools.partial(_dispatch, _shape, [{"input": LookedUp}]))
+    for_keras.CONVERSION.apply(functools.partial(_dispatch, _convert, [{"value": LookedUp}]))
+    for_keras.EMBEDDING_LOOKUP.apply(functools.partial(_dispatch, _embedding_lookup, lookups))
+    for_keras.TAKE.apply(keeping_variables.around)
+
+
+def _allow_dispatch(register: Callable[[type], object]) -> Undo:
+    """TensorFlow has no way to remove this entry, and refuses to make it twice."""
+    global _is_dispatchable
+    if not _is_dispatchable:
+        register(LookedUp)
+        _is_dispatchable = True
+    return lambda: None
+
+
+def _dispatch(
+    ours: Callable[..., object], signatures: list[dict[str, Any]], api: Callable[..., object]
+) -> Undo:
+    registered = tf.experimental.dispatch_for_api(api, *signatures)(ours)
+    return functools.partial(tf.experimental.unregister_dispatch_for, registered)

@@ -1,0 +1,9 @@
+"""Applying the patches that lazy steps need in Keras 2."""
+
+import functools
+
+from dualadam.tf._private import keras2
+from dualadam.tf.takeover import Backend, takeover_of
+
+_hook_keras = functools.partial(keras2.hook_optimizers, takeover_of)
+BACKEND = Backend("tf_keras", [keras2.Stock, keras2.LegacyStock], _hook_keras)
