@@ -15,11 +15,11 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Function = Callable[..., Any]
 Undo = Callable[[], None]
 
 _lock = threading.RLock()
 _applied: dict["Patch", Undo] = {}  # in the order in which they were applied
+_covered: dict["Patch", tuple[object, Undo]] = {}  # for a wrapper that stayed: what it wraps
 _before_undoing: list[Callable[[], None]] = []
 
 
@@ -28,12 +28,14 @@ class MismatchError(RuntimeError):
 
 
 def resolve(target: str) -> Any:
-    """The object at a path such as "torch.nn:Module.state_dict"."""
+    """The object at a path such as "torch.nn:Module.state_dict". A name with "()" is called."""
     module, _, names = target.partition(":")
     try:
         found = importlib.import_module(module)
         for name in filter(None, names.split(".")):
-            found = getattr(found, name)
+            found = getattr(found, name.removesuffix("()"))
+            if name.endswith("()"):
+                found = found()
     except (ImportError, AttributeError) as error:
         raise MismatchError(f"`{target.replace(':', '.')}` does not exist") from error
     return found
@@ -73,9 +75,19 @@ class Replacement(Patch):
 
     parameters: tuple[str, ...] = ()  # those of the stock function that the wrapper relies on
     is_imported_by_name: bool = False  # whether modules hold it too, after `from ... import`
+    earlier_target: str = ""  # where older releases of the framework have the function
+
+    def _present_target(self) -> str:
+        try:
+            resolve(self.target)
+        except MismatchError:
+            if not self.earlier_target:
+                raise
+            return self.earlier_target
+        return self.target
 
     def probe(self) -> None:
-        stock = resolve(self.target)
+        stock = resolve(self._present_target())
         if not callable(stock):
             raise MismatchError(f"`{self.target}` is not a function")
         if not self.parameters:
@@ -91,10 +103,14 @@ class Replacement(Patch):
         self._apply_once(functools.partial(self._replace, wrap))
 
     def _replace(self, wrap: Callable[[Any], Any]) -> Undo:
-        module, _, path = self.target.partition(":")
+        module, _, path = self._present_target().partition(":")
         owner_path, _, name = path.rpartition(".")
         owner = resolve(f"{module}:{owner_path}")
         stock = getattr(owner, name)
+        if self in _covered:
+            uncovered, earlier_undo = _covered.pop(self)
+            if stock is not uncovered:
+                return earlier_undo  # our wrapper is still in use, and must not run twice
         own_entry = vars(owner).get(name)  # None if the method is inherited
         wrapper = wrap(stock)
         setattr(owner, name, wrapper)
@@ -105,8 +121,9 @@ class Replacement(Patch):
             if self.is_imported_by_name:
                 _rebind_in_all_modules(name, wrapper, stock)
             if vars(owner).get(name) is not wrapper:
-                return  # restoring it would also remove the patch that came after ours
-            if own_entry is None:
+                # Restoring the stock function would also remove the patch that came after ours.
+                _covered[self] = stock, undo
+            elif own_entry is None:
                 delattr(owner, name)
             else:
                 setattr(owner, name, own_entry)

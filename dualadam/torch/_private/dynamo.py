@@ -91,7 +91,9 @@ def is_differentiated(node: fx.Node) -> bool:
 
 def compiles_backward() -> bool:
     """Whether autograd's own work is compiled too, so that no Python of ours would run in it."""
-    return bool(torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled)
+    return bool(
+        torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
+    )
 
 
 def trace_again() -> NoReturn:

@@ -80,7 +80,8 @@ def track(member: Member) -> None:
     param = member.param  # a sharded layer gives row gradients by itself
     if member.usage.given_up:
         return
-    if param is member.whole and param.dim() and param.requires_grad and can_track(param):
+    is_trained = param.requires_grad and param.is_leaf  # a differentiable step makes it no leaf
+    if param is member.whole and param.dim() and is_trained and can_track(param):
         borders.guard_all()
         member.guard()
         member.tracker.move_to(State.CURRENT)

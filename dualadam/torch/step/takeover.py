@@ -72,7 +72,7 @@ class Takeover(Engine):
 
     @property
     def may_take_tables(self) -> bool:
-        return len(self._candidates) > 0
+        return any(not x.usage.given_up for members in self._candidates for x in members)
 
     def options(self, group: Group) -> Mapping[str, Any]:
         if self.kind is None:

@@ -231,7 +231,10 @@ def sparse_layers():
     def run(convert):
         torch.manual_seed(0)
         net = nn.Sequential(nn.Embedding(2 * ROWS, 8, sparse=True), nn.Linear(8, 1)).double()
-        ddp, optimizer = DistributedDataParallel(net), convert(torch.optim.Adagrad(net.parameters()))
+        ddp, optimizer = (
+            DistributedDataParallel(net),
+            convert(torch.optim.Adagrad(net.parameters())),
+        )
         for step in range(STEPS):
             optimizer.zero_grad()
             ddp(torch.tensor([step, 9 + dist.get_rank()])).square().sum().backward()

@@ -102,7 +102,8 @@ def test_off_replaces_nothing_and_programs_that_ask_for_a_report_go_on():
         assert "DUALADAM=off" in optimizer.report()
         dualadam.install()
         model, optimizer = train()
-        assert {x[1] for x in changes(before)} == {"report", "flush", "detach", "resize", "kernel_used"}
+        added = {name for _, name in changes(before)}
+        assert added == {"report", "flush", "detach", "resize", "kernel_used"}
         assert "DUALADAM=off" in optimizer.report()
         optimizer.resize(model.module, keep=[0, 1])
         assert model.module.weight.equal(expected[:2])

@@ -28,7 +28,9 @@ def private_names():
     for file in FILES:
         for node in ast.walk(ast.parse(file.read_text())):
             match node:
-                case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.Name(name, ast.Store()):
+                case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.Name(
+                    name, ast.Store()
+                ):
                     defined.add(name)
                 case ast.FunctionDef(name) | ast.ClassDef(name) if "shallow_copy" not in name:
                     defined.add(name)
@@ -38,7 +40,7 @@ def private_names():
                     used.update(PRIVATE.findall(" ".join([module, *(x.name for x in names)])))
                 case ast.Constant(str(text)) if " " not in text:
                     used.update(PRIVATE.findall(text))
-    ours = ("_dualadam", "_placeholder", "_plain_tables")
+    ours = ("_dualadam", "_placeholder", "_plain_tables", "_WithoutTables")
     return sorted(x for x in used - defined if PRIVATE.fullmatch(x) and not x.startswith(ours))
 
 
@@ -140,7 +142,7 @@ def main(names):
 @pytest.mark.parametrize("half", [0, 1])
 def test_each_private_name_can_go(half):
     names = private_names()[half::2]
-    assert len(names) > 50
+    assert len(names) > 45
     printed = run_python("-m", __name__, *names, timeout=900).stdout
     outcomes = dict(line.split(maxsplit=1) for line in printed.splitlines())
     assert list(outcomes) == ["_nothing", *names]

@@ -149,7 +149,9 @@ GRADIENTS_WITHOUT_MEMORY = {
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("backward", GRADIENTS_WITHOUT_MEMORY.values(), ids=GRADIENTS_WITHOUT_MEMORY)
+@pytest.mark.parametrize(
+    "backward", GRADIENTS_WITHOUT_MEMORY.values(), ids=GRADIENTS_WITHOUT_MEMORY
+)
 def test_a_gradient_whose_values_are_not_in_its_memory(backward, sparse):
     def program(training):
         return training.train(1).train(2, lambda ids: backward(training.model[0](ids)))
@@ -186,3 +188,18 @@ def test_a_bag_with_ids_beyond_its_last_offset_is_torchs(mode, padding):
         return layer(torch.arange(4), torch.tensor([0, 3, 3])).detach()
 
     torch.testing.assert_close(pooled(lazify), pooled(stock))
+
+
+@falls_back
+def test_a_differentiable_step_on_a_tensor_that_is_no_leaf():
+    def rate_gradient(convert):
+        rate = torch.tensor(0.1, dtype=torch.float64, requires_grad=True)
+        table = torch.ones(6, 2, dtype=torch.float64, requires_grad=True).clone()
+        optimizer = convert(optim.SGD([table], rate.clone(), differentiable=True))
+        for _ in range(2):
+            optimizer.zero_grad()
+            table[torch.tensor([1])].square().sum().backward(inputs=[table], create_graph=True)
+            optimizer.step()
+        return torch.autograd.grad(table.sum(), rate)
+
+    torch.testing.assert_close(rate_gradient(lazify), rate_gradient(stock))
