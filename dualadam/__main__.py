@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dualadam.run import run
@@ -15,7 +16,7 @@ def main() -> int:
     about = "run a script as Python would, with every optimizer that it makes lazified"
     usage = "python -m dualadam run (script.py | -m module) [its own arguments]"
     runner = commands.add_parser("run", help=about, description=about, usage=usage)
-    about = "show what this machine can run, and compare every rule with the NumPy reference"
+    about = "show what this machine can run, compare every rule with NumPy, and run the self-test"
     command = commands.add_parser("check", help=about, description=about)
     command.add_argument("--json", action="store_true", help="print one JSON object")
     match sys.argv[1:]:  # argparse would claim some of the script's arguments
@@ -50,15 +51,33 @@ def _check(as_json: bool) -> int:
             cells = (f"{x['error']:.1e}" if x["ok"] else "MISMATCH" for x in row)
             say(f"{row[0]['case']:<20}" + "".join(f"{cell:>13}" for cell in cells))
             results += row
-    failures = [result for result in results if not result["ok"]]
+    failures = [f"{x['case']}: {x['report']}" for x in results if not x["ok"]]
+    self_tests = _self_tests(say) if executors["torch-ops"] is None else []
+    for each in self_tests:
+        if not each["ok"]:
+            failures.append(f"{each['optimizer']} on {each['device']}: {each['report']}")
     for failure in failures:
-        say(f"\n{failure['case']}: {failure['report']}")
+        say(f"\n{failure}")
     ok = bool(names) and not failures
     say("\nAll agree." if ok else f"\n{len(failures)} mismatches." if names else "\nNothing ran.")
     if as_json:
         status = {name: {"available": not why, "reason": why} for name, why in executors.items()}
-        print(json.dumps({"ok": ok, "versions": versions, "executors": status, "parity": results}))
+        found = {"ok": ok, "versions": versions, "executors": status}
+        print(json.dumps(found | {"parity": results, "self_tests": self_tests}))
     return 0 if ok else 1
+
+
+def _self_tests(say: Callable[[str], None]) -> list[Mapping[str, object]]:
+    from dualadam.parity import self_tests
+
+    say("\nThe self-test of `run`, beside torch's own optimizers:")
+    results: list[Mapping[str, object]] = []
+    for device in self_tests.devices():
+        on_device = list(self_tests.results([device]))
+        passed = sum(result["ok"] for result in on_device)
+        say(f"{device:<13}{passed} of {len(on_device)} pass")
+        results += on_device
+    return results
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Run the GPU tests and benchmarks, and write all that they say to one file.
 
 It needs torch, Triton, NumPy and pytest, and installs nothing. Each part has a process of its own,
-so that a fault on the GPU takes no other part with it. Parts that overrun the time are stopped.
+so that a fault on the GPU takes no other part with it. The most telling parts start first, and
+those that overrun the time are stopped, so it ends in time however cold Triton's cache is.
 """
 
 import os
@@ -16,6 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 ROOT = pathlib.Path(__file__).parent.parent
 RESULTS = ROOT / "gpu-check.md"
 FOLDERS = "tests/gpu", "tests/kernels", "tests/torch"
+# These files run first, in this order. The others follow.
+MOST_TELLING = "test_unedited.py", "test_training.py", "test_capture_under_catch_up.py"
+TESTS_IN_A_PART = 40
 SUITES = "gpu_anchor", "gpu_graph", "gpu_lazify", "gpu"
 TEST_SECONDS, ALL_SECONDS = 330, 570
 PYTEST = "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"
@@ -47,6 +51,27 @@ def run(arguments: tuple[str, ...], deadline: float) -> tuple[str, str]:
     return "FAILED" if process.returncode else "ok", output
 
 
+def parts_of(tests: list[str]) -> dict[str, list[str]]:
+    """The tests by title, in parts that are small enough to keep all cores busy."""
+    by_file: dict[str, list[str]] = {}
+    for test in tests:
+        by_file.setdefault(test.partition("::")[0], []).append(test)
+
+    def rank(file: str) -> int:
+        name = pathlib.Path(file).name
+        return MOST_TELLING.index(name) if name in MOST_TELLING else len(MOST_TELLING)
+
+    parts = {}
+    for file in sorted(by_file, key=rank):
+        # Each test of the first file compiles much, and shares little with the others.
+        size = 1 if rank(file) == 0 else TESTS_IN_A_PART
+        starts = range(0, len(by_file[file]), size)
+        for number, first in enumerate(starts, 1):
+            title = f"{file}, part {number} of {len(starts)}" if len(starts) > 1 else file
+            parts[title] = by_file[file][first : first + size]
+    return parts
+
+
 def main() -> int:
     start, outcomes = time.monotonic(), []
     RESULTS.write_text("# dualadam on a GPU\n")
@@ -67,14 +92,14 @@ def main() -> int:
         "finding the tests", outcome, "\n".join(x for x in listing.splitlines() if "::" not in x)
     )
 
-    def run_file(file: str) -> tuple[str, str]:
-        return run((*PYTEST, "--tb=short", file), start + TEST_SECONDS)
+    def run_part(part: list[str]) -> tuple[str, str]:
+        return run((*PYTEST, "--tb=short", *part), start + TEST_SECONDS)
 
     # Most of the tests' time goes to compiling, on the host.
-    files = list(dict.fromkeys(test.partition("::")[0] for test in tests))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        for file, result in zip(files, pool.map(run_file, files), strict=True):
-            report(file, *result)
+    parts = parts_of(tests)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        for title, result in zip(parts, pool.map(run_part, parts.values()), strict=True):
+            report(title, *result)
     with tempfile.TemporaryDirectory() as folder:
         for suite in SUITES:
             report(suite, *run(("-m", "benchmarks", suite, "--out", folder), start + ALL_SECONDS))

@@ -12,7 +12,7 @@ from dualadam.parity import conversion
 from dualadam.parity.records import TableState
 from dualadam.torch.base import LazyOptimizer
 from dualadam.torch.state.slots import can_start_late, new_state, plan_for
-from dualadam.torch.step import groups, stock
+from dualadam.torch.step import groups, stock, stock_code
 
 IS_TORCH = True
 Group = dict[str, Any]
@@ -23,7 +23,7 @@ def _stock_class(optimizer: Any) -> Any:
     if isinstance(optimizer, LazyOptimizer):
         return None
     is_optimizer = isinstance(optimizer, torch.optim.Optimizer)
-    if not (kind := is_optimizer and stock.class_with_step_of(type(optimizer))):
+    if not (kind := is_optimizer and stock_code.class_with_step_of(type(optimizer))):
         raise TypeError(
             f"The state of {type(optimizer).__name__} cannot move. That takes one of dualadam's "
             "optimizers, or torch's Adam, AdamW, Adamax, Adagrad, RMSprop or SGD."

@@ -1,4 +1,4 @@
-"""Under `install()`: lazifying each optimizer as it is made. Nothing here is private to torch."""
+"""Under `install()`: lazifying each optimizer as it is made."""
 
 import functools
 import os
@@ -22,9 +22,9 @@ def adopt_all() -> None:
         # A program that calls `report()` must go on working.
         for_torch.OPTIMIZER_METHODS.apply({x: _with_idle_engine(y) for x, y in methods.items()})
         return
+    for_torch.OPTIMIZER_METHODS.apply(methods)
     torch_layers.start()
     torch_layers.note_copies()
-    for_torch.OPTIMIZER_METHODS.apply(methods)
     for_torch.OPTIMIZER_INIT.apply(_adopting)
     for_torch.OPTIMIZER_SETSTATE.apply(_adopting)
 
@@ -39,7 +39,10 @@ def _with_idle_engine(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _adopting(method: Callable[..., None]) -> Callable[..., None]:
+    from dualadam.torch._private import internals  # if this fails, `install()` gives stock steps
+
     @functools.wraps(method)
+    @internals.never_compiled
     def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         method(optimizer, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():

@@ -50,6 +50,15 @@ def test_a_failing_case_does_not_stop_the_others(capsys):
     assert "ZeroDivisionError" in capsys.readouterr().out
 
 
+def test_the_most_telling_tests_come_first_and_none_is_lost():
+    tests = [f"tests/torch/test_rules.py::test[{number}]" for number in range(90)]
+    tests += ["tests/gpu/test_training.py::a", "tests/gpu/test_unedited.py::b"]
+    parts = list(gpu_check.parts_of(tests).values())
+    assert [len(part) for part in parts] == [1, 1, 40, 40, 10]
+    assert [test for part in parts for test in part] == [tests[-1], tests[-2], *tests[:90]]
+    assert all((gpu_check.ROOT / "tests/gpu" / x).exists() for x in gpu_check.MOST_TELLING)
+
+
 @pytest.mark.slow
 def test_the_check_goes_on_past_failures_and_overruns(monkeypatch, tmp_path):
     bodies = {"a": "import os; os.abort()", "b": "import time; time.sleep(99)", "c": "pass"}

@@ -229,3 +229,13 @@ def test_check_with_only_torch_reports_a_broken_executor():
     assert float(adam[1]) <= TOLERANCE
     assert adam[-1] == "MISMATCH"
     assert "needs `tensorflow`" in result.stdout
+    assert "12 of 12 pass" in result.stdout
+
+
+@pytest.mark.slow
+def test_check_fails_where_the_self_test_does():
+    """The kernels agree with the reference, and torch's own step is the one that differs."""
+    setup = "sys.modules['tensorflow'] = None; import torch; torch.Tensor.lerp_ = torch.Tensor.add"
+    result = check(f"{setup}; import dualadam.parity.check as c; c.CASES.clear()", "--json")
+    failed = {x["optimizer"] for x in json.loads(result.stdout)["self_tests"] if not x["ok"]}
+    assert (result.returncode, failed) == (1, {"Adam", "AdamW", "Adamax"})

@@ -26,6 +26,7 @@ add_to_each = torch._foreach_add_  # one call for all the step counts
 assert_on_device = torch._assert_async
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # modes that come before autograd have this key
 _GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
+_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 _profiling = torch._C._autograd._profiler_enabled
 
 # The foreach forms that clipping calls, and GradScaler's one operation.
@@ -134,8 +135,8 @@ def unrecorded() -> Iterator[None]:
         stack.enter_context(outside_transforms())
         if is_recording():
             stack.enter_context(_python_dispatch._disable_current_modes())
-            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-            torch._C._set_tracing_state(None)
+            stack.callback(_set_tracing_state, torch._C._get_tracing_state())
+            _set_tracing_state(None)
         yield
 
 

@@ -26,9 +26,7 @@ _USED_LATER = {
         "_has_storage",
         "_len_torch_dispatch_stack",
         "_set_throw_on_mutable_data_ptr",
-        "_set_tracing_state",
         "_storage_Use_Count",
-        "_storage_address",
         "_will_engine_execute_node",
     ),
     "torch:Tensor": (

@@ -135,7 +135,7 @@ def rebuild_buckets(ddp: Any, params: list[torch.Tensor]) -> None:
     for param in frozen:
         param.requires_grad_(False)
     for hook, state in ddp._comm_hooks:
-        dist._register_comm_hook(ddp.reducer, state, hook)
+        dist._register_comm_hook(ddp.reducer, state, hook)  # type: ignore[attr-defined]
         ddp.logger._set_comm_hook_name(hook.__qualname__)
     if ddp.static_graph:
         ddp._static_graph_delay_allreduce_enqueued = False

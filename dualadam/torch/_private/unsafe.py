@@ -18,6 +18,7 @@ from dualadam.torch._private.dispatch import PYTHON_KEYS, assign_data, unheard
 
 _WORD = 8  # bytes
 _TENSOR_BYTES, _STORAGE_BYTES = 176, 80  # no TensorImpl or StorageImpl is smaller
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 _make_wrapper = cast(Any, Tensor)._make_wrapper_subclass
 
 
@@ -85,11 +86,11 @@ def _offset_of_keys() -> int:
 
 def _takes_python_keys(trial: Tensor, offset: int) -> bool:
     word = _word_of(trial, offset)
-    before = word.value
+    before: int = word.value
     word.value = before | PYTHON_KEYS
     read_back = _keys_of(trial)
     word.value = before
-    return read_back == before | PYTHON_KEYS
+    return bool(read_back == before | PYTHON_KEYS)
 
 
 # Tensors that have no memory. Asking for their address must raise, and not give a null pointer.
@@ -101,7 +102,7 @@ def blank_like(like: Tensor) -> Tensor:
         max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True)
     )
     size = (1 + like.storage_offset() + last) * like.dtype.itemsize
-    storage = torch._C._construct_storage_from_data_pointer(0, like.device, size)
+    storage = torch._C._construct_storage_from_data_pointer(0, like.device, int(size))
     with torch.inference_mode(like.is_inference()):
         blank: Tensor = unheard(partial(torch.empty, 0, dtype=like.dtype, device=like.device))
         unheard(partial(blank.set_, storage, like.storage_offset(), like.shape, like.stride()))
@@ -120,7 +121,7 @@ def without_memory(cls: type, shape: Any, strides: Any, like: Tensor) -> Any:
 
 
 def _flag_of(tensor: Tensor, offset: int) -> ctypes.c_bool:
-    return ctypes.c_bool.from_address(torch._C._storage_address(tensor) + offset)
+    return ctypes.c_bool.from_address(_storage_address(tensor) + offset)
 
 
 @functools.cache
@@ -136,7 +137,7 @@ def _offset_of_read_guard() -> int:
 
 
 def _offset_after_write_guard(trial: Tensor) -> int:
-    address = torch._C._storage_address(trial)
+    address = _storage_address(trial)
     before = ctypes.string_at(address, _STORAGE_BYTES)
     torch._C._set_throw_on_mutable_data_ptr(trial)
     after = ctypes.string_at(address, _STORAGE_BYTES)

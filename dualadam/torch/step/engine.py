@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dualadam import patching, switch, torch_layers
+from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.views import row_gradient_in
@@ -50,7 +51,7 @@ class Engine:
         self._executors: Executors = {}
         self.ignores_costs = switch.is_always()
         self._ids: list[list[int]] | None = None
-        self._devices: list[torch.device] = []  # of the members, when they were last judged
+        self._were_on_gpu: list[bool] = []  # for each member, when it was last judged
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -68,9 +69,9 @@ class Engine:
                 laziness.follow(member, groups.read(self.rule_type, group))
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
-        """Follow the user's edits to the lists of parameters, and their moves to another device."""
+        """Follow the user's edits to the lists of parameters, and their moves to or from a GPU."""
         ids = [list(map(id, group["params"])) for group in param_groups]
-        if ids == self._ids and self._devices == self._present_devices():
+        if ids == self._ids and self._were_on_gpu == self._are_on_gpu():
             return
         self.join_process()
         with self.lock, dispatch.no_torch_function():
@@ -86,7 +87,7 @@ class Engine:
             self.usages += [member.usage for member in new.values()]
             self.members = {key: self.members.get(key) or new[key] for key in params}
             laziness.mark_small(list(self.members.values()), self.ignores_costs)
-            self._devices = self._present_devices()
+            self._were_on_gpu = self._are_on_gpu()
             for param, label in labels(param_groups):
                 if member := self.members.get(id(param)):
                     member.usage.name = label
@@ -104,9 +105,9 @@ class Engine:
             self._ids = ids if sum(map(len, self.by_group)) == sum(map(len, ids)) else None
             self.regroup()
 
-    def _present_devices(self) -> list[torch.device]:
+    def _are_on_gpu(self) -> list[bool]:
         with dispatch.no_torch_function():
-            return [member.whole.device for member in self.members.values()]
+            return [cuda.is_gpu(member.whole.device) for member in self.members.values()]
 
     def join_process(self) -> None:
         """Let `uninstall()` find this engine, and start to note the modules that give names."""

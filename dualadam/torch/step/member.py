@@ -56,6 +56,20 @@ class Binding:
     new_state: dict[str, Any]  # entries that the first step with this binding adds to the state
 
 
+class Verdict(NamedTuple):
+    """What the self-test has learnt of the stock step, for one table and its group's options."""
+
+    objection: str | None  # why our step cannot take its place, if it cannot
+    state_names: tuple[str, ...]  # in the order in which the stock step makes them
+
+
+class Tested(NamedTuple):
+    """A table's latest self-test."""
+
+    case: tuple[object, ...]  # the options, dtype and device that it was for
+    verdict: Verdict
+
+
 class Member:
     """One parameter of an optimizer. `whole` is the user's tensor, and `param` the one to update.
 
@@ -67,7 +81,7 @@ class Member:
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
         self.is_small = False  # whether catch-up would cost more than a dense step
         self.ignores_costs = False  # whether it is to be lazy even where that is slower
-        self.tested: tuple[object, Any] | None = None  # its latest self-test's case and verdict
+        self.tested: Tested | None = None
         self._guard: Any = None
         self.rate: Any = None  # under `lazify` and `capturable`, its learning rate on the device
         self.count: Any = None, 0, 0  # a step count on a GPU, its version and its value

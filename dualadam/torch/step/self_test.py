@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.step import stock, stock_code
+from dualadam.torch.step.member import Verdict
 from dualadam.torch.step.methods import ENGINE
 from dualadam.torch.step.planning import Group
-from dualadam.torch.step.takeover import Takeover, Verdict
+from dualadam.torch.step.takeover import Takeover
 
 _ROWS = 5
 # Row 0 is caught up by a lookup, and rows 1 to 3 by the flush. Row 4 never has a gradient.
@@ -30,7 +31,7 @@ _TOLERANCE = (
     1e-3  # of the distance moved. A wrong step is off by far more, and rounding by far less
 )
 
-_verdicts: dict[Hashable, Verdict] = {}
+_verdicts: dict[tuple[object, ...], Verdict] = {}
 
 
 class SelfTestError(RuntimeError):
@@ -39,8 +40,7 @@ class SelfTestError(RuntimeError):
 
 def verdict_for(optimizer: Optimizer, group: Group, table: Tensor) -> Verdict:
     """Test once for each class, kind of options, dtype, device and shape of a row."""
-    stock_class = stock_code.class_with_step_of(type(optimizer))
-    assert stock_class
+    stock_class: Any = stock_code.class_with_step_of(type(optimizer))
     names = *stock.option_names(stock_class), "fused", "foreach"
     options = tuple(_kind_of(group.get(name)) for name in names)
     case = type(optimizer), options, table.dtype, table.device, table.shape[1:]

@@ -8,7 +8,7 @@ gradient as usual. After any failure of ours, all are handed back for good.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,28 +16,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from dualadam import interrupts, notices, spec
+from dualadam import notices, spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch.gradients.row_gradient import check_same_side, is_rows
 from dualadam.torch.gradients.views import row_gradient_in
 from dualadam.torch.state.slots import UnfitStateError
-from dualadam.torch.step import ddp, groups, laziness, stock, stock_code
+from dualadam.torch.step import ddp, groups, laziness, stock, stock_code, stock_step
 from dualadam.torch.step.engine import Engine
-from dualadam.torch.step.member import Member
+from dualadam.torch.step.member import Member, Tested, Verdict
 from dualadam.torch.step.planning import BadIdError, Group
 from dualadam.torch.step.step import Work
 from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import tracker_of
-
-
-class Verdict(NamedTuple):
-    """What the self-test has learnt of the stock step, for one table and its group's options."""
-
-    objection: str | None  # why our step cannot take its place, if it cannot
-    state_names: tuple[str, ...]  # in the order in which the stock step makes them
-
 
 # Takes the optimizer, a group and one of its tables. It raises if our step gives another result.
 SelfTest = Callable[[Optimizer, Group, Tensor], Verdict]
@@ -196,7 +188,7 @@ class Takeover(Engine):
                 for table in tables:
                     self._replace_gradient(table, None)
             elif tables:
-                _Gathering.install(optimizer, lambda param: id(param) not in taken)
+                stock_step.restrict(optimizer, lambda param: id(param) not in taken)
         return loss
 
     def _choose_tables(self, optimizer: Any) -> None:
@@ -250,10 +242,9 @@ class Takeover(Engine):
     ) -> Verdict:
         param = member.param
         case = settings, group.get("fused"), group.get("foreach"), param.dtype, param.device
-        if member.tested is None or member.tested[0] != case:
-            member.tested = case, self._self_test(optimizer, group, param)
-        verdict: Verdict = member.tested[1]
-        return verdict
+        if member.tested is None or member.tested.case != case:
+            member.tested = Tested(case, self._self_test(optimizer, group, param))
+        return member.tested.verdict
 
     def _hand_back(self, member: Member, group: Group, cause: str | None) -> None:
         member.tracker.is_lent = member.tracker.wants_row_gradients
@@ -304,14 +295,14 @@ class Takeover(Engine):
         with torch.no_grad(), self.lock, dispatch.no_torch_function():
             if not self.kind:
                 self._leave_to_stock(optimizer, taken=set())
-            _Gathering.remove(optimizer)
+            stock_step.lift_restriction(optimizer)
             self._restore_gradients()
             work, self._work = self._work, []
             # GradScaler leaves the skipping of a step to a fused optimizer.
             if work and not getattr(optimizer, "found_inf", None):
                 self._step_tables(optimizer, work)
             if self._had_state is not None:
-                _order_as_stock(optimizer, self._had_state, work)
+                stock_step.order_state(optimizer, self._had_state, _state_names(work))
                 self._had_state = None
             if self._handed_back:
                 self._without_harm(self._follow_again)
@@ -352,11 +343,11 @@ class Takeover(Engine):
         wanted = {id(member.whole) for member in members}
         for member in members:
             self._count_stock_step(optimizer, member)
-        _Gathering.install(optimizer, lambda param: id(param) in wanted)
+        stock_step.restrict(optimizer, lambda param: id(param) in wanted)
         try:
             stock_code.bare_step(self.kind)(optimizer)
         finally:
-            _Gathering.remove(optimizer)
+            stock_step.lift_restriction(optimizer)
             self._restore_gradients()
 
     def _follow_again(self) -> None:
@@ -367,32 +358,13 @@ class Takeover(Engine):
         self.regroup()
 
 
-class _Gathering:
-    """For the length of one step, it makes an optimizer pass over some of its parameters.
-
-    The gradients stay where they are, so a step that raises leaves nothing to be put back.
-    """
-
-    def __init__(self, optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
-        self._stock = getattr(optimizer, stock_code.GATHERING)
-        self._is_wanted = is_wanted
-
-    @classmethod
-    def install(cls, optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
-        vars(optimizer)[stock_code.GATHERING] = cls(optimizer, is_wanted)
-
-    @classmethod
-    def remove(cls, optimizer: Optimizer) -> None:
-        if isinstance(vars(optimizer).get(stock_code.GATHERING), cls):
-            del vars(optimizer)[stock_code.GATHERING]
-
-    def __call__(self, group: Group, *lists: list[Any]) -> Any:
-        params = list(filter(self._is_wanted, group["params"]))
-        return self._stock({**group, "params": params}, *lists)
-
-
 def _tables_in(work: Work) -> list[Tensor]:
     return [member.whole for *_, members in work for member in members]
+
+
+def _state_names(work: Work) -> dict[Tensor, tuple[str, ...]]:
+    members = (member for *_, members in work for member in members)
+    return {x.whole: x.tested.verdict.state_names for x in members if x.tested}
 
 
 def _steps_taken(member: Member) -> int:
@@ -403,26 +375,6 @@ def _make_ordinary(member: Member) -> None:
     member.release()
     if row_gradient_in(grad := member.whole.grad) is not None:
         member.whole.grad = grad.to_dense()  # type: ignore[union-attr]
-
-
-def _order_as_stock(optimizer: Optimizer, had_state: set[int], work: Work) -> None:
-    """Programs zip and unpack an optimizer's state, so new entries take the stock step's order."""
-    state = optimizer.state
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    new = [param for param in params if id(param) not in had_state and param in state]
-    if not new:
-        return
-    with interrupts.Deferred():
-        _move_to_end(state, new)
-        for *_, members in work:
-            for member in members:
-                if member.tested and (entries := state.get(member.whole)):
-                    _move_to_end(entries, [x for x in member.tested[1].state_names if x in entries])
-
-
-def _move_to_end(entries: dict[Any, Any], keys: list[Any]) -> None:
-    for key in keys:
-        entries[key] = entries.pop(key)
 
 
 def _may_be_a_table(member: Member) -> bool:

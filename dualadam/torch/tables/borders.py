@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from dualadam.patches import for_torch
-from dualadam.torch._private import dispatch, names, unsafe
+from dualadam.torch._private import dispatch, internals, names, unsafe
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.gradients.views import View
 from dualadam.torch.tables import compiling
@@ -41,6 +41,7 @@ def hand_out(values: Iterable[object]) -> None:
 
 def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
+    @internals.never_compiled
     def state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = stock(module, *args, **kwargs)
         # A child adds to its parent's dict, which is gone through once, when it is complete.
@@ -65,6 +66,7 @@ def _with_plain_tables(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(data, RowGradient):
             data = data.filled_in("to_dlpack")

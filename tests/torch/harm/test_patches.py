@@ -203,3 +203,16 @@ def test_our_own_class_takes_the_same_steps_after_uninstall(catch_up):
     training = Training(stock, make).train()
     dualadam.uninstall()
     assert_same(training.train().table, Training(stock, make).train(6).table)
+
+
+@pytest.mark.slow
+def test_under_run_an_optimizer_can_be_made_within_compiled_code():
+    code = """if True:
+        import torch
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.compile(lambda x: torch.optim.Adagrad([x], 0.5), backend="eager")(weight)
+        weight.sum().backward()
+        optimizer.step()
+        print(weight.tolist())
+    """
+    assert run_python("-m", "dualadam", "run", "-c", code).stdout == "[0.5, 0.5, 0.5]\n"

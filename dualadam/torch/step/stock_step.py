@@ -1,0 +1,63 @@
+"""Sharing one step with a stock optimizer: keeping it off some parameters, and tidying after it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dualadam import interrupts
+from dualadam.torch.step.stock_code import GATHERING
+
+
+class _Gathering:
+    """Takes the place of the method with which a stock step gathers a group's parameters."""
+
+    def __init__(self, stock: Callable[..., object], is_wanted: Callable[[Tensor], bool]) -> None:
+        self._stock = stock
+        self._is_wanted = is_wanted
+
+    def __call__(self, group: Mapping[str, Any], *lists: list[Tensor]) -> object:
+        params = list(filter(self._is_wanted, group["params"]))
+        return self._stock({**group, "params": params}, *lists)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A step that raises leaves this behind, and some optimizers pickle all their attributes."""
+        return self._stock.__reduce__()  # type: ignore[return-value]
+
+
+def restrict(optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
+    """Make the stock step pass over the parameters that are not wanted.
+
+    Their gradients stay where they are, so a step that raises leaves nothing to be put back.
+    """
+    vars(optimizer)[GATHERING] = _Gathering(getattr(optimizer, GATHERING), is_wanted)
+
+
+def lift_restriction(optimizer: Optimizer) -> None:
+    if isinstance(vars(optimizer).get(GATHERING), _Gathering):
+        del vars(optimizer)[GATHERING]
+
+
+def order_state(
+    optimizer: Optimizer, had_state: set[int], names: Mapping[Tensor, Iterable[str]]
+) -> None:
+    """Programs zip and unpack an optimizer's state, so new entries take the stock step's order.
+
+    `had_state` has the ids of the parameters that had an entry before this step. `names` gives
+    the order within each table's entry.
+    """
+    state = optimizer.state
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    new = [param for param in params if id(param) not in had_state and param in state]
+    if new:
+        with interrupts.Deferred():
+            _move_to_end(state, new)
+            for table, order in names.items():
+                _move_to_end(state.get(table, {}), order)
+
+
+def _move_to_end(entries: dict[Any, Any], keys: Iterable[object]) -> None:
+    for key in keys:
+        if key in entries:
+            entries[key] = entries.pop(key)
