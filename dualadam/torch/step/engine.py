@@ -22,7 +22,8 @@ from dualadam.torch.step.member import Executors, Member
 from dualadam.torch.step.planning import Group
 from dualadam.torch.step.report import labels
 from dualadam.torch.tables import borders
-from dualadam.torch.tables.tracker import make_current, new_lock
+from dualadam.torch.tables.locks import new_lock
+from dualadam.torch.tables.tracker import make_current
 from dualadam.torch.tables.usage import Usage
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()

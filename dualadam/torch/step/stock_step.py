@@ -22,7 +22,7 @@ class _Gathering:
         return self._stock({**group, "params": params}, *lists)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A step that raises leaves this behind, and some optimizers pickle all their attributes."""
+        """A step that raises leaves this behind, and some optimizers pickle every attribute."""
         return self._stock.__reduce__()  # type: ignore[return-value]
 
 

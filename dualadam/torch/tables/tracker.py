@@ -8,7 +8,6 @@ catches up all of them.
 import collections
 import dataclasses
 import enum
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -493,27 +492,3 @@ def make_plain(tensor: Tensor) -> None:
         tracker.handles.pop(id(tensor), None)  # which would keep an old slot alive
     calls = unsafe.switching(tensor, plain(tensor), plain_class(tensor))
     dispatch.unheard(*calls, partial(setattr, tensor, "__dict__", plain_attributes(tensor)))
-
-
-def new_lock() -> Any:
-    """Reading a table can write to it, so reads and steps take turns. An optimizer has one lock."""
-    _locks.add(lock := threading.RLock())
-    return lock
-
-
-def _lock_all() -> None:
-    """A forked child must not inherit a table that another thread was working on."""
-    for lock in sorted(_locks, key=id):
-        lock.acquire()
-        _held_for_fork.append(lock)
-
-
-def _unlock_all() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
-
-
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_held_for_fork: list[Any] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)
