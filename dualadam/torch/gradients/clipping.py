@@ -1,6 +1,7 @@
 """Gradient clipping for any mix of sparse and dense gradients."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -89,9 +90,12 @@ def enable_sparse_clipping() -> None:
     tensor(3.)
     """
     keys = "SparseCPU", "SparseCUDA"
-    for_torch.SPARSE_NORM.apply(
-        lambda _: dispatch.register_kernel("linalg_vector_norm", _sparse_vector_norm, keys)
-    )
+    with warnings.catch_warnings():
+        # torch 2.14 has such a norm, but its clipping scales values that are shared twice.
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for_torch.SPARSE_NORM.apply(
+            lambda _: dispatch.register_kernel("linalg_vector_norm", _sparse_vector_norm, keys)
+        )
 
 
 def _sparse_vector_norm(

@@ -65,8 +65,9 @@ def test_torchs_own_clipping_works_after_opting_in():
         import pytest, torch
         from dualadam.torch import enable_sparse_clipping
         from tests.torch.gradients.test_sparse import assert_same_gradients, mixed_gradients
-        with pytest.raises(NotImplementedError):
-            torch.nn.utils.clip_grad_norm_(mixed_gradients()[0], 1)
+        if torch.__version__ < "2.14":  # which has a norm for sparse tensors
+            with pytest.raises(NotImplementedError):
+                torch.nn.utils.clip_grad_norm_(mixed_gradients()[0], 1)
         enable_sparse_clipping(), enable_sparse_clipping()
         for norm_type in (1, 2, torch.inf):
             params, twins = mixed_gradients()
