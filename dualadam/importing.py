@@ -44,6 +44,8 @@ class _Watcher:
         return spec
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
+        if module.__name__ != self._module:  # one loader serves all the modules of an archive
+            return type(loader).exec_module(loader, module)  # type: ignore[no-any-return]
         del loader.exec_module
         loader.exec_module(module)
         if self in sys.meta_path:

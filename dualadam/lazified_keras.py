@@ -103,6 +103,7 @@ class Version:
         self.package = package
         self.backend: Backend | None = None
         self._for_all: _Choice | None = None  # what became of `install()`
+        self._waiting: _Choice | None = None  # what `_for_all` is until the first optimizer is made
 
     def cause_for(self, optimizer: object) -> str:
         """Why this optimizer takes stock steps alone, or else an empty string."""
@@ -136,7 +137,8 @@ class Version:
             self._start_for_all(load)
             return
         self._for_all = _Choice("no optimizer has been made since `install()`", uninstalls)
-        wrap = functools.partial(self._starting_first, load, self._for_all)
+        self._waiting = self._for_all
+        wrap = functools.partial(self._loading_backend_first, load)
         for replacement in for_keras.of(self.package, for_keras.NEW_OPTIMIZER):
             replacement.apply(wrap)
 
@@ -145,12 +147,13 @@ class Version:
         if self.backend and not self._for_all.cause:
             self.backend.summarise_at_exit()
 
-    def _starting_first(
-        self, load: Callable[[], Backend], waiting: _Choice, initialise: Callable[..., None]
+    def _loading_backend_first(
+        self, load: Callable[[], Backend], initialise: Callable[..., None]
     ) -> Callable[..., None]:
         @functools.wraps(initialise)
         def wrapper(*args: object, **kwargs: object) -> None:
-            if self._for_all is waiting and waiting.uninstalls == uninstalls:
+            waiting = self._waiting
+            if waiting and self._for_all is waiting and waiting.uninstalls == uninstalls:
                 self._start_for_all(load)
             initialise(*args, **kwargs)
 
@@ -259,5 +262,5 @@ def _count_uninstall() -> None:
     uninstalls += 1
 
 
-# The backend imports this module, so no optimizer is lazified by the time it releases the tables.
+# This is registered before the backend releases its tables, so each optimizer is stock by then.
 patching.before_undoing(_count_uninstall)

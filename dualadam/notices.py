@@ -5,8 +5,8 @@ import warnings
 
 from dualadam import switch
 
-# Whether the program never asked for dualadam, as under `run`. Then no warning of ours may stop it.
-is_uninvited = False
+# Whether `install()` is in force. The program may not know of us then, so no warning may stop it.
+is_installed = False
 FAILED = "dualadam has failed"  # how the cause starts that `report_failure` returns
 _reported: set[str] = set()
 
@@ -15,7 +15,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     try:
         warnings.warn(message, category, stacklevel=2)
     except category:
-        if not is_uninvited:
+        if not is_installed:
             raise
         print(message, file=sys.stderr)  # the program has turned warnings into errors
 
@@ -27,12 +27,12 @@ def report_failure(error: Exception, fallback: str = "leaves tables to the stock
     """
     if switch.is_always():
         raise error
-    last_line = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".: ")
-    if last_line not in _reported:
-        _reported.add(last_line)
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".: ")
+    if summary not in _reported:
+        _reported.add(summary)
         warn(
-            f"{FAILED}, and {fallback}: {last_line}. The result is right. For the "
+            f"{FAILED}, and {fallback}: {summary}. The result is right. For the "
             "traceback, set DUALADAM=always.",
             RuntimeWarning,
         )
-    return f"{FAILED}: {last_line}"
+    return f"{FAILED}: {summary}"

@@ -25,16 +25,16 @@ def install() -> None:
     tables goes to standard error. Under `DUALADAM=off`, they gain the methods and nothing else.
     """
     switch.setting()  # which refuses a value that means nothing
-    if notices.is_uninvited:
+    if notices.is_installed:
         return
-    notices.is_uninvited = True
+    notices.is_installed = True
     hooks: dict[str, Callable[[], None]] = {
         "torch": _hook_torch,
         "keras": functools.partial(_hook_keras, "keras", "dualadam.tf.lazify"),
         "tf_keras": functools.partial(_hook_keras, "tf_keras", "dualadam.tf.legacy.lazify"),
     }
     for module, hook in hooks.items():
-        importing.after_import(module, functools.partial(_without_harm, hook))
+        importing.after_import(module, functools.partial(_or_report, hook))
 
 
 def uninstall() -> None:
@@ -43,12 +43,12 @@ def uninstall() -> None:
     Each table is brought up to date and becomes an ordinary one, so training can go on with stock
     steps. One of dualadam's own optimizers takes its tables up again at its next step.
     """
-    notices.is_uninvited = False
+    patching.undo_all()  # first, since it may refuse
     importing.stop_watching()
-    patching.undo_all()
+    notices.is_installed = False
 
 
-def _without_harm(hook: Callable[[], None]) -> None:
+def _or_report(hook: Callable[[], None]) -> None:
     try:
         hook()
     except Exception as error:
@@ -106,7 +106,10 @@ def _wait_for(command: list[str], environment: dict[str, str]) -> int:
 
 
 def _interpreter_options() -> list[str]:
-    """What stood before `-m dualadam`, such as the `-u` of torchrun."""
+    """What stood before `-m dualadam`, such as the `-u` of torchrun.
+
+    Python also takes the forms `-mdualadam` and `-um dualadam`.
+    """
     start = "\0".join(sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1])
     found = re.fullmatch("(.*?)(\0-)?m\0?dualadam", start, re.DOTALL)
     return found[1].split("\0")[1:] if found else []

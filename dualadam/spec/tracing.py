@@ -83,7 +83,7 @@ class _Trace:
             return self.formula(*arguments)
         except FormulaError:
             raise
-        except Exception as error:  # This is whatever Python makes of what `_Value` lacks.
+        except Exception as error:  # an operation that `_Value` lacks can raise anything
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
             problem = str(error).replace("_Value", "array").rstrip(".")
             refuse(self._users_line(frames), f"{problem}. {_LANGUAGE}")
@@ -261,17 +261,21 @@ def check_extents(update: Program, per_row: Sequence[bool], counts_rows: bool) -
     for result, name, operands, place in update.operations:
         needs_array = name.startswith("xp.") or name in _COMPARISONS
         numeric = operands[1:] if name == "xp.where" else operands
-        if needs_array and not any(map(extent_of, numeric)):
+        if needs_array and all(extent_of(x) is Extent.STEP for x in numeric):
             refuse(place, f"`{name}` got only constants and coefficients; do that in `scalars`")
         extents[result] = max(map(extent_of, operands))
     for number, (value, extent) in enumerate(zip(update.results, stored, strict=True)):
         if extent_of(value) is not extent:
             what = f"moment {number - 1}" if number else "the weight"
-            hint = ", so it may depend on `square`, but not on `grad`" * (extent is Extent.ROW)
-            refuse(update.place, f"{what} must get one number for each {extent.name.lower()}{hint}")
+            problem = f"{what} must get one number for each {extent.name.lower()}"
+            if extent is Extent.ROW:
+                problem += ", so it may depend on `square`, but not on `grad`"
+            refuse(update.place, problem)
 
 
 def refuse(place: Place, problem: str) -> NoReturn:
     source = linecache.getline(*place).strip()
-    where = f"{place.file}:{place.line}" + f" (`{source}`)" * bool(source)
+    where = f"{place.file}:{place.line}"
+    if source:
+        where += f" (`{source}`)"
     raise FormulaError(f"dualadam cannot compile the formula at {where}: {problem}.") from None

@@ -47,7 +47,7 @@ def _adopting(method: Callable[..., None]) -> Callable[..., None]:
         method(optimizer, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return  # an optimizer that is made within compiled code is left alone
-        if notices.is_uninvited:  # which is false once `uninstall()` has been called
+        if notices.is_installed:  # the program may have kept this wrapper past `uninstall()`
             _adopt(optimizer)
 
     return wrapper

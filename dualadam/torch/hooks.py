@@ -36,14 +36,16 @@ def _attach_engine(optimizer: Optimizer, warns: bool) -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     engine = getattr(optimizer, ENGINE, None)
-    if not engine or (torch.compiler.is_dynamo_compiling() and not engine.may_take_tables):
+    if not engine:
+        return None
+    if torch.compiler.is_dynamo_compiling() and not (engine.may_take_tables or engine.is_stepping):
         return None  # a call of ours would break the graph
     is_compiled = internals.is_under_compiler()
     return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if (engine := getattr(optimizer, ENGINE, None)) and engine.has_more_to_do:
+    if (engine := getattr(optimizer, ENGINE, None)) and engine.is_stepping:
         internals.call_uncompiled(engine.after_step, optimizer)
 
 

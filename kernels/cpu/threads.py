@@ -5,11 +5,11 @@ cannot be reached, and in a forked child, where OpenMP hangs, a pool of Python t
 Workers run without the GIL either way.
 """
 
-import contextlib
 import ctypes
 import functools
 import os
 import pathlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -44,11 +44,9 @@ def launch(worker: Any, job: Any, task_size: int, threads: int) -> Any:
 
 
 def _run_in_pool(worker: Any, address: int, threads: int) -> None:
-    helpers = []
     # A pool takes no work once the main thread has ended. The caller then claims every task.
-    with contextlib.suppress(RuntimeError):
-        for _ in range(threads - 1):
-            helpers.append(_pool().submit(worker, address))
+    wanted = threads - 1 if threading.main_thread().is_alive() else 0
+    helpers = [_pool().submit(worker, address) for _ in range(wanted)]
     try:
         worker(address)
     finally:

@@ -166,7 +166,7 @@ def _editing(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any
             return stock(output, *args, **kwargs)
         except exc.TorchDynamoException as error:
             # A backend may not know our operator, or may want the values of its example inputs.
-            cause = "the backend of torch.compile has refused its lookups"
+            cause = "the backend of torch.compile has failed on a graph that uses it"
             if isinstance(error, exc.RestartAnalysis) or not compiler.leave_to_torch(
                 examples, cause
             ):

@@ -98,10 +98,10 @@ def _takes_python_keys(trial: Tensor, offset: int) -> bool:
 
 def blank_like(like: Tensor) -> Tensor:
     """A plain tensor with the metadata of `like` and no memory."""
-    last = sum(
+    last_element = sum(
         max(size - 1, 0) * step for size, step in zip(like.shape, like.stride(), strict=True)
     )
-    size = (1 + like.storage_offset() + last) * like.dtype.itemsize
+    size = (1 + like.storage_offset() + last_element) * like.dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(0, like.device, int(size))
     with torch.inference_mode(like.is_inference()):
         blank: Tensor = unheard(partial(torch.empty, 0, dtype=like.dtype, device=like.device))
@@ -141,10 +141,13 @@ def _offset_after_write_guard(trial: Tensor) -> int:
     before = ctypes.string_at(address, _STORAGE_BYTES)
     torch._C._set_throw_on_mutable_data_ptr(trial)
     after = ctypes.string_at(address, _STORAGE_BYTES)
-    raised = [offset for offset in range(_STORAGE_BYTES) if before[offset] != after[offset]]
-    if not raised or after[raised[-1] + 1 :][:1] != b"\0":
+    changed = [offset for offset in range(_STORAGE_BYTES - 1) if before[offset] != after[offset]]
+    if not changed:
         raise _mismatch("the flags of a storage")
-    return raised[-1] + 1
+    following = changed[-1] + 1
+    if after[following]:
+        raise _mismatch("the flags of a storage")  # on a new storage, that flag must be off
+    return following
 
 
 def _forbids_reading(trial: Tensor, offset: int) -> bool:
@@ -189,5 +192,5 @@ def _deleter_and_context(tensor: Tensor) -> set[int]:
     """A StorageImpl keeps these two after its data's address, in the compiler's own order."""
     storage = tensor.untyped_storage()
     words = list((ctypes.c_size_t * (_STORAGE_BYTES // _WORD)).from_address(storage._cdata))
-    address = words.index(storage.data_ptr())
-    return {words[address + 1], words[address + 2]}
+    data_word = words.index(storage.data_ptr())
+    return {words[data_word + 1], words[data_word + 2]}

@@ -98,7 +98,7 @@ class Exchange:
         if not torch.is_grad_enabled():
             return
         self.before_next_pass()
-        if not self.follows(wrapper):  # it is a copy, whose reducer this pass has armed unheard
+        if not self.follows(wrapper):  # it is a copy, and this pass has armed it before we listened
             self.follow(wrapper)
             if wrapper.require_backward_grad_sync:
                 self.arm(internals.tree_leaves(output))
@@ -156,7 +156,7 @@ class Exchange:
         is_idle = self._dense and self._reached.isdisjoint(self._dense)
         if is_idle and not (self.has_exchanged or self._awaits_dense):
             self._stand_in_for_dense_parameters()
-        # The callbacks of DDP and FSDP, which finish their own gradients, must come first.
+        # Queue once more, behind the callbacks with which DDP and FSDP finish their gradients.
         internals.after_backward(self._finish)
 
     def _queue_in_outer_pass(self, node: Any) -> None:
@@ -186,7 +186,7 @@ class Exchange:
         """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
         wrapper = self._wrapper()
         if not (wrapper.find_unused_parameters or wrapper.static_graph):
-            self.refuse_tables_alone()
+            self.on_pass_of_tables_alone()
             return
         del _listeners[wrapper.reducer]  # since this arms it once more
         try:
@@ -194,7 +194,7 @@ class Exchange:
         finally:
             _listeners[wrapper.reducer] = self
 
-    def refuse_tables_alone(self) -> None:
+    def on_pass_of_tables_alone(self) -> None:
         raise RuntimeError(
             "This rank's loss depends on tables alone, so it cannot join DDP's average of the "
             "other gradients. Wrap the model with find_unused_parameters=True."

@@ -28,7 +28,7 @@ from dualadam.torch.step import costs
 from dualadam.torch.tables.tracker import tracker_of
 
 _engines: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_followed: "weakref.WeakKeyDictionary[Any, _Tables]" = weakref.WeakKeyDictionary()
+_followed: "weakref.WeakKeyDictionary[Any, _StockExchange]" = weakref.WeakKeyDictionary()
 _unfollowed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # wrappers that no engine has a part in
 
 
@@ -77,7 +77,7 @@ def _give_all_back() -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(ddp: Any) -> "_Tables | None":
+def _before_forward(ddp: Any) -> "_StockExchange | None":
     if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
         return None
     with dispatch.no_torch_function():
@@ -91,12 +91,12 @@ def _before_forward(ddp: Any) -> "_Tables | None":
     return tables
 
 
-def _start_following(ddp: Any) -> "_Tables | None":
+def _start_following(ddp: Any) -> "_StockExchange | None":
     params = list(ddp.parameters())
     if any(id(param) in engine.members for engine in _engines for param in params):
         try:
             names.check_ddp(ddp)
-            _followed[ddp] = _Tables(ddp)  # which has changed nothing yet
+            _followed[ddp] = _StockExchange(ddp)  # which has changed nothing yet
             return _followed[ddp]
         except Exception as error:
             cause = notices.report_failure(error)
@@ -107,8 +107,8 @@ def _start_following(ddp: Any) -> "_Tables | None":
     return None
 
 
-class _Tables(following.Exchange):
-    """Those of one wrapper. `tables` are out of its buckets, and `candidates` could be."""
+class _StockExchange(following.Exchange):
+    """For one stock wrapper. `tables` are out of its buckets, and `candidates` could be."""
 
     def __init__(self, ddp: Any) -> None:
         super().__init__([], [], ddp.process_group)
@@ -138,8 +138,8 @@ class _Tables(following.Exchange):
             if reason := process_groups.why_buckets_must_stay(ddp):
                 self.stop(ddp, reason)
         if list(map(id, self._chosen)) != list(map(id, self.tables)):
-            self.tables, taken = self._chosen, set(map(id, self._chosen))
-            process_groups.rebuild_buckets(ddp, [x for x in self._averaged if id(x) not in taken])
+            self.tables = self._chosen
+            process_groups.rebuild_buckets(ddp, self.dense_parameters(ddp))
         if not self.candidates:
             self.unhook()
         elif not self.follows(ddp):
@@ -157,7 +157,7 @@ class _Tables(following.Exchange):
         taken = set(map(id, self.tables))
         return [param for param in self._averaged if id(param) not in taken]
 
-    def refuse_tables_alone(self) -> None:
+    def on_pass_of_tables_alone(self) -> None:
         """DDP lets a later backward pass reach the other parameters."""
 
     def exchange(self, reached: set[int]) -> set[int]:
@@ -169,23 +169,26 @@ class _Tables(following.Exchange):
             return super().exchange(reached) if self.group.size() > 1 else reached
 
     def _agree(self) -> None:
+        """Choose the tables for the next forward pass, from what all ranks have seen."""
         trackers = list(map(tracker_of, self.candidates))
-        flags = [
-            [bool(x and x.usage.looked_up) for x in trackers],
-            [not (x and x.wants_row_gradients) or x.usage.is_used_whole for x in trackers],
-        ]
-        on_any_rank = torch.tensor(flags, dtype=torch.int32, device=self.candidates[0].device)
+        looked_up = [bool(x and x.usage.looked_up) for x in trackers]
+        used_whole = [not (x and x.wants_row_gradients) or x.usage.is_used_whole for x in trackers]
+        device = self.candidates[0].device
+        on_any_rank = torch.tensor([looked_up, used_whole], dtype=torch.int32, device=device)
         dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, group=self.group)
-        found = zip(self.candidates, *on_any_rank.tolist(), strict=True)
-        tables = [
-            (x, dense) for x, looked_up, dense in found if looked_up or id(x) in self._in_layers
-        ]
-        self.candidates = [param for param, _ in tables]
-        self._chosen = [param for param, is_dense in tables if not is_dense]
-        for param, is_dense in tables:
-            cause = getattr(tracker_of(param), "usage", None)
-            cause = (cause and cause.differentiated_by) or "another rank uses it whole"
-            _explain(param, cause if is_dense else None)
+        found = zip(self.candidates, trackers, *on_any_rank.tolist(), strict=True)
+        self.candidates = []
+        self._chosen = []
+        for param, tracker, is_looked_up, is_used_whole in found:
+            if not (is_looked_up or id(param) in self._in_layers):
+                continue
+            self.candidates.append(param)
+            if is_used_whole:
+                own_use = tracker.usage.differentiated_by if tracker else None
+                _explain(param, own_use or "another rank uses it whole")
+            else:
+                self._chosen.append(param)
+                _explain(param, None)
 
 
 def _among(params: list[Any], others: list[Any]) -> list[Any]:

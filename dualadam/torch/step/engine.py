@@ -13,7 +13,6 @@ from dualadam import patching, switch, torch_layers
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.gradients import guard
-from dualadam.torch.gradients.views import row_gradient_in
 from dualadam.torch.state import files
 from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
@@ -163,11 +162,9 @@ class Engine:
 
     def detach(self) -> None:
         """Release the parameters, and give each an ordinary gradient."""
-        params = [member.whole for member in self.members.values()]
+        for member in self.members.values():
+            member.make_ordinary()
         self.release()
-        for param in params:
-            if row_gradient_in(grad := param.grad) is not None:
-                param.grad = grad.to_dense()  # type: ignore[union-attr]
 
     def leave(self) -> None:
         """For `uninstall()`. A plain lazy step needs the row gradients that it has been given."""

@@ -13,6 +13,7 @@ from dualadam.kernels.contract.executor import Executor, Lag, OnDevice, Table
 from dualadam.kernels.contract.layout import Layout, describe
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.views import row_gradient_in
 from dualadam.torch.state import files, slots
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.tables.tensor import class_for
@@ -114,6 +115,12 @@ class Member:
         self._guard = self.binding = None
         self.tracker.wants_row_gradients = self.tracker.may_fall_behind = False
         self.tracker.release()
+
+    def make_ordinary(self) -> None:
+        """Release the parameter, and give it an ordinary gradient too."""
+        self.release()
+        if row_gradient_in(grad := self.whole.grad) is not None:
+            self.whole.grad = grad.to_dense()  # type: ignore[union-attr]
 
     def steps_taken(self, count: Any) -> int:
         """`int(count)`. A fused stock optimizer counts on the GPU, where reading would wait."""

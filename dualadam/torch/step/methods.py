@@ -16,6 +16,7 @@ from dualadam.torch.step.report import labels, report_of
 from dualadam.torch.tables.usage import Usage
 
 ENGINE = "_dualadam"  # the attribute of an optimizer that holds its engine
+_NOT_LAZIFIED = "its optimizer was made before `install()`. Call `lazify` on that"
 
 
 class _Engine(Protocol):
@@ -93,10 +94,10 @@ class LazyMethods:
         lines = []
         for optimizer in innermost(self):
             engine = vars(optimizer).get(ENGINE)
-            cause = engine.cause if isinstance(engine, Absent) else None
+            cause = engine.cause if isinstance(engine, Absent) else _NOT_LAZIFIED
             for param, label in labels(optimizer.param_groups):
-                usage = engine.usage_of(param) if engine else None
-                lines.append(usage or Usage(label, cause=cause))
+                usage = engine.usage_of(param) if engine else Usage(label, cause=cause)
+                lines.append(usage or Usage(label))
         return report_of(lines)
 
     def kernel_used(self, param: torch.Tensor) -> str | None:

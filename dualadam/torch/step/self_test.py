@@ -65,7 +65,7 @@ def _on_a_fresh_thread(optimizer: Optimizer, group: Group, table: Tensor) -> Ver
     blank = torch.empty((0, *table.shape[1:]), dtype=table.dtype, device=table.device)
     result: Future[Verdict] = Future()
 
-    def run() -> None:
+    def run(result: Future[Verdict]) -> None:
         try:
             # The caller may be a hook on autograd's thread for that device, which then waits here.
             with torch.autograd.set_multithreading_enabled(False):
@@ -73,10 +73,13 @@ def _on_a_fresh_thread(optimizer: Optimizer, group: Group, table: Tensor) -> Ver
         except BaseException as error:
             result.set_exception(error)
 
-    thread = Thread(target=run, name="dualadam self-test")
+    thread = Thread(target=run, args=(result,), name="dualadam self-test")
     thread.start()
     thread.join()
-    return result.result()
+    try:
+        return result.result()
+    finally:
+        del result  # or an error would hold this frame, and the optimizer, in a cycle
 
 
 def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:

@@ -7,6 +7,7 @@ gradient as usual. After any failure of ours, all are handed back for good.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import tracker_of
 
 # Takes the optimizer, a group and one of its tables. It raises if our step gives another result.
+# An engine is given it, since the self-test itself needs an engine that has none.
 SelfTest = Callable[[Optimizer, Group, Tensor], Verdict]
 
 
@@ -46,7 +48,8 @@ class Takeover(Engine):
         self.hooks: list[RemovableHandle] = []  # those through which the optimizer calls us
         self.stopped: str | None = None  # why every parameter is left to the stock step for good
         self.has_left = False  # whether `uninstall()` has taken it off its optimizer
-        self.has_more_to_do = False  # after the stock step
+        self.is_stepping = False  # whether `after_step` is due. A step that raises leaves it set
+        self._optimizer = weakref.ref(optimizer)
         self._name = type(optimizer).__name__
         self._defaults = optimizer.defaults
         self._self_test = self_test
@@ -57,7 +60,8 @@ class Takeover(Engine):
         self._work: Work = []
         self._handed_back: list[tuple[Member, Group]] = []
         self._replaced: list[tuple[Tensor, Tensor]] = []  # parameters, with their real gradients
-        self._had_state: set[int] | None = None  # the parameters that had any, unless all tables do
+        # The ids of the parameters that had state before this step. None if every table had some.
+        self._had_state: set[int] | None = None
 
     def __reduce__(self) -> Any:
         return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
@@ -85,7 +89,8 @@ class Takeover(Engine):
                 if name not in options and group.get(name):
                     return f"its group has {name}={group[name]!r}, which catch-up lacks"
             settings = groups.read(self.rule_type, options)
-            if not settings.kernel.capturable:  # or that could wait for a GPU
+            # A capturable rate may be on the GPU, and checking it would wait for the device.
+            if not settings.kernel.capturable:
                 spec.check_learning_rate(group["lr"])
         except (ValueError, KeyError, TypeError) as error:
             return str(error).rstrip(".")
@@ -112,7 +117,7 @@ class Takeover(Engine):
         member.tracker.is_stock = True
         member.usage.given_up = member.usage.given_up or self.stopped
         if not _may_be_a_table(member) or self.stopped:
-            _make_ordinary(member)
+            member.make_ordinary()
             cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP
             member.usage.cause = member.usage.given_up or cause.text
         elif self.kind is None:
@@ -133,11 +138,13 @@ class Takeover(Engine):
         with self.lock, dispatch.no_torch_function():
             for member in self.members.values():
                 member.usage.given_up = member.usage.cause = cause
-                _make_ordinary(member)
+                member.make_ordinary()
 
     def leave(self) -> None:
         self.stop("dualadam was uninstalled")
         self.has_left = True
+        if optimizer := self._optimizer():
+            stock_step.lift_restriction(optimizer)  # which a step that has raised leaves behind
         while self.hooks:
             self.hooks.pop().remove()
 
@@ -159,15 +166,15 @@ class Takeover(Engine):
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any, is_compiled: bool) -> Any:
         """Choose the tables within the closure, so that this follows all hooks and any backward."""
-        if self.has_more_to_do and self.kind:  # the last step has raised
+        if self.is_stepping and self.kind:  # the last step has raised
             self._work = []
             self._replaced = []
             self.after_step(optimizer)
         self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self.has_more_to_do = bool(self._candidates or closure or not self.kind)
-        if not self.has_more_to_do:
-            self._leave_to_stock(optimizer, taken=set())
+        self.is_stepping = bool(self._candidates or closure or not self.kind)
+        if not self.is_stepping:
+            self._ready_for_stock_step(optimizer, taken=set())
         elif self.kind:
             ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
             return args[:1] + args[2:], kwargs | {"closure": ours}
@@ -180,7 +187,7 @@ class Takeover(Engine):
             self._without_harm(lambda: self._choose_tables(optimizer))
             tables = _tables_in(self._work)
             taken = set(map(id, tables))
-            self._leave_to_stock(optimizer, taken)
+            self._ready_for_stock_step(optimizer, taken)
             if not all(map(optimizer.state.get, tables)):
                 self._had_state = set(map(id, optimizer.state))
             if is_compiled:
@@ -196,7 +203,9 @@ class Takeover(Engine):
         obstacle = self._obstacle(optimizer) if self._candidates else None
         for group, candidates in zip(optimizer.param_groups, self._candidates, strict=False):
             settings = obstacle or (self._match(group) if candidates else "")
-            if members := [x for x in candidates if self._takes(optimizer, x, group, settings)]:
+            if members := [
+                x for x in candidates if self._take_or_hand_back(optimizer, x, group, settings)
+            ]:
                 self._work.append((group, settings, members))  # type: ignore[arg-type]
 
     def _obstacle(self, optimizer: Any) -> str | None:
@@ -214,7 +223,7 @@ class Takeover(Engine):
             return "a CUDA graph cannot skip a lazy step for GradScaler"
         return None
 
-    def _takes(
+    def _take_or_hand_back(
         self, optimizer: Optimizer, member: Member, group: Group, settings: groups.Settings | str
     ) -> bool:
         if (grad := member.whole.grad) is None:
@@ -250,7 +259,7 @@ class Takeover(Engine):
         member.tracker.is_lent = member.tracker.wants_row_gradients
         if (rows := row_gradient_in(member.whole.grad)) is not None:
             check_same_side(rows.contents.captured)
-        _make_ordinary(member)  # torch turns `foreach` off for a list with any subclass in it
+        member.make_ordinary()  # torch turns `foreach` off for a list with any subclass in it
         self._handed_back.append((member, group))
         member.usage.cause = member.usage.given_up or laziness.DENSE.text
         member.usage.start_step()
@@ -266,8 +275,8 @@ class Takeover(Engine):
                 "is right, but no faster. See `optimizer.report()`."
             )
 
-    def _leave_to_stock(self, optimizer: Any, taken: set[int]) -> None:
-        """Count the stock step for each parameter that has a gradient, and is not `taken`."""
+    def _ready_for_stock_step(self, optimizer: Any, taken: set[int]) -> None:
+        """For each parameter that is not `taken`: count its stock step, and check its gradient."""
         for key, member in self.members.items():
             # A wrapper may hold another optimizer, which has taken the table.
             if key not in taken and (self.kind or not tracker_of(member.whole)):
@@ -287,14 +296,14 @@ class Takeover(Engine):
         """Until the stock step has ended."""
         self._replaced.append((param, param.grad))
         param.grad = grad
-        self.has_more_to_do = True
+        self.is_stepping = True
 
     # After the stock step.
 
     def after_step(self, optimizer: Any) -> None:
         with torch.no_grad(), self.lock, dispatch.no_torch_function():
             if not self.kind:
-                self._leave_to_stock(optimizer, taken=set())
+                self._ready_for_stock_step(optimizer, taken=set())
             stock_step.lift_restriction(optimizer)
             self._restore_gradients()
             work, self._work = self._work, []
@@ -306,7 +315,8 @@ class Takeover(Engine):
                 self._had_state = None
             if self._handed_back:
                 self._without_harm(self._follow_again)
-        self.has_more_to_do = False  # torch runs hooks twice if a subclass's step calls its own
+        # If a subclass's step calls that of its parent, torch runs the hooks twice.
+        self.is_stepping = False
 
     def _restore_gradients(self) -> None:
         while self._replaced:
@@ -369,12 +379,6 @@ def _state_names(work: Work) -> dict[Tensor, tuple[str, ...]]:
 
 def _steps_taken(member: Member) -> int:
     return member.usage.lazy_steps + member.usage.dense_steps
-
-
-def _make_ordinary(member: Member) -> None:
-    member.release()
-    if row_gradient_in(grad := member.whole.grad) is not None:
-        member.whole.grad = grad.to_dense()  # type: ignore[union-attr]
 
 
 def _may_be_a_table(member: Member) -> bool:

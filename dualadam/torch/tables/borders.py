@@ -5,6 +5,7 @@ since the tracker counts who holds its memory. A place that is not listed here c
 rows, since a table that is behind has no memory: it gets an error.
 """
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,16 +20,17 @@ from dualadam.torch.tables import compiling
 from dualadam.torch.tables.deferred import make_ordinary
 from dualadam.torch.tables.tracker import all_tracked, make_current, tracker_of
 
+_is_within_state_dict = contextvars.ContextVar("is_within_state_dict", default=False)
+
 
 def guard_all() -> None:
     """Call this before a table is tracked. It raises if this release of torch does not fit."""
-    if not for_torch.TO_DLPACK.is_applied:  # which is the last one
-        names.check()
-        unsafe.check()
-        compiling.hook_compiler()
-        for_torch.MODULE_STATE_DICT.apply(_with_ordinary_tensors)
-        for_torch.SCRIPT_MODULE.apply(_with_plain_tables)
-        for_torch.TO_DLPACK.apply(_with_memory)
+    names.check()
+    unsafe.check()
+    compiling.hook_compiler()
+    for_torch.MODULE_STATE_DICT.apply(_with_ordinary_tensors)
+    for_torch.SCRIPT_MODULE.apply(_with_plain_tables)
+    for_torch.TO_DLPACK.apply(_with_memory)
 
 
 def hand_out(values: Iterable[object]) -> None:
@@ -43,10 +45,15 @@ def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     @internals.never_compiled
     def state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = stock(module, *args, **kwargs)
         # A child adds to its parent's dict, which is gone through once, when it is complete.
-        is_child = kwargs.get("destination") is not None and kwargs.get("prefix")
-        if isinstance(result, dict) and not (is_child or torch.compiler.is_dynamo_compiling()):
+        if torch.compiler.is_dynamo_compiling() or _is_within_state_dict.get():
+            return stock(module, *args, **kwargs)
+        outermost = _is_within_state_dict.set(True)
+        try:
+            result = stock(module, *args, **kwargs)
+        finally:
+            _is_within_state_dict.reset(outermost)
+        if isinstance(result, dict):
             hand_out(result.values())
         return result
 

@@ -7,7 +7,7 @@ gets it flushed at each call. Any other use gives the table back to torch for go
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
@@ -32,13 +32,18 @@ _BACKWARD_COMPILED = "torch.compile compiles its backward pass too, by `compiled
 _STAND_IN_FOR = "_dualadam_table"  # the attribute of a stand-in that holds the id of its table
 
 
+class _Made(NamedTuple):
+    stand_in: Tensor
+    token: Tensor
+
+
 class _Handle:
     """What compiled code needs of one table. Its tracker or its `EmbeddingBags` keeps it alive."""
 
     def __init__(self, table: Tensor) -> None:
         self._anchor = operators.Anchor(table)
         self._form: tuple[object, ...] = ()
-        self._made: dict[str, Tensor] = {}  # the stand-in and the token, for a table of that form
+        self._made: _Made | None = None  # for a table of that form
 
     @property
     def table(self) -> Tensor:
@@ -47,12 +52,12 @@ class _Handle:
     @property
     @internals.never_compiled
     def stand_in(self) -> Tensor | None:
-        return self._current()["stand_in"] if tracker_of(self.table) else None
+        return self._made_for_table().stand_in if tracker_of(self.table) else None
 
     @property
     @internals.never_compiled
     def token(self) -> Tensor:
-        return self._current()["token"]
+        return self._made_for_table().token
 
     @property
     @internals.never_compiled
@@ -60,13 +65,13 @@ class _Handle:
         make_current(self.table, "torch.compile")
         return self.table
 
-    def _current(self) -> dict[str, Tensor]:
+    def _made_for_table(self) -> _Made:
         table = self.table
         with dispatch.no_torch_function():
             layout = table.shape, table.stride(), table.dtype, table.device
             form = *layout, table.requires_grad, internals.identity(table)
-            if form != self._form:
-                self._made = {"stand_in": _stand_in_for(table), "token": self._anchor.new_token()}
+            if self._made is None or form != self._form:
+                self._made = _Made(_stand_in_for(table), self._anchor.new_token())
                 self._form = form
         return self._made
 
@@ -108,7 +113,9 @@ class _Compiler:
         return None
 
     def edit(self, inputs: list[dynamo.Input]) -> None:
-        tables = [(each, handle) for each in inputs if (handle := self._behind(each.example))]
+        tables = [
+            (each, handle) for each in inputs if (handle := self._handle_for_stand_in(each.example))
+        ]
         unfit = [each.example for each, handle in tables if not _can_stay_lazy(each, handle)]
         if self.leave_to_torch(unfit, _USED_WHOLE):
             dynamo.trace_again()
@@ -120,7 +127,7 @@ class _Compiler:
             if graph_lookups.pools_bags(each.node) and (handle := self._of_bags(each.example)):
                 _replace_lookups(each, handle)
 
-    def _behind(self, example: Tensor) -> _Handle | None:
+    def _handle_for_stand_in(self, example: Tensor) -> _Handle | None:
         return self._handles.get(vars(example).get(_STAND_IN_FOR, 0))
 
     def _of_bags(self, weight: Tensor) -> _Handle | None:
@@ -132,7 +139,7 @@ class _Compiler:
         return None
 
     def leave_to_torch(self, examples: list[Tensor], cause: str) -> bool:
-        handles = filter(None, map(self._behind, examples))
+        handles = filter(None, map(self._handle_for_stand_in, examples))
         trackers = [tracker for handle in handles if (tracker := tracker_of(handle.table))]
         for tracker in trackers:
             tracker.give_up(cause)
@@ -188,6 +195,8 @@ def _can_stay_lazy(table: dynamo.Input, handle: _Handle) -> bool:
         return True
     if tracker.param is not handle.table:
         return False  # it is a slot or an alias, and the graph could not tell what it overlaps
+    if tracker.is_stock and not tracker.gives_row_gradients:
+        return False
     if len(_lookups_of(table)) == len(users):
         return True
     is_only_read = not (table.is_written or any(map(dynamo.is_differentiated, users)))
@@ -215,7 +224,9 @@ _compiler = _Compiler()
 
 
 def hook_compiler() -> None:
-    dynamo.hook(_compiler)
+    if not for_torch.COMPILER_INPUT.is_applied:
+        _compiler.failure = None
+        dynamo.hook(_compiler)
 
 
 def is_hooked() -> bool:

@@ -293,7 +293,7 @@ def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         ):
             trains = lookup.table.requires_grad and torch.is_grad_enabled()
             tracker.note_lookup(trains)
-            if trains and tracker.wants_row_gradients and not (lookup.sparse and tracker.is_stock):
+            if trains and tracker.gives_row_gradients and not (lookup.sparse and tracker.is_stock):
                 try:
                     return lookup.run(tracker, trains, writes)
                 except Exception as error:
@@ -320,6 +320,7 @@ def _look_up_as_stock(look_up: Callable[[], Any], tracker: Tracker, failure: Exc
             failure.with_traceback(None)  # its frames hold the table's memory
             raise
     tracker.give_up(notices.report_failure(failure))
+    failure.with_traceback(None)
     return result
 
 

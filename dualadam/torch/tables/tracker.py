@@ -80,13 +80,19 @@ class Tracker:
         self.call: Any = None  # the function that the user is calling on it, for messages
         self.is_viewed = False  # whether a view of some rows was made since the last step
         self.handles: dict[int, object] = {}  # by id, for its tensors that compiled code has met
-        self._handed_out_on: int | None = None  # the thread whose state dict has plain aliases
+        self._handed_out_to: set[int] = set()  # the threads whose state dicts have plain aliases
         self._others: Any = {}  # the slots and the aliases, held weakly and by id
         self._displaced: Tracker | None = None  # another optimizer's, which had the parameter
         self.stream: Any = None  # on a GPU, the last one to work on the table
         self._trainer: threading.Thread | None = None  # the thread of the latest forward pass
         self._snapshots: list[weakref.ref[Snapshot]] = []  # those that rely on the table's memory
         self._norms: dict[float, float] = {}  # by order. Kept only while every write is heard
+
+    @property
+    def gives_row_gradients(self) -> bool:
+        """In half precision, a row gradient's sums are closer than a stock optimizer's would be."""
+        is_matched = not self.is_stock or self.param.dtype in (torch.float32, torch.float64)
+        return self.wants_row_gradients and is_matched
 
     def move_to(self, state: State) -> None:
         while self.state is not state:
@@ -130,7 +136,8 @@ class Tracker:
 
     def _stop_tracking(self) -> None:
         self.before_write()
-        self.last = self.for_graphs = self.stream = self._handed_out_on = None
+        self.last = self.for_graphs = self.stream = None
+        self._handed_out_to.clear()
         self.state = State.PLAIN
         _tracked.discard(self)
         if not self.is_lent:
@@ -184,11 +191,11 @@ class Tracker:
         self.flush("state_dict")
         if tensor is not self.param and tracker_of(tensor) is self:
             make_plain(tensor)
-            self._handed_out_on = threading.get_ident()
+            self._handed_out_to.add(threading.get_ident())
 
     def _take_back_aliases(self) -> None:
         """Track the slots and aliases that have been plain for a while, if they are still alive."""
-        self._handed_out_on = None
+        self._handed_out_to.clear()
         for tensor in list(self._others.values()):
             if not tracker_of(tensor):
                 self.adopt(tensor)
@@ -200,7 +207,7 @@ class Tracker:
         an operation that is under way on one of them has ended before the step takes its memory.
         """
         self.usage.looked_up = True
-        if trains and self._handed_out_on is not None:
+        if trains and self._handed_out_to:
             with self.lock:
                 self._take_back_aliases()
 
@@ -239,12 +246,15 @@ class Tracker:
         self.is_viewed = False
 
     def why_it_must_stay_current(self, tensors: Sequence[Tensor]) -> str | None:
-        """How the parameter and these slots could be read unseen, if they could."""
-        if self._handed_out_on not in (None, threading.get_ident()):
+        """How the parameter and these slots could be read unseen, if they could.
+
+        It first brings the list of tracked aliases up to date.
+        """
+        if self._handed_out_to:
+            other_threads = self._handed_out_to - {threading.get_ident()}
             self._take_back_aliases()
-            return "another thread has taken its state dict during this step"
-        if self._handed_out_on is not None:
-            self._take_back_aliases()
+            if other_threads:
+                return "another thread has taken its state dict during this step"
         forms = set(map(_form, tensors))
         for other in self._tensors():
             if _form(other) not in forms:  # an alias that was given other memory, or an old slot

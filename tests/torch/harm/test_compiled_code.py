@@ -209,7 +209,7 @@ def test_a_backend_that_runs_its_example_inputs_and_refuses_our_operator():
         loss = compiled(training.loss, backend=strict)
         return training.train().train(3, lambda ids: loss(ids).backward())
 
-    assert "has refused" in assert_same_both_ways(program).optimizer.report()
+    assert "has failed on a graph" in assert_same_both_ways(program).optimizer.report()
 
 
 def test_frozen_parameters():

@@ -155,10 +155,11 @@ def test_state_dicts_hold_ordinary_tensors_and_keeping_them_costs_no_dense_step(
         kept = training.train().model.state_dict(), training.optimizer.state_dict()["state"][0]
         first = list(map(exact_tensors, kept))
         training.train()
-        nested = nn.ModuleDict({"inner": training.model}).state_dict()
-        return first, exact_tensors(nested), [list(state.values()) for state in kept]
+        nested = exact_tensors(nn.ModuleDict({"inner": training.model}).state_dict())
+        prefixed = training.train().model.state_dict(destination={}, prefix="mine.")
+        return first, nested, exact_tensors(prefixed), [list(state.values()) for state in kept]
 
-    assert assert_same_both_ways(program).counts_at_end[:2] == (6, 0)
+    assert assert_same_both_ways(program).counts_at_end[:2] == (9, 0)
 
 
 @falls_back

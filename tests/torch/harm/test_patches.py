@@ -216,3 +216,17 @@ def test_under_run_an_optimizer_can_be_made_within_compiled_code():
         print(weight.tolist())
     """
     assert run_python("-m", "dualadam", "run", "-c", code).stdout == "[0.5, 0.5, 0.5]\n"
+
+
+def test_uninstall_after_a_step_that_raised_leaves_no_table_out(always):
+    def program(training):
+        training.train().backward()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.Tensor, "lerp_", None)
+            with pytest.raises(TypeError):
+                training.optimizer.step()
+        dualadam.uninstall()
+        training.optimizer.state.clear()  # the stock step has counted a step that it did not take
+        return training.train()
+
+    assert_same_both_ways(program)

@@ -203,3 +203,13 @@ def test_a_differentiable_step_on_a_tensor_that_is_no_leaf():
         return torch.autograd.grad(table.sum(), rate)
 
     torch.testing.assert_close(rate_gradient(lazify), rate_gradient(stock))
+
+
+@falls_back
+def test_a_table_that_is_cast_to_half_precision_gets_the_stock_bits():
+    def trained(convert):
+        training = Training(convert, functools.partial(optim.SGD, lr=0.1))
+        training.model.bfloat16()
+        return training.train(2, lambda ids: training.loss(ids.repeat(99)).backward()).table
+
+    assert trained(lazify).equal(trained(stock))
