@@ -11,10 +11,11 @@ from torch import Tensor
 
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.kernels.cpu import rows
-from dualadam.kernels.cpu.compiler import compile_function, translated
+from dualadam.kernels.cpu.compiler import compile_function
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.cpu.scalars import Array, Int, Record, is_index, least, where
 from dualadam.kernels.cpu.threads import launch, share_out
+from dualadam.kernels.cpu.translation import translated
 from dualadam.kernels.eager.bags import Bags, Found
 from dualadam.spec.plan import compute_dtype
 

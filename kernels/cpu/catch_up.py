@@ -6,10 +6,10 @@ result does not depend on which thread that is.
 
 from typing import Any
 
-from dualadam.kernels.cpu.compiler import translated
 from dualadam.kernels.cpu.job import Task
 from dualadam.kernels.cpu.rows import Variant, prefetch, scalars_of_age
 from dualadam.kernels.cpu.scalars import I32, Array, Int, is_index, least, on_the_stack
+from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.namespace import Formula
 
 BATCH, _AGES_AHEAD = 512, 32  # entries

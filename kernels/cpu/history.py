@@ -5,12 +5,13 @@ from typing import Any
 
 from llvmlite import ir
 
-from dualadam.kernels.cpu.compiler import compile_function, translated
+from dualadam.kernels.cpu.compiler import compile_function
 from dualadam.kernels.cpu.elements import Namespace
 from dualadam.kernels.cpu.lanes import Lanes
 from dualadam.kernels.cpu.memory import Mask, for_each_vector
 from dualadam.kernels.cpu.rows import vector_at
 from dualadam.kernels.cpu.scalars import BUILDER, F64, I32, Array, Int, raw
+from dualadam.kernels.cpu.translation import translated
 from dualadam.spec import bind
 from dualadam.spec.namespace import Formula
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualadam.kernels.contract.records import RECORD
-from dualadam.kernels.cpu.compiler import compile_function, translated
+from dualadam.kernels.cpu.compiler import compile_function
 from dualadam.kernels.cpu.scalars import Int, Record, ceil_div, least
+from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.plan import MOST_BUFFERS
 
 _INTEGERS = (

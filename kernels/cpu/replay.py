@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from dualadam import spec
 from dualadam.kernels.cpu.catch_up import BATCH, batch_array, claim_rows
-from dualadam.kernels.cpu.compiler import TRIPLE, translated
+from dualadam.kernels.cpu.compiler import TRIPLE
 from dualadam.kernels.cpu.elements import Namespace
 from dualadam.kernels.cpu.job import Task
 from dualadam.kernels.cpu.lanes import ITEM_SIZE, LANES, call
@@ -31,6 +31,7 @@ from dualadam.kernels.cpu.scalars import (
     on_the_stack,
     pointer,
 )
+from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.replay import Replay, motion
 
 _SIDE_BY_SIDE = 1024  # elements of each buffer

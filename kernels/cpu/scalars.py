@@ -16,7 +16,11 @@ BUILDER: contextvars.ContextVar[ir.IRBuilder] = contextvars.ContextVar("builder"
 
 
 def raw(number: Int) -> ir.Value:
-    return number.value if isinstance(number, Scalar) else I64(int(number))
+    if isinstance(number, Scalar):
+        return number.value
+    if not isinstance(number, int | np.integer) or not -(2**63) <= number < 2**63:
+        raise TypeError(f"The kernel's scalars are 64-bit integers, and {number!r} is not one.")
+    return I64(int(number))
 
 
 def _arithmetic(instruction: str) -> tuple[Any, Any]:
@@ -24,6 +28,35 @@ def _arithmetic(instruction: str) -> tuple[Any, Any]:
         return Scalar(getattr(BUILDER.get(), instruction)(raw(left), raw(right)))
 
     return apply, lambda right, left: apply(left, right)
+
+
+def _division(part: int) -> tuple[Any, Any]:
+    """`//` or `%`, which is that part of what `_divmod` gives."""
+    return (lambda x, y: _divmod(x, y)[part]), (lambda y, x: _divmod(x, y)[part])
+
+
+def _divmod(dividend: Int, divisor: Int) -> tuple[Int, Int]:
+    """The processor rounds a quotient towards zero, and Python rounds it down."""
+    builder, operands = BUILDER.get(), (raw(dividend), raw(divisor))
+    if not isinstance(divisor, Scalar):
+        if not divisor:
+            raise ZeroDivisionError("The kernel divides by zero.")
+        if divisor > 0 and int(divisor).bit_count() == 1:
+            return dividend >> (int(divisor).bit_length() - 1), dividend & (divisor - 1)
+    quotient, remainder = Scalar(builder.sdiv(*operands)), Scalar(builder.srem(*operands))
+    was_rounded_up = (remainder != 0) & ((remainder < 0) != (divisor < 0))
+    return quotient - was_rounded_up, remainder + where(was_rounded_up, divisor, 0)
+
+
+def _shift(instruction: str) -> tuple[Any, Any]:
+    shift, _ = _arithmetic(instruction)
+
+    def apply(value: Int, bits: Int) -> Int:
+        if not isinstance(bits, Scalar) and not 0 <= bits < 64:
+            raise TypeError(f"A 64-bit integer cannot be shifted by {bits} bits.")
+        return shift(value, bits)
+
+    return apply, lambda bits, value: apply(value, bits)
 
 
 def _comparison(symbol: str, kind: str = "icmp_signed") -> Callable[[Int, Int], Int]:
@@ -35,7 +68,7 @@ def _comparison(symbol: str, kind: str = "icmp_signed") -> Callable[[Int, Int], 
 
 
 class Scalar:
-    """An int64. Comparisons give zero or one, and `//` and `%` take no negative numbers."""
+    """An int64, whose operators are Python's. Comparisons give zero or one."""
 
     def __init__(self, value: ir.Value) -> None:
         self.value = value
@@ -43,12 +76,12 @@ class Scalar:
     __add__, __radd__ = _arithmetic("add")
     __sub__, __rsub__ = _arithmetic("sub")
     __mul__, __rmul__ = _arithmetic("mul")
-    __floordiv__, __rfloordiv__ = _arithmetic("udiv")
-    __mod__, __rmod__ = _arithmetic("urem")
+    __floordiv__, __rfloordiv__ = _division(0)
+    __mod__, __rmod__ = _division(1)
     __and__, __rand__ = _arithmetic("and_")
     __or__, __ror__ = _arithmetic("or_")
-    __lshift__, __rlshift__ = _arithmetic("shl")
-    __rshift__, __rrshift__ = _arithmetic("ashr")
+    __lshift__, __rlshift__ = _shift("shl")
+    __rshift__, __rrshift__ = _shift("ashr")
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparison, ("==", "!=", "<", "<=", ">", ">=")
     )

@@ -10,9 +10,9 @@ threads can then sort a bucket at a time, within the L1 cache.
 
 from typing import Any
 
-from dualadam.kernels.cpu.compiler import translated
 from dualadam.kernels.cpu.job import BLOCK, Task
 from dualadam.kernels.cpu.scalars import Array, Int, ceil_div, greatest, is_index, where
+from dualadam.kernels.cpu.translation import translated
 
 DIGIT_BITS = 8
 BUCKETS = 1 << DIGIT_BITS

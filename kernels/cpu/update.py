@@ -7,12 +7,12 @@ id does not fall to one thread. That order depends on a table's ids alone, never
 
 from typing import Any
 
-from dualadam.kernels.cpu.compiler import translated
 from dualadam.kernels.cpu.job import BLOCK, Task
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
 from dualadam.kernels.cpu.rows import Sum, TableRow, Variant, prefetch, scale_of, vector_at
 from dualadam.kernels.cpu.scalars import I32, Array, Int, ceil_div, least, where
 from dualadam.kernels.cpu.sort import sorted_keys
+from dualadam.kernels.cpu.translation import translated
 
 
 class _Entries:
