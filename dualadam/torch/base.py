@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar, Unpack, get_args, get_origin
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -12,6 +12,7 @@ from dualadam import spec
 from dualadam.kernels.contract import cuda
 from dualadam.torch import migrations
 from dualadam.torch._private import dispatch, dtensors, internals
+from dualadam.torch.signatures import list_options
 from dualadam.torch.state import files
 from dualadam.torch.state.loading import convert_state, initial_state
 from dualadam.torch.state.slots import plan_for, step_tensor
@@ -29,12 +30,25 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     """Runs one rule of the spec on sparse and dense gradients."""
 
     rule_type: Any
+    _own_defaults: ClassVar[Mapping[str, object]] = {}  # those that differ from the rule's
+
+    def __init_subclass__(cls) -> None:
+        """The constructors take the options that they share as `**options: Unpack[...]`."""
+        super().__init_subclass__()
+        annotation = getattr(vars(cls).get("__init__"), "__annotations__", {}).get("options")
+        if get_origin(annotation) is Unpack:
+            (options,) = get_args(annotation)
+            list_options(cls.__init__, options.__annotations__, cls._default_options())
+
+    @classmethod
+    def _default_options(cls) -> dict[str, object]:
+        return {**groups.defaults(cls.rule_type), "capturable": False, **cls._own_defaults}
 
     def __init__(self, params: ParamsT, shared: Mapping[str, Any], **own: Any) -> None:
         defaults = groups.defaults(self.rule_type)
         for unknown in shared.keys() - {*defaults, "capturable"}:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {unknown!r}")
-        options = {**defaults, **shared, **own}
+        options = {**defaults, **self._own_defaults, **shared, **own}
         if options.get("capturable") is False:
             del options["capturable"]
         groups.check_group(self.rule_type, options, type(self).__name__)

@@ -1,5 +1,6 @@
 """`optimizer_for`, which makes an optimizer class from a user's own rule."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
 from dualadam.torch.base import LazyOptimizer
+from dualadam.torch.optimizers import Options
+from dualadam.torch.signatures import list_options
 from dualadam.torch.step import groups
 
 _TAKEN = {*groups.FRONT_END, "params", "param_names", "lr", "capturable", "differentiable"}
@@ -68,5 +71,12 @@ def optimizer_for(rule: Any) -> type[Any]:
 
 @functools.cache
 def _class_of(rule: Any) -> type:
+    @functools.wraps(_OfRule.__init__)
+    def initialise(self: _OfRule, *args: Any, **options: Any) -> None:
+        _OfRule.__init__(self, *args, **options)
+
+    types = {field.name: field.type for field in dataclasses.fields(rule)}
+    defaults = {**groups.defaults(rule), "capturable": False}
+    list_options(initialise, types | Options.__annotations__, defaults)
     members = {"rule_type": rule, "__doc__": rule.__doc__, "__module__": __name__}
-    return type(f"Lazy{rule.__name__}", (_OfRule,), members)
+    return type(f"Lazy{rule.__name__}", (_OfRule,), members | {"__init__": initialise})

@@ -1,7 +1,7 @@
 """The public optimizers. Each is a signature and a rule of the spec."""
 
 import os
-from typing import Any, TypedDict, Unpack
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -133,6 +133,7 @@ class LazyAdamW(LazyOptimizer):
     """
 
     rule_type = spec.Adam
+    _own_defaults: ClassVar = {"weight_decay": 0.01, "decoupled_weight_decay": True}
 
     def __init__(
         self,
@@ -142,8 +143,7 @@ class LazyAdamW(LazyOptimizer):
         eps: float = 1e-8,
         **options: Unpack[AdamOptions],
     ) -> None:
-        decay = {"weight_decay": 1e-2, "decoupled_weight_decay": True}
-        super().__init__(params, decay | options, lr=lr, betas=betas, eps=eps)
+        super().__init__(params, options, lr=lr, betas=betas, eps=eps)
 
 
 class LazyAdamax(LazyOptimizer):
@@ -391,6 +391,7 @@ class LazyLion(LazyOptimizer):
     """
 
     rule_type = spec.Lion
+    _own_defaults: ClassVar = {"decoupled_weight_decay": True}
 
     def __init__(
         self,
@@ -400,5 +401,4 @@ class LazyLion(LazyOptimizer):
         weight_decay: float = 0.0,
         **options: Unpack[Options],
     ) -> None:
-        given = {"decoupled_weight_decay": True} | options
-        super().__init__(params, given, lr=lr, betas=betas, weight_decay=weight_decay)
+        super().__init__(params, options, lr=lr, betas=betas, weight_decay=weight_decay)

@@ -19,27 +19,29 @@ class _Summary:
 
     def __init__(self) -> None:
         self._totals: dict[str, dict[str, Usage]] = {}  # by optimizer class, and by parameter
-        self._unfinished: dict[int, Any] = {}
+        self._engines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         # Unlike `atexit`, this also runs in a forked worker.
         multiprocessing.util.Finalize(None, self._print, exitpriority=0)
 
     def follow(self, kind: str, engine: Any) -> None:
-        self._unfinished[id(engine)] = kind, engine.usages
-        weakref.finalize(engine, self._add, id(engine)).atexit = False
+        """`kind` is the name of the optimizer's class."""
+        self._engines[engine] = kind
+        engine.on_departure = functools.partial(self._add, kind)
 
-    def _add(self, key: int) -> None:
+    def _add(self, kind: str, usage: Usage) -> None:
         """A search over hyperparameters makes many optimizers, whose tables share a line."""
-        kind, usages = self._unfinished.pop(key, ("", []))
-        for usage in (x for x in usages if x.lazy_steps or x.dense_steps):
-            totals = self._totals.setdefault(kind, {})
-            if usage.looked_up or usage.in_embedding_layer:
-                old = totals.get(usage.name, Usage())
-                counts = {x: getattr(old, x) + getattr(usage, x) for x in _COUNTS}
-                totals[usage.name] = dataclasses.replace(usage, **counts)
+        if not (usage.lazy_steps or usage.dense_steps):
+            return
+        totals = self._totals.setdefault(kind, {})
+        if usage.looked_up or usage.in_embedding_layer:
+            old = totals.get(usage.name, Usage())
+            counts = {x: getattr(old, x) + getattr(usage, x) for x in _COUNTS}
+            totals[usage.name] = dataclasses.replace(usage, **counts)
 
     def _print(self) -> None:
-        for key in list(self._unfinished):
-            self._add(key)
+        for engine, kind in list(self._engines.items()):
+            for member in engine.members.values():
+                self._add(kind, member.usage)
         who = "dualadam" + (f" on rank {rank}" if (rank := os.environ.get("RANK")) else "")
         parts = []
         for kind, tables in self._totals.items():

@@ -1,17 +1,22 @@
 """What users of `torch.optim` expect of an optimizer."""
 
 import copy
+import gc
+import inspect
 import io
 import pickle
+import tracemalloc
 
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum
+import dualadam.torch
+from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyAdamW, LazyMomentum, lazify
 from tests.support.cases import TOLERANCE, cases
 from tests.support.oracles import Textbook
+from tests.support.own_rule import RowAdam
 from tests.support.tensors import assert_same, error, sparse, table, train, twin
 
 
@@ -267,3 +272,38 @@ def test_torch_compile(compile_step):
         return model[0].weight, initial
 
     assert error(run(True)[0], *run(False)) <= TOLERANCE
+
+
+OPTIMIZER_CLASSES = [x for x in dualadam.torch.__all__ if x.startswith("Lazy")]
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZER_CLASSES, "a rule of the user's"])
+def test_the_signature_lists_every_option_with_its_default(name):
+    kind = getattr(dualadam.torch, name, None) or dualadam.torch.optimizer_for(RowAdam)
+    listed = {x.name: x.default for x in inspect.signature(kind).parameters.values()}
+    del listed["params"]
+    defaults = kind([torch.ones(1)]).defaults
+    assert listed.keys() >= {*defaults, "capturable"}
+    assert {option: listed[option] for option in defaults} == defaults
+    assert kind([torch.ones(1)], **listed).defaults == defaults
+
+
+@pytest.mark.parametrize("make", [dualadam.torch.LazySGD, lambda x: lazify(torch.optim.SGD(x))])
+def test_swapping_a_parameter_at_each_step_keeps_no_memory(make):
+    optimizer = make([torch.zeros(2, requires_grad=True)])
+
+    def swap(times):
+        for _ in range(times):
+            optimizer.state.clear()
+            param = optimizer.param_groups[0]["params"][0] = torch.zeros(2, requires_grad=True)
+            param.grad = torch.ones(2)
+            optimizer.step()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before, after = swap(50), swap(300)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 300 * 40

@@ -44,7 +44,7 @@ class Engine:
         self.rule_type, self.new_count = rule_type, new_count
         self.members: dict[int, Member] = {}  # by the parameter's id; each holds its parameter
         self.by_group: list[list[Member]] = []
-        self.usages: list[Usage] = []  # of every member that it has had
+        self.on_departure: Callable[[Usage], None] = lambda usage: None  # of each member
         self.lock = new_lock()
         self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
         self._has_duplicates = self._has_dtensors = False
@@ -80,11 +80,10 @@ class Engine:
             params = {id(x): x for x in listed if not torch.nn.parameter.is_lazy(x)}
             guard.check_newcomers(params.values() if at_step and self.members else ())
             for gone in self.members.keys() - params.keys():
-                self.members.pop(gone).release()
+                self._drop(gone)
             new = {
                 key: Member(x, self.lock) for key, x in params.items() if key not in self.members
             }
-            self.usages += [member.usage for member in new.values()]
             self.members = {key: self.members.get(key) or new[key] for key in params}
             laziness.mark_small(list(self.members.values()), self.ignores_costs)
             self._were_on_gpu = self._are_on_gpu()
@@ -156,9 +155,14 @@ class Engine:
 
     def release(self) -> None:
         self._ids, self.by_group = None, []
-        while self.members:
-            self.members.popitem()[1].release()
+        for key in list(self.members):
+            self._drop(key)
         self._executors.clear()
+
+    def _drop(self, key: int) -> None:
+        member = self.members.pop(key)
+        member.release()
+        self.on_departure(member.usage)
 
     def detach(self) -> None:
         """Release the parameters, and give each an ordinary gradient."""
