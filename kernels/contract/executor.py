@@ -65,10 +65,6 @@ class Table:
     clock: Clock | None = None  # for the Triton executor alone
     record: bytes | None = None  # `records.pack_table`, if the caller has kept it
 
-    def as_rows(self) -> Sequence[torch.Tensor]:
-        """The buffers, with the dimension that ids index first."""
-        return [x.t() for x in self.buffers] if self.layout.transposed else self.buffers
-
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Update:

@@ -23,7 +23,6 @@ class Layout(NamedTuple):
     # which the last may be short, so that parameters of all shapes share a launch.
     flat: bool
     grad_dtype: str
-    transposed: bool = False  # whether ids stand for the columns of the buffers
 
     @property
     def sparse(self) -> bool:
@@ -44,10 +43,8 @@ def describe(
     buffers: Sequence[torch.Tensor],
     index_dims: int | None,
     grad_dtype: torch.dtype,
-    transposed: bool = False,
 ) -> tuple[Layout, int]:
     """The layout of `buffers`, and their number of rows."""
-    buffers = [x.t() for x in buffers] if transposed else buffers
     weight, strides = buffers[0], None
     flat = index_dims is None and plan.elementwise and all(_fills_like(x, weight) for x in buffers)
     if flat:
@@ -58,7 +55,7 @@ def describe(
         rows, width = math.prod(weight.shape[:split]), math.prod(weight.shape[split:])
         strides = _matrix_strides(plan, buffers, rows, width)
     dtype = dtype_name(grad_dtype)
-    return Layout(weight.device, width, strides, index_dims, flat, dtype, transposed), rows
+    return Layout(weight.device, width, strides, index_dims, flat, dtype), rows
 
 
 def _matrix_strides(

@@ -54,7 +54,7 @@ class EagerExecutor(Executor):
         table, gradient, coefficients = update.table, update.gradient.touched(), update.coefficients
         if not gradient.vectors.numel() or (gradient.ids is not None and not gradient.ids.numel()):
             return []
-        shape, split = table.as_rows()[0].shape, self.layout.index_dims
+        shape, split = table.buffers[0].shape, self.layout.index_dims
         index: Any = ...
         if split is None:
             split = 1
@@ -63,7 +63,7 @@ class EagerExecutor(Executor):
             index = unravel(gradient.ids, shape[:split])
         width = math.prod(shape[split:])
         grad = Namespace.cast(gradient.vectors, self.plan.compute_dtype).reshape(-1, width)
-        touched = [buffer[index] for buffer in table.as_rows()]
+        touched = [buffer[index] for buffer in table.buffers]
         as_rows = [x.reshape(len(grad), -1) for x in touched]
         noise = self._noise_inputs(gradient.ids, as_rows[0], update.noise_key)
         results = spec.step_rows(Namespace, self.plan, as_rows, grad, width, coefficients, *noise)
@@ -97,7 +97,7 @@ class EagerExecutor(Executor):
         stale = rows[lag.last[rows] < lag.now]
         if not len(stale) or not self.layout.width:
             return []
-        ages, touched = (lag.now - lag.last[stale]).cpu(), [x[stale] for x in table.as_rows()]
+        ages, touched = (lag.now - lag.last[stale]).cpu(), [x[stale] for x in table.buffers]
         as_rows = [x.reshape(len(stale), -1) for x in touched]
         noise = self._noise_inputs(stale, as_rows[0], lag.noise_key)
         if isinstance(idle_steps, replay.Replay):
@@ -145,7 +145,7 @@ def unravel(ids: Any, shape: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
 def _writes(
     table: Table, index: Any, old: list[torch.Tensor], new: list[torch.Tensor], stamp: int
 ) -> list[_Write]:
-    parts = zip(table.as_rows(), old, new, strict=True)
+    parts = zip(table.buffers, old, new, strict=True)
     writes = [_Write(buffer, index, after.reshape(before.shape)) for buffer, before, after in parts]
     if table.lag:
         writes.append(_Write(table.lag.last, index, table.lag.last.new_full((), stamp)))

@@ -163,7 +163,7 @@ def test_tables_in_groups_of_their_own_count_together():
 @pytest.mark.parametrize("transpose", [lambda x: x.T, torch.t], ids=[".T", "t"])
 @pytest.mark.usefixtures("any_size")  # on a GPU, this table would count as small
 def test_a_lookup_of_columns(transpose, executor):
-    """As PEFT's LoRA does. Each habit here meets a transposed gradient."""
+    """As PEFT's LoRA does. Its steps are dense."""
 
     def run(make):
         factor = nn.Parameter(INITIAL.T.contiguous().to(executor.device))
@@ -180,7 +180,7 @@ def test_a_lookup_of_columns(transpose, executor):
             scaler.step(optimizer), scaler.update()
             with torch.no_grad():
                 seen.append([norm, factor.grad.abs().max(), transpose(factor)[ids - 1]])
-        assert make is optim.AdamW or counts(optimizer) == (4, 0, 0)
+        assert make is optim.AdamW or counts(optimizer) == (0, 4, 0)
         return seen, factor[[0, 3]], factor, optimizer.state[factor]["exp_avg"]
 
     options = {"eps_mode": "torch", "catch_up": True, "auto_sparse": True}

@@ -23,7 +23,6 @@ from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
 from dualadam.torch.gradients.sparse import summed, with_entries
-from dualadam.torch.gradients.views import row_gradient_in
 
 # Attributes of the sparse gradients that the hook has seen.
 _LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
@@ -88,20 +87,17 @@ def _is_unguarded(grad: Any) -> bool:
 
 def was_captured(grad: Tensor) -> bool | None:
     """Whether a CUDA graph makes this sparse or row gradient. None if autograd did not make it."""
-    rows = row_gradient_in(grad)
-    return (
-        rows.contents.captured
-        if rows is not None and is_rows(rows)
-        else getattr(grad, _CAPTURED, None)
-    )
+    if isinstance(grad, RowGradient) and is_rows(grad):
+        return grad.contents.captured
+    return getattr(grad, _CAPTURED, None)
 
 
 @internals.never_compiled
 def _settle(param: Tensor) -> None:
     with dispatch.no_torch_function():
         grad = param.grad
-    if type(own := row_gradient_in(grad)) is RowGradient:
-        own.settle()
+    if type(grad) is RowGradient:
+        grad.settle()
     elif grad is None or not grad.is_sparse or grad.requires_grad:
         return
     elif (limit := getattr(grad, _LIMIT, None)) is None:

@@ -1,4 +1,4 @@
-"""Views of a row gradient: some of its rows, as in `grad[0].zero_()`, and its transpose.
+"""Views of a row gradient: some of its rows, as in `grad[0].zero_()`.
 
 A view has no memory either, and does each operation on its gradient. For one that it cannot do so,
 it fills the gradient in and becomes an ordinary view, in place.
@@ -167,75 +167,3 @@ def _rows(func: Any, gradient: Any, *args: Any) -> Any:
     if not (is_compact(gradient) and (rows := row_index.range_of(func, gradient, *args))):
         return NotImplemented
     return RowRange.of(gradient, lambda dense: func(dense, *args), rows=rows)
-
-
-class Transposed(View):
-    """The gradient of a matrix whose *columns* are looked up, as in `embedding(ids, A.T)`."""
-
-    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.base.to_dense().t()
-
-    @classmethod
-    def through_base(cls, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        kind = func.overloadpacket
-        if is_transposing(func, *args):
-            return args[0].base.detach()
-        is_whole = (
-            kind in _WHOLE and dispatch.named_arguments(func, args, kwargs).get("dim") is None
-        )
-        # Each tensor in a foreach list stands for itself, so there only ours need turning.
-        per_list = kind in _ON_LISTS and not any(isinstance(x, list) for x in args[1:])
-        if not (is_whole or per_list or kind in _ELEMENTWISE or torch.Tag.pointwise in func.tags):
-            return NotImplemented
-        tensors = list(filter(torch.is_tensor, internals.tree_leaves((args, kwargs))))
-        if not per_list and any(
-            x.dim() > 2 or x.is_sparse or type(x) is RowGradient for x in tensors
-        ):
-            return NotImplemented
-
-        def turned(x: Any) -> Any:
-            if type(x) is cls:
-                return x.base
-            if per_list or not torch.is_tensor(x) or not x.dim():
-                return x
-            return x.t() if x.dim() == 2 else x[:, None]
-
-        turned_args, turned_kwargs = internals.tree_map(turned, (args, kwargs))
-        result = func(*turned_args, **turned_kwargs)
-        if per_list or (is_whole and torch.Tag.pointwise not in func.tags):
-            return result
-        return args[0] if dispatch.is_in_place(func) else internals.tree_map(torch.t, result)
-
-
-_ELEMENTWISE = aten.copy_, aten.zero_, aten.masked_fill_, internals.TO_COPY
-_WHOLE = aten.linalg_vector_norm, aten.any, aten.all, aten.max, aten.min, aten.sum, aten.mean
-_WHOLE += (internals.ANY_TRUE,)  # type: ignore[assignment]
-_ON_LISTS = *internals.FOREACH_OF_CLIPPING, internals.UNSCALE
-dispatch.foreach_classes.append(Transposed)
-
-
-def is_transposing(func: Any, tensor: Any, *args: Any) -> bool:
-    """Whether this operator swaps the two dimensions of a matrix."""
-    if func is aten.t.default:
-        return bool(tensor.dim() == 2)
-    if func is aten.permute.default:
-        return tensor.dim() == 2 and [x % 2 for x in args[0]] == [1, 0]
-    return func is aten.transpose.int and tensor.dim() == 2 and (args[0] - args[1]) % 2 == 1
-
-
-@implements(aten.t, aten.permute, aten.transpose)
-def _transpose(func: Any, gradient: Any, *args: Any) -> Any:
-    if type(gradient) is not RowGradient or gradient.contents.dense is not None:
-        return NotImplemented
-    return (
-        Transposed.of(gradient, torch.t)
-        if is_transposing(func, gradient, *args)
-        else NotImplemented
-    )
-
-
-def row_gradient_in(grad: Any) -> RowGradient | None:
-    """The row gradient that a parameter's `.grad` is, or is the transpose of."""
-    if type(grad) is Transposed:
-        return grad.base
-    return grad if isinstance(grad, RowGradient) else None

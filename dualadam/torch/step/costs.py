@@ -45,10 +45,10 @@ def are_small(params: Sequence[Tensor], ignores_costs: bool) -> list[bool]:
     return [x < MICROSECONDS_PER_TABLE or not enough for x in times]
 
 
-def most_ids(param: Tensor, rows: int) -> int | None:
+def most_ids(param: Tensor) -> int | None:
     """The largest batch for which a lazy step is the faster one. None if there is no limit."""
     device = _device(param)
     if device.per_batch_element is None or not param.numel():
         return None
     share_left = 1 - MICROSECONDS_PER_TABLE / device.microseconds(param)
-    return int(rows * share_left / device.per_batch_element)
+    return int(len(param) * share_left / device.per_batch_element)

@@ -17,7 +17,6 @@ from dualadam.torch._private import memory
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.penalty import Penalty
 from dualadam.torch.gradients.row_gradient import Contents, RowGradient, wrap
-from dualadam.torch.gradients.views import Transposed, row_gradient_in
 from dualadam.torch.step import costs
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.step.member import Member
@@ -55,8 +54,7 @@ def most_ids(member: Member, settings: Settings) -> int | None:
     """The largest batch that is to get a lazy step, where a dense one has the same result."""
     if member.ignores_costs or not (settings.rule.catch_up and settings.auto_sparse):
         return None
-    param = member.param
-    return costs.most_ids(param, param.shape[-1 if type(param.grad) is Transposed else 0])
+    return costs.most_ids(member.param)
 
 
 def follow(member: Member, settings: Settings) -> None:
@@ -158,8 +156,8 @@ def _why_dense(
     if gradient.ids is None:
         avoidable = bool(usage.differentiated_by or member.tracker.state is not State.PLAIN)
         return Cause(usage.differentiated_by or UNSEEN, avoidable)
-    if (rows := row_gradient_in(param.grad)) is not None and rows.contents.cause:
-        return Cause(rows.contents.cause)
+    if isinstance(grad := param.grad, RowGradient) and grad.contents.cause:
+        return Cause(grad.contents.cause)
     if not rule.catch_up:
         return None
     if cuda.is_capturing() or (guard.was_captured(param.grad) and not tracker.is_capturable):  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from dualadam.kernels.contract.executor import Executor, Lag, OnDevice, Table
 from dualadam.kernels.contract.layout import Layout, describe
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.gradients import guard
-from dualadam.torch.gradients.views import row_gradient_in
+from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state import files, slots
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.tables.tensor import class_for
@@ -37,7 +37,6 @@ class Form(NamedTuple):
     shape: torch.Size
     device: torch.device
     penalized: bool
-    transposed: bool  # whether its ids stand for columns
 
 
 @dataclasses.dataclass(slots=True)
@@ -119,8 +118,8 @@ class Member:
     def make_ordinary(self) -> None:
         """Release the parameter, and give it an ordinary gradient too."""
         self.release()
-        if row_gradient_in(grad := self.whole.grad) is not None:
-            self.whole.grad = grad.to_dense()  # type: ignore[union-attr]
+        if isinstance(grad := self.whole.grad, RowGradient):
+            self.whole.grad = grad.to_dense()
 
     def steps_taken(self, count: Any) -> int:
         """`int(count)`. A fused stock optimizer counts on the GPU, where reading would wait."""
@@ -201,7 +200,7 @@ class Member:
         self, settings: Settings, state: dict[str, Any], form: Form, executors: Executors
     ) -> Binding:
         param, label, rule, kernel = self.param, self.usage.label, settings.rule, settings.kernel
-        index_dims, grad_dtype, grad_shape, grad_device, _, transposed = form
+        index_dims, grad_dtype, grad_shape, grad_device, _ = form
         guard.has(param)  # which reattaches the hook if `swap_tensors` has cut it off
         self.tracker.forget_last_step()
         for tensor in filter(torch.is_tensor, state.values()):
@@ -227,12 +226,12 @@ class Member:
             )
         state, names = state | new_state, tuple(slot.name for slot in plan.slots)
         buffers = [param, *(state[name] for name in names)]
-        layout, rows = describe(plan, buffers, index_dims, grad_dtype, transposed)
+        layout, rows = describe(plan, buffers, index_dims, grad_dtype)
         table = Table([param], plan, layout, rows, record=records.pack_table(buffers, rows))
         if layout.sparse and not folder:
             slots.move_to_huge_pages(param)
         if rule.catch_up and layout.sparse:
-            table.lag = Lag(slots.filled(_LAST, param.t() if transposed else param, 0, folder))
+            table.lag = Lag(slots.filled(_LAST, param, 0, folder))
         # Tables that share an executor share its launches.
         if not kernel.grouped or (kernel, plan, layout) not in executors:
             fix = "pass capturable=False for this parameter's group" if kernel.capturable else None

@@ -10,17 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dualadam import spec
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Update
 from dualadam.kernels.contract.gradient import Gradient
-from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch._private import internals
 from dualadam.torch.gradients import guard, sparse
 from dualadam.torch.gradients.penalty import Penalty
-from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
-from dualadam.torch.gradients.views import Transposed, View
+from dualadam.torch.gradients.row_gradient import RowGradient
+from dualadam.torch.gradients.views import View
 from dualadam.torch.step import laziness
 from dualadam.torch.step.groups import Settings
 from dualadam.torch.step.member import Binding, Executors, Form, Member
@@ -69,7 +67,7 @@ def as_before(
         gradient = sparse.read(grad, index_dims := grad.sparse_dim())
     else:
         index_dims, gradient = None if grad.layout is torch.strided else -1, Gradient(None, grad)
-    if (index_dims, gradient.vectors.dtype, grad.shape, grad.device, False, False) != binding.form:
+    if (index_dims, gradient.vectors.dtype, grad.shape, grad.device, False) != binding.form:
         return None
     if facts != member.facts(state) or (most_ids is not None and gradient.ids.numel() > most_ids):  # type: ignore[union-attr]
         return None
@@ -87,7 +85,7 @@ def keep_routine(move: Move) -> None:
     """After a step that was decided anew: let the next one be the same, if that can be right."""
     member, binding = move.member, move.binding
     settings, is_dense = binding.settings, move.gradient.ids is None
-    is_usual = not (move.penalty or binding.form.transposed or settings.kernel.capturable)
+    is_usual = not (move.penalty or settings.kernel.capturable)
     # Only the fused kernels go by a table's record, and need none of its tensors.
     is_usual &= binding.executor.name != "eager" and member.param is member.whole
     if is_usual and move.cause in _LASTING_CAUSES and not member.usage.streak:
@@ -100,14 +98,12 @@ def anew(
 ) -> Move:
     param, rule, member.routine = member.param, settings.rule, None
     grad: Any = param.grad
-    cause, penalty, transposed = None, None, False
+    cause = penalty = None
     if grad.is_sparse:
         gradient = sparse.read(grad, index_dims := grad.sparse_dim())
     elif type(grad) is RowGradient:
         penalty = grad.contents.penalty and laziness.penalty_of(member, settings)
         index_dims, gradient = 1, grad.entries() if penalty else grad.rows()
-    elif type(grad) is Transposed and _has_lazy_columns(rule, grad):
-        index_dims, gradient, transposed = 1, grad.base.entries(), True
     elif grad.layout is torch.strided:
         grad = grad.made_real("step") if isinstance(grad, View) else grad
         index_dims, gradient, cause = None, Gradient(None, grad), laziness.DENSE
@@ -119,19 +115,12 @@ def anew(
     if settings.auto_sparse or rule.catch_up or isinstance(param, TableTensor):
         cause = laziness.before_step(member, settings, state, gradient, index_dims)
         if cause and rule.catch_up and index_dims is not None:
-            index_dims, penalty, transposed = None, None, False
+            index_dims = penalty = None
             gradient = Gradient(None, _dense(member, gradient))
     dtype = gradient.vectors.dtype
-    form = Form(index_dims, dtype, grad.shape, grad.device, bool(penalty), transposed)
+    form = Form(index_dims, dtype, grad.shape, grad.device, bool(penalty))
     table = member.table_for(binding := member.bind(settings, state, form, executors), state)
     return Move(table, gradient, _UNSET, 0, group, member, binding, state, cause, False, penalty)
-
-
-def _has_lazy_columns(rule: spec.Rule, grad: Transposed) -> bool:
-    """Row-wise state and the noise of rounding both go by the parameter's own rows."""
-    plan = rule.plan(dtype_name(grad.dtype), 2)
-    is_plain = is_rows(grad.base) and not grad.base.contents.penalty
-    return rule.catch_up and is_plain and plan.elementwise and not plan.rounds
 
 
 def _dense(member: Member, gradient: Gradient) -> Tensor:

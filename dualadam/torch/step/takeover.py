@@ -21,8 +21,7 @@ from dualadam import notices, spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.gradients.row_gradient import check_same_side, is_rows
-from dualadam.torch.gradients.views import row_gradient_in
+from dualadam.torch.gradients.row_gradient import RowGradient, check_same_side, is_rows
 from dualadam.torch.state.slots import UnfitStateError
 from dualadam.torch.step import ddp, groups, laziness, stock, stock_code, stock_step
 from dualadam.torch.step.engine import Engine
@@ -229,14 +228,14 @@ class Takeover(Engine):
         if (grad := member.whole.grad) is None:
             laziness.release_if_frozen(member)
             return False
-        rows, usage = row_gradient_in(grad), member.usage
-        laziness.judge(member, lists_rows=rows is not None or grad.is_sparse)
+        usage = member.usage
+        laziness.judge(member, lists_rows=isinstance(grad, RowGradient) or grad.is_sparse)
         if cuda.is_capturing():
             member.tracker.take_turn()  # which gives the table up, unless it is capturable
         cause = _unsuitable(member, group) or (settings if isinstance(settings, str) else None)
         cause = cause or usage.kept_by_ddp
         # Ranks that looked it up must get the same bits as those that did not.
-        if not (is_rows(rows) or grad.is_sparse) and dist.is_available() and dist.is_initialized():
+        if not (is_rows(grad) or grad.is_sparse) and dist.is_available() and dist.is_initialized():
             cause = cause or usage.differentiated_by or laziness.UNSEEN
         if usage.looked_up and not cause:
             cause = self._verdict(optimizer, member, group, settings).objection
@@ -257,8 +256,8 @@ class Takeover(Engine):
 
     def _hand_back(self, member: Member, group: Group, cause: str | None) -> None:
         member.tracker.is_lent = member.tracker.wants_row_gradients
-        if (rows := row_gradient_in(member.whole.grad)) is not None:
-            check_same_side(rows.contents.captured)
+        if isinstance(grad := member.whole.grad, RowGradient):
+            check_same_side(grad.contents.captured)
         member.make_ordinary()  # torch turns `foreach` off for a list with any subclass in it
         self._handed_back.append((member, group))
         member.usage.cause = member.usage.given_up or laziness.DENSE.text

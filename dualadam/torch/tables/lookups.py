@@ -96,8 +96,6 @@ def look_up_merged(table: Tensor, bags: Bags, heights: tuple[int, ...], trains: 
             return call()
         tracker.note_lookup(trains)
         with tracker.lock:
-            if not tracker.lags_by_row(table):
-                tracker.flush("EmbeddingBags")
             rows = kernels.locate(plain(table), bags, bounds).rows
             return tracker.read_rows(rows, call, trains)  # type: ignore[no-any-return]
     except (IndexError, RuntimeError):  # torch's ops raise either

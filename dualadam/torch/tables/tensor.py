@@ -191,10 +191,7 @@ def _on_its_memory(func: Any, table: Any, args: Any, kwargs: Any) -> Any:
 
 def _on_rows(func: Any, table: Any, ids: Any, args: Any, kwargs: Any, writes: bool = False) -> Any:
     tracker = tracker_of(table)
-    if (
-        not (tracker and lookups.are_ids(ids) and tracker.lags_by_row(table))
-        or internals.is_tracing()
-    ):
+    if not (tracker and lookups.are_ids(ids)) or internals.is_tracing():
         return NotImplemented
     ids = ids.to(table.device)
     with tracker.lock:
@@ -264,7 +261,6 @@ _METHODS = """
 """
 _RAW = {getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)}
 _ALIASES = Tensor.detach, torch.detach, Tensor.data.__get__
-_TRANSPOSES = Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -285,12 +281,7 @@ def _call(func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         if tracker and writes:
             with tracker.lock:
                 tracker.before_write()
-        if (
-            lookup
-            and tracker
-            and tracker.stands_for_param(lookup.table)
-            and not internals.is_tracing()
-        ):
+        if lookup and tracker and lookup.table is tracker.param and not internals.is_tracing():
             trains = lookup.table.requires_grad and torch.is_grad_enabled()
             tracker.note_lookup(trains)
             if trains and tracker.gives_row_gradients and not (lookup.sparse and tracker.is_stock):
@@ -337,15 +328,13 @@ def _call_whole(
     for tracker in trackers:
         if tracker.stream is not None or (is_lookup and tracker.may_fall_behind):
             tracker.take_turn()
-        if tracker.state is State.CURRENT and not (is_lookup or func in (*_ALIASES, *_TRANSPOSES)):
+        if tracker.state is State.CURRENT and not (is_lookup or func in _ALIASES):
             tracker.before_write()  # no operator will tell whether it is one
         tracker.call = func
     try:
         if func in _ALIASES and trackers and trackers[0].may_fall_behind:
             if not internals.is_tracing():
                 return trackers[0].alias(tables[0], func)
-        elif func in _TRANSPOSES and trackers and _may_look_up_columns(trackers[0], tables[0]):
-            return trackers[0].transposed(func)
         elif func in _RAW:
             for table in tables:
                 make_current(table, func)
@@ -363,12 +352,6 @@ def _call_whole(
         for usage in (x.usage for x in trackers if not x.usage.is_used_whole):
             usage.note_whole_use(f"{blame(func)} uses it whole")
     return result
-
-
-def _may_look_up_columns(tracker: Tracker, table: Any) -> bool:
-    """Only catch-up gives the same result whether a matrix's rows or its columns are lazy."""
-    is_lazy = tracker.may_fall_behind and tracker.wants_row_gradients and internals.is_alone()
-    return is_lazy and table is tracker.param and table.dim() == 2 and not internals.is_tracing()
 
 
 def _run_backward(func: Any, outputs: Any, inputs: Any = None, **options: Any) -> Any:

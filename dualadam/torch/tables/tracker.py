@@ -45,7 +45,6 @@ class Link:
     tracker: "Tracker"
     plain_class: type
     memory: Tensor | None = None  # while it is behind, the only tensor that can reach its rows
-    is_transposed: bool = False  # against the parameter
 
     def __reduce__(self) -> Any:
         return bool, ()  # some libraries copy a parameter's attributes to a new one
@@ -184,7 +183,11 @@ class Tracker:
 
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
         """Another tracked tensor on the same rows, so that keeping one costs nothing."""
-        return self._take_alias(detach(plain(tensor)), vars(tensor)[LINK].is_transposed)
+        alias = detach(plain(tensor))
+        self.adopt(alias)
+        if self.state is State.BEHIND:
+            self._switch([alias], State.BEHIND)
+        return alias
 
     def hand_out(self, tensor: Tensor) -> None:
         """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
@@ -210,29 +213,6 @@ class Tracker:
         if trains and self._handed_out_to:
             with self.lock:
                 self._take_back_aliases()
-
-    def transposed(self, transpose: Callable[[Tensor], Tensor]) -> Tensor:
-        """`transpose(param)`, with its place in autograd's graph, as another tracked tensor."""
-        view = dispatch.unheard(partial(transpose, self.param))
-        dispatch.set_data(view, plain(self.param).t())
-        return self._take_alias(view, is_transposed=True)
-
-    def _take_alias(self, alias: Tensor, is_transposed: bool) -> Tensor:
-        self.adopt(alias)
-        vars(alias)[LINK].is_transposed = is_transposed
-        if self.state is State.BEHIND:
-            self._switch([alias], State.BEHIND)
-        return alias
-
-    def lags_by_row(self, tensor: Tensor) -> bool:
-        """Whether it is the rows of this tensor that fall behind, and not its columns."""
-        last = self.last
-        return not last or last.table.layout.transposed == vars(tensor)[LINK].is_transposed
-
-    def stands_for_param(self, tensor: Tensor) -> bool:
-        """Whether a lookup in `tensor` can give the parameter a row gradient."""
-        is_linked = tensor is self.param or (tensor.grad_fn and vars(tensor)[LINK].is_transposed)
-        return bool(is_linked) and self.lags_by_row(tensor)
 
     def flush_if_viewed(self) -> None:
         """A view of some rows is an ordinary tensor, so none can fall behind while it is kept."""
@@ -302,7 +282,7 @@ class Tracker:
         # Catching a row up in two legs changes its last bits. Neither another thread's timing nor
         # one rank's batch may do that to the training, so the rows are put back as they were.
         ids = ids.clamp(0, last.table.rows - 1)
-        stored = [x.data for x in (*last.table.as_rows(), last.table.lag.last)]
+        stored = [x.data for x in (*last.table.buffers, last.table.lag.last)]
         before = [x[ids] for x in stored]
         try:
             self._catch_up(ids)

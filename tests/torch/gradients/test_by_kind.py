@@ -23,9 +23,10 @@ AT_THE_BATCHS_COST = """
     g[3].clone(); g[-1].add_(1); g[2:9].sum(0); g[:2500].zero_(); g[4:].abs().max(); g[4:].neg_()
     g[ids]; g[ids, ids % 3]; g.index_select(0, ids); g.index_fill_(0, ids, 2); g[ids - ROWS]
     g.index_add_(0, ids, w[:4]); g.index_copy_(0, ids[1:], w[:3]); g.index_put_((ids,), w[0], True)
-    w.add_(g); w.sub_(g, alpha=3); g.T.abs().T; g.t().norm(); g.T.mul_(m.T); g.T + h.T; g.T.T[5] + 0
+    w.add_(g); w.sub_(g, alpha=3)
 """
 BY_FILLING_IN = """
+    g.T.abs().T; g.t().norm(); g.T.mul_(m.T); g.T + h.T; g.T.T[5] + 0
     g * (m / 0); g / (m - m[7]); g + m; g * m[:2, None]; g.max(1); g.cumsum(0); g.sum([])
     g[4:].add_(1); g[::2].mul_(2); g[3][1].add_(1); g[2:5].numpy().copy(); g[:, 1]; g.T[1].zero_()
     g[m[:, 0] > 0.1]; g.T @ w; g.T.sum(0); (g == 0).zero_(); g.exp().mul_(2); g.exp().norm()
