@@ -20,23 +20,25 @@ def attach_engine(optimizer: Optimizer, warns: bool) -> None:
 def _attach_engine(optimizer: Optimizer, warns: bool) -> None:
     names.check()
     engine = Takeover(optimizer, warns, self_test.verdict_for)
+    takes_hooks = internals.takes_hooks(optimizer)
     if switch.is_off():
         engine.stop("DUALADAM=off is set")
-    elif not internals.takes_hooks(optimizer):
+    elif not takes_hooks:
         engine.stop(f"{type(optimizer).__name__} has not called `Optimizer.__init__`")
-    else:
-        engine.hooks.append(internals.register_first_post_hook(optimizer, _after_step))
-        engine.hooks.append(optimizer.register_step_pre_hook(_before_step))
-        engine.hooks.append(optimizer.register_state_dict_pre_hook(_before_saving))
-    if internals.takes_hooks(optimizer):
-        engine.hooks.append(optimizer.register_load_state_dict_pre_hook(_before_loading))
+    # The hooks of an earlier engine have stayed, since `uninstall()` may be called from a hook.
+    if takes_hooks and not isinstance(vars(optimizer).get(ENGINE), Takeover):
+        if not engine.stopped:
+            internals.register_first_post_hook(optimizer, _after_step)
+            optimizer.register_step_pre_hook(_before_step)
+            optimizer.register_state_dict_pre_hook(_before_saving)
+        optimizer.register_load_state_dict_pre_hook(_before_loading)
     vars(optimizer)[ENGINE] = engine
     engine.start(optimizer)
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     engine = getattr(optimizer, ENGINE, None)
-    if not engine:
+    if not engine or engine.has_left:
         return None
     if torch.compiler.is_dynamo_compiling() and not (engine.may_take_tables or engine.is_stepping):
         return None  # a call of ours would break the graph

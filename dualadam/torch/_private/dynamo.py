@@ -9,6 +9,7 @@ graph is complete.
 
 import functools
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -55,6 +56,12 @@ class Input:
     def is_written(self) -> bool:
         return bool(self.node.meta["example_value"]._version != self.node.meta[_VERSION])
 
+    @property
+    def recompiled_code(self) -> CodeType | None:
+        """The function that takes this input, unless this is the first time that it is compiled."""
+        is_first = not self._output.dynamo_compile_id.frame_compile_id
+        return None if is_first else self._output.root_tx.f_code
+
     def add_token(self, handle: Handle) -> fx.Node:
         source = _through_handle(self._source, "token")
         node: fx.Node = VariableBuilder(self._output.root_tx, source)(handle.token).as_proxy().node
@@ -94,6 +101,11 @@ def compiles_backward() -> bool:
     return bool(
         torch._dynamo.config.compiled_autograd or compiled_autograd.compiled_autograd_enabled
     )
+
+
+def has_graphs(code: CodeType) -> bool:
+    """False once the program has reset the compiler."""
+    return bool(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
 
 def trace_again() -> NoReturn:
@@ -152,10 +164,12 @@ def _variable_for(compiler: Compiler, builder: Any, tensor: Tensor) -> Any:
         trace_again()
     # From here on, Dynamo takes the variable for the table itself.
     node.meta[_SOURCE] = builder.source
-    node.meta[_VERSION] = node.meta["example_value"]._version
+    node.meta.setdefault(_VERSION, node.meta["example_value"]._version)
     variable.source = builder.source
-    del output.side_effects.id_to_variable[id(stand_in)]
-    return output.side_effects.track_object_existing(tensor, variable)
+    known = output.side_effects
+    known.id_to_variable.pop(id(stand_in), None)
+    known.keepalive[:] = [value for value in known.keepalive if value is not stand_in]
+    return known.track_object_existing(tensor, variable)
 
 
 def _editing(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any]:

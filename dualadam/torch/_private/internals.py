@@ -10,7 +10,6 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _python_dispatch, _pytree
-from torch.utils.hooks import RemovableHandle
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -203,11 +202,9 @@ def takes_hooks(optimizer: Any) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
-def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> RemovableHandle:
+def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> None:
     hooks = optimizer._optimizer_step_post_hooks
-    handle: RemovableHandle = optimizer.register_step_post_hook(hook)
-    hooks.move_to_end(handle.id, last=False)
-    return handle
+    hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
 
 def observed_on_demand(step: Function) -> Function:

@@ -29,6 +29,7 @@ _USED_LATER = {
         "_storage_Use_Count",
         "_will_engine_execute_node",
     ),
+    "torch:_C._dynamo.eval_frame": ("_debug_get_cache_entry_list",),
     "torch:Tensor": (
         "_backward_hooks",
         "_cdata",

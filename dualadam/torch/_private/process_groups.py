@@ -84,11 +84,13 @@ def reduce_as_unused(ddp: Any, param: torch.Tensor) -> None:
 
     DDP starts them from its parameters' hooks, so this runs the hook of one, with no gradient.
     """
+    trains = param.requires_grad  # it may have been frozen since it was wrapped
     with torch.enable_grad():
-        nothing = _NoGradient.apply(param)
+        nothing = _NoGradient.apply(param.requires_grad_(True))
     if not ddp.static_graph:
         ddp.reducer.prepare_for_backward([nothing])
     nothing.backward()
+    param.requires_grad_(trains)
 
 
 def parameters_in_buckets(ddp: Any) -> list[torch.Tensor]:

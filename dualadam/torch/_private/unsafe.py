@@ -17,7 +17,8 @@ from dualadam.patching import MismatchError
 from dualadam.torch._private.dispatch import PYTHON_KEYS, assign_data, unheard
 
 _WORD = 8  # bytes
-_TENSOR_BYTES, _STORAGE_BYTES = 176, 80  # no TensorImpl or StorageImpl is smaller
+_TENSOR_BYTES = 208  # how far into a TensorImpl its keys are looked for
+_STORAGE_BYTES = 80  # no StorageImpl is smaller
 _storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 _make_wrapper = cast(Any, Tensor)._make_wrapper_subclass
 

@@ -39,24 +39,24 @@ def check_devices(devices: Iterable[torch.device], group: Any) -> None:
 
 
 @torch.no_grad()
-def average_gradients(tables: Sequence[Tensor], group: Any, reached: set[int]) -> set[int]:
+def average_gradients(tables: Sequence[Tensor], group: Any, awaits_more: bool) -> bool:
     """Give every rank the mean gradient of each table, in two collectives for each device.
 
     The result lists the ranks' summed entries in rank order, so replicas get the same bits.
-    `reached` has the ids of the tables that this rank's backward pass has reached. Returns the ids
-    of those that any rank's has.
+    `awaits_more` says that this rank expects another backward pass. Returns whether any rank does.
     """
     for tracker in filter(None, map(tracker_of, tables)):
         tracker.is_replicated = dist.get_world_size(group) > 1  # before any row has fallen behind
-    reached_by_any: set[int] = set()
+    is_awaited = False
     for device in dict.fromkeys(table.device for table in tables):
         here = [table for table in tables if table.device == device]
         offers = [_offer(table) for table in here]
         # The only wait for a GPU: the host must know how long the messages are.
-        headers = _all_gather(_header(here, offers, reached), group).permute(2, 1, 0).tolist()
+        headers = _all_gather(_header(here, offers, awaits_more), group).permute(2, 1, 0).tolist()
         _average(here, offers, headers, group)
-        reached_by_any.update(id(x) for x, y in zip(here, headers, strict=True) if any(y[-1]))
-    return reached_by_any
+        *_, awaiting_ranks = headers[0]
+        is_awaited = any(awaiting_ranks)
+    return is_awaited
 
 
 def _average(
@@ -119,13 +119,13 @@ def _realign(table: Tensor) -> None:
         tracker.history_of_reads = 0
 
 
-def _header(tables: list[Tensor], offers: list[_Offer], reached: set[int]) -> Tensor:
+def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Tensor:
     """A column for each table, which tells the other ranks what this one has for it."""
     columns = []
     for table, offer in zip(tables, offers, strict=True):
         distinct = len(offer.sums.gradient.ids) if offer.sums else 0
         reads = getattr(tracker_of(table), "history_of_reads", 0)
-        columns.append((offer.dims, offer.is_rows, distinct, reads, id(table) in reached))
+        columns.append((offer.dims, offer.is_rows, distinct, reads, awaits_more))
     on_the_host = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
     header = cuda.upload(on_the_host, tables[0].device)
     for number, offer in enumerate(offers):

@@ -2,12 +2,12 @@
 
 DDP's *reducer* averages the next gradients once it has been *armed*. A forward pass usually does
 that, but Lightning, accelerate and torch's pipelining also do it themselves. So we listen to the
-reducer, and do not predict it. Like the reducer, we then stay armed until each table has had its
-gradient, which may take several backward passes.
+reducer, and do not predict it. Like the reducer, we then stay armed until each table that is in
+use has had its gradient, which may take several backward passes.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,9 @@ class Exchange:
         self._hooks: list[RemovableHandle] = []
         self._dense: dict[int, Tensor] = {}  # by id, the parameters that are in the buckets
         self._is_armed = False
-        self._awaited: set[int] = set()  # the tables that no rank has reached since then
-        self._awaits_dense = False  # whether the reducer knows that a dense gradient is to come
-        self._reached: set[int] = set()  # the parameters that this backward pass has reached
+        self._outputs: Sequence[object] = ()  # with which the reducer was armed
+        self._reached: set[int] = set()  # the parameters that have had a gradient since then
+        self._has_news = False  # whether the backward pass under way has reached any
         self._is_queued = False  # whether the end of this backward pass will call us
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Exchange:
         hook_reducers()
         _listeners[wrapper.reducer] = self
         self._dense = {id(param): param for param in self.dense_parameters(wrapper)}
-        self._is_armed = False
+        self._disarm()
         self.hook_parameters(wrapper)
 
     def dense_parameters(self, wrapper: Any) -> list[Tensor]:
@@ -82,8 +82,8 @@ class Exchange:
         self._wrapper = weakref.ref(wrapper)
         with dispatch.no_torch_function():
             for param in wrapper.parameters():
-                trains = param.requires_grad  # a frozen table may be thawed later
-                if trains or any(param is table for table in self.tables):
+                trains = param.requires_grad  # a frozen one may be thawed later
+                if trains or id(param) in self._dense or id(param) in map(id, self.tables):
                     param.requires_grad_(True)
                     self._hooks.append(param.register_post_accumulate_grad_hook(self._note))
                     param.requires_grad_(trains)
@@ -91,7 +91,7 @@ class Exchange:
 
     def unhook(self) -> None:
         _remove_all(self._hooks)
-        self._is_armed = False
+        self._disarm()
 
     def after_forward(self, wrapper: Any, inputs: object, output: object) -> None:
         """The forward hook of `data_parallel`, which is also how its wrapper keeps this object."""
@@ -110,15 +110,23 @@ class Exchange:
         """`outputs` are those from which the reducer has worked out which parameters are unused."""
         self._is_armed = True
         self.has_exchanged = False
-        self._awaited = set(map(id, self.tables))
-        self._awaits_dense = _leads_to_any(outputs, self._dense)
+        self._outputs = outputs
         self._reached = set()
-        self._is_queued = False
+        self._has_news = self._is_queued = False
+
+    def _disarm(self) -> None:
+        self._is_armed = False
+        self._outputs = ()
+
+    @property
+    def awaiting_outputs(self) -> Sequence[object] | None:
+        """What the reducer was armed with, if no backward pass has followed yet."""
+        return self._outputs if self._is_armed and not self.has_exchanged else None
 
     def before_next_pass(self) -> None:
         """A table that has had no gradient by the next forward pass was unused."""
         if self.has_exchanged:
-            self._is_armed = False
+            self._disarm()
 
     def precede_static_graph(self, wrapper: Any, output: object) -> None:
         """After a forward pass: have the end of its backward pass call us before it calls DDP.
@@ -137,6 +145,7 @@ class Exchange:
             param.grad.settle()
         if self._is_armed:
             self._reached.add(id(param))
+            self._has_news = True
             self._queue(param)
 
     @internals.never_compiled
@@ -150,11 +159,11 @@ class Exchange:
         if node := internals.enclosing_node():  # as under reentrant checkpointing
             self._queue_in_outer_pass(node)
             return
-        if not self._reached:  # `torch.autograd.grad` leaves `.grad` alone
+        if not self._has_news:  # `torch.autograd.grad` leaves `.grad` alone
             self._is_queued = False
             return
-        is_idle = self._dense and self._reached.isdisjoint(self._dense)
-        if is_idle and not (self.has_exchanged or self._awaits_dense):
+        is_idle = self._dense and self._reached.isdisjoint(self._dense) and not self.has_exchanged
+        if is_idle and not _leads_to_any(self._outputs, self._dense):
             self._stand_in_for_dense_parameters()
         # Queue once more, behind the callbacks with which DDP and FSDP finish their gradients.
         internals.after_backward(self._finish)
@@ -169,18 +178,27 @@ class Exchange:
 
     @internals.never_compiled
     def _finish(self) -> None:
-        reached, self._reached = self._reached, set()
-        self._is_queued = False
-        if not self.has_exchanged or self.sharded or reached & self._awaited:
-            self._awaited -= self.exchange(reached)
-            self.has_exchanged = True
-        self._is_armed = bool(self._awaited or self.sharded)
+        self._has_news = self._is_queued = False
+        stays_armed = self.exchange(self._awaits_a_table())
+        self.has_exchanged = True
+        if not (stays_armed or self.sharded):
+            self._disarm()
 
-    def exchange(self, reached: set[int]) -> set[int]:
-        """Returns the ids of the tables that some rank's backward pass has reached."""
+    def _awaits_a_table(self) -> bool:
+        """Whether the reducer would still be waiting, if the tables were in its buckets."""
+        wrapper = self._wrapper()
+        unreached = set(map(id, self.tables)) - self._reached
+        if not unreached or getattr(wrapper, "static_graph", False):
+            return False
+        if getattr(wrapper, "find_unused_parameters", False):
+            return _leads_to_any(self._outputs, unreached)
+        return True
+
+    def exchange(self, awaits_more: bool) -> bool:
+        """Returns whether any rank awaits more."""
         for forward in self.sharded:
             send_to_owners(forward.layer.weight, forward.shard())
-        return average_gradients(self.tables, self.group, reached)
+        return average_gradients(self.tables, self.group, awaits_more)
 
     def _stand_in_for_dense_parameters(self) -> None:
         """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
@@ -206,9 +224,9 @@ def _remove_all(hooks: list[RemovableHandle]) -> None:
         hooks.pop().remove()
 
 
-def _leads_to_any(outputs: Sequence[object], params: dict[int, Tensor]) -> bool:
-    """Whether autograd's graph leads from these to any of the parameters. One is usually near."""
-    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn and params]
+def _leads_to_any(outputs: Sequence[object], params: Container[int]) -> bool:
+    """Whether autograd's graph leads from these to any of the parameters with these ids."""
+    pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
     seen = set(pending)
     for node in pending:  # which grows, so the search is breadth first
         if id(getattr(node, "variable", None)) in params:

@@ -137,13 +137,17 @@ class _StockExchange(following.Exchange):
             self._hook_count = count
             if reason := process_groups.why_buckets_must_stay(ddp):
                 self.stop(ddp, reason)
+        outputs = None
         if list(map(id, self._chosen)) != list(map(id, self.tables)):
+            outputs = self.awaiting_outputs
             self.tables = self._chosen
             process_groups.rebuild_buckets(ddp, self.dense_parameters(ddp))
         if not self.candidates:
             self.unhook()
         elif not self.follows(ddp):
             self.follow(ddp)
+        if outputs is not None:  # the new reducer must be armed as the old one was
+            ddp.reducer.prepare_for_backward(list(outputs))
 
     def stop(self, ddp: Any, reason: str) -> None:
         for param in self.candidates:
@@ -160,13 +164,13 @@ class _StockExchange(following.Exchange):
     def on_pass_of_tables_alone(self) -> None:
         """DDP lets a later backward pass reach the other parameters."""
 
-    def exchange(self, reached: set[int]) -> set[int]:
+    def exchange(self, awaits_more: bool) -> bool:
         with dispatch.no_torch_function():
             if not self.has_exchanged:
                 self._passes += 1
                 if self._passes.bit_count() == 1:
                     self._agree()
-            return super().exchange(reached) if self.group.size() > 1 else reached
+            return self.group.size() > 1 and super().exchange(awaits_more)
 
     def _agree(self) -> None:
         """Choose the tables for the next forward pass, from what all ranks have seen."""

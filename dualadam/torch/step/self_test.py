@@ -43,7 +43,7 @@ def verdict_for(optimizer: Optimizer, group: Group, table: Tensor) -> Verdict:
     stock_class: Any = stock_code.class_with_step_of(type(optimizer))
     names = *stock.option_names(stock_class), "fused", "foreach"
     options = tuple(_kind_of(group.get(name)) for name in names)
-    case = type(optimizer), options, table.dtype, table.device, table.shape[1:]
+    case = stock_class, options, table.dtype, table.device, table.shape[1:]
     if case not in _verdicts:
         if cuda.is_capturing():
             return Verdict("a CUDA graph was captured before it had taken a lazy step", ())
@@ -125,9 +125,9 @@ def _pattern(rows: int, blank: Tensor) -> Tensor:
 
 
 def _fresh_like(optimizer: Optimizer, group: Group, table: Tensor) -> Optimizer:
-    """An instance of the optimizer's class for `table`, with the options of `group`.
+    """An optimizer for `table` with the same step, and with the options of `group`.
 
-    torch's constructor makes it, since that of a subclass may need anything or do anything.
+    It has torch's own class, since a subclass's constructor may need anything or do anything.
     """
     kind: Any = stock_code.class_with_step_of(type(optimizer))
     fresh: Optimizer = object.__new__(kind)
@@ -136,7 +136,6 @@ def _fresh_like(optimizer: Optimizer, group: Group, table: Tensor) -> Optimizer:
     kind.__init__(fresh, [table], **{x: optimizer.defaults[x] for x in names if x in group})
     fresh.param_groups[0].update(group, params=[table], lr=_RATE)
     fresh.param_groups[0].pop("param_names", None)
-    fresh.__class__ = type(optimizer)
     return fresh
 
 

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from dualadam import notices, spec
 from dualadam.kernels import choice
@@ -28,6 +27,7 @@ from dualadam.torch.step.engine import Engine
 from dualadam.torch.step.member import Member, Tested, Verdict
 from dualadam.torch.step.planning import BadIdError, Group
 from dualadam.torch.step.step import Work
+from dualadam.torch.tables import compiling
 from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import tracker_of
 
@@ -44,9 +44,8 @@ class Takeover(Engine):
         match = stock.MATCHES[self.kind] if self.kind else None
         counts = match and match.counts_steps
         super().__init__(match and match.rule_type, internals.new_stock_count if counts else None)
-        self.hooks: list[RemovableHandle] = []  # those through which the optimizer calls us
         self.stopped: str | None = None  # why every parameter is left to the stock step for good
-        self.has_left = False  # whether `uninstall()` has taken it off its optimizer
+        self.has_left = False  # whether `uninstall()` has been called
         self.is_stepping = False  # whether `after_step` is due. A step that raises leaves it set
         self._optimizer = weakref.ref(optimizer)
         self._name = type(optimizer).__name__
@@ -114,7 +113,10 @@ class Takeover(Engine):
 
     def follow(self, member: Member, group: Group) -> None:
         member.tracker.is_stock = True
-        member.usage.given_up = member.usage.given_up or self.stopped
+        usage = member.usage
+        usage.given_up = usage.given_up or self.stopped
+        if usage.looked_up is None and not usage.given_up:
+            usage.given_up = compiling.why_it_would_be_given_back(usage.name)
         if not _may_be_a_table(member) or self.stopped:
             member.make_ordinary()
             cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP
@@ -144,8 +146,6 @@ class Takeover(Engine):
         self.has_left = True
         if optimizer := self._optimizer():
             stock_step.lift_restriction(optimizer)  # which a step that has raised leaves behind
-        while self.hooks:
-            self.hooks.pop().remove()
 
     def _without_harm(self, action: Callable[[], None]) -> None:
         """Do something that, if it fails, has written to no table."""
@@ -239,6 +239,11 @@ class Takeover(Engine):
             cause = cause or usage.differentiated_by or laziness.UNSEEN
         if usage.looked_up and not cause:
             cause = self._verdict(optimizer, member, group, settings).objection
+        # A fused step that GradScaler skips still makes state, which is then the stock step's job.
+        is_skipped = not optimizer.state.get(member.whole) and getattr(optimizer, "found_inf", None)
+        if is_skipped and not cause:
+            self._hand_back(member, group, None)
+            return False
         if cause or not usage.looked_up:
             is_a_table = usage.looked_up or usage.in_embedding_layer
             self._hand_back(member, group, cause if is_a_table else None)

@@ -7,6 +7,7 @@ gets it flushed at each call. Any other use gives the table back to torch for go
 """
 
 import weakref
+from types import CodeType
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx
@@ -28,7 +29,6 @@ from dualadam.torch.tables.tracker import (
 
 _USED_WHOLE = "a function under torch.compile has a use for it that is no plain lookup"
 _GRADIENT_USED = "a function under torch.compile uses its gradient"
-_BACKWARD_COMPILED = "torch.compile compiles its backward pass too, by `compiled_autograd`"
 _STAND_IN_FOR = "_dualadam_table"  # the attribute of a stand-in that holds the id of its table
 
 
@@ -90,6 +90,8 @@ class _Compiler:
         self._handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
         self._of_layers: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
         self.failure: str | None = None
+        # By a parameter's name and shape: the function that has been compiled again on its account.
+        self.given_back_again: dict[str, CodeType] = {}
 
     def handle_of(self, tensor: Tensor) -> _Handle | None:
         """Guards call this too, so one graph serves all tables of a shape."""
@@ -105,8 +107,7 @@ class _Compiler:
         elif isinstance(tensor, RowGradient | View):
             _give_back_gradient(tensor)
         elif tracker := tracker_of(tensor):
-            cause = _BACKWARD_COMPILED if dynamo.compiles_backward() else self.failure
-            if cause:
+            if cause := self.failure or _obstacle():
                 tracker.give_up(cause)
             elif handle := self.handle_of(tensor):
                 return handle.stand_in
@@ -116,8 +117,11 @@ class _Compiler:
         tables = [
             (each, handle) for each in inputs if (handle := self._handle_for_stand_in(each.example))
         ]
-        unfit = [each.example for each, handle in tables if not _can_stay_lazy(each, handle)]
-        if self.leave_to_torch(unfit, _USED_WHOLE):
+        unfit = [(each, handle) for each, handle in tables if not _can_stay_lazy(each, handle)]
+        for each, handle in unfit:
+            if (code := each.recompiled_code) and (tracker := tracker_of(handle.table)):
+                self.given_back_again[tracker.usage.name] = code
+        if self.leave_to_torch([each.example for each, _ in unfit], _USED_WHOLE):
             dynamo.trace_again()
         for each, handle in tables:
             _replace_lookups(each, handle)
@@ -151,6 +155,15 @@ class _Compiler:
             for tracker in trackers:
                 tracker.give_up(self.failure)
             dynamo.trace_again()
+
+
+def _obstacle() -> str | None:
+    """Why no table can stay lazy in the function that is being traced, if none can."""
+    if dynamo.compiles_backward():
+        return "torch.compile compiles its backward pass too, by `compiled_autograd`"
+    if internals.is_tracing():
+        return "a function under torch.compile uses it within a transform, such as `vmap`"
+    return None
 
 
 def _give_back_gradient(gradient: RowGradient | View) -> None:
@@ -227,6 +240,16 @@ def hook_compiler() -> None:
     if not for_torch.COMPILER_INPUT.is_applied:
         _compiler.failure = None
         dynamo.hook(_compiler)
+
+
+def why_it_would_be_given_back(name: str) -> str | None:
+    """For a parameter that has not been tracked yet, and has this name and shape.
+
+    A sweep compiles one function for many models. If each one's parameter were tracked and then
+    given back, each would miss the graph that the last one left, up to the compiler's limit.
+    """
+    code = _compiler.given_back_again.get(name)
+    return _USED_WHOLE if code and dynamo.has_graphs(code) else None
 
 
 def is_hooked() -> bool:

@@ -8,7 +8,7 @@ its row gradient with the anchor, and the token's own node, outside the graph, p
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,8 @@ class _Token(torch.autograd.Function):
         (parts, are_sparse), table = zip(*waiting, strict=True), anchor.table
         gradient, tracker = concatenate(parts), tracker_of(table)
         with dispatch.no_torch_function():
+            if torch.is_grad_enabled():
+                return gradients.differentiable(gradient, table.shape), None
             if all(are_sparse) and not (
                 tracker and tracker.wants_row_gradients and not tracker.is_stock
             ):
@@ -146,7 +148,8 @@ def _look_up(*arguments: Any) -> Tensor:
 
 def _leave_gradient(grad: Tensor, serial: int, *arguments: Any) -> Tensor:
     call = _Call(*arguments)
-    anchor, vectors = call.anchor, grad.clone().view(-1, *call.row)
+    anchor = call.anchor
+    vectors = grad.clone(memory_format=torch.contiguous_format).view(-1, *call.row)
     call = call.on(anchor.table)
     if call.heights:
         with dispatch.no_torch_function():
@@ -174,10 +177,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    leave: Callable[..., Tensor] = _lookup_backward
     if torch.is_grad_enabled():
-        raise RuntimeError("A compiled lookup has no second derivative. Drop create_graph=True.")
+        leave = _leave_gradient  # under create_graph=True, autograd must see each operation
     # The serial number keeps the compiler from merging two calls, each of which must happen.
-    token = _lookup_backward(grad, next(_numbers), *ctx.saved_tensors, *ctx.options)
+    token = leave(grad, next(_numbers), *ctx.saved_tensors, *ctx.options)
     return token, *[None] * (len(_Call._fields) - 1)
 
 

@@ -235,6 +235,8 @@ class Tracker:
             self._take_back_aliases()
             if other_threads:
                 return "another thread has taken its state dict during this step"
+        if any(tracker_of(x) not in (None, self) for x in tensors if x is not self.param):
+            return "another optimizer shares its state, as after loading a state dict uncopied"
         forms = set(map(_form, tensors))
         for other in self._tensors():
             if _form(other) not in forms:  # an alias that was given other memory, or an old slot

@@ -225,6 +225,30 @@ def several_backward_passes():
 
     for program in (tables_first, tables_last, nested, then_one_that_is_not_averaged):
         both_ways(program, STEPS)
+    for program in (tables_first, tables_last):
+        both_ways(program, STEPS, find_unused_parameters=True)
+
+
+def unused_and_frozen():
+    def unused_then_local(ddp, net, ids):
+        ddp(ids, uses_b=False).backward()
+        if dist.get_rank() == 0:  # DDP is done, so this must send nothing
+            torch.autograd.backward(net.b(ids[:, None]).sum())
+            net.b.weight.grad = None
+
+    def frozen_head(ddp, net, ids):
+        net.head.requires_grad_(False)
+        ddp(ids).backward()
+
+    def thawed_head(ddp, net, ids):
+        is_first = int(ids[0]) == 1
+        net.head.requires_grad_(not is_first)
+        if not is_first and dist.get_rank():
+            net.forward = lambda ids: net.head(torch.ones(8, dtype=torch.float64)).sum()
+        ddp(ids).backward()
+
+    for program in (unused_then_local, frozen_head, thawed_head):
+        both_ways(program, STEPS, find_unused_parameters=True)
 
 
 def sparse_layers():
@@ -259,7 +283,11 @@ def leaving():
 
         steps(ddp, 3)
         if uninstalls:
+            optimizer.zero_grad()
+            loss = ddp(torch.tensor([5 + dist.get_rank()]))
             dualadam.uninstall()
+            loss.backward()
+            optimizer.step()
             steps(ddp, 3)
         else:
             ddp(torch.tensor([1]))  # which leaves its reducer armed

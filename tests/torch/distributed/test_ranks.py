@@ -27,7 +27,7 @@ def test_lazify_under_stock_ddp_equals_the_stock_run():
 
 
 def test_the_exchange_follows_ddps_reducer():
-    checks = "arming_by_hand,several_backward_passes,sparse_layers,leaving"
+    checks = "arming_by_hand,several_backward_passes,unused_and_frozen,sparse_layers,leaving"
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
 
 

@@ -60,6 +60,7 @@ def stock(optimizer):
 
 def assert_same_both_ways(program, **options):
     """`program(training)` must return the same, and leave the same model. Returns the lazy run."""
+    torch.compiler.reset()
     expected, actual = Training(stock, **options), Training(lazify, **options)
     outcomes = []
     for training in (actual, expected):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.torch.harm.programs import ALL, assert_same_both_ways, falls_back
+from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back
 
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]
 
@@ -238,3 +238,57 @@ def test_the_step_of_an_optimizer_that_we_do_not_know_compiles_into_one_graph():
             step()
 
     assert_same_both_ways(program, make=Descent)
+
+
+def branching(training, ids):
+    rows = training.model[0](ids)
+    rows = torch.cond(rows.sum() > 0, torch.sin, torch.cos, (rows,))
+    return training.model[1](rows).square().mean()
+
+
+def hooked_activation(training, ids):
+    rows = training.model[0](ids) * 2
+    rows.register_hook(lambda grad: grad * 3)
+    return training.model[1](rows).square().mean()
+
+
+def sequence_first(training, ids):
+    rows = training.model[0](torch.stack([ids, ids // 2])).permute(2, 1, 0).contiguous()
+    return (rows * torch.arange(rows.numel()).view(rows.shape)).sin().sum()
+
+
+def vectorised(training, ids):
+    return torch.vmap(training.model[0])(ids[:, None]).sin().sum()
+
+
+@pytest.mark.parametrize("loss", [branching, hooked_activation, sequence_first, vectorised])
+def test_what_follows_a_lookup_in_its_graph(loss):
+    def program(training):
+        function = compiled(loss)
+        return training.train(3, lambda ids: function(training, ids).backward())
+
+    assert_same_both_ways(program)
+
+
+def test_a_second_derivative_under_the_eager_backend():
+    def program(training):
+        loss = compiled(training.loss, backend="eager")
+
+        def backward(ids):
+            (grad,) = torch.autograd.grad(loss(ids), training.table, create_graph=True)
+            grad.square().sum().backward()
+
+        return training.train(3, backward)
+
+    assert_same_both_ways(program)
+
+
+def test_a_sweep_over_many_models_stays_within_the_compilers_limit():
+    torch.compiler.reset()
+    loss = compiled(lambda model, ids: model(ids).square().mean(), fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for _ in range(5):
+            training = Training()
+            training.train(2, lambda ids, model=training.model: loss(model, ids).backward())
+            assert training.counts == (2, 0, 0)
+    torch.compiler.reset()

@@ -230,3 +230,14 @@ def test_uninstall_after_a_step_that_raised_leaves_no_table_out(always):
         return training.train()
 
     assert_same_both_ways(program)
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_uninstall_can_be_called_from_a_step_hook(when, always):
+    def program(training):
+        register = getattr(training.train().optimizer, f"register_step_{when}_hook")
+        register(lambda *_: dualadam.uninstall())
+        register(lambda *_: None)
+        return training.train()
+
+    assert_same_both_ways(program)

@@ -213,3 +213,41 @@ def test_a_table_that_is_cast_to_half_precision_gets_the_stock_bits():
         return training.train(2, lambda ids: training.loss(ids.repeat(99)).backward()).table
 
     assert trained(lazify).equal(trained(stock))
+
+
+@falls_back
+def test_two_optimizers_that_share_their_state():
+    def trained(convert):
+        one, other = Training(convert).train(), Training(convert)
+        other.optimizer.load_state_dict(one.optimizer.state_dict())
+        for _ in range(3):
+            one.train(1), other.train(1)
+        return one.table, other.table
+
+    torch.testing.assert_close(trained(lazify), trained(stock), rtol=0, atol=1e-6)
+
+
+def test_a_subclass_with_slots_and_a_constructor_of_its_own():
+    class Mine(optim.AdamW):
+        __slots__ = ("label",)
+
+        def __init__(self, params, label):
+            super().__init__(params, 0.05)
+            self.label = label
+
+    make = functools.partial(Mine, label="mine")
+    assert assert_same_both_ways(Training.train, make=make).counts_at_end[0] == 3
+
+
+def test_state_has_the_stock_order_after_a_first_step_that_overflows():
+    def order(convert):
+        training = Training(convert, functools.partial(optim.AdamW, fused=True))
+        training.model.float()
+        scaler = torch.GradScaler("cpu")
+        for factor in (torch.inf, 1):
+            training.optimizer.zero_grad()
+            scaler.scale(training.loss(ALL[:3]) * factor).backward()
+            scaler.step(training.optimizer), scaler.update()
+        return list(training.optimizer.state_dict()["state"])
+
+    assert order(lazify) == order(stock)
