@@ -31,6 +31,7 @@ SUITES = {
     "grouping": "torch_many",
     "many": "torch_many",
     "wrapper": "torch_many",
+    **dict.fromkeys(("host", "self_test"), "torch_host"),
     "dense": "torch_other",
     "startup": "torch_other",
     **dict.fromkeys(("rules", "restrict", "state_dir"), "torch_rows"),
