@@ -252,10 +252,11 @@ def test_a_norm_that_is_only_logged_counts_as_a_flush():
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.slow
-def test_a_compiled_loss(backend):
+def test_a_compiled_penalty_gives_the_table_back(backend):
     def train(run):
         torch.compiler.reset()
         run.penalty = torch.compile(lambda w: L2(w) + BOTH(w), backend=backend)
         run.train()
 
-    assert_matches(train, 3)
+    with pytest.warns(UserWarning, match="torch.compile"):
+        assert_matches(train, 0)
