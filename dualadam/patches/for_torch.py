@@ -56,7 +56,15 @@ TO_DLPACK = Replacement(
     is_imported_by_name=True,
 )
 
-# Applied at the same time, or with the first `EmbeddingBags`, for `torch.compile`.
+# Applied when a state dict first holds the tensors of a lazy table.
+
+TENSOR_DEEPCOPY = Replacement(
+    "torch:Tensor.__deepcopy__",
+    "Training tracks those tensors again, which must wait while another thread is copying one.",
+    parameters=("memo",),
+)
+
+# Applied with the first tracked table, or with the first `EmbeddingBags`, for `torch.compile`.
 
 COMPILER_INPUT = Replacement(
     "torch._dynamo.variables.builder:VariableBuilder.__call__",

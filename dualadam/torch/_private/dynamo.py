@@ -23,8 +23,7 @@ from torch._subclasses import FakeTensor
 from dualadam.patches import for_torch
 
 (_HANDLE,) = for_torch.COMPILER_HANDLE.names
-# What we note on a stand-in's node: where its table is, and its count of writes before the trace.
-_SOURCE, _VERSION = "dualadam_source", "dualadam_version"
+_VERSION = "dualadam_version"  # noted on a stand-in's node: its count of writes before the trace
 
 
 class Handle(Protocol):
@@ -50,11 +49,13 @@ class Input:
         self._output = output
         self._argument = node.meta["grapharg"]
         self.example: Tensor = self._argument.example  # for a table, that is its stand-in
-        self._source = node.meta.get(_SOURCE, self._argument.source)
+        self._source = self._argument.source  # where the real tensor is
+        if getattr(self._source, "member", None) == "stand_in":
+            self._source = self._source.base.base
 
     @property
     def is_written(self) -> bool:
-        return bool(self.node.meta["example_value"]._version != self.node.meta[_VERSION])
+        return bool(self.node.meta["example_value"]._version != self.node.meta.get(_VERSION))
 
     @property
     def recompiled_code(self) -> CodeType | None:
@@ -116,7 +117,7 @@ def trace_again() -> NoReturn:
 class Compiler(Protocol):
     """The decisions about tables, which `tables.compiling` makes."""
 
-    def handle_of(self, tensor: Tensor) -> Handle | None: ...
+    def handle_of(self, tensor: Tensor) -> Handle: ...
 
     def meet(self, tensor: Tensor) -> Tensor | None:
         """Called for each tensor that is traced. Returns its stand-in, if it needs one."""
@@ -163,7 +164,6 @@ def _variable_for(compiler: Compiler, builder: Any, tensor: Tensor) -> Any:
         compiler.leave_to_torch([stand_in], "torch.compile has frozen it into a graph")
         trace_again()
     # From here on, Dynamo takes the variable for the table itself.
-    node.meta[_SOURCE] = builder.source
     node.meta.setdefault(_VERSION, node.meta["example_value"]._version)
     variable.source = builder.source
     known = output.side_effects

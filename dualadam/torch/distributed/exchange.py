@@ -99,7 +99,8 @@ def _average(
         if dims == 1 and (
             is_rows or (tracker and tracker.wants_row_gradients and not tracker.is_stock)
         ):
-            table.grad = RowGradient.of(table.shape, table.stride(), Gradient(ids, vectors))
+            table.grad = rows = RowGradient.of(table.shape, table.stride(), Gradient(ids, vectors))
+            rows.contents.usage = tracker and tracker.usage
         else:
             table.grad = sparse.from_ids(table, dims, ids, vectors)
 

@@ -7,12 +7,14 @@ It lives in `.grad`, so `zero_grad`, GradScaler, clipping and users' own code fi
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from dualadam import locks
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient, concatenate
@@ -22,6 +24,7 @@ from dualadam.torch.gradients.penalty import Penalty
 
 aten = torch.ops.aten
 _DETACH, _ALIAS = aten.detach.default, aten.alias.default
+_LOCK_OF_UNTRACKED = locks.new_lock()
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _HANDLERS: dict[Any, list[Any]] = collections.defaultdict(list)
 
@@ -67,6 +70,33 @@ class Contents:
     # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
     captured: bool = dataclasses.field(default_factory=lambda: cuda.is_capturing())
 
+    @property
+    def lock(self) -> locks.Lock:
+        """Even a read may sum the parts or fill them in, and another thread may be the reader."""
+        return self.usage.lock if self.usage else _LOCK_OF_UNTRACKED
+
+
+def locked(values: Iterable[object]) -> locks.Lock:
+    """For a `with` statement that needs each row gradient among an operator's arguments."""
+    return locks.all_of(_locks_among(values))
+
+
+def _locks_among(values: Iterable[object]) -> Iterator[locks.Lock]:
+    for value in values:
+        if isinstance(value, RowGradient):
+            yield value.contents.lock
+        elif isinstance(value, list | tuple):
+            yield from _locks_among(value)
+
+
+def _under_its_lock(method: Handler) -> Handler:
+    @functools.wraps(method)
+    def wrapper(self: "RowGradient", *args: Any, **kwargs: Any) -> Any:
+        with self.contents.lock:
+            return method(self, *args, **kwargs)
+
+    return cast(Handler, wrapper)
+
 
 def _on_dense_memory(method: str) -> Any:
     return lambda self, *args, **kwargs: getattr(self.filled_in(method), method)(*args, **kwargs)
@@ -93,9 +123,10 @@ class RowGradient(Tensor):
         return result
 
     @staticmethod
-    def of_penalty(table: Tensor, penalty: Penalty) -> "RowGradient":
-        return wrap(table, Contents(no_rows(table), penalty))
+    def of_penalty(table: Tensor, penalty: Penalty, usage: object) -> "RowGradient":
+        return wrap(table, Contents(no_rows(table), penalty, usage=usage))
 
+    @_under_its_lock
     def rows(self) -> Gradient:
         """Its entries. Once filled in, it holds its earlier rows and any that are not zero."""
         contents = self.contents
@@ -159,6 +190,7 @@ class RowGradient(Tensor):
         Contents.__init__(contents, parts, None, other_row, True, 1, usage=contents.usage)
         return self
 
+    @_under_its_lock
     def settle(self) -> None:
         """After a backward pass: copy vectors that others could change, and bound the size."""
         if _is_replayed(self):  # as by `make_graphed_callables`, which hands the same one out again
@@ -175,6 +207,7 @@ class RowGradient(Tensor):
             shrinks = contents.limit and sums.can_shrink(entries, len(self), self.device)
             contents.limit = 2 * (len(self.sums().vectors) if shrinks else entries)
 
+    @_under_its_lock
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """An ordinary tensor with the same values."""
         dense = self.contents.dense
@@ -195,6 +228,7 @@ class RowGradient(Tensor):
             self.contents.penalty.add_to(dense)
         return sums.add_to(self.entries(), dense)
 
+    @_under_its_lock
     def filled_in(self, operation: Any) -> Tensor:
         """The dense tensor that it wraps from now on."""
         contents = self.contents
@@ -224,7 +258,11 @@ class RowGradient(Tensor):
     ) -> Any:
         if func is _DETACH or func is _ALIAS:  # autograd detaches in every backward pass
             return wrap(args[0], args[0].contents)
-        kwargs = kwargs or {}
+        with locked(args):
+            return cls._operate(func, args, kwargs or {})
+
+    @staticmethod
+    def _operate(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if (result := answer(func, args, kwargs)) is not NotImplemented:
             return result
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):

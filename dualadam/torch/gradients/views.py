@@ -19,6 +19,7 @@ from dualadam.torch.gradients.row_gradient import (
     implements,
     is_compact,
     is_rows,
+    locked,
     wrap,
 )
 
@@ -63,9 +64,10 @@ class View(Tensor):
         kwargs = kwargs or {}
         views = {id(x): x for x in internals.tree_leaves((args, kwargs)) if type(x) is cls}
         is_simple = "out" not in kwargs and torch.Tag.inplace_view not in func.tags
-        is_simple &= all(x.base.contents.dense is None for x in views.values())
-        if is_simple and (result := cls.through_base(func, args, kwargs)) is not NotImplemented:
-            return result
+        with locked(view.base for view in views.values()):
+            is_simple &= all(x.base.contents.dense is None for x in views.values())
+            if is_simple and (result := cls.through_base(func, args, kwargs)) is not NotImplemented:
+                return result
         for view in views.values():
             view.made_real(func.overloadpacket)
         return func(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dualadam import patching, switch, torch_layers
+from dualadam import locks, patching, switch, torch_layers
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.gradients import guard
@@ -21,7 +21,6 @@ from dualadam.torch.step.member import Executors, Member
 from dualadam.torch.step.planning import Group
 from dualadam.torch.step.report import labels
 from dualadam.torch.tables import borders
-from dualadam.torch.tables.locks import new_lock
 from dualadam.torch.tables.tracker import make_current
 from dualadam.torch.tables.usage import Usage
 
@@ -45,7 +44,7 @@ class Engine:
         self.members: dict[int, Member] = {}  # by the parameter's id; each holds its parameter
         self.by_group: list[list[Member]] = []
         self.on_departure: Callable[[Usage], None] = lambda usage: None  # of each member
-        self.lock = new_lock()
+        self.lock = locks.new_lock()
         self.folders: set[Any] = set()  # those of `state_dir`, which stay locked while held
         self._has_duplicates = self._has_dtensors = False
         self._executors: Executors = {}

@@ -77,7 +77,7 @@ class Member:
     """
 
     def __init__(self, whole: torch.Tensor, lock: Any) -> None:
-        self.whole, self.usage = whole, Usage()
+        self.whole, self.usage = whole, Usage(lock=lock)
         self.position = 0  # among the optimizer's parameters; it keys the rounding noise
         self.is_small = False  # whether catch-up would cost more than a dense step
         self.ignores_costs = False  # whether it is to be lazy even where that is slower

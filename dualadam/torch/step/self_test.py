@@ -180,6 +180,9 @@ class _OnTrial(Takeover):
     def fail(self, error: Exception) -> None:
         raise error
 
+    def why_compiler_would_refuse(self, usage: object) -> None:
+        """No compiled code meets this table."""
+
     def require_lazy_steps(self) -> None:
         (member,) = self.members.values()
         if member.usage.lazy_steps != len(_BATCHES):

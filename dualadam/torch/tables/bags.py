@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dualadam import torch_layers
 from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager.bags import Bags, bounds_of
-from dualadam.torch._private import dispatch, dtensors, internals
+from dualadam.torch._private import dispatch, internals
 from dualadam.torch.tables import compiling, lookups
 from dualadam.torch.tables.graph_lookups import pool_bags
 from dualadam.torch.tables.tracker import tracker_of
@@ -155,7 +155,7 @@ class EmbeddingBags(nn.Module):
         arguments = weight, input, offsets, per_sample_weights
         learns_weights = per_sample_weights is not None and per_sample_weights.requires_grad
         is_compiled = torch.compiler.is_dynamo_compiling() and compiling.is_hooked()
-        if is_compiled and not (learns_weights or dtensors.is_dtensor(weight)):
+        if is_compiled and not learns_weights:
             ids, number, offsets, length, scale, _ = bags = self._batch(*arguments)
             ids = ids.view(number, length) if offsets is None else ids
             vectors = pool_bags(weight, ids, offsets, scale, self.mode, self.num_embeddings)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dualadam import locks
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, internals, names, unsafe
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -37,8 +38,21 @@ def hand_out(values: Iterable[object]) -> None:
     """Make the tracked tensors among the values of a state dict current and ordinary."""
     for value in values:
         if isinstance(value, torch.Tensor) and (tracker := tracker_of(value)):
+            for_torch.TENSOR_DEEPCOPY.apply(_in_turn_with_training)
             with tracker.lock, dispatch.no_torch_function():
                 tracker.hand_out(value)
+
+
+def _in_turn_with_training(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """torch refuses to finish the copy of a tensor whose class has changed meanwhile."""
+
+    @functools.wraps(stock)
+    @internals.never_compiled
+    def deep_copy(tensor: torch.Tensor, memo: dict[int, object]) -> Any:
+        with locks.all_of(x.lock for x in all_tracked() if x.has_handed_out(tensor)):
+            return tensor.__deepcopy__(memo) if tracker_of(tensor) else stock(tensor, memo)
+
+    return deep_copy
 
 
 def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from dualadam import notices, torch_layers
-from dualadam.patches import for_torch
+from dualadam import notices, patching, torch_layers
 from dualadam.torch._private import dispatch, dynamo, internals, unsafe
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.gradients.views import View
@@ -26,6 +25,7 @@ from dualadam.torch.tables.tracker import (
     plain_class,
     tracker_of,
 )
+from dualadam.torch.tables.usage import Usage
 
 _USED_WHOLE = "a function under torch.compile has a use for it that is no plain lookup"
 _GRADIENT_USED = "a function under torch.compile uses its gradient"
@@ -89,15 +89,18 @@ class _Compiler:
     def __init__(self) -> None:
         self._handles: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
         self._of_layers: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
+        self.is_hooked = False
         self.failure: str | None = None
-        # By a parameter's name and shape: the function that has been compiled again on its account.
+        # By `_kind_of` a parameter: the function that has been compiled again on its account.
         self.given_back_again: dict[str, CodeType] = {}
 
-    def handle_of(self, tensor: Tensor) -> _Handle | None:
-        """Guards call this too, so one graph serves all tables of a shape."""
-        handle = self._handles.get(id(tensor))
+    def handle_of(self, tensor: Tensor) -> _Handle:
+        """Guards call this too, so one graph serves all tables of a shape.
+
+        A program may drop guards, and pass an ordinary tensor. That gets a handle for one call.
+        """
+        handle = self._handles.get(id(tensor)) or _Handle(tensor)
         if (tracker := tracker_of(tensor)) and id(tensor) not in tracker.handles:
-            handle = handle or _Handle(tensor)
             self._handles[id(tensor)] = tracker.handles[id(tensor)] = handle
         return handle
 
@@ -109,8 +112,8 @@ class _Compiler:
         elif tracker := tracker_of(tensor):
             if cause := self.failure or _obstacle():
                 tracker.give_up(cause)
-            elif handle := self.handle_of(tensor):
-                return handle.stand_in
+            else:
+                return self.handle_of(tensor).stand_in
         return None
 
     def edit(self, inputs: list[dynamo.Input]) -> None:
@@ -120,8 +123,11 @@ class _Compiler:
         unfit = [(each, handle) for each, handle in tables if not _can_stay_lazy(each, handle)]
         for each, handle in unfit:
             if (code := each.recompiled_code) and (tracker := tracker_of(handle.table)):
-                self.given_back_again[tracker.usage.name] = code
+                self.given_back_again[_kind_of(tracker.usage)] = code
         if self.leave_to_torch([each.example for each, _ in unfit], _USED_WHOLE):
+            for tracker in all_tracked():
+                if cause := why_it_would_be_given_back(tracker.usage):
+                    tracker.give_up(cause)
             dynamo.trace_again()
         for each, handle in tables:
             _replace_lookups(each, handle)
@@ -237,21 +243,32 @@ _compiler = _Compiler()
 
 
 def hook_compiler() -> None:
-    if not for_torch.COMPILER_INPUT.is_applied:
-        _compiler.failure = None
+    if not _compiler.is_hooked:
         dynamo.hook(_compiler)
+        patching.before_undoing(_forget_hooks)
+        _compiler.is_hooked = True
 
 
-def why_it_would_be_given_back(name: str) -> str | None:
-    """For a parameter that has not been tracked yet, and has this name and shape.
+def _forget_hooks() -> None:
+    _compiler.is_hooked = False
+    _compiler.failure = None
 
-    A sweep compiles one function for many models. If each one's parameter were tracked and then
-    given back, each would miss the graph that the last one left, up to the compiler's limit.
+
+def why_it_would_be_given_back(usage: Usage) -> str | None:
+    """Whether the compiler has already had to compile again for a parameter of this kind.
+
+    One function may serve many models, or many blocks of one. If each one's parameter were tracked
+    and then given back, each would miss the graph that the last one left, up to Dynamo's limit.
     """
-    code = _compiler.given_back_again.get(name)
+    code = None if usage.looked_up else _compiler.given_back_again.get(_kind_of(usage))
     return _USED_WHOLE if code and dynamo.has_graphs(code) else None
+
+
+def _kind_of(usage: Usage) -> str:
+    """Embedding layers go by their name and shape. All other parameters are of one kind."""
+    return usage.name if usage.in_embedding_layer else ""
 
 
 def is_hooked() -> bool:
     """Whether lookups in a graph will be replaced."""
-    return for_torch.COMPILER_INPUT.is_applied and _compiler.failure is None
+    return _compiler.is_hooked and _compiler.failure is None

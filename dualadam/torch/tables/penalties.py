@@ -183,7 +183,8 @@ class _Power(torch.autograd.Function):
                 if weights:
                     zero = torch.zeros_like(number)
                     factors = torch.stack((2 * number, zero) if order == 2 else (zero, number))
-                    return RowGradient.of_penalty(table, Penalty(weights, factors)), None, None
+                    penalty = Penalty(weights, factors)
+                    return RowGradient.of_penalty(table, penalty, tracker.usage), None, None
             if tracker:
                 tracker.usage.note_whole_use(use)
             return grad * (2 * table if order == 2 else table.sgn()), None, None

@@ -6,7 +6,6 @@ the lists only buy speed. `__torch_function__` adds what the dispatcher cannot d
 penalties, aliases that stay tracked, and the methods that hand out memory.
 """
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dualadam import notices
+from dualadam import locks, notices
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.call_site import blame
@@ -136,14 +135,8 @@ def _tables_among(values: Any) -> list[Any]:
     return found
 
 
-def _locked(tables: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    locks = {tracker.lock for tracker in map(tracker_of, tables) if tracker}
-    if len(locks) == 1:
-        return locks.pop()  # type: ignore[no-any-return]
-    with contextlib.ExitStack() as stack:
-        for lock in sorted(locks, key=id):  # in one order, so that two threads cannot deadlock
-            stack.enter_context(lock)
-        return stack.pop_all()
+def _locked(tables: Sequence[Any]) -> locks.Lock:
+    return locks.all_of(tracker.lock for tracker in map(tracker_of, tables) if tracker)
 
 
 def _as_plain(tensor: Any, operation: str, use: Callable[[Any], Any]) -> Any:

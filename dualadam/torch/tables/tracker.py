@@ -107,7 +107,7 @@ class Tracker:
         self.adopt(self.param)
         self._take_back_aliases()
         self.state = State.CURRENT
-        _tracked.add(self)
+        _tracked[id(self)] = self
         self.follow_device()
         if self.param.requires_grad and not self.is_lent:
             internals.forget_compiled_code()
@@ -138,7 +138,7 @@ class Tracker:
         self.last = self.for_graphs = self.stream = None
         self._handed_out_to.clear()
         self.state = State.PLAIN
-        _tracked.discard(self)
+        _tracked.pop(id(self), None)
         if not self.is_lent:
             self.handles.clear()
         for tensor in self._tensors():
@@ -193,15 +193,18 @@ class Tracker:
         """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
         self.flush("state_dict")
         if tensor is not self.param and tracker_of(tensor) is self:
-            make_plain(tensor)
             self._handed_out_to.add(threading.get_ident())
+            make_plain(tensor)
+
+    def has_handed_out(self, tensor: Tensor) -> bool:
+        return bool(self._handed_out_to) and self._others.get(id(tensor)) is tensor
 
     def _take_back_aliases(self) -> None:
         """Track the slots and aliases that have been plain for a while, if they are still alive."""
-        self._handed_out_to.clear()
         for tensor in list(self._others.values()):
             if not tracker_of(tensor):
                 self.adopt(tensor)
+        self._handed_out_to.clear()
 
     def note_lookup(self, trains: bool) -> None:
         """`trains` says that autograd records the lookup, so that a step is likely to follow.
@@ -436,11 +439,12 @@ _MOVES: dict[tuple[State, State], Callable[[Tracker], None]] = {
 }
 
 
-_tracked: "weakref.WeakSet[Tracker]" = weakref.WeakSet()
+_tracked: "weakref.WeakValueDictionary[int, Tracker]" = weakref.WeakValueDictionary()
 
 
 def all_tracked() -> list[Tracker]:
-    return list(_tracked)
+    references = _tracked.valuerefs()  # a copy, since another thread may change the dictionary
+    return [tracker for reference in references if (tracker := reference())]
 
 
 def link_of(tensor: Tensor) -> Link | None:

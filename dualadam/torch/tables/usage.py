@@ -2,12 +2,15 @@
 
 import dataclasses
 
+from dualadam.locks import Lock
+
 
 @dataclasses.dataclass(slots=True)
 class Usage:
     """What has happened to a parameter, for `report()` and for choosing a lazy or dense step."""
 
     name: str = ""  # with its shape
+    lock: Lock | None = None  # its optimizer's, which its row gradients take too
     in_embedding_layer: bool = False
     kernel: str | None = None
     lazy_steps: int = 0

@@ -1,5 +1,6 @@
 """Compiled code sees the real parameter, and any use of it but a lookup gives it back to torch."""
 
+import copy
 import functools
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dualadam.torch import lazify
+from dualadam.torch.step import self_test
 from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back
 
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]
@@ -33,7 +36,7 @@ def by_identity(training, ids):
 
 
 def by_attribute(training, ids):
-    training.table.calls = getattr(training.table, "calls", 0) + 1
+    training.table.calls = training.table.calls + 1
     (training.loss(ids) * training.table.calls).backward()
 
 
@@ -60,7 +63,7 @@ LOOKUPS = [
 @pytest.mark.parametrize("backward", LOOKUPS, ids=lambda x: x.__name__)
 def test_python_code_finds_the_table_itself_and_it_stays_lazy(backward):
     def program(training):
-        function = compiled(backward)
+        function, training.table.calls = compiled(backward), 0
         return training.train(4, lambda ids: function(training, ids))
 
     assert assert_same_both_ways(program).counts_at_end == (4, 0, 0)
@@ -116,6 +119,7 @@ def test_any_other_use_gives_the_table_back(backward):
     assert "torch.compile" in training.optimizer.report().splitlines()[1]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="it cannot compile its own clipping")
 def test_clipping_compiles_into_one_graph():
     def program(training):
         params = list(training.model.parameters())
@@ -292,3 +296,29 @@ def test_a_sweep_over_many_models_stays_within_the_compilers_limit():
             training.train(2, lambda ids, model=training.model: loss(model, ids).backward())
             assert training.counts == (2, 0, 0)
     torch.compiler.reset()
+
+
+def test_one_function_for_many_blocks_and_sizes_stays_within_the_compilers_limit():
+    torch.compiler.reset()
+    blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(6))
+    _optimizer = lazify(torch.optim.SGD(blocks.parameters()))
+    block = compiled(lambda layer, x: layer(x).tanh(), fullgraph=True)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for layer in blocks:
+            torch.testing.assert_close(block(layer, torch.ones(4)), layer(torch.ones(4)).tanh())
+    self_test._verdicts.clear()
+    assert Training().train().counts == (3, 0, 0)  # an embedding layer is still lazy
+    torch.compiler.reset()
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.compiler, "skip_guard_on_inbuilt_nn_modules_unsafe"), reason="it is new"
+)
+def test_a_graph_without_its_guards_takes_an_ordinary_copy_of_the_model():
+    def program(training):
+        options = {"guard_filter_fn": torch.compiler.skip_guard_on_inbuilt_nn_modules_unsafe}
+        function = torch._dynamo.optimize("aot_eager", **options)(lambda model: model(ALL))
+        first = function(training.train().model).detach()
+        return first, function(copy.deepcopy(training.model)).detach()
+
+    assert_same_both_ways(program)

@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
+from dualadam.kernels import sums
 from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back, stock
 
 pytestmark = [
@@ -220,6 +222,25 @@ def test_a_thread_that_keeps_copying_disturbs_nothing(take_copy):
     torch.testing.assert_close(training.table, Training(stock).train(61).table, rtol=0, atol=1e-5)
 
 
+def test_training_waits_for_a_thread_that_is_copying_a_state_dict(monkeypatch):
+    training, entered, trained = Training().train(), threading.Event(), threading.Event()
+    state, copy_storage = training.model.state_dict(), torch.UntypedStorage.__deepcopy__
+
+    def held_up(storage, memo):
+        entered.set()
+        trained.wait(0.5)
+        return copy_storage(storage, memo)
+
+    expected = state["0.weight"].clone()
+    monkeypatch.setattr(torch.UntypedStorage, "__deepcopy__", held_up)
+    with ThreadPoolExecutor(1) as pool:
+        copied = pool.submit(copy.deepcopy, state["0.weight"])
+        assert entered.wait(30)
+        training.train(1)
+        trained.set()
+        assert copied.result().equal(expected)
+
+
 def test_copying_a_table_never_reads_its_gradient(monkeypatch):
     """Autograd replaces a gradient without the GIL, so a reader on another thread corrupts it."""
     training, heard = Training().train().backward(), []
@@ -234,3 +255,31 @@ def test_copying_a_table_never_reads_its_gradient(monkeypatch):
     monkeypatch.undo()
     assert heard == []
     assert copied[0].weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "read", [torch.norm, lambda grad: grad.cumsum(0)], ids=["sums", "fills in"]
+)
+def test_a_thread_that_reads_the_gradient_cannot_undo_its_clearing(read, monkeypatch):
+    """The reader is held up midway, until the gradient is cleared or half a second is over."""
+    training = Training().train(1).backward()
+    entered, cleared = threading.Event(), threading.Event()
+
+    def held_up(function):
+        def wrapper(*args):
+            result = function(*args)
+            entered.set()
+            cleared.wait(0.5)
+            return result
+
+        return wrapper
+
+    for name in ("summed", "add_to"):
+        monkeypatch.setattr(sums, name, held_up(getattr(sums, name)))
+    reader = threading.Thread(target=read, args=(training.table.grad,))
+    reader.start()
+    assert entered.wait(30)
+    training.optimizer.zero_grad(set_to_none=False)
+    cleared.set()
+    reader.join()
+    assert not training.table.grad.to_dense().any()

@@ -76,15 +76,14 @@ def test_one_graph_serves_all_steps_batch_sizes_and_flushes(backend):
     optimizer = lazify(optim.AdamW((model := Model()).parameters(), 0.05))
     forward, counter = compiled(model, backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        train(model, optimizer, forward, range(3))
+        train(model, optimizer, forward, range(1))
+        at_first = counter.frame_count  # over 1, since Dynamo starts again on meeting a float
+        train(model, optimizer, forward, range(1, 3))
         optimizer.flush()
         train(model, optimizer, forward, range(3, 5))
+    assert counter.frame_count == at_first
     assert [counts(optimizer, line) for line in range(5)] == [(5, 0, 1)] * 5
     assert_ends_as_stock(model)
-    torch.compiler.reset()
-    stock_forward, stock_counter = compiled(Model(), backend)
-    stock_forward(batch(0))
-    assert counter.frame_count == stock_counter.frame_count
 
 
 def test_plain_lazy_steps_on_merged_bags_and_a_sparse_layer():

@@ -1,15 +1,30 @@
 """The locks under which tables are read and stepped, and keeping them sound across a fork."""
 
+import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
+Lock = contextlib.AbstractContextManager[object]
 
-def new_lock() -> Any:
+
+def new_lock() -> Lock:
     """Reading a table can write to it, so reads and steps take turns. An optimizer has one lock."""
     _locks.add(lock := threading.RLock())
     return lock
+
+
+def all_of(locks: Iterable[Lock]) -> Lock:
+    """For a `with` statement that needs each of these locks."""
+    distinct = set(locks)
+    if len(distinct) == 1:
+        return distinct.pop()
+    with contextlib.ExitStack() as stack:
+        for lock in sorted(distinct, key=id):  # in one order, so that two threads cannot deadlock
+            stack.enter_context(lock)
+        return stack.pop_all()
 
 
 def _lock_all() -> None:
