@@ -145,7 +145,8 @@ def _side(optimizer: Any) -> _Ours | _Stock:
         )
     stocks: list[Any] = [keras3.Stock]
     if not isinstance(optimizer, keras.optimizers.Optimizer):
-        stocks = importlib.import_module("dualadam.tf.legacy.lazify").VERSION.stocks
+        keras2 = importlib.import_module("dualadam.tf._private.keras2")
+        stocks = [keras2.Stock, keras2.LegacyStock]
     try:
         return _Stock(next(x(optimizer) for x in stocks if isinstance(optimizer, x.base)))
     except ValueError as error:

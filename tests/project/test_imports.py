@@ -84,7 +84,11 @@ def test_no_result_can_depend_on_the_caller_or_the_heap():
     names += r"|\bgc\.(?!collect\()|from gc"
     ours = list(imports())
     assert [name for name in ours if imports()[name] & modules] == ["dualadam.spec.tracing"]
-    looking = [name for name in ours if re.search(names, source_files()[name].read_text())]
+    sources = {name: source_files()[name].read_text() for name in ours}
+    # Dynamo's translator is no frame: this is the function that it has been asked to compile.
+    dynamo = "dualadam.torch._private.dynamo"
+    sources[dynamo] = sources[dynamo].replace("root_tx.f_code", "", 1)
+    looking = [name for name in ours if re.search(names, sources[name])]
     assert sorted(looking) == ["dualadam.spec.tracing", "dualadam.torch._private.call_site"]
 
 

@@ -125,9 +125,7 @@ class _Compiler:
             if (code := each.recompiled_code) and (tracker := tracker_of(handle.table)):
                 self.given_back_again[_kind_of(tracker.usage)] = code
         if self.leave_to_torch([each.example for each, _ in unfit], _USED_WHOLE):
-            for tracker in all_tracked():
-                if cause := why_it_would_be_given_back(tracker.usage):
-                    tracker.give_up(cause)
+            _give_back_the_like({id(x.table) for each, x in tables if _lookups_of(each)})
             dynamo.trace_again()
         for each, handle in tables:
             _replace_lookups(each, handle)
@@ -170,6 +168,14 @@ def _obstacle() -> str | None:
     if internals.is_tracing():
         return "a function under torch.compile uses it within a transform, such as `vmap`"
     return None
+
+
+def _give_back_the_like(looked_up: set[int]) -> None:
+    """Give back what would cost another compilation, but no table that this graph looks up."""
+    for tracker in all_tracked():
+        cause = why_it_would_be_given_back(tracker.usage)
+        if cause and id(tracker.param) not in looked_up:
+            tracker.give_up(cause)
 
 
 def _give_back_gradient(gradient: RowGradient | View) -> None:
