@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.step import stock, stock_code
-from dualadam.torch.step.member import Verdict
+from dualadam.torch.step.member import Member, Verdict
 from dualadam.torch.step.methods import ENGINE
 from dualadam.torch.step.planning import Group
 from dualadam.torch.step.takeover import Takeover
@@ -180,8 +180,9 @@ class _OnTrial(Takeover):
     def fail(self, error: Exception) -> None:
         raise error
 
-    def why_compiler_would_refuse(self, usage: object) -> None:
-        """No compiled code meets this table."""
+    def follow(self, member: Member, group: Group) -> None:
+        member.tracker.may_be_compiled = False  # or tracking it could drop the program's graphs
+        super().follow(member, group)
 
     def require_lazy_steps(self) -> None:
         (member,) = self.members.values()

@@ -30,7 +30,6 @@ from dualadam.torch.step.step import Work
 from dualadam.torch.tables import compiling
 from dualadam.torch.tables.tensor import can_track
 from dualadam.torch.tables.tracker import tracker_of
-from dualadam.torch.tables.usage import Usage
 
 # Takes the optimizer, a group and one of its tables. It raises if our step gives another result.
 # An engine is given it, since the self-test itself needs an engine that has none.
@@ -116,8 +115,9 @@ class Takeover(Engine):
         member.tracker.is_stock = True
         usage = member.usage
         usage.given_up = usage.given_up or self.stopped
-        if not (usage.given_up or member.is_small or usage.looked_up is False):
-            usage.given_up = self.why_compiler_would_refuse(usage)
+        is_ruled_out = usage.given_up or member.is_small or usage.looked_up is False
+        if member.tracker.may_be_compiled and not is_ruled_out:
+            usage.given_up = compiling.why_it_would_be_given_back(usage)
         if not _may_be_a_table(member) or self.stopped:
             member.make_ordinary()
             cause = laziness.SMALL if member.is_small else laziness.NOT_LOOKED_UP
@@ -130,9 +130,6 @@ class Takeover(Engine):
             laziness.follow(member, settings)
         elif member.usage.looked_up is None:
             laziness.track(member)  # only to learn whether the user should hear of it
-
-    def why_compiler_would_refuse(self, usage: Usage) -> str | None:
-        return compiling.why_it_would_be_given_back(usage)
 
     def stop(self, cause: str) -> None:
         """Leave every parameter to the stock step, for good."""

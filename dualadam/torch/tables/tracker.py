@@ -73,6 +73,7 @@ class Tracker:
         self.is_replicated = False  # whether other ranks hold copies, which must keep the same bits
         self.history_of_reads = 0  # under that, a hash of the rows caught up outside steps
         self.is_lent = False  # whether it is plain only for the length of a stock step
+        self.may_be_compiled = True  # whether the program's compiled code can meet it
         self.last: LastStep | None = None
         self.for_graphs: LastStep | None = None  # the same under `capturable`, even once flushed
         self.fresh_ids: Tensor | None = None  # a lookup's own copy, caught up since the last step
@@ -109,7 +110,7 @@ class Tracker:
         self.state = State.CURRENT
         _tracked[id(self)] = self
         self.follow_device()
-        if self.param.requires_grad and not self.is_lent:
+        if self.param.requires_grad and self.may_be_compiled and not self.is_lent:
             internals.forget_compiled_code()
 
     def follow_device(self) -> None:
