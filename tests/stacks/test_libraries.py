@@ -13,7 +13,11 @@ from tests.support.tensors import error, saved_weights
 
 pytestmark = pytest.mark.stacks
 STEPS = 6
-NOT_LAZY = {"language_model_tied": "0 of 1 tables", "no_table": "no optimizer trained"}
+NOT_LAZY = {
+    "language_model_tied": "0 of 1 tables",
+    "language_model_lora": "no optimizer trained",  # it looks up the transpose of its factor
+    "no_table": "no optimizer trained",
+}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
