@@ -145,7 +145,7 @@ def uneven_inputs_and_copies():
     compare(run(lazify), run(lambda x: x))
 
 
-def both_ways(program, lazy_steps, kind="plain", **options):
+def both_ways(program, lazy_steps, kind="plain", ranks_agree=True, **options):
     """`program(ddp, net, ids)` leaves the gradients of one step."""
 
     def run(convert):
@@ -157,9 +157,17 @@ def both_ways(program, lazy_steps, kind="plain", **options):
             optimizer.step()
         return net, optimizer
 
-    (ours, optimizer), (expected, _) = run(lazify), run(lambda x: x)
+    expected, _ = run(lambda x: x)
+    ours, optimizer = run(lazify)
     assert counts(optimizer, 0)[0] == lazy_steps, (program.__name__, optimizer.report())
-    compare(ours, expected)
+    if ranks_agree:
+        compare(ours, expected)
+    else:
+        torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=1e-9)
+
+
+def is_last_step(ids):
+    return int(ids[0]) == STEPS
 
 
 def arming_by_hand():
@@ -206,11 +214,11 @@ def several_backward_passes():
 
     def tables_first(*arguments):
         for loss in parts(*arguments):
-            loss.backward()
+            loss.backward(retain_graph=True)  # `find_unused_parameters` joins the two graphs
 
     def tables_last(*arguments):
         for loss in reversed(parts(*arguments)):
-            loss.backward()
+            loss.backward(retain_graph=True)
 
     def nested(ddp, net, ids):
         def block(x):
@@ -226,13 +234,22 @@ def several_backward_passes():
     for program in (tables_first, tables_last, nested, then_one_that_is_not_averaged):
         both_ways(program, STEPS)
     for program in (tables_first, tables_last):
-        both_ways(program, STEPS, find_unused_parameters=True)
+
+        def at_the_end(ddp, net, ids, program=program):
+            """With this option, stock DDP fails in the step after one with two passes."""
+            if is_last_step(ids):
+                program(ddp, net, ids)
+            else:
+                sum(parts(ddp, net, ids)).backward()
+
+        # Stock DDP is done after the first pass, so each rank keeps its own second gradient.
+        both_ways(at_the_end, STEPS, ranks_agree=False, find_unused_parameters=True)
 
 
 def unused_and_frozen():
     def unused_then_local(ddp, net, ids):
         ddp(ids, uses_b=False).backward()
-        if dist.get_rank() == 0:  # DDP is done, so this must send nothing
+        if dist.get_rank() == 0 and is_last_step(ids):  # DDP is done, so this must send nothing
             torch.autograd.backward(net.b(ids[:, None]).sum())
             net.b.weight.grad = None
 
