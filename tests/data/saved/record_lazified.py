@@ -49,9 +49,15 @@ def train(model, optimizer, steps):
     return model
 
 
+# If a DDP wrapper is a group's last owner, torch joins gloo's thread while it holds the GIL. That
+# deadlocks when the thread has yet to release a tensor, so the groups outlive the wrappers.
+_GROUPS = []
+
+
 @contextlib.contextmanager
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    _GROUPS.append(dist.group.WORLD)
     try:
         yield
     finally:
