@@ -68,7 +68,7 @@ def host() -> Iterator[Record]:
 def self_test() -> Iterator[Record]:
     """The self-test for float32 rows of 32 elements: at first, and with its kernels compiled."""
     from dualadam.parity.self_tests import OPTIMIZERS
-    from dualadam.torch.step import self_test as tested
+    from dualadam.torch.engine import self_test as tested
 
     for name, options in OPTIMIZERS.items():
         table = torch.zeros((1, 32), requires_grad=True)

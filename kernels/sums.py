@@ -7,15 +7,14 @@ number of distinct ids, and would then add a hot id's vectors one by one.
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 import torch
 
 from dualadam import notices
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
-from dualadam.kernels.contract.executor import UnsupportedError
 from dualadam.kernels.contract.gradient import Gradient, Sums
 
 _failed: set[torch.device] = set()
@@ -23,10 +22,31 @@ _failed: set[torch.device] = set()
 
 def summed(gradient: Gradient, rows: int) -> Sums:
     """The same gradient, of a table with this many rows, with each id's vectors added up."""
-    if kernel := _kernel_for(gradient):
+    kernel = _gpu_kernel_for(gradient)
+    if kernel:
         with _or_torch_ops(gradient):
             return kernel.summed(gradient, rows)  # type: ignore[no-any-return]
     return Sums(gradient.touched().summed(), None)
+
+
+def all_summed(gradients: Sequence[Gradient], heights: Sequence[int]) -> list[Gradient]:
+    """`summed` for gradients whose vectors have one device, one dtype and one shape.
+
+    On the CPU, that is one job. Its results share their memory, but no element of it.
+    """
+    vectors = gradients[0].vectors
+    if _suits_cpu_kernel(vectors):
+        with _or_torch_ops(gradients[0]):
+            return _load("cpu").summed(gradients, heights)  # type: ignore[no-any-return]
+    return [summed(*pair).gradient for pair in zip(gradients, heights, strict=True)]
+
+
+def _suits_cpu_kernel(vectors: torch.Tensor) -> bool:
+    device = vectors.device
+    if not vectors.is_cpu or cuda.is_gpu(device) or device in _failed:
+        return False
+    has_elements = all(vectors.shape[1:])
+    return has_elements and vectors.dtype in choice.FLOATS and choice.can_load("numba", device)
 
 
 def can_shrink(entries: int, rows: int, device: torch.device) -> bool:
@@ -37,7 +57,8 @@ def can_shrink(entries: int, rows: int, device: torch.device) -> bool:
 def add_to(gradient: Gradient, dense: torch.Tensor) -> torch.Tensor:
     """Add `gradient` to `dense`, which has the table's shape, in place."""
     exact = dense.dtype == gradient.sum_dtype
-    if exact and dense.is_contiguous() and (kernel := _kernel_for(gradient)):
+    kernel = _gpu_kernel_for(gradient) if exact and dense.is_contiguous() else None
+    if kernel:
         with _or_torch_ops(gradient):
             kernel.add_to(gradient, dense)  # its one write is its last launch
             torch.autograd.graph.increment_version(dense)
@@ -61,7 +82,7 @@ def _or_torch_ops(gradient: Gradient) -> Iterator[None]:
         _failed.add(gradient.vectors.device)
 
 
-def _kernel_for(gradient: Gradient) -> Any:
+def _gpu_kernel_for(gradient: Gradient) -> ModuleType | None:
     ids, vectors, _, _ = gradient
     if not cuda.is_gpu(vectors.device) or vectors.device in _failed:
         return None
@@ -70,13 +91,11 @@ def _kernel_for(gradient: Gradient) -> Any:
     assert ids is not None
     has_work = ids.numel() and vectors.numel()
     needs_autograd = vectors.requires_grad and torch.is_grad_enabled()
-    return _triton(vectors.device) if has_work and not needs_autograd else None
+    # The optimizer says so if Triton cannot run.
+    is_ready = has_work and not needs_autograd and choice.can_load("triton", vectors.device)
+    return _load("gpu") if is_ready else None
 
 
 @functools.cache
-def _triton(device: torch.device) -> Any:
-    try:
-        choice.load("triton", device)
-    except UnsupportedError:
-        return None  # the optimizer says so
-    return importlib.import_module("dualadam.kernels.gpu.sums")
+def _load(folder: str) -> ModuleType:
+    return importlib.import_module(f"dualadam.kernels.{folder}.sums")

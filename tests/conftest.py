@@ -64,8 +64,8 @@ def gpu(request):
 @pytest.fixture
 def any_size(monkeypatch):
     """`lazify` leaves small tables dense. With this, tests can be quick and still be lazy."""
-    monkeypatch.setattr("dualadam.torch.step.costs.MICROSECONDS_PER_OPTIMIZER", 0)
-    monkeypatch.setattr("dualadam.torch.step.costs.MICROSECONDS_PER_TABLE", 0)
+    monkeypatch.setattr("dualadam.torch.core.costs.MICROSECONDS_PER_OPTIMIZER", 0)
+    monkeypatch.setattr("dualadam.torch.core.costs.MICROSECONDS_PER_TABLE", 0)
 
 
 @pytest.fixture

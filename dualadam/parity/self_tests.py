@@ -6,7 +6,7 @@ from typing import TypedDict
 
 import torch
 
-from dualadam.torch.step import self_test
+from dualadam.torch.engine import self_test
 
 OPTIMIZERS: dict[str, dict[str, float]] = {
     "Adam": {},

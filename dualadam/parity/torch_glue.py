@@ -17,9 +17,9 @@ from dualadam.kernels.contract.layout import dtype_name
 from dualadam.parity.records import Run, Step, class_for
 from dualadam.spec.namespace import numpy_dtype
 from dualadam.torch._private import internals
+from dualadam.torch.core import groups
+from dualadam.torch.engine.methods import ENGINE
 from dualadam.torch.gradients.row_gradient import RowGradient
-from dualadam.torch.step import groups
-from dualadam.torch.step.methods import ENGINE
 
 Factory = Callable[[list[Any]], Any]
 

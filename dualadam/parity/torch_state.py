@@ -11,8 +11,9 @@ from dualadam import spec
 from dualadam.parity import conversion
 from dualadam.parity.records import TableState
 from dualadam.torch.base import LazyOptimizer
+from dualadam.torch.core import groups
+from dualadam.torch.engine import stock, stock_code
 from dualadam.torch.state.slots import can_start_late, new_state, plan_for
-from dualadam.torch.step import groups, stock, stock_code
 
 IS_TORCH = True
 Group = dict[str, Any]
@@ -44,7 +45,7 @@ def strangers(optimizer: Any, named: dict[str, torch.Tensor]) -> list[str]:
 
 def _settings(optimizer: Any, group: Group) -> groups.Settings:
     if kind := _stock_class(optimizer):
-        group = groups.of_stock(kind, optimizer.defaults, group) | {"capturable": False}
+        group = stock.as_our_options(kind, optimizer.defaults, group) | {"capturable": False}
     return groups.read(rule_type(optimizer), group)
 
 

@@ -13,6 +13,7 @@ from dualadam.torch import old_modules
 from dualadam.torch.lazify import lazify
 
 if TYPE_CHECKING:
+    from dualadam.torch.bags import EmbeddingBags
     from dualadam.torch.custom import optimizer_for
     from dualadam.torch.distributed.parallel import data_parallel
     from dualadam.torch.gradients.clipping import (
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
         LazyRMSprop,
         LazySGD,
     )
-    from dualadam.torch.tables.bags import EmbeddingBags
 
 __all__ = [
     "EmbeddingBags",
@@ -58,7 +58,7 @@ __all__ = [
 
 # The module of each name that is not an optimizer class.
 _MODULES = {
-    "EmbeddingBags": "tables.bags",
+    "EmbeddingBags": "bags",
     "clip_grad_norm_": "gradients.clipping",
     "clip_grad_value_": "gradients.clipping",
     "data_parallel": "distributed.parallel",

@@ -12,14 +12,17 @@ from dualadam import spec
 from dualadam.kernels.contract import cuda
 from dualadam.torch import migrations
 from dualadam.torch._private import dispatch, dtensors, internals
+from dualadam.torch.core import groups
+from dualadam.torch.core.report import labels
+from dualadam.torch.core.step import Work
+from dualadam.torch.engine import stock
+from dualadam.torch.engine.engine import Engine
+from dualadam.torch.engine.methods import LazyMethods
+from dualadam.torch.features import capture
 from dualadam.torch.signatures import list_options
 from dualadam.torch.state import files
 from dualadam.torch.state.loading import convert_state, initial_state
 from dualadam.torch.state.slots import plan_for, step_tensor
-from dualadam.torch.step import capture, groups
-from dualadam.torch.step.engine import Engine
-from dualadam.torch.step.methods import LazyMethods
-from dualadam.torch.step.report import labels
 
 # These say how this optimizer runs and keeps its state, so a state dict does not change them.
 _NOT_LOADED = {*groups.FRONT_END, *spec.STORAGE_OPTIONS, "capturable", "differentiable"}
@@ -51,8 +54,9 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         options = {**defaults, **self._own_defaults, **shared, **own}
         if options.get("capturable") is False:
             del options["capturable"]
-        groups.check_group(self.rule_type, options, type(self).__name__)
-        self._dualadam, self._is_built = Engine(self.rule_type), False
+        stock.check_group(self.rule_type, options, type(self).__name__)
+        self._dualadam = Engine(self.rule_type)
+        self._is_built = False
         super().__init__(params, options)
         self._groups_changed()
 
@@ -84,7 +88,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
 
     def _check_group(self, number: int) -> None:
         group = self.param_groups[number]
-        rule = groups.check_group(self.rule_type, group, type(self).__name__).declared
+        rule = stock.check_group(self.rule_type, group, type(self).__name__).declared
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("A parameter is listed twice in one group. List it once.")
         for param, label in labels(self.param_groups, only=number):
@@ -102,7 +106,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             with dispatch.no_torch_function():  # this spares torch's label for profilers
                 for group in self.param_groups:
                     for param in group["params"]:
-                        param.grad = None
+                        internals.set_grad(param, None)
         # A parameter that was put in by hand must be guarded before its first backward pass.
         internals.call_uncompiled(self._dualadam.update, self.param_groups)
 
@@ -126,19 +130,19 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         return loss
 
     def _step(self) -> None:
-        engine, param_groups = self._dualadam, self.param_groups
-        engine.update(param_groups, at_step=True)
-        settings = [groups.read(self.rule_type, group) for group in param_groups]
+        engine = self._dualadam
+        engine.update(self.param_groups, at_step=True)
+        work = []
+        for group, tables in zip(self.param_groups, engine.by_group, strict=True):
+            settings = groups.read(self.rule_type, group)
+            if settings.lean is None:
+                work.append(Work(group, settings, tables))
+            else:
+                by_settings = groups.by_state(settings, tables, self.state)
+                work += (Work(group, *each) for each in by_settings.items())
         if not self.state and self._is_empty_step():
             self.state.update(self._missing_state())
         else:
-            work = [
-                (group, *share)
-                for group, read, members in zip(
-                    param_groups, settings, engine.by_group, strict=True
-                )
-                for share in groups.by_state(read, members, self.state).items()
-            ]
             engine.step(work, self.state)
 
     def _trained(self) -> dict[torch.Tensor, dict[str, Any]]:
@@ -233,7 +237,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
                 # Among torch's optimizers, only SparseAdam has no decay, and TensorFlow's epsilon.
                 merged["eps_mode"] = "torch" if "weight_decay" in theirs else "tensorflow"
             checked = merged | dict.fromkeys(migrations.users_own_keys(self.rule_type, theirs))
-            settings = groups.check_group(self.rule_type, checked, type(self).__name__, _OTHER_RULE)
+            settings = stock.check_group(self.rule_type, checked, type(self).__name__, _OTHER_RULE)
             folder = files.folder_at(settings.state_dir)
             pairs = zip(theirs["params"], labels(self.param_groups, only=number), strict=True)
             for key, (param, label) in pairs:

@@ -9,9 +9,9 @@ from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
 from dualadam.torch.base import LazyOptimizer
+from dualadam.torch.core import groups
 from dualadam.torch.optimizers import Options
 from dualadam.torch.signatures import list_options
-from dualadam.torch.step import groups
 
 _TAKEN = {*groups.FRONT_END, "params", "param_names", "lr", "capturable", "differentiable"}
 

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from dualadam import notices, switch, torch_layers
 from dualadam.patches import for_torch
+from dualadam.torch.engine import stock_code
+from dualadam.torch.engine.methods import ENGINE, LazyMethods
 from dualadam.torch.lazify import take_over
-from dualadam.torch.step import stock_code
-from dualadam.torch.step.methods import ENGINE, LazyMethods
 from dualadam.torch.summary import summary_of_process
 
 

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 from dualadam import switch
 from dualadam.torch import migrations
 from dualadam.torch._private import dtensors, internals, names
-from dualadam.torch.step import self_test
-from dualadam.torch.step.methods import ENGINE
-from dualadam.torch.step.takeover import Takeover
+from dualadam.torch.engine import self_test
+from dualadam.torch.engine.methods import ENGINE
+from dualadam.torch.engine.takeover import Takeover
 
 
 def attach_engine(optimizer: Optimizer, warns: bool) -> None:
@@ -47,17 +47,20 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if (engine := getattr(optimizer, ENGINE, None)) and engine.is_stepping:
+    engine = getattr(optimizer, ENGINE, None)
+    if engine and engine.is_stepping:
         internals.call_uncompiled(engine.after_step, optimizer)
 
 
 def _before_saving(optimizer: Optimizer) -> None:
-    if engine := vars(optimizer).get(ENGINE):
+    engine = vars(optimizer).get(ENGINE)
+    if engine:
         engine.hand_out(optimizer.state)
 
 
 def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
-    if (engine := vars(optimizer).get(ENGINE)) and engine.kind:
+    engine = vars(optimizer).get(ENGINE)
+    if engine and engine.kind:
         for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):
             dtensors.check_is_own(part)
         engine.forget_state()

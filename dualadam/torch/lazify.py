@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from dualadam import notices, switch
-from dualadam.torch.step.methods import ENGINE, Absent, LazyMethods, innermost
+from dualadam.torch.engine.methods import ENGINE, Absent, LazyMethods, innermost
 
 Optimizer = TypeVar("Optimizer")
 

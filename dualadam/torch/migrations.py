@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from dualadam import spec
+from dualadam.torch.bags import EmbeddingBags
+from dualadam.torch.core import groups
 from dualadam.torch.distributed.parallel import Exchange, WithoutTables
 from dualadam.torch.distributed.shard_lookups import ShardedForward
-from dualadam.torch.step import groups, stock
-from dualadam.torch.step.takeover import Takeover
-from dualadam.torch.tables.bags import EmbeddingBags
+from dualadam.torch.engine import stock
+from dualadam.torch.engine.takeover import Takeover
 
 __all__ = ["EmbeddingBags", "ShardedForward", "WithoutTables"]  # for `old_modules`
 
@@ -54,7 +55,7 @@ _Exchange.__module__ = _TablesOnly.__module__ = "dualadam.torch.parallel"
 
 def users_own_keys(rule_type: Any, saved_group: Mapping[str, Any]) -> set[str]:
     """Releases up to 0.2 let users keep keys in a group that are now another rule's options."""
-    own, foreign = set(groups.option_names(rule_type)), set(groups.foreign_options(rule_type))
+    own, foreign = set(groups.option_names(rule_type)), set(stock.foreign_options(rule_type))
     later = {"dampening", "lr_decay"}  # no group of those releases has them as options
     rules = (set(groups.to_options(other())) - later for other in spec.RULES.values())
     of_another_rule = any(names <= saved_group.keys() and not names <= own for names in rules)
@@ -66,7 +67,9 @@ def to_stock(saved: dict[str, Any], param_groups: list[Any], engine: Takeover) -
     pairs = list(zip(saved["param_groups"], param_groups, strict=False))
     if len(pairs) != len(saved["param_groups"]) or not all("kernel" in x for x, _ in pairs):
         return saved
-    stock_names, converted = stock.option_names(engine.kind), []
+    assert engine.kind
+    stock_names = stock.option_names(engine.kind)
+    converted = []
     for theirs, group in pairs:
         implied = engine.options(group)
         ours = implied.keys() - stock_names

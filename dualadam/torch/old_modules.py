@@ -7,7 +7,6 @@ import types
 
 # For each such module and each of its classes, the name that `migrations` has for that class.
 _CLASSES = {
-    "bags": {"EmbeddingBags": "EmbeddingBags"},
     "catch_up": {"_Hooks": "_Hooks"},
     "parallel": {
         "_Exchange": "_Exchange",
@@ -15,6 +14,7 @@ _CLASSES = {
         "_WithoutTables": "WithoutTables",
     },
     "shard_lookups": {"ShardedForward": "ShardedForward"},
+    "tables.bags": {"EmbeddingBags": "EmbeddingBags"},
 }
 
 

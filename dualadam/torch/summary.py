@@ -8,8 +8,7 @@ import sys
 import weakref
 from typing import Any
 
-from dualadam.torch.step.report import report_of
-from dualadam.torch.tables.usage import Usage
+from dualadam.torch.core.report import Tally, report_of
 
 _COUNTS = "lazy_steps", "dense_steps", "flushes"
 
@@ -18,7 +17,7 @@ class _Summary:
     """What became of the tables of one process. It outlives the optimizers, and holds no tensor."""
 
     def __init__(self) -> None:
-        self._totals: dict[str, dict[str, Usage]] = {}  # by optimizer class, and by parameter
+        self._totals: dict[str, dict[str, Tally]] = {}  # by optimizer class, and by parameter
         self._engines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         # Unlike `atexit`, this also runs in a forked worker.
         multiprocessing.util.Finalize(None, self._print, exitpriority=0)
@@ -28,20 +27,20 @@ class _Summary:
         self._engines[engine] = kind
         engine.on_departure = functools.partial(self._add, kind)
 
-    def _add(self, kind: str, usage: Usage) -> None:
+    def _add(self, kind: str, tally: Tally) -> None:
         """A search over hyperparameters makes many optimizers, whose tables share a line."""
-        if not (usage.lazy_steps or usage.dense_steps):
+        if not (tally.lazy_steps or tally.dense_steps):
             return
         totals = self._totals.setdefault(kind, {})
-        if usage.looked_up or usage.in_embedding_layer:
-            old = totals.get(usage.name, Usage())
-            counts = {x: getattr(old, x) + getattr(usage, x) for x in _COUNTS}
-            totals[usage.name] = dataclasses.replace(usage, **counts)
+        if tally.is_a_table:
+            old = totals.get(tally.name, Tally())
+            counts = {x: getattr(old, x) + getattr(tally, x) for x in _COUNTS}
+            totals[tally.name] = dataclasses.replace(tally, **counts)
 
     def _print(self) -> None:
         for engine, kind in list(self._engines.items()):
-            for member in engine.members.values():
-                self._add(kind, member.usage)
+            for table in engine.tables.values():
+                self._add(kind, table.tally)
         who = "dualadam" + (f" on rank {rank}" if (rank := os.environ.get("RANK")) else "")
         parts = []
         for kind, tables in self._totals.items():

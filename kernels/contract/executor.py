@@ -3,8 +3,9 @@
 import abc
 import dataclasses
 import functools
+from array import array
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -35,6 +36,7 @@ class Lag:
     noise_key: int = 0  # of the latest step
     next_step: object = None  # what the caller requires of that, for the history to go on
     on_device: OnDevice | None = None  # for the Triton executor alone
+    fresh_ids: torch.Tensor | None = None  # those of the latest lookup, if it came after that step
     compiled: set[object] = dataclasses.field(default_factory=set)  # see `Executor.compile_flush`
 
 
@@ -54,8 +56,8 @@ class Clock(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Table:
-    """A parameter and its state, seen as rows."""
+class Operand:
+    """What an executor works on: one table and its state, seen as rows."""
 
     buffers: Sequence[torch.Tensor]  # those of `plan.buffers`: the weight, then the slots
     plan: Plan
@@ -68,24 +70,64 @@ class Table:
 
 @dataclasses.dataclass(slots=True, eq=False)
 class Update:
-    """One table's share of a step."""
+    """What a step does to one table."""
 
-    table: Table
+    operand: Operand
     gradient: Gradient
     coefficients: Coefficients
     noise_key: int  # for stochastic rounding
 
 
+class Launch:
+    """The updates that one executor takes together.
+
+    A caller keeps it from step to step, and gives each update its new gradient and coefficients.
+    What the executor has worked out for the tables themselves then serves again.
+    """
+
+    __slots__ = ("records", "updates")
+
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self.updates = updates
+        self.records: array[int] | None = None  # `records.of_launch` makes and refills them
+
+
+class Pooling(NamedTuple):
+    """How the ids of a lookup make bags."""
+
+    bags: int
+    length: int  # of each bag, unless there are offsets
+    offsets: torch.Tensor | None  # contiguous int64: where each bag starts
+    mean: bool
+
+
+# A lookup's result, and then the `ids` and the `source` of its gradient, all in new memory.
+Gathered = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+
+class Gather(Protocol):
+    """A lookup in one table that catches its rows up, with all else worked out beforehand."""
+
+    def __call__(
+        self, weight: torch.Tensor, ids: torch.Tensor, pooling: Pooling | None, /
+    ) -> Gathered | None:
+        """`ids` are contiguous int64. None if an id is bad, or if the weight has been replaced."""
+
+
 # Rows of one table to bring up to date: a range, or contiguous int64 ids that are read flat. Ids
-# may repeat, and those out of range are skipped.
-Refresh = tuple[Table, torch.Tensor | range]
+# may repeat, and rows that the table does not have are skipped.
+Refresh = tuple[Operand, torch.Tensor | range]
 Commit = Callable[[], object]
 
 
-class NativeCommit(functools.partial[object]):
-    """A commit that runs no Python code, so that no signal handler can run within it."""
+class Call(functools.partial[object]):
+    """A call that is ready to be made."""
 
-    inputs: object = None  # what its pointers lead to
+    inputs: object = None  # it keeps alive what the arguments point to
+
+
+class NativeCommit(Call):
+    """A commit that runs no Python code, so that no signal handler can run within it."""
 
 
 class Executor(abc.ABC):
@@ -98,11 +140,12 @@ class Executor(abc.ABC):
 
     def __init__(self, plan: Plan, layout: Layout) -> None:
         """Raises `UnsupportedError` if this executor cannot serve such tables."""
-        self.plan, self.layout = plan, layout
+        self.plan = plan
+        self.layout = layout
         self.history_device = layout.device
 
     @abc.abstractmethod
-    def prepare(self, updates: Sequence[Update]) -> Commit:
+    def prepare(self, launch: Launch) -> Commit:
         """Check, compile, allocate and sort. This may fail, and it writes to no table.
 
         The function that it returns takes the step, and does nothing that can fail. For a table
@@ -113,32 +156,36 @@ class Executor(abc.ABC):
     def catch_up(self, idle_steps: IdleSteps, refreshes: Sequence[Refresh]) -> None:
         """Bring rows up to their table's `now`. If this fails, no row is left half done.
 
-        The tables' histories are all of the kind `idle_steps`. A table may come more than once.
+        Each table has a history, of the kind `idle_steps`. A table may come more than once.
         """
 
-    def compile_flush(self, idle_steps: IdleSteps, table: Table) -> None:
+    def prepare_gather(self, operand: Operand) -> Gather | None:
+        """None if this executor has no lookup of its own for the table."""
+        return None
+
+    def compile_flush(self, idle_steps: IdleSteps, operand: Operand) -> None:
         """Compile all that catching up needs. Once a row is behind, a flush must not fail."""
-        assert table.lag
+        assert operand.lag
         # A closed form's kernel depends on its class and its number of scalars alone.
         is_replay = isinstance(idle_steps, Replay)
         kind = idle_steps if is_replay else (type(idle_steps), idle_steps.scalar_count)
-        if kind not in table.lag.compiled:
-            current = Lag(table.lag.last, now=0, history=self.blank_history(idle_steps))
-            self._rehearse_flush(dataclasses.replace(table, lag=current, clock=None), idle_steps)
-            table.lag.compiled.add(kind)
+        if kind not in operand.lag.compiled:
+            current = Lag(operand.lag.last, now=0, history=self.blank_history(idle_steps))
+            self._rehearse_flush(dataclasses.replace(operand, lag=current, clock=None), idle_steps)
+            operand.lag.compiled.add(kind)
 
-    def _rehearse_flush(self, table: Table, idle_steps: IdleSteps) -> None:
-        """No row of `table` is behind, so this writes nothing."""
-        self.catch_up(idle_steps, [(table, range(min(table.rows, 1)))])
+    def _rehearse_flush(self, operand: Operand, idle_steps: IdleSteps) -> None:
+        """No row of the table is behind, so this writes nothing."""
+        self.catch_up(idle_steps, [(operand, range(min(operand.rows, 1)))])
 
     def period(self, idle_steps: IdleSteps) -> int:
         """The number of steps in which the sweep is to pass over a table."""
         return idle_steps.period
 
-    def measure(self, table: Table) -> dict[float, float]:
+    def measure(self, operand: Operand) -> dict[float, float]:
         """Catch up all rows. Returns those norms of the weight, by order, that came for free."""
-        if table.lag and (history := table.lag.history):
-            self.catch_up(history.idle_steps, [(table, range(table.rows))])
+        if operand.lag and operand.lag.history:
+            self.catch_up(operand.lag.history.idle_steps, [(operand, range(operand.rows))])
         return {}
 
     def blank_history(self, idle_steps: IdleSteps, grows: bool = True) -> History:
@@ -168,20 +215,21 @@ class UnsupportedError(RuntimeError):
 
 
 class IdError(IndexError):
-    """The gradient of `table` has an id that the table does not have."""
+    """The gradient of `operand` has an id that the table does not have."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, operand: Operand) -> None:
         super().__init__("An id is out of range.")
-        self.table = table
+        self.operand = operand
 
 
 def check_ids(updates: Sequence[Update]) -> None:
     """Raise `IdError` if need be. On a GPU, this waits for the device."""
     for update in updates:
-        if (ids := update.gradient.touched().ids) is not None and ids.numel():
+        ids = update.gradient.touched().ids
+        if ids is not None and ids.numel():
             low, high = ids.aminmax()
-            if low < 0 or high >= update.table.rows:
-                raise IdError(update.table)
+            if low < 0 or high >= update.operand.rows:
+                raise IdError(update.operand)
 
 
 def require_strides(layout: Layout) -> tuple[tuple[int, int], ...]:

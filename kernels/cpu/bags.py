@@ -3,18 +3,31 @@
 import ctypes
 import functools
 import struct
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from llvmlite import ir
 from torch import Tensor
 
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.kernels.cpu import rows
 from dualadam.kernels.cpu.compiler import compile_function
+from dualadam.kernels.cpu.job import Job
 from dualadam.kernels.cpu.lanes import ITEM_SIZE
-from dualadam.kernels.cpu.scalars import Array, Int, Record, is_index, least, where
-from dualadam.kernels.cpu.threads import launch, share_out
+from dualadam.kernels.cpu.scalars import (
+    BUILDER,
+    I64,
+    Array,
+    Int,
+    Record,
+    is_index,
+    least,
+    pointer,
+    raw,
+    where,
+)
+from dualadam.kernels.cpu.threads import Worker, on_threads, share_out
 from dualadam.kernels.cpu.translation import translated
 from dualadam.kernels.eager.bags import Bags, Found
 from dualadam.spec.plan import compute_dtype
@@ -25,22 +38,26 @@ _INTEGERS = (
     *("bounds", "tables"),
     *("rows", "source"),  # a `Found`
     *("vectors", "weight", "pitch", "width", "scale", "mean", "ahead"),  # all zero for `locate`
+    *("catch_up", "catch_up_job"),  # a worker to run first, and its `job.Job`. For one thread only
 )
 
 
-class _Job(ctypes.Structure):
+class LookupJob(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in _INTEGERS)
 
 
-_unpack_job, _pack_job = _Job.from_buffer_copy, struct.Struct(f"{len(_INTEGERS)}q").pack
+write_job = struct.Struct(f"{len(_INTEGERS)}q").pack_into
 
 
 class _Batch:
     """A job's bags, with its fields in registers."""
 
-    def __init__(self, job: Any) -> None:
-        self.count, self.number, self.length = job.count, job.number, job.length
-        self.offsets, self.found = Array(job.offsets), Array(job.rows)
+    def __init__(self, job: Record) -> None:
+        self.count = job.count
+        self.number = job.number
+        self.length = job.length
+        self.offsets = Array(job.offsets)
+        self.found = Array(job.rows)
 
     @translated
     def start(self, bag: Int) -> Int:
@@ -52,35 +69,51 @@ class _Batch:
 
 
 @translated
-def _locate(job: Any, batch: _Batch, first: Int, end: Int) -> Int:
+def _locate(job: Record, batch: _Batch, first: Int, end: Int) -> Int:
     """Fill in the rows of some bags. False if an id or an offset is bad."""
-    ids, source, bounds, tables = Array(job.ids), Array(job.source), Array(job.bounds), job.tables
-    table, is_good = first % tables, batch.start(0) == 0
+    ids = Array(job.ids)
+    source = Array(job.source)
+    bounds = Array(job.bounds)
+    tables = job.tables
+    table = first % tables
+    is_good = batch.start(0) == 0
     for bag in range(first, end):
-        low, height = bounds[table], bounds[table + 1] - bounds[table]
+        low = bounds[table]
+        height = bounds[table + 1] - low
         table = where(table + 1 < tables, table + 1, 0)
         if (batch.length == 1) & (batch.offsets.address == 0):
             is_good &= is_index(ids[bag], height)
             batch.found[bag] = ids[bag] + low
             continue
-        start, stop = batch.start(bag), batch.start(bag + 1)
+        start = batch.start(bag)
+        stop = batch.start(bag + 1)
         if (start < 0) | (stop < start) | (stop > batch.count):
             return False
         for i in range(start, stop):
             is_good &= is_index(ids[i], height)
-            batch.found[i], source[i] = ids[i] + low, bag
+            batch.found[i] = ids[i] + low
+            source[i] = bag
     return is_good
 
 
 @translated
-def _pool(job: Any, batch: _Batch, first: Int, end: Int, dtype: str, fixed_width: int) -> None:
-    weight, pitch, ahead, vectors, mean = job.weight, job.pitch, job.ahead, job.vectors, job.mean
-    width, scales, sum_dtype = fixed_width or job.width, job.scale, compute_dtype(dtype)
-    begin, last, found = batch.start(first), batch.start(end) - 1, batch.found
+def _pool(job: Record, batch: _Batch, first: Int, end: Int, dtype: str, fixed_width: int) -> None:
+    weight = job.weight
+    pitch = job.pitch
+    ahead = job.ahead
+    vectors = job.vectors
+    mean = job.mean
+    scales = job.scale
+    width = fixed_width or job.width
+    sum_dtype = compute_dtype(dtype)
+    found = batch.found
+    begin = batch.start(first)
+    last = batch.start(end) - 1
     for early in range(begin, least(begin + ahead, last + 1)):
         rows.prefetch(weight + pitch * found[early], dtype, width)
     for bag in range(first, end):
-        start, stop = batch.start(bag), batch.start(bag + 1)
+        start = batch.start(bag)
+        stop = batch.start(bag + 1)
         target = vectors + bag * width * ITEM_SIZE[sum_dtype]
         total = rows.Sum(sum_dtype, width, target, padded=False)
         if start == stop:
@@ -98,10 +131,17 @@ def _pool(job: Any, batch: _Batch, first: Int, end: Int, dtype: str, fixed_width
             total.save(target)
 
 
+def _run_worker(worker: Int, job: Int) -> None:
+    BUILDER.get().call(pointer(worker, ir.FunctionType(ir.VoidType(), [I64])), [raw(job)])
+
+
 @translated
 def _look_up(address: Int, dtype: str, fixed_width: int) -> None:
-    job = Record(address, np.dtype(_Job))
+    job = Record(address, np.dtype(LookupJob))
     batch = _Batch(job)
+    if job.catch_up:
+        Record(job.catch_up_job, np.dtype(Job)).array("next_task")[0] = 0
+        _run_worker(job.catch_up, job.catch_up_job)
     while True:
         first = job.array("next_task").atomically("add", 0, 1) * job.task_size
         end = least(first + job.task_size, batch.number)
@@ -117,29 +157,45 @@ def _look_up(address: Int, dtype: str, fixed_width: int) -> None:
 _compiled = functools.cache(functools.partial(compile_function, _look_up))
 
 
+class Kernel(NamedTuple):
+    """The lookup for rows of one dtype and width."""
+
+    worker: Worker
+    sum_dtype: torch.dtype
+    ahead: int  # how many ids early it should prefetch a row
+
+
 @functools.cache
-def _worker(stored: torch.dtype, width: int) -> tuple[Any, torch.dtype, int]:
-    """The worker, the dtype of its sums, and how many ids ahead it should prefetch."""
-    worker = _compiled(dtype := dtype_name(stored), rows.fixed_width(width))
+def kernel_for(stored: torch.dtype, width: int) -> Kernel:
+    dtype = dtype_name(stored)
     ahead = rows.entries_ahead(width * stored.itemsize // 2)
-    return worker, getattr(torch, compute_dtype(dtype)), ahead
+    sum_dtype = getattr(torch, compute_dtype(dtype))
+    return Kernel(_compiled(dtype, rows.fixed_width(width)), sum_dtype, ahead)
 
 
-def _run(worker: Any, bags: Bags, bounds: Tensor, width: int, *pooling: int) -> Found:
+def run(worker: Worker, job: LookupJob, width: int) -> None:
+    """Run a job on as many threads as its size is worth."""
+    work = max(job.count, job.number, 1)
+    team, task_size = share_out(work, width)
+    on_threads(worker, job, task_size * job.number // work or 1, team)()
+
+
+def _run(worker: Worker, bags: Bags, bounds: Tensor, width: int, *pooling: int) -> Found:
     ids, number, offsets, length, _, _ = bags
-    count, single = ids.numel(), offsets is None and length == 1
+    count = ids.numel()
     found = ids.new_empty(count)
-    source = None if single else ids.new_empty(count)
-    fields = _pack_job(
+    source = None if offsets is None and length == 1 else ids.new_empty(count)
+    job = LookupJob()
+    write_job(
+        job, 0,
         0, 0, 0, 0,
         ids.data_ptr(), count, number, 0 if offsets is None else offsets.data_ptr(), length,
         bounds.data_ptr(), bounds.numel() - 1,
         found.data_ptr(), 0 if source is None else source.data_ptr(),
         *pooling,
+        0, 0,
     )  # fmt: skip
-    job, work = _unpack_job(fields), max(count, number, 1)
-    team, task_size = share_out(work, width)
-    launch(worker, job, task_size * number // work or 1, team)()
+    run(worker, job, width)
     if job.refused:
         raise IndexError("An id is beyond its table, or the offsets are out of order.")
     return Found(found, source)
@@ -147,14 +203,15 @@ def _run(worker: Any, bags: Bags, bounds: Tensor, width: int, *pooling: int) -> 
 
 def locate(weight: Tensor, bags: Bags, bounds: Tensor) -> Found:
     """Raises `IndexError` for an id beyond its table, and for offsets out of order."""
-    return _run(_worker(weight.dtype, weight.size(1))[0], bags, bounds, 1, *(0,) * 7)
+    return _run(kernel_for(weight.dtype, weight.size(1)).worker, bags, bounds, 1, *(0,) * 7)
 
 
 def look_up(weight: Tensor, bags: Bags, bounds: Tensor) -> tuple[Tensor, Found]:
     """Raises as `locate` does. The elements of a row must be contiguous."""
-    dtype, width = weight.dtype, weight.size(1)
-    worker, sum_dtype, ahead = _worker(dtype, width)
-    vectors = bags.ids.new_empty((bags.number, width), dtype=sum_dtype)
+    dtype = weight.dtype
+    width = weight.size(1)
+    worker, sum_dtype, ahead = kernel_for(dtype, width)
+    vectors = bags.ids.new_empty(bags.number, width, dtype=sum_dtype)
     scale = None if bags.scale is None else bags.scale.to(sum_dtype)
     found = _run(
         worker, bags, bounds, width,

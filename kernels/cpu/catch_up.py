@@ -4,15 +4,14 @@ It needs no sort. Whichever thread first swaps a stale row's `last` owns that ro
 result does not depend on which thread that is.
 """
 
-from typing import Any
-
 from dualadam.kernels.cpu.job import Task
 from dualadam.kernels.cpu.rows import Variant, prefetch, scalars_of_age
-from dualadam.kernels.cpu.scalars import I32, Array, Int, is_index, least, on_the_stack
+from dualadam.kernels.cpu.scalars import I32, Array, Int, Record, is_index, least, on_the_stack
 from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.namespace import Formula
 
-BATCH, _AGES_AHEAD = 512, 32  # entries
+BATCH = 512  # entries
+_AGES_AHEAD = 32  # entries
 
 
 def batch_array() -> Array:
@@ -20,12 +19,15 @@ def batch_array() -> Array:
 
 
 @translated
-def claim_rows(table: Any, first: Int, stop: Int, owned: Array, ages: Array) -> Int:
+def claim_rows(table: Record, first: Int, stop: Int, owned: Array, ages: Array) -> Int:
     """Claim the stale rows among a batch of entries. Lists them with their ages, and counts them.
 
     An atomic swap waits for all earlier stores, so a whole batch is claimed before any is written.
     """
-    ids, last, now, rows = Array(table.ids), Array(table.last, I32), table.now, table.rows
+    ids = Array(table.ids)
+    last = Array(table.last, I32)
+    now = table.now
+    rows = table.rows
     count = 0
     for i in range(first, least(first + BATCH, stop)):
         row = table.first_row + i
@@ -35,7 +37,8 @@ def claim_rows(table: Any, first: Int, stop: Int, owned: Array, ages: Array) -> 
         if is_index(row, rows):  # noqa: SIM102
             if last[row] < now:
                 age = now - last.atomically("xchg", row, now)
-                owned[count], ages[count] = row, least(age, table.ages - 1)
+                owned[count] = row
+                ages[count] = least(age, table.ages - 1)
                 count += age > 0
     return count
 
@@ -43,13 +46,13 @@ def claim_rows(table: Any, first: Int, stop: Int, owned: Array, ages: Array) -> 
 @translated
 def catch_up_rows(task: Task, variant: Variant, formula: Formula, scalar_count: int) -> None:
     job, table, start, stop, _ = task
-    rows, ahead, owned, ages = (
-        variant.rows(job, table),
-        job.vectors_ahead,
-        batch_array(),
-        batch_array(),
-    )
-    history, length, noise_key = table.history, table.ages, table.noise_key
+    rows = variant.rows(job, table)
+    ahead = job.vectors_ahead
+    owned = batch_array()
+    ages = batch_array()
+    history = table.history
+    length = table.ages
+    noise_key = table.noise_key
     for first in range(start, stop, BATCH):
         count = claim_rows(table, first, stop, owned, ages)
         for early in range(least(ahead, count)):

@@ -7,13 +7,14 @@ that takes a job's address, and claims tasks until none is left.
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dualadam.kernels.contract.records import RECORD
+from dualadam.kernels.contract.records import RECORD, Records
 from dualadam.kernels.cpu.compiler import compile_function
 from dualadam.kernels.cpu.scalars import Int, Record, ceil_div, least
+from dualadam.kernels.cpu.threads import Worker, share_out
 from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.plan import MOST_BUFFERS
 
@@ -33,6 +34,7 @@ _INTEGERS = (
     "bucket_sizes",  # the same for each task
     "block_sums",  # a vector for each block of entries
     *("row_sums", "row_sum_bytes"),  # a vector for each thread, or its rows under replay
+    *("distinct_ids", "distinct_sums"),  # the results of `sums`
     "totals",  # for each task, the float64 sums of the powers 0, 1 and 2 of the weights
 )
 
@@ -49,19 +51,31 @@ class Job(ctypes.Structure):
 BLOCK = 128  # entries
 
 
+def assign(job: Job, described: Records, steps: int = 1) -> tuple[int, int]:
+    """Point the job at the records. Returns the threads to use, and the entries in a task.
+
+    Each row is expected to take so many `steps`.
+    """
+    job.records = described.memory.buffer_info()[0]
+    job.table_count = len(described.counts)
+    job.entries = described.entries
+    return share_out(described.entries, job.width * steps)
+
+
 class Task(NamedTuple):
-    job: Any
-    table: Any  # its record
+    job: Record
+    table: Record  # its record
     start: Int
     stop: Int
     thread: Int
 
 
 @translated
-def _work(address: Int, do_task: Callable[..., None], *constants: Any) -> None:
+def _work(address: Int, do_task: Callable[..., None], *constants: object) -> None:
     job = Record(address, np.dtype(Job))
-    thread, size = job.array("next_thread").atomically("add", 0, 1), job.task_size
-    number, first_task = 0, 0
+    thread = job.array("next_thread").atomically("add", 0, 1)
+    size = job.task_size
+    number = first_task = 0
     while True:
         claimed = job.array("next_task").atomically("add", 0, 1)
         while True:  # a thread's claims only rise, so it passes each table once
@@ -77,6 +91,7 @@ def _work(address: Int, do_task: Callable[..., None], *constants: Any) -> None:
 
 
 @functools.cache
-def worker(do_task: Callable[..., None], *constants: Any) -> Any:
+def worker(do_task: Callable[..., None], *constants: object) -> Worker:
     """The worker that runs `do_task(task, *constants)`."""
-    return compile_function(_work, do_task, *constants)
+    compiled: Worker = compile_function(_work, do_task, *constants)
+    return compiled

@@ -10,40 +10,50 @@ import functools
 import os
 import pathlib
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 
-from dualadam.kernels.contract.executor import NativeCommit
+from dualadam.kernels.contract.executor import Call, NativeCommit
 
 _ELEMENTS_PER_THREAD = 8192  # with fewer, waking a thread costs more than it saves
 _TASKS_PER_THREAD = 16
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in the process flags of Linux
 _TORCH_LIBRARY = pathlib.Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
+Worker = Callable[[int], None]  # a compiled function of a job's address
+
+
+def fewest_for_threads(width: int) -> int:
+    """With fewer rows of work than this, one thread does them all."""
+    return 2 * (_ELEMENTS_PER_THREAD // max(width, 16) or 1)
+
 
 def share_out(entries: int, width: int) -> tuple[int, int]:
     """The threads to use for this many rows of work, and the number of those in a task."""
-    per_thread = _ELEMENTS_PER_THREAD // (width if width > 16 else 16) or 1
-    if entries < 2 * per_thread:
+    fewest = fewest_for_threads(width)
+    if entries < fewest:
         return 1, entries
+    per_thread = fewest // 2
     team = min(entries // per_thread, torch.get_num_threads())
     return team, max(entries // (team * _TASKS_PER_THREAD), per_thread // 2, 1)
 
 
-def launch(worker: Any, job: Any, task_size: int, threads: int) -> Any:
+def on_threads(worker: Worker, job: ctypes.Structure, task_size: int, threads: int) -> Call:
     """A function that runs `worker` on `threads` threads, the caller among them, and waits."""
-    job.next_task, job.next_thread, job.task_size = 0, 0, task_size
+    job.next_task = job.next_thread = 0
+    job.task_size = task_size
     address = ctypes.addressof(job)
     if threads <= 1:
         return NativeCommit(worker, address)
-    if parallel := _openmp():
+    parallel = _openmp()
+    if parallel:
         return NativeCommit(parallel, worker, address, threads, 0)
-    return functools.partial(_run_in_pool, worker, address, threads)
+    return Call(_run_in_pool, worker, address, threads)
 
 
-def _run_in_pool(worker: Any, address: int, threads: int) -> None:
+def _run_in_pool(worker: Worker, address: int, threads: int) -> None:
     # A pool takes no work once the main thread has ended. The caller then claims every task.
     wanted = threads - 1 if threading.main_thread().is_alive() else 0
     helpers = [_pool().submit(worker, address) for _ in range(wanted)]
@@ -56,7 +66,7 @@ def _run_in_pool(worker: Any, address: int, threads: int) -> None:
 
 
 @functools.cache
-def _openmp() -> Any:
+def _openmp() -> Callable[[Worker, int, int, int], None] | None:
     """`GOMP_parallel` of the runtime that torch links to, if it is safe to call."""
     try:
         # This module may first be imported in the child, too late for a fork handler.

@@ -5,24 +5,29 @@ aligned `BLOCK` of entries that lies within one run is summed beforehand, in par
 id does not fall to one thread. That order depends on a table's ids alone, never on the threads.
 """
 
-from typing import Any
-
 from dualadam.kernels.cpu.job import BLOCK, Task
-from dualadam.kernels.cpu.lanes import ITEM_SIZE
+from dualadam.kernels.cpu.lanes import ITEM_SIZE, Lanes
+from dualadam.kernels.cpu.memory import Row
 from dualadam.kernels.cpu.rows import Sum, TableRow, Variant, prefetch, scale_of, vector_at
 from dualadam.kernels.cpu.scalars import I32, Array, Int, ceil_div, least, where
 from dualadam.kernels.cpu.sort import sorted_keys
 from dualadam.kernels.cpu.translation import translated
 
 
-class _Entries:
+class Entries:
     """A table's sorted entries, and the sum that a thread is making of some of them."""
 
     def __init__(self, task: Task, sum_dtype: str, grad_dtype: str, fixed_width: int) -> None:
-        job, table = task.job, task.table
-        self.width, self.dtype = fixed_width or job.width, grad_dtype
-        self.keys, self.shift, self.count = sorted_keys(job, table), job.shift, table.count
-        self.vectors, self.scales, self.ahead = table.vectors, table.scale, job.vectors_ahead
+        job = task.job
+        table = task.table
+        self.width = fixed_width or job.width
+        self.dtype = grad_dtype
+        self.keys = sorted_keys(job, table)
+        self.shift = job.shift
+        self.count = table.count
+        self.vectors = table.vectors
+        self.scales = table.scale
+        self.ahead = job.vectors_ahead
         self.source = where(self.scales, table.source, 0)  # otherwise the keys hold the source
         self.sum_pitch = self.width * ITEM_SIZE[sum_dtype]
         self.block_sums = job.block_sums + table.first_entry // BLOCK * self.sum_pitch
@@ -42,7 +47,7 @@ class _Entries:
             number = Array(self.source)[number]
         return self.vectors + number * self.width * ITEM_SIZE[self.dtype]
 
-    def term(self, i: Int) -> Any:
+    def term(self, i: Int) -> tuple[Row, Lanes]:
         """The vector of an entry and its scale. This also prefetches a later one."""
         prefetch(self.address(least(i + self.ahead, self.count - 1)), self.dtype, self.width)
         scale = scale_of(self.scales, self.payload(i), self.total.dtype)
@@ -63,7 +68,7 @@ class _Entries:
 @translated
 def sum_blocks(task: Task, sum_dtype: str, grad_dtype: str, fixed_width: int) -> None:
     """Sum the blocks that begin within this task, and lie within one run."""
-    entries = _Entries(task, sum_dtype, grad_dtype, fixed_width)
+    entries = Entries(task, sum_dtype, grad_dtype, fixed_width)
     for first in range(ceil_div(task.start, BLOCK) * BLOCK, task.stop, BLOCK):
         if entries.starts_block(first):
             entries.total.start(*entries.term(first))
@@ -76,10 +81,14 @@ def sum_blocks(task: Task, sum_dtype: str, grad_dtype: str, fixed_width: int) ->
 def update_sparse(task: Task, variant: Variant, grad_dtype: str) -> None:
     """Sum and apply the runs that begin within this task."""
     job, table, i, stop, _ = task
-    entries = _Entries(task, variant.plan.compute_dtype, grad_dtype, variant.width)
-    rows, total, ahead = variant.rows(job, table), entries.total, job.rows_ahead
+    entries = Entries(task, variant.plan.compute_dtype, grad_dtype, variant.width)
+    rows = variant.rows(job, table)
+    total = entries.total
+    ahead = job.rows_ahead
     coefficients = table.coefficients.first(2 + variant.plan.coefficient_count)
-    noise_key, last, now = table.noise_key, table.last, table.now
+    noise_key = table.noise_key
+    last = table.last
+    now = table.now
 
     if i:  # the run that is under way belongs to an earlier task
         if entries.row(stop - 1) == entries.row(i - 1):
@@ -89,7 +98,8 @@ def update_sparse(task: Task, variant: Variant, grad_dtype: str) -> None:
     for early in range(i, least(i + ahead, stop)):
         rows.prefetch(entries.row(early))
     while i < stop:
-        row, first = entries.row(i), i
+        row = entries.row(i)
+        first = i
         while True:
             if entries.starts_block(i):
                 block_sum = vector_at(entries.block_sum(i), total.dtype)
@@ -119,9 +129,12 @@ def update_sparse(task: Task, variant: Variant, grad_dtype: str) -> None:
 
 @translated
 def update_dense(task: Task, variant: Variant, grad_dtype: str) -> None:
-    table, rows = task.table, variant.rows(task.job, task.table)
+    table = task.table
+    rows = variant.rows(task.job, table)
     coefficients = table.coefficients.first(2 + variant.plan.coefficient_count)
-    size, vectors, noise_key = table.size, table.vectors, table.noise_key
+    size = table.size
+    vectors = table.vectors
+    noise_key = table.noise_key
     for row in range(task.start, task.stop):
         first = row * rows.width
         grad = vector_at(vectors + first * ITEM_SIZE[grad_dtype], grad_dtype)

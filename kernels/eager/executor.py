@@ -5,7 +5,8 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from dualadam import spec
 from dualadam.kernels.contract.executor import (
     Commit,
     Executor,
+    Launch,
     NativeCommit,
+    Operand,
     Refresh,
-    Table,
     Update,
     check_ids,
 )
@@ -28,11 +30,12 @@ from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.namespace import NumPy
 
 _ROWS_AT_ONCE = 65_536  # of a catch-up, so that a flush needs no table-sized temporaries
+Index = torch.Tensor | tuple[torch.Tensor, ...] | EllipsisType
 
 
 class _Write(NamedTuple):
     target: torch.Tensor
-    rows: Any
+    rows: Index
     values: torch.Tensor
 
 
@@ -46,38 +49,47 @@ class EagerExecutor(Executor):
         self.history_device = torch.device("cpu")  # it is float64, which Apple's MPS lacks
 
     @torch.no_grad()
-    def prepare(self, updates: Sequence[Update]) -> Commit:
-        check_ids(updates)
-        return _writing([write for update in updates for write in self._step(update)])
+    def prepare(self, launch: Launch) -> Commit:
+        check_ids(launch.updates)
+        return _writing([write for update in launch.updates for write in self._step(update)])
 
     def _step(self, update: Update) -> list[_Write]:
-        table, gradient, coefficients = update.table, update.gradient.touched(), update.coefficients
+        operand = update.operand
+        gradient = update.gradient.touched()
         if not gradient.vectors.numel() or (gradient.ids is not None and not gradient.ids.numel()):
             return []
-        shape, split = table.buffers[0].shape, self.layout.index_dims
-        index: Any = ...
+        shape = operand.buffers[0].shape
+        split = self.layout.index_dims
+        index: Index = ...
         if split is None:
             split = 1
         else:
             gradient = gradient.summed()
+            assert gradient.ids is not None
             index = unravel(gradient.ids, shape[:split])
         width = math.prod(shape[split:])
         grad = Namespace.cast(gradient.vectors, self.plan.compute_dtype).reshape(-1, width)
-        touched = [buffer[index] for buffer in table.buffers]
+        touched = [buffer[index] for buffer in operand.buffers]
         as_rows = [x.reshape(len(grad), -1) for x in touched]
         noise = self._noise_inputs(gradient.ids, as_rows[0], update.noise_key)
-        results = spec.step_rows(Namespace, self.plan, as_rows, grad, width, coefficients, *noise)
-        return _writes(table, index, touched, results, stamp=table.lag.now + 1 if table.lag else 0)
+        results = spec.step_rows(
+            Namespace, self.plan, as_rows, grad, width, update.coefficients, *noise
+        )
+        return _writes(
+            operand, index, touched, results, stamp=operand.lag.now + 1 if operand.lag else 0
+        )
 
     @torch.no_grad()
     def catch_up(self, idle_steps: IdleSteps, refreshes: Sequence[Refresh]) -> None:
-        for table, rows in refreshes:
+        for operand, rows in refreshes:
             if isinstance(rows, range):
-                rows = torch.arange(rows.start, rows.stop, device=self.layout.device)
+                first = max(rows.start, 0)
+                stop = max(min(rows.stop, operand.rows), first)
+                rows = torch.arange(first, stop, device=self.layout.device)
             else:
-                rows = rows[(rows >= 0) & (rows < table.rows)].unique()
+                rows = rows[(rows >= 0) & (rows < operand.rows)].unique()
             for part in rows.split(_ROWS_AT_ONCE):
-                _writing(self._caught_up(idle_steps, table, part))()
+                _writing(self._caught_up(idle_steps, operand, part))()
 
     def period(self, idle_steps: IdleSteps) -> int:
         return idle_steps.unfused_period
@@ -90,14 +102,19 @@ class EagerExecutor(Executor):
             aged = idle_steps.advance(NumPy, scalars.numpy(), tuple(step))
         return torch.from_numpy(aged)
 
-    def _caught_up(self, idle_steps: IdleSteps, table: Table, rows: torch.Tensor) -> list[_Write]:
+    def _caught_up(
+        self, idle_steps: IdleSteps, operand: Operand, rows: torch.Tensor
+    ) -> list[_Write]:
         plan = self.plan
-        if not ((lag := table.lag) and (history := lag.history)):
-            return []
+        lag = operand.lag
+        assert lag
+        history = lag.history
+        assert history
         stale = rows[lag.last[rows] < lag.now]
         if not len(stale) or not self.layout.width:
             return []
-        ages, touched = (lag.now - lag.last[stale]).cpu(), [x[stale] for x in table.buffers]
+        ages = (lag.now - lag.last[stale]).cpu()
+        touched = [x[stale] for x in operand.buffers]
         as_rows = [x.reshape(len(stale), -1) for x in touched]
         noise = self._noise_inputs(stale, as_rows[0], lag.noise_key)
         if isinstance(idle_steps, replay.Replay):
@@ -107,19 +124,22 @@ class EagerExecutor(Executor):
         results = spec.catch_up_rows(
             Namespace, plan, formula, as_rows, scalars.to(stale.device), *noise
         )
-        return _writes(table, stale, touched, results, stamp=lag.now)
+        return _writes(operand, stale, touched, results, stamp=lag.now)
 
     def _replay(
         self, kind: replay.Replay, history: History, rows: list[torch.Tensor], ages: torch.Tensor
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
         """Take the missed steps in rows that have not settled. Returns the rows and their ages."""
-        dtype, left = self.plan.compute_dtype, ages
+        dtype = self.plan.compute_dtype
+        left = ages
         weight, *rest = (Namespace.cast(x, dtype) for x in rows)
-        moments, zero = tuple(rest), torch.zeros_like(weight)
+        moments = tuple(rest)
+        zero = torch.zeros_like(weight)
         if kind.watched:
             motion = spec.bind(replay.motion, Namespace)(weight, moments, kind.watched)
             left = ages.masked_fill(motion.view(-1).cpu() <= kind.negligible(dtype), 0)
-        step, due = replay.step_formula(self.plan, Namespace), left[:, None].to(weight.device)
+        step = replay.step_formula(self.plan, Namespace)
+        due = left[:, None].to(weight.device)
         for age in range(int(left.max()), 0, -1):
             scalars = history.scalars[:, age].tolist()
             weight, moments = step(due >= age, weight, zero, moments, self.layout.width, scalars)
@@ -137,18 +157,18 @@ class EagerExecutor(Executor):
         return elements, elements.new_full((1,), noise_key)
 
 
-def unravel(ids: Any, shape: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+def unravel(ids: torch.Tensor, shape: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
     """The index into `shape` that each flat id stands for."""
     return torch.unravel_index(ids, shape) if len(shape) > 1 else (ids,)[: len(shape)]
 
 
 def _writes(
-    table: Table, index: Any, old: list[torch.Tensor], new: list[torch.Tensor], stamp: int
+    operand: Operand, index: Index, old: list[torch.Tensor], new: list[torch.Tensor], stamp: int
 ) -> list[_Write]:
-    parts = zip(table.buffers, old, new, strict=True)
+    parts = zip(operand.buffers, old, new, strict=True)
     writes = [_Write(buffer, index, after.reshape(before.shape)) for buffer, before, after in parts]
-    if table.lag:
-        writes.append(_Write(table.lag.last, index, table.lag.last.new_full((), stamp)))
+    if operand.lag:
+        writes.append(_Write(operand.lag.last, index, operand.lag.last.new_full((), stamp)))
     return writes
 
 

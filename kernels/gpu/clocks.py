@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from dualadam.kernels.contract.records import Records
+from dualadam.kernels.contract.executor import Operand
 from dualadam.kernels.gpu import namespace
 from dualadam.kernels.gpu.launch import launcher, to_device
 from dualadam.kernels.gpu.rows import jit
@@ -21,18 +21,19 @@ STEPS, RATE, SEED, POSITION, PROPORTIONAL, STEP_BYTES, CLOCK_WORDS = map(tl.cons
 _noise_key = bind(rounding.noise_key, namespace, jit)
 
 
-def upload(described: Records) -> torch.Tensor:
+def upload(memory: "array[int]", operands: list[Operand]) -> torch.Tensor:
     """The records on the device, with the coefficients and the noise key of the coming step."""
-    words, first = array("q", described.memory), described.tables[0]
-    for table in described.tables:
-        assert table.clock
-        steps, rate, seed, position, proportional, debias, count = table.clock
+    words = array("q", memory)
+    for operand in operands:
+        assert operand.clock
+        steps, rate, seed, position, proportional, debias, count = operand.clock
         words.extend(
             (steps.data_ptr(), rate.data_ptr(), seed, position, proportional, steps.itemsize)
         )
-    device, table_count = first.layout.device, len(described.tables)
+    device = operands[0].layout.device
+    table_count = len(operands)
     records = to_device(words, device, for_a_graph=True)
-    constants = bind(debias, namespace, jit), count, first.plan.coefficient_count
+    constants = bind(debias, namespace, jit), count, operands[0].plan.coefficient_count
     launcher(set_scalars, device, *constants)((table_count, 1), records, table_count)
     return records
 

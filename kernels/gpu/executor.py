@@ -1,10 +1,10 @@
 """From tensors to launches. Nothing here waits for the device."""
 
 import functools
-import math
+import operator
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,9 +12,10 @@ from dualadam.kernels.contract import cuda, records
 from dualadam.kernels.contract.executor import (
     Commit,
     Executor,
+    Launch,
+    Operand,
     Refresh,
     UnsupportedError,
-    Update,
     check_ids,
 )
 from dualadam.kernels.contract.layout import Layout
@@ -35,9 +36,20 @@ from dualadam.spec import Plan, bind, replay
 from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.stages import row_formula
 
-_BLOCK, _WORDS = tables.BLOCK.value, tables.RECORD_WORDS.value
+_BLOCK = tables.BLOCK.value
+_AGES_PER_PROGRAM = AGES_PER_PROGRAM.value
+# The length of a record, and where some of its fields are, in words.
+_WORDS = tables.RECORD_WORDS.value
+_ROWS_BEFORE = tables.ROWS_BEFORE.value
+_VECTORS = tables.VECTORS.value
+_SOURCE = tables.SOURCE.value
+_SCALE = tables.SCALE.value
+_NOW = tables.NOW.value
+_BUFFERS = tables.BUFFERS.value
 # A program takes several spans or blocks only once there are enough programs to fill a large GPU.
-_PARTS_PER_PROGRAM, _FEWEST_FOR_SPANS, _FEWEST_FOR_BLOCKS = 4, 1024, 256
+_PARTS_PER_PROGRAM = 4
+_FEWEST_FOR_SPANS = 1024
+_FEWEST_FOR_BLOCKS = 256
 
 
 def executor_for(device: torch.device) -> type[Executor]:
@@ -51,12 +63,27 @@ def executor_for(device: torch.device) -> type[Executor]:
 
 
 @functools.cache
-def _replay_constants(plan: Plan, idle_steps: IdleSteps) -> tuple[Any, ...]:
-    """`STEP`, `WATCHED` and `NEGLIGIBLE` for `catch_up_rows`."""
+def _catch_up_constants(plan: Plan, idle_steps: IdleSteps) -> tuple[object, ...]:
+    """`CATCH_UP`, `SCALARS`, `STEP`, `WATCHED` and `NEGLIGIBLE` for `catch_up_rows`."""
+    closed_form = bind(type(idle_steps).formula, namespace, jit), idle_steps.scalar_count
     if not isinstance(idle_steps, replay.Replay):
-        return None, None, None
+        return *closed_form, None, None, None
     negligible = idle_steps.negligible(plan.compute_dtype) if idle_steps.watched else None
-    return replay.step_formula(plan, namespace, jit), idle_steps.watched or None, negligible
+    step = replay.step_formula(plan, namespace, jit)
+    return *closed_form, step, idle_steps.watched or None, negligible
+
+
+@functools.cache
+def _ageing_launcher(device: torch.device, kind: type[IdleSteps], *constants: int) -> Launcher:
+    ageing = bind(kind.ageing, namespace, jit)
+    adding = bind(kind.adding, namespace, jit) if kind.adding else None
+    return launcher(age_history, device, ageing, adding, *constants)
+
+
+@functools.cache
+def _keys_launcher(device: torch.device, key_bytes: int) -> Launcher:
+    """`launcher` alone would hash the kernel at each step, which Triton does under a lock."""
+    return launcher(tables.make_keys, device, key_bytes, **WITH_ASSERTIONS)
 
 
 class Batch(NamedTuple):
@@ -81,31 +108,30 @@ class TritonExecutor(Executor):
         self._options = {"num_warps": tile.threads // WARP}
         if not torch.version.hip:
             self._options["maxnreg"] = 128  # or ptxas picks a low limit, and spills to meet it
-        self._launchers: dict[Any, Launcher] = {}
+        self._sum_dtype: torch.dtype = getattr(torch, plan.compute_dtype)
+        self._launchers: dict[tuple[object, ...], Launcher] = {}
         # Checking ids on the host would stall a GPU, where `make_keys` asserts instead.
         self.checks_ids = not cuda.is_gpu(layout.device)
 
-    def prepare(self, updates: Sequence[Update]) -> Commit:
+    def prepare(self, launch: Launch) -> Commit:
         if self.checks_ids:
-            check_ids(updates)
-        described = records.of_updates(updates, _BLOCK if self.layout.sparse else self._tile.rows)
+            check_ids(launch.updates)
+        described = records.of_launch(launch, _BLOCK if self.layout.sparse else self._tile.rows)
         if not described.entries:
             return lambda: None
         with cuda.selected(self.layout.device):
-            batch = self.upload(described)
+            batch = self.upload(described, launch)
             if self.layout.sparse:
-                launch = self.ready_to_update(batch, *self.sort(batch))
+                run = self.ready_to_update(batch, *self.sort(batch))
             else:
                 grid = batch.entries // self._tile.rows, self._column_tiles
                 dense = self._launcher(update.update_dense, batch, self._step_row)
-                launch = dense.ready(grid, batch.records, batch.table_count)
-
-        held = list(updates)
+                run = dense.ready(grid, batch.records, batch.table_count)
 
         def commit() -> None:
             with cuda.selected(self.layout.device):
-                launch()
-            del described.tensors[:], held[:]  # the stream keeps their memory from here on
+                run()
+            described.tensors.clear()  # the stream keeps their memory from here on
 
         return commit
 
@@ -113,65 +139,82 @@ class TritonExecutor(Executor):
         described = records.of_refreshes(refreshes, self._tile.rows)
         if not described.entries:
             return
-        formula = bind(type(idle_steps).formula, namespace, jit)
         with cuda.selected(self.layout.device):
-            batch = self.upload(described, needs_clocks=self.plan.rounds)  # for the noise key
-            constants = _replay_constants(self.plan, idle_steps)
-            launch = self._launcher(
-                catch_up_rows, batch, formula, idle_steps.scalar_count, *constants
-            )
-            launch((batch.entries // self._tile.rows, 1), batch.records, batch.table_count)
+            clocked = [operand for operand, _ in refreshes] if refreshes[0][0].clock else []
+            # Only rounding needs anything of the clocks here, which is the noise key.
+            on_device = self._to_device(described, clocked, sets_scalars=self.plan.rounds)
+            variant = self._is_aligned(described.memory), False, torch.int32
+            batch = Batch(on_device, len(refreshes), described.entries, variant)
+            run = self._launcher(catch_up_rows, batch, *_catch_up_constants(self.plan, idle_steps))
+            run((batch.entries // self._tile.rows, 1), batch.records, batch.table_count)
 
     def age(
-        self, idle_steps: IdleSteps, scalars: torch.Tensor, step: Sequence[Any]
+        self, idle_steps: IdleSteps, scalars: torch.Tensor, step: Sequence[float | torch.Tensor]
     ) -> torch.Tensor:
         """Under `capturable`, some of `step` are float64 scalars on the device."""
-        kind, aged, (count, ages) = type(idle_steps), torch.empty_like(scalars), scalars.shape
-        formulas = (x and bind(x, namespace, jit) for x in (kind.ageing, kind.adding))
-        on_device = {i: x.data_ptr() for i, x in enumerate(step) if isinstance(x, torch.Tensor)}
-        constants = *formulas, count, len(step), sum(1 << i for i in on_device)
-        launch = launcher(age_history, scalars.device, *constants)
-        floats = array("d", [0 if i in on_device else x for i, x in enumerate(step)])
+        count, ages = scalars.shape
         # As floats, the arguments would lose their digits.
-        step_bits = tuple(on_device.get(i, x) for i, x in enumerate(array("q", floats.tobytes())))
-        with cuda.selected(scalars.device):
-            grid = -(-ages // AGES_PER_PROGRAM.value), 1
-            launch(grid, scalars, aged, ages, idle_steps.young, step_bits)
+        numbers = array("d", [0 if isinstance(x, torch.Tensor) else x for x in step])
+        step_bits = array("q", numbers.tobytes())
+        on_device = 0
+        for place, scalar in enumerate(step):
+            if isinstance(scalar, torch.Tensor):
+                step_bits[place] = scalar.data_ptr()
+                on_device |= 1 << place
+        device = self.layout.device
+        kind: type = type(idle_steps)
+        run = _ageing_launcher(device, kind, count, len(step), on_device)
+        aged = torch.empty_like(scalars)
+        with cuda.selected(device):
+            grid = -(-ages // _AGES_PER_PROGRAM), 1
+            run(grid, scalars, aged, ages, idle_steps.young, tuple(step_bits))
         return aged
 
     # The stages of a step, which `sums` uses too. The device must be selected.
 
-    def upload(self, described: records.Records, needs_clocks: bool = True) -> Batch:
-        words, listed, device = described.memory, described.tables, self.layout.device
-        addresses = words[tables.VECTORS.value :: _WORDS]
-        for number in range(self._tile.buffers):
-            addresses += words[tables.BUFFERS.value + number :: _WORDS]
-        pooled = any(words[tables.SOURCE.value :: _WORDS] + words[tables.SCALE.value :: _WORDS])
+    def upload(self, described: records.Records, launch: Launch) -> Batch:
+        words = described.memory
+        updates = launch.updates
+        is_pooled = any(words[_SOURCE::_WORDS]) or any(words[_SCALE::_WORDS])
         # 32-bit keys halve the sort's passes.
-        fits = words[tables.ROWS_BEFORE.value - _WORDS] + listed[-1].rows < 2**31
-        variant = math.gcd(*addresses) % 16 == 0, pooled, torch.int32 if fits else torch.int64
-        if listed[0].clock and needs_clocks:
-            on_device = clocks.upload(described)
+        fits = words[_ROWS_BEFORE - _WORDS] + updates[-1].operand.rows < 2**31
+        variant = self._is_aligned(words), is_pooled, torch.int32 if fits else torch.int64
+        clocked = [each.operand for each in updates] if updates[0].operand.clock else []
+        on_device = self._to_device(described, clocked, sets_scalars=True)
+        return Batch(on_device, len(updates), described.entries, variant)
+
+    def _is_aligned(self, words: "array[int]") -> bool:
+        addresses = words[_VECTORS::_WORDS]
+        for number in range(self._tile.buffers):
+            addresses += words[_BUFFERS + number :: _WORDS]
+        return not functools.reduce(operator.or_, addresses) % 16
+
+    def _to_device(
+        self, described: records.Records, clocked: list[Operand], sets_scalars: bool
+    ) -> torch.Tensor:
+        """The records on the device. Under `capturable`, `clocked` has the table of each."""
+        if clocked and sets_scalars:
+            on_device = clocks.upload(described.memory, clocked)
         else:
-            on_device = to_device(words, device, cuda.is_capturing())
-        for number, table in enumerate(listed if listed[0].clock else ()):
-            if table.lag and table.lag.on_device:
-                on_device[number * _WORDS + tables.NOW.value].copy_(table.lag.on_device.now)
-        return Batch(on_device, len(listed), described.entries, variant)
+            on_device = to_device(described.memory, self.layout.device, cuda.is_capturing())
+        for number, operand in enumerate(clocked):
+            if operand.lag and operand.lag.on_device:
+                on_device[number * _WORDS + _NOW].copy_(operand.lag.on_device.now)
+        return on_device
 
     def sort(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The sorted keys, and where each was before."""
         keys = batch.records.new_empty(batch.entries, dtype=batch.variant[2])
-        launch = launcher(tables.make_keys, self.layout.device, keys.itemsize, **WITH_ASSERTIONS)
-        launch((batch.entries // _BLOCK, 1), batch.records, batch.table_count, keys)
-        return tuple(keys.sort(stable=True))  # type: ignore[return-value]
+        run = _keys_launcher(self.layout.device, keys.itemsize)
+        run((batch.entries // _BLOCK, 1), batch.records, batch.table_count, keys)
+        return keys.sort(stable=True)
 
     def ready_to_update(
         self, batch: Batch, keys: torch.Tensor, order: torch.Tensor
     ) -> Callable[[], None]:
         """Sum the hot ids. The result launches the update."""
-        blocks, dtype = batch.entries // _BLOCK, getattr(torch, self.plan.compute_dtype)
-        block_sums = keys.new_empty((blocks, self._tile.width), dtype=dtype)
+        blocks = batch.entries // _BLOCK
+        block_sums = keys.new_empty(blocks, self._tile.width, dtype=self._sum_dtype)
         arguments = batch.records, batch.table_count, keys, order, block_sums, batch.entries
         self._launcher(update.sum_blocks, batch)(self._grid(blocks, _FEWEST_FOR_BLOCKS), *arguments)
         spans = batch.entries // self._tile.span
@@ -181,10 +224,12 @@ class TritonExecutor(Executor):
     def _grid(self, parts: int, fewest: int) -> tuple[int, int]:
         return min(parts, max(parts // _PARTS_PER_PROGRAM, fewest)), self._column_tiles
 
-    def _launcher(self, kernel: Any, batch: Batch, *constants: Any) -> Launcher:
-        # By identity, since Triton hashes a function by its source, under a lock.
-        key = id(kernel), batch.variant, *(x if type(x) is int else id(x) for x in constants)
-        if (found := self._launchers.get(key)) is None:
+    def _launcher(self, kernel: object, batch: Batch, *constants: object) -> Launcher:
+        # Triton hashes a function by its source, under a lock, so the key goes by identity. The
+        # launcher keeps its constants alive.
+        key = id(kernel), batch.variant, *map(id, constants)
+        found = self._launchers.get(key)
+        if found is None:
             tile = self._tile.as_constant(*batch.variant[:2])
             found = self._launchers[key] = Launcher(kernel, *constants, tile, **self._options)
         return found

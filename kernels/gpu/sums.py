@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dualadam import spec
 from dualadam.kernels.contract import cuda, records
-from dualadam.kernels.contract.executor import Table, Update
+from dualadam.kernels.contract.executor import Launch, Operand, Update
 from dualadam.kernels.contract.gradient import Gradient, Sums
 from dualadam.kernels.contract.layout import describe, dtype_name
 from dualadam.kernels.gpu.executor import TritonExecutor
@@ -20,38 +20,44 @@ _executor = functools.cache(TritonExecutor)
 
 def _adding(gradient: Gradient, target: torch.Tensor) -> Update:
     plan, coefficients = _ascent(dtype_name(target.dtype))
-    table = Table([target], plan, *describe(plan, [target], 1, gradient.vectors.dtype))
-    return Update(table, gradient, coefficients, 0)
+    operand = Operand([target], plan, *describe(plan, [target], 1, gradient.vectors.dtype))
+    return Update(operand, gradient, coefficients, 0)
 
 
 @functools.cache
 def _ascent(dtype: str) -> tuple[spec.Plan, spec.Coefficients]:
     rule = spec.SGD(maximize=True)
-    return (plan := rule.plan(dtype, 2)), rule.coefficients(plan, 1.0, 1)
+    plan = rule.plan(dtype, 2)
+    return plan, rule.coefficients(plan, 1.0, 1)
 
 
 def add_to(gradient: Gradient, dense: torch.Tensor) -> None:
     update = _adding(gradient, dense)
-    _executor(update.table.plan, update.table.layout).prepare([update])()
+    _executor(update.operand.plan, update.operand.layout).prepare(Launch([update]))()
 
 
 def summed(gradient: Gradient, rows: int) -> Sums:
     """Sort as for a table of `rows`, and then add each id's vectors to the row of its rank."""
     ids, vectors, _, _ = gradient
     assert ids is not None
-    size, device = min(ids.numel(), rows), ids.device
+    size = min(ids.numel(), rows)
+    device = ids.device
     sums = vectors.new_zeros((size, *vectors.shape[1:]), dtype=gradient.sum_dtype)
-    distinct, count = ids.new_empty(size), ids.new_empty(())
+    distinct = ids.new_empty(size)
+    count = ids.new_empty(())
     update = _adding(gradient, sums)
-    update.table.rows = rows
-    executor = _executor(update.table.plan, update.table.layout)
+    update.operand.rows = rows
+    executor = _executor(update.operand.plan, update.operand.layout)
     with cuda.selected(device):
-        batch = executor.upload(described := records.of_updates([update], BLOCK.value))
+        launch = Launch([update])
+        described = records.of_launch(launch, BLOCK.value)
+        batch = executor.upload(described, launch)
         keys, order = executor.sort(batch)
-        changes, ranks = keys[1:].ne(keys[:-1]).cumsum(0), torch.empty_like(keys)
-        launch = launcher(rank_keys, device, keys.itemsize)
+        changes = keys[1:].ne(keys[:-1]).cumsum(0)
+        ranks = torch.empty_like(keys)
+        rank = launcher(rank_keys, device, keys.itemsize)
         sizes = described.entries, rows, size
-        launch((described.entries // BLOCK.value, 1), keys, changes, ranks, distinct, count, *sizes)
+        rank((described.entries // BLOCK.value, 1), keys, changes, ranks, distinct, count, *sizes)
         executor.ready_to_update(batch, ranks, order)()
     return Sums(Gradient(distinct, sums), count)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dualadam import spec
-from dualadam.kernels.contract.executor import Update
+from dualadam.kernels.contract.executor import Launch, Update
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch import LazyAdagrad, LazyAdam
 from tests.conftest import run_python
@@ -169,7 +169,7 @@ def test_keys_pass_32_bits():
         each.rows = 2**30
     gradient = Gradient(torch.tensor([2, 0, 2]), torch.ones(3, 1))
     updates = [Update(x, gradient, rule.coefficients(x.plan, 1.0, 1), 0) for x in tables]
-    TritonExecutor(tables[0].plan, tables[0].layout).prepare(updates)()
+    TritonExecutor(tables[0].plan, tables[0].layout).prepare(Launch(updates))()
     assert [x.buffers[0].view(-1).tolist() for x in tables] == [[-1, 0, -2]] * 3
 
 

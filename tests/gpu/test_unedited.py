@@ -119,4 +119,4 @@ def test_captures_by_the_generic_graph_class_are_heard_too(gpu):
     kind = torch.accelerator.Graph
     _optimizer = lazify(optim.SGD(Model("dense").to(gpu).parameters()))
     methods = kind.capture_begin, kind.capture_end, kind.replay
-    assert {x.__globals__["__name__"] for x in methods} == {"dualadam.torch.tables.graphs"}
+    assert {x.__globals__["__name__"] for x in methods} == {"dualadam.torch.features.cuda_graphs"}

@@ -35,10 +35,11 @@ def test_a_bad_id_is_blamed_on_its_own_table(bad, count):
 
 
 def test_launches_on_the_cpu_do_not_grow_with_the_tables(monkeypatch):
-    from dualadam.kernels.cpu import executor
+    from dualadam.kernels.cpu import executor, sorter
 
-    launches, run = [], executor.launch
-    monkeypatch.setattr(executor, "launch", lambda *args: (launches.append(args), run(*args))[1])
+    launches, run = [], executor.on_threads
+    for module in (executor, sorter):
+        monkeypatch.setattr(module, "on_threads", lambda *x: (launches.append(x), run(*x))[1])
 
     def count(tables, **options):
         optimizer = LazyAdam([table(20, 3) for _ in range(tables)], catch_up=True, **options)

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from dualadam import spec
-from dualadam.kernels.contract.executor import Clock, Update
+from dualadam.kernels.contract.executor import Clock, Launch, Update
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.gpu import sums
 from dualadam.kernels.gpu.executor import TritonExecutor
@@ -49,7 +49,7 @@ def step(rule, dtype, width, count=300, lr=0.1, number=1, key=0, rows=64, tables
         ids = torch.zeros(count, dtype=torch.int64) if count else None
         gradient = Gradient(ids, weight.new_zeros(count or rows, width), ids if bags else None)
         updates.append(Update(table, gradient, rule.coefficients(table.plan, lr, number), key))
-    TritonExecutor(table.plan, table.layout).prepare(updates)()
+    TritonExecutor(table.plan, table.layout).prepare(Launch(updates))()
 
 
 def resources(kernel, folder):
@@ -114,7 +114,7 @@ def test_the_kernels_around_a_step_compile(launches, tmp_path):
     table = table_of(rule, torch.zeros(64, 64), sparse=False)
     table.clock = Clock(one, one, 0, 0, 0, rule.debias_for(table.plan), 7)
     update = Update(table, Gradient(None, torch.ones(64, 64)), rule.biased_coefficients(1.0), 0)
-    TritonExecutor(table.plan, table.layout).prepare([update])()
+    TritonExecutor(table.plan, table.layout).prepare(Launch([update]))()
     assert {"rank_keys", "write_words", "set_scalars"} < {kernel.name for kernel in launches}
     assert not any(resources(kernel, tmp_path)["STACK"] for kernel in launches)
 

@@ -59,7 +59,7 @@ def test_imports_run_one_way(package):
     assert [name for name in imported if within(name, FORBIDDEN[package])] == []
 
 
-TORCH_FOLDERS = "_private", "gradients", "state", "tables", "distributed", "step"
+TORCH_FOLDERS = "_private", "gradients", "state", "core", "features", "distributed", "engine"
 LAYERS = [
     [f"dualadam.torch.{name}" for name in TORCH_FOLDERS],
     [f"dualadam.kernels.{name}" for name in ("contract", "eager", "cpu", "gpu")],

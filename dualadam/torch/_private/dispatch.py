@@ -13,9 +13,12 @@ from torch.utils._pytree import tree_leaves
 from dualadam.patches import for_torch
 from dualadam.patching import Undo
 
-_Key, _KeySet = torch._C.DispatchKey, cast(Any, torch._C.DispatchKeySet)
+_Key = torch._C.DispatchKey
+_KeySet = cast(Any, torch._C.DispatchKeySet)
 _PYTHON = _KeySet(_Key.Python) | _KeySet(_Key.PythonTLSSnapshot)
 PYTHON_KEYS = _PYTHON.raw_repr()
+GET_DATA = cast(Any, Tensor).data.__get__
+Operator = torch._ops.OpOverload
 assign_data = cast(Any, Tensor).data.__set__
 
 # What torch's own recipes for tensor subclasses are made of.
@@ -58,7 +61,13 @@ def has_plain_memory(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not (tensor._is_zerotensor() or tensor.is_neg())
 
 
-def is_on_dispatcher(tensor: Any) -> bool:
+def has_hooks(kind: type[Tensor]) -> bool:
+    """Whether a subclass has a `__torch_function__` or a `__torch_dispatch__` of its own."""
+    has_function = kind.__torch_function__ is not NO_TORCH_FUNCTION
+    return has_function or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_on_dispatcher(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -77,20 +86,20 @@ def subclass_of(cls: Any, tensor: Tensor, requires_grad: bool) -> Any:
     return Tensor._make_subclass(cls, tensor, requires_grad)
 
 
-def named_arguments(operation: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+def named_arguments(operation: Operator, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     names = (argument.name for argument in operation._schema.arguments)
     return dict(zip(names, args, strict=False)) | kwargs  # type: ignore[no-any-return]
 
 
-def is_in_place(operation: Any) -> bool:
+def is_in_place(operation: Operator) -> bool:
     return bool(operation._schema.is_mutable)
 
 
-def gives_one_tensor(operation: Any) -> bool:
+def gives_one_tensor(operation: Operator) -> bool:
     return [str(result.type) for result in operation._schema.returns] == ["Tensor"]
 
 
-def written_arguments(operation: Any, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
+def written_arguments(operation: Operator, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
     """The tensors that an ATen operation writes to."""
     for number, argument in enumerate(operation._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:

@@ -2,26 +2,33 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
+from torch.autograd.graph import Node
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _python_dispatch, _pytree
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 # The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
 # and sums half precision in half precision.
-indices, values, entry_count = Tensor._indices, Tensor._values, Tensor._nnz
+indices = Tensor._indices
+values = Tensor._values
+entry_count = Tensor._nnz
 mark_coalesced = Tensor._coalesced_
 
-tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
 outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be wrapped by them
 has_storage = torch._C._has_storage  # a tensor that either kind of `vmap` has batched has none
-add_to_each = torch._foreach_add_  # one call for all the step counts
 assert_on_device = torch._assert_async
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # modes that come before autograd have this key
 _GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
@@ -30,9 +37,12 @@ _profiling = torch._C._autograd._profiler_enabled
 
 # The foreach forms that clipping calls, and GradScaler's one operation.
 _aten = torch.ops.aten
-FOREACH_NORM, FOREACH_ZERO = _aten._foreach_norm, _aten._foreach_zero_
-FOREACH_MUL, FOREACH_DIV = _aten._foreach_mul_, _aten._foreach_div_
-FOREACH_CLAMP_MIN, FOREACH_CLAMP_MAX = _aten._foreach_clamp_min_, _aten._foreach_clamp_max_
+FOREACH_NORM = _aten._foreach_norm
+FOREACH_ZERO = _aten._foreach_zero_
+FOREACH_MUL = _aten._foreach_mul_
+FOREACH_DIV = _aten._foreach_div_
+FOREACH_CLAMP_MIN = _aten._foreach_clamp_min_
+FOREACH_CLAMP_MAX = _aten._foreach_clamp_max_
 FOREACH_OF_CLIPPING = (
     FOREACH_NORM,
     FOREACH_ZERO,
@@ -42,12 +52,53 @@ FOREACH_OF_CLIPPING = (
     FOREACH_CLAMP_MAX,
 )
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
-ANY_TRUE, ALL_TRUE, TO_COPY = _aten._is_any_true, _aten._is_all_true, _aten._to_copy
+ANY_TRUE = _aten._is_any_true
+ALL_TRUE = _aten._is_all_true
+TO_COPY = _aten._to_copy
 # Two of them as Python calls them.
-foreach_norm, unscale = torch._foreach_norm, torch._amp_foreach_non_finite_check_and_unscale_
+foreach_norm = torch._foreach_norm
+unscale = torch._amp_foreach_non_finite_check_and_unscale_
 # What `embedding_bag` dispatches.
 BAGS = _aten._embedding_bag.default, _aten._embedding_bag_forward_only.default
 SAMPLE_WEIGHTS_BACKWARD = _aten._embedding_bag_per_sample_weights_backward.default
+
+# `.grad` as C++ has it, past the property of a tracked tensor.
+_GRAD = vars(torch._C.TensorBase)["grad"]
+get_grad: Callable[[Tensor], Tensor | None] = _GRAD.__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = _GRAD.__set__
+is_on_cpu = operator.attrgetter("is_cpu")
+
+# Whether the backward pass that is under way has `retain_graph`.
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+# False within `autograd.grad`, and within `backward(inputs=...)`.
+_runs_whole_graph = torch.autograd.Variable._execution_engine.is_checkpoint_valid
+_next_functions = vars(torch._C._FunctionBase)["next_functions"].__get__
+_is_jit_tracing = torch._C._is_tracing
+_add_to_each = torch._foreach_add_
+_dtype_and_device = operator.attrgetter("dtype", "is_cpu")
+with torch.inference_mode(False):
+    _ONES = {
+        (x, True): torch.ones((), dtype=x, device="cpu") for x in (torch.float32, torch.float64)
+    }
+
+
+def adding_one(counts: list[Tensor]) -> Callable[[], object]:
+    """One native call that adds one to each step count."""
+    kinds = set(map(_dtype_and_device, counts))
+    one = _ONES.get(kinds.pop()) if len(kinds) == 1 else None
+    if one is None:
+        return functools.partial(_add_to_each, counts, 1)
+    # On the CPU, torch would make a tensor of a number for each count, which takes thrice as long.
+    return functools.partial(_add_to_each, counts, one, alpha=1)
+
+
+def try_to_set_grad(param: Tensor, grad: Tensor) -> bool:
+    """False if torch refuses it, as it does once the parameter has another `grad_dtype`."""
+    try:
+        set_grad(param, grad)
+    except RuntimeError:
+        return False
+    return True
 
 
 def version(tensor: Tensor) -> int:
@@ -60,7 +111,7 @@ def identity(tensor: Tensor) -> int:
     return tensor._cdata
 
 
-def accumulation_hooks(tensor: Tensor) -> Any:
+def accumulation_hooks(tensor: Tensor) -> Iterable[object]:
     return (tensor._post_accumulate_grad_hooks or {}).values()
 
 
@@ -78,15 +129,57 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def backward_pass() -> Any:
+def backward_pass() -> int | None:
     """A number for the one that is under way, or None."""
     return torch._C._current_graph_task_id() if is_in_backward() else None
 
 
-def will_accumulate(node: Any) -> bool:
+def only_accumulates(param: Tensor, grad: Tensor) -> bool:
+    """Within backward: whether autograd would do nothing with a gradient but add it to `.grad`.
+
+    One hook after accumulation is allowed for, which is the guard.
+    """
+    return bool(
+        _runs_whole_graph()
+        and torch._C._current_graph_task_id() != -1
+        and not torch.is_grad_enabled()
+        and not torch._C._len_torch_dispatch_stack()
+        and has_storage(grad)
+        and param.requires_grad
+        and not param._backward_hooks
+        and len(param._post_accumulate_grad_hooks or ()) <= 1
+    )
+
+
+def has_hooks_after(node: Node) -> bool:
+    """Whether Python code has put a hook on the node of this one's first input."""
+    following = _next_functions(node)[0][0]
+    if following is None:
+        return False
+    # All of a node's hooks of one kind share a dictionary, to which only a handle leads.
+    for register in (following.register_prehook, following.register_hook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
+
+
+def shape_node(function: type[torch.autograd.Function], listener: Callable[[Node], None]) -> None:
+    """Have the nodes of `function` call its `backward` directly, and announce each graph walk."""
+
+    def next_functions(node: Node) -> object:
+        listener(node)
+        return _next_functions(node)
+
+    nodes: Any = function._backward_cls
+    nodes.next_functions = property(next_functions)
+    nodes.apply = function.backward
+
+
+def will_accumulate(node: Node) -> bool:
     """Whether the gradient of the node's first input goes on, and not to `autograd.grad`."""
     try:
-        return torch._C._will_engine_execute_node(node.next_functions[0][0])
+        return torch._C._will_engine_execute_node(_next_functions(node)[0][0])
     except RuntimeError:  # torch refuses the question for an input of `autograd.grad`
         return False
 
@@ -96,7 +189,7 @@ def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def enclosing_node() -> Any:
+def enclosing_node() -> Node | None:
     """At the end of a backward pass: the node of an outer pass that has started it, if any."""
     return torch._C._current_autograd_node()
 
@@ -104,6 +197,17 @@ def enclosing_node() -> Any:
 def is_tracing() -> bool:
     """Whether a call is being traced or transformed, so that it must stay torch's own."""
     return _is_making_a_program() or torch._C._are_functorch_transforms_active()
+
+
+def is_plain_call() -> bool:
+    """Whether no tracer, transform or dispatch mode of any kind is looking on."""
+    return not (
+        torch.compiler._is_exporting_flag
+        or _is_jit_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def _is_making_a_program() -> bool:
@@ -156,10 +260,11 @@ def is_observed() -> bool:
     return torch.compiler.is_compiling() or _profiling()
 
 
-def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+def call_uncompiled(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
     """Unlike `torch.compiler.disable` alone, this costs nothing outside compilation."""
-    compiling = torch.compiler.is_dynamo_compiling()
-    return (torch.compiler.disable(function) if compiling else function)(*args)
+    if torch.compiler.is_dynamo_compiling():
+        function = torch.compiler.disable(function)
+    return function(*args)
 
 
 def is_under_compiler() -> bool:
@@ -177,7 +282,7 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-def call_plainly(function: Callable[..., Any], *args: Any) -> Any:
+def call_plainly(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
     """Outside inference mode and functorch's transforms, whose tensors must not become ours."""
     if not (torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()):
         return function(*args)
@@ -185,25 +290,27 @@ def call_plainly(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def plain_apply(function: Any) -> Any:
+def plain_apply(function: Any) -> Callable[..., Tensor]:
     """`function.apply` of an `autograd.Function`, without its wrapper for functorch."""
-    return super(torch.autograd.Function, function).apply
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    return apply
 
 
 def new_stock_count(steps: int, group: dict[str, Any], param: Tensor) -> Tensor:
     """`state["step"]`, with the dtype and device that torch's optimizers give it."""
-    dtype = torch_optimizer._get_scalar_dtype(is_fused=(fused := group.get("fused")))
+    fused = group.get("fused")
+    dtype = torch_optimizer._get_scalar_dtype(is_fused=fused)
     on_device = fused or group.get("capturable")
     return torch.full((), steps, dtype=dtype, device=param.device if on_device else "cpu")
 
 
-def takes_hooks(optimizer: Any) -> bool:
+def takes_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Some subclasses never call `Optimizer.__init__`."""
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
-def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> None:
-    hooks = optimizer._optimizer_step_post_hooks
+def register_first_post_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
+    hooks = cast(OrderedDict[int, object], optimizer._optimizer_step_post_hooks)
     hooks.move_to_end(optimizer.register_step_post_hook(hook).id, last=False)
 
 

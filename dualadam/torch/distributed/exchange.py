@@ -11,9 +11,9 @@ from torch import Tensor
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient
+from dualadam.torch.core.table import table_of
 from dualadam.torch.gradients import sparse
 from dualadam.torch.gradients.row_gradient import RowGradient
-from dualadam.torch.tables.tracker import make_current, tracker_of
 
 _MISSING, _DENSE = -1, -2  # in place of a gradient's number of sparse dimensions
 
@@ -26,11 +26,11 @@ class _Offer(NamedTuple):
     sums: Any = None
 
 
-def served_devices(group: Any) -> set[str]:
+def served_devices(group: dist.ProcessGroup | None) -> set[str]:
     return {entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")}
 
 
-def check_devices(devices: Iterable[torch.device], group: Any) -> None:
+def check_devices(devices: Iterable[torch.device], group: dist.ProcessGroup | None) -> None:
     for kind in {device.type for device in devices} - served_devices(group):
         raise ValueError(
             f"A table is on the {kind}, for which the process group has no backend. Move it, or "
@@ -39,14 +39,16 @@ def check_devices(devices: Iterable[torch.device], group: Any) -> None:
 
 
 @torch.no_grad()
-def average_gradients(tables: Sequence[Tensor], group: Any, awaits_more: bool) -> bool:
+def average_gradients(
+    tables: Sequence[Tensor], group: dist.ProcessGroup | None, awaits_more: bool
+) -> bool:
     """Give every rank the mean gradient of each table, in two collectives for each device.
 
     The result lists the ranks' summed entries in rank order, so replicas get the same bits.
     `awaits_more` says that this rank expects another backward pass. Returns whether any rank does.
     """
-    for tracker in filter(None, map(tracker_of, tables)):
-        tracker.is_replicated = dist.get_world_size(group) > 1  # before any row has fallen behind
+    for owner in filter(None, map(table_of, tables)):
+        owner.replicate(dist.get_world_size(group) > 1)  # before any row has fallen behind
     is_awaited = False
     for device in dict.fromkeys(table.device for table in tables):
         here = [table for table in tables if table.device == device]
@@ -60,15 +62,20 @@ def average_gradients(tables: Sequence[Tensor], group: Any, awaits_more: bool) -
 
 
 def _average(
-    tables: list[Tensor], offers: list[_Offer], headers: list[list[list[int]]], group: Any
+    tables: list[Tensor],
+    offers: list[_Offer],
+    headers: list[list[list[int]]],
+    group: dist.ProcessGroup | None,
 ) -> None:
-    world, rank = dist.get_world_size(group), dist.get_rank(group)
+    world = dist.get_world_size(group)
+    rank = dist.get_rank(group)
     outgoing: list[Tensor] = []
     listed = []
     for table, offer, header in zip(tables, offers, headers, strict=True):
         all_dims, are_rows, counts, reads, _ = header
-        if len(set(reads)) > 1:
-            _realign(table)
+        owner = table_of(table)
+        if owner and len(set(reads)) > 1:
+            owner.realign()
         kinds = set(all_dims) - {_MISSING}
         own = offer.sums and [x[: counts[rank]] for x in offer.sums.gradient[:2]]
         if len(kinds) > 1 or _DENSE in kinds:  # as with tied weights
@@ -95,29 +102,22 @@ def _average(
     for table, dims, is_rows, _ in listed:
         ids = next(joined).view(torch.int64)
         vectors = next(joined).view(table.dtype).view(len(ids), *table.shape[dims:])
-        tracker = tracker_of(table)
-        if dims == 1 and (
-            is_rows or (tracker and tracker.wants_row_gradients and not tracker.is_stock)
-        ):
-            table.grad = rows = RowGradient.of(table.shape, table.stride(), Gradient(ids, vectors))
-            rows.contents.usage = tracker and tracker.usage
+        owner = table_of(table)
+        if dims == 1 and (is_rows or (owner and owner.replaces_sparse_gradients)):
+            reference = owner.reference if owner else None
+            gradient = Gradient(ids, vectors)
+            table.grad = RowGradient.of(table.shape, table.stride(), gradient, owner=reference)
         else:
             table.grad = sparse.from_ids(table, dims, ids, vectors)
 
 
 def _offer(table: Tensor) -> _Offer:
-    if isinstance(grad := table.grad, RowGradient):
+    grad = table.grad
+    if isinstance(grad, RowGradient):
         return _Offer(1, True, sums.summed(grad.rows(), len(grad)))
     if grad is not None and grad.is_sparse:
         return _Offer(grad.sparse_dim(), False, sparse.sums_of(grad))
     return _Offer(_MISSING if grad is None else _DENSE)
-
-
-def _realign(table: Tensor) -> None:
-    """Some rank has caught rows up alone, as by saving. If all flush now, all get its bits."""
-    make_current(table, "another rank")
-    if tracker := tracker_of(table):
-        tracker.history_of_reads = 0
 
 
 def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Tensor:
@@ -125,7 +125,8 @@ def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Te
     columns = []
     for table, offer in zip(tables, offers, strict=True):
         distinct = len(offer.sums.gradient.ids) if offer.sums else 0
-        reads = getattr(tracker_of(table), "history_of_reads", 0)
+        owner = table_of(table)
+        reads = owner.history_of_reads if owner else 0
         columns.append((offer.dims, offer.is_rows, distinct, reads, awaits_more))
     on_the_host = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
     header = cuda.upload(on_the_host, tables[0].device)
@@ -135,13 +136,13 @@ def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Te
     return header
 
 
-def _dense(table: Any, dims: int, own: list[Tensor] | None) -> Tensor:
+def _dense(table: Tensor, dims: int, own: list[Tensor] | None) -> Tensor:
     if own:
         return sparse.from_ids(table, dims, *own).to_dense()
     return torch.zeros_like(table) if table.grad is None else table.grad
 
 
-def _all_gather(tensor: Tensor, group: Any) -> Tensor:
+def _all_gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
     all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
     all_gather(gathered.view(-1), tensor.view(-1), group=group)

@@ -12,11 +12,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dualadam.torch._private import dtensors
+from dualadam.torch.core import lookup
 from dualadam.torch.distributed import shard_gradient
 from dualadam.torch.distributed.shard import Purpose, Route, Shard, as_shard_tensor
 from dualadam.torch.distributed.shard_gradient import ShardGradient
 from dualadam.torch.gradients.row_gradient import RowGradient
-from dualadam.torch.tables import lookups
 
 CANNOT_COUNT = (
     "`scale_grad_by_freq` would count a sharded table's ids on each rank alone. Drop that option, "
@@ -28,7 +28,9 @@ class ShardedForward:
     """Stands in for a layer's `forward`, and runs it with its weight's lookups rerouted."""
 
     def __init__(self, layer: Any, number: int) -> None:
-        self.layer, self.number, self.forward = layer, number, layer.forward
+        self.layer = layer
+        self.number = number
+        self.forward = layer.forward
 
     def shard(self) -> Shard:
         weight: Any = as_shard_tensor(self.layer.weight)  # loading a model may replace it
@@ -55,7 +57,7 @@ class _Rerouting(TorchFunctionMode):
 
 
 def _look_up(func: Any, shard: Shard, ids: Any, table: Tensor, **options: Any) -> Any:
-    if not lookups.are_ids(ids) or ids.device != shard.device:
+    if not lookup.are_ids(ids) or ids.device != shard.device:
         raise TypeError(
             f"A sharded layer takes a plain tensor of int64 or int32 ids on {shard.device}. For "
             "ragged bags, pass flat ids with offsets."
@@ -70,8 +72,9 @@ def _look_up(func: Any, shard: Shard, ids: Any, table: Tensor, **options: Any) -
     if not (table.requires_grad and torch.is_grad_enabled()):
         return func(positions, small, **options)
     small = _Fetched.apply(table, (small, distinct, shard))
-    lookup: Any = lookups.recognize(func, (positions, small), options)
-    return lookup.with_row_gradient()
+    request = lookup.recognize(func, (positions, small), options)
+    assert request
+    return lookup.look_up(request, trains=True)
 
 
 @torch.no_grad()
@@ -89,7 +92,8 @@ def _fetch(
                 f"{bad}, where there are {shard.rows} rows. Check the ids against the table's size."
             )
     route.warn_if_lopsided()
-    wanted, own = route.to_owners()[0].sub_(shard.own.start), dtensors.local(table)
+    wanted = route.to_owners()[0].sub_(shard.own.start)
+    own = dtensors.local(table)
     return route.from_owners(functional.embedding(wanted, own, None, max_norm, norm_type))
 
 
@@ -106,7 +110,8 @@ class _Fetched(torch.autograd.Function):
     def backward(ctx: Any, grad: Any) -> tuple[Tensor, None]:
         if not isinstance(grad, RowGradient):
             raise RuntimeError("A sharded table cannot be differentiated twice. Drop create_graph.")
-        summed, (shape, strides) = shard_gradient.summed(grad.rows(), len(grad)), ctx.form
+        shape, strides = ctx.form
+        summed = shard_gradient.summed(grad.rows(), len(grad))
         summed.vectors.div_(ctx.shard.world)  # ranks are averaged, as under DDP
         summed = summed._replace(ids=ctx.ids[summed.ids])
         rows = RowGradient.of(shape, strides, summed, grad, summed=True)

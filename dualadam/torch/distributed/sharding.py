@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dualadam.torch._private import dtensors
+from dualadam.torch.bags import EmbeddingBags
 from dualadam.torch.distributed.exchange import check_devices
 from dualadam.torch.distributed.shard import Shard
 from dualadam.torch.distributed.shard_lookups import CANNOT_COUNT, ShardedForward
 from dualadam.torch.gradients import guard
-from dualadam.torch.tables.bags import EmbeddingBags
 
 LAYERS = nn.Embedding, nn.EmbeddingBag, EmbeddingBags
 _STOCK_INITIALISERS = {kind.reset_parameters for kind in LAYERS}

@@ -29,7 +29,7 @@ def _derived(source: RowGradient, ids: Tensor, vectors: Tensor, other_row: Tenso
     shape = len(source), *vectors.shape[1:]
     strides = (source if shape == source.shape else torch.empty(shape, device="meta")).stride()
     result = unsafe.without_memory(RowGradient, shape, strides, vectors)
-    result.contents = Contents([], usage=source.contents.usage)
+    result.contents = Contents([], owner=source.contents.owner)
     return result.store(ids, vectors, other_row)  # type: ignore[no-any-return]
 
 

@@ -17,6 +17,7 @@ from dualadam.torch.gradients.row_gradient import (
     is_rows,
     no_rows,
     parts_of,
+    sum_together,
     wrap,
 )
 
@@ -38,7 +39,10 @@ def _vectors(value: Any) -> Any:
     """The memory that holds its values, apart from any penalty."""
     if not isinstance(value, RowGradient):
         return value
-    return value.sums().vectors if is_rows(value) else value.filled_in("a foreach operation")
+    contents = value.contents
+    if contents.dense is not None or contents.fill is not None:
+        return value.filled_in("a foreach operation")
+    return (contents.parts[0] if contents.owned else value.sums()).vectors
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -51,7 +55,7 @@ def _alike(a: Any, b: Any) -> bool:
 def _replace(gradient: RowGradient, parts: Any, penalty: Penalty | None = None) -> RowGradient:
     if gradient.contents.captured:
         check_same_side(True)
-    Contents.__init__(gradient.contents, parts, penalty, usage=gradient.contents.usage)
+    Contents.__init__(gradient.contents, parts, penalty, owner=gradient.contents.owner)
     return gradient
 
 
@@ -151,10 +155,16 @@ def _scale(func: Any, target: Any, factor: Any, **options: Any) -> Any:
     if options or any(x.numel() > 1 or x.dim() > 1 or is_rows(x) for x in tensors):
         return NotImplemented
     is_list = isinstance(target, list)
-    has_penalty = any(map(_penalty, target if is_list else [target]))
-    for part in (_vectors, _own_factors) if has_penalty else (_vectors,):
-        func(list(map(part, target)) if is_list else part(target), factor)
-    return None if is_list else target
+    if not is_list:
+        func(_vectors(target), factor)
+        if _penalty(target):
+            func(_own_factors(target), factor)
+        return target
+    sum_together(target)
+    func(list(map(_vectors, target)), factor)
+    if any(map(_penalty, target)):
+        func(list(map(_own_factors, target)), factor)
+    return None
 
 
 @implements(aten.mul, aten.div)
@@ -170,6 +180,7 @@ def _scaled(func: Any, gradient: Any, factor: Any, **options: Any) -> Any:
 
 @implements(internals.UNSCALE)
 def _unscale(func: Any, gradients: list[Any], found_inf: Any, inverse_scale: Any) -> Any:
+    sum_together(gradients)
     parts = []
     for gradient in gradients:
         _keep_penalty_within(torch.finfo(gradient.dtype).max / 2, gradient, func)
@@ -232,8 +243,24 @@ def _norm(
 
 
 @implements(internals.FOREACH_NORM)
-def _each_norm(func: Any, gradients: list[Any], order: float = 2, dtype: Any = None) -> Any:
-    others = [x for x in gradients if not isinstance(x, RowGradient)]
-    norms = iter(func(others, order, dtype) if others else ())
-    own = functools.partial(aten.linalg_vector_norm.default, ord=order, dtype=dtype)
-    return [own(x) if isinstance(x, RowGradient) else next(norms) for x in gradients]
+def _each_norm(
+    func: Any, gradients: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    sum_together(gradients)
+    stand_ins = [_with_same_norm(x, order) for x in gradients]
+    together = [x for x in stand_ins if x is not None]
+    norms = iter(func(together, order, dtype) if together else ())
+    alone = functools.partial(aten.linalg_vector_norm.default, ord=order, dtype=dtype)
+    pairs = zip(gradients, stand_ins, strict=True)
+    return [alone(gradient) if stand_in is None else next(norms) for gradient, stand_in in pairs]
+
+
+def _with_same_norm(gradient: Tensor, order: float) -> Tensor | None:
+    """An ordinary tensor with the dtype and the norm of the gradient, if it has one at hand."""
+    if not isinstance(gradient, RowGradient):
+        return gradient
+    contents = gradient.contents
+    if not contents.owned or contents.penalty or contents.dense is not contents.fill or order < 0:
+        return None
+    vectors = contents.parts[0].vectors
+    return vectors if vectors.dtype is gradient.dtype and vectors.numel() else None

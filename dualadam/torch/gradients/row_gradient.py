@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ from dualadam.torch._private.call_site import blame
 from dualadam.torch.gradients.penalty import Penalty
 
 aten = torch.ops.aten
-_DETACH, _ALIAS = aten.detach.default, aten.alias.default
+_DETACH = aten.detach.default
+_ALIAS = aten.alias.default
 _LOCK_OF_UNTRACKED = locks.new_lock()
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _HANDLERS: dict[Any, list[Any]] = collections.defaultdict(list)
@@ -45,11 +46,26 @@ def implements(*operators: Any) -> Callable[[Handler], Handler]:
 
 def answer(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
     """The result of the first handler that takes the call, or else NotImplemented."""
-    for key in () if "out" in kwargs else (func.overloadpacket, *func.tags):
+    if "out" in kwargs:
+        return NotImplemented
+    for key in (func.overloadpacket, *func.tags):
         for handler in _HANDLERS.get(key, ()):
-            if (result := handler(func, *args, **kwargs)) is not NotImplemented:
+            result = handler(func, *args, **kwargs)
+            if result is not NotImplemented:
                 return result
     return NotImplemented
+
+
+class Owner(Protocol):
+    """The table that a row gradient belongs to."""
+
+    @property
+    def lock(self) -> locks.Lock: ...
+
+    def note_dense_gradient(self, cause: str) -> None: ...
+
+
+OwnerReference = Callable[[], Owner | None]  # a weak one, since a parameter holds its gradient
 
 
 @dataclasses.dataclass(slots=True)
@@ -66,14 +82,21 @@ class Contents:
     limit: int = 0  # the number of entries at which accumulation sums them
     dense: Tensor | None = None  # once filled in
     cause: str | None = None  # of that
-    usage: Any = None  # of its table, which is told that cause too
+    owner: OwnerReference | None = None  # its table, which is told that cause too
+    backward_pass: int | None = None  # the latest one to `append` a part
     # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
     captured: bool = dataclasses.field(default_factory=lambda: cuda.is_capturing())
 
     @property
     def lock(self) -> locks.Lock:
         """Even a read may sum the parts or fill them in, and another thread may be the reader."""
-        return self.usage.lock if self.usage else _LOCK_OF_UNTRACKED
+        owner = self.owner() if self.owner else None
+        return owner.lock if owner else _LOCK_OF_UNTRACKED
+
+    def hold_sums(self, summed: Gradient) -> None:
+        self.parts = [summed]
+        self.owned = True
+        self.settled = 1
 
 
 def locked(values: Iterable[object]) -> locks.Lock:
@@ -110,7 +133,12 @@ class RowGradient(Tensor):
 
     @staticmethod
     def of(
-        shape: Any, strides: Any, gradient: Gradient, like: Any = None, summed: bool = False
+        shape: Sequence[int],
+        strides: Sequence[int],
+        gradient: Gradient,
+        like: Tensor | None = None,
+        summed: bool = False,
+        owner: OwnerReference | None = None,
     ) -> "RowGradient":
         """`gradient` as a tensor, with the dtype and device of `like`, or else of its vectors.
 
@@ -119,12 +147,12 @@ class RowGradient(Tensor):
         dispatch.prepare_for_subclasses()
         like = gradient.vectors if like is None else like
         result: RowGradient = unsafe.without_memory(RowGradient, shape, strides, like)
-        result.contents = Contents([gradient], owned=summed, settled=int(summed))
+        result.contents = Contents([gradient], owned=summed, settled=int(summed), owner=owner)
         return result
 
     @staticmethod
-    def of_penalty(table: Tensor, penalty: Penalty, usage: object) -> "RowGradient":
-        return wrap(table, Contents(no_rows(table), penalty, usage=usage))
+    def of_penalty(table: Tensor, penalty: Penalty, owner: OwnerReference) -> "RowGradient":
+        return wrap(table, Contents(no_rows(table), penalty, owner=owner))
 
     @_under_its_lock
     def rows(self) -> Gradient:
@@ -132,7 +160,8 @@ class RowGradient(Tensor):
         contents = self.contents
         if is_rows(self) and not contents.penalty:
             return self.entries()
-        touched = (dense := self.filled_in("step")).ne(0).reshape(len(self), -1).any(1)
+        dense = self.filled_in("step")
+        touched = dense.ne(0).reshape(len(self), -1).any(1)
         for part in contents.parts:
             touched[part.touched().ids] = True
         ids = touched.nonzero().view(-1)
@@ -150,8 +179,7 @@ class RowGradient(Tensor):
         contents = self.contents
         if not contents.owned:
             check_same_side(contents.captured)
-            contents.parts = [sums.summed(self.entries(), len(self)).gradient]
-            contents.owned, contents.settled = True, 1
+            contents.hold_sums(sums.summed(self.entries(), len(self)).gradient)
         return contents.parts[0]
 
     def distinct(self) -> tuple[Tensor, Tensor]:
@@ -160,7 +188,8 @@ class RowGradient(Tensor):
         assert ids is not None
         if cuda.is_gpu(self.device) and len(ids):
             is_padding = (ids == ids[0]) & (torch.arange(len(ids), device=self.device) > 0)
-            ids, vectors = ids[~is_padding], vectors[~is_padding]
+            ids = ids[~is_padding]
+            vectors = vectors[~is_padding]
         return ids, vectors.to(self.dtype)
 
     def other_row(self) -> Tensor:
@@ -185,10 +214,26 @@ class RowGradient(Tensor):
         if other_row is None:
             # A plain lazy step leaves a row alone once the user has set its gradient to zero.
             is_zero = vectors.reshape(len(ids), self.numel() // len(self)).eq(0).all(1)
-            ids, vectors = (ids[~is_zero], vectors[~is_zero]) if is_zero.any() else (ids, vectors)
-        contents, parts = self.contents, [Gradient(ids, vectors.contiguous())]
-        Contents.__init__(contents, parts, None, other_row, True, 1, usage=contents.usage)
+            if is_zero.any():
+                ids = ids[~is_zero]
+                vectors = vectors[~is_zero]
+        contents = self.contents
+        parts = [Gradient(ids, vectors.contiguous())]
+        Contents.__init__(
+            contents, parts, fill=other_row, owned=True, settled=1, owner=contents.owner
+        )
         return self
+
+    def append(self, part: Gradient) -> None:
+        """Within a backward pass, and under its lock: add a part whose memory no one else has."""
+        this_pass = internals.backward_pass()
+        if self.contents.backward_pass != this_pass:
+            self.settle()
+        contents = self.contents
+        contents.parts = [*contents.parts, part]
+        contents.settled = len(contents.parts)
+        contents.owned = False
+        contents.backward_pass = this_pass
 
     @_under_its_lock
     def settle(self) -> None:
@@ -229,26 +274,28 @@ class RowGradient(Tensor):
         return sums.add_to(self.entries(), dense)
 
     @_under_its_lock
-    def filled_in(self, operation: Any) -> Tensor:
+    def filled_in(self, operation: object) -> Tensor:
         """The dense tensor that it wraps from now on."""
         contents = self.contents
         if contents.dense is None:
             check_same_side(contents.captured)
             with torch.inference_mode(False):
-                contents.dense, contents.penalty, contents.fill = self.to_dense(), None, None
+                contents.dense = self.to_dense()
+            contents.penalty = contents.fill = None
             contents.cause = self.note_dense_use(operation)
         return contents.dense
 
-    def make_plain(self, operation: Any) -> None:
+    def make_plain(self, operation: object) -> None:
         """Become the ordinary tensor with the same values, in place."""
         dispatch.unheard(*unsafe.switching(self, self.filled_in(operation), Tensor))
         del self.contents
 
-    def note_dense_use(self, operation: Any) -> str:
+    def note_dense_use(self, operation: object) -> str:
         """The result may become `.grad`, and is then plain, so the table keeps the cause."""
         cause = f"{blame(operation)} made its gradient dense"
-        if usage := self.contents.usage:
-            usage.differentiated_by = usage.differentiated_by or cause
+        owner = self.contents.owner() if self.contents.owner else None
+        if owner:
+            owner.note_dense_gradient(cause)
         return cause
 
     @classmethod
@@ -263,7 +310,8 @@ class RowGradient(Tensor):
 
     @staticmethod
     def _operate(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        if (result := answer(func, args, kwargs)) is not NotImplemented:
+        result = answer(func, args, kwargs)
+        if result is not NotImplemented:
             return result
         if torch.Tag.inplace_view in func.tags and isinstance(args[0], RowGradient):
             # Only the tensor itself can take another shape or other memory, so it becomes plain.
@@ -280,13 +328,17 @@ class RowGradient(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         cause = f"{blame('.grad.data = ...')} made its gradient dense"
-        is_rows = isinstance(value, RowGradient)
-        contents = value.contents if is_rows else Contents([], dense=value.detach(), cause=cause)  # type: ignore[attr-defined]
+        if isinstance(value, RowGradient):
+            contents = value.contents
+        else:
+            contents = Contents([], dense=value.detach(), cause=cause)
         dispatch.set_data(self, wrap(value, contents))
         self.contents = contents
 
-    numpy, __dlpack__ = _on_dense_memory("numpy"), _on_dense_memory("__dlpack__")
-    data_ptr, untyped_storage = _on_dense_memory("data_ptr"), _on_dense_memory("untyped_storage")
+    numpy = _on_dense_memory("numpy")
+    __dlpack__ = _on_dense_memory("__dlpack__")
+    data_ptr = _on_dense_memory("data_ptr")
+    untyped_storage = _on_dense_memory("untyped_storage")
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
@@ -310,6 +362,28 @@ def _before_data_assignment(target: Tensor, source: Tensor) -> None:
 dispatch.before_data_assignment.append(_before_data_assignment)
 
 
+def sum_together(gradients: Iterable[Tensor]) -> None:
+    """What `sums` does, for all row gradients among these at once, as clipping needs."""
+    alike = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    for gradient in gradients:
+        if type(gradient) is not RowGradient:
+            continue
+        contents = gradient.contents
+        if contents.owned or contents.dense is not None:
+            continue
+        check_same_side(contents.captured)
+        entries = gradient.entries()
+        vectors = entries.vectors
+        form = vectors.device, vectors.dtype, vectors.shape[1:]
+        alike[form][id(contents)] = contents, entries, gradient.shape[0]
+    for found in alike.values():
+        all_contents, all_entries, heights = zip(*found.values(), strict=True)
+        for contents, summed in zip(
+            all_contents, sums.all_summed(all_entries, heights), strict=True
+        ):
+            contents.hold_sums(summed)
+
+
 def check_same_side(captured: bool) -> None:
     """Before a gradient's entries move to new memory, where a CUDA graph would not find them."""
     if captured != cuda.is_capturing():
@@ -323,12 +397,12 @@ def check_same_side(captured: bool) -> None:
 def wrap(like: Tensor, contents: Contents) -> RowGradient:
     result: RowGradient = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
     if type(like) is RowGradient:
-        contents.usage = like.contents.usage
+        contents.owner = like.contents.owner
     result.contents = contents
     return result
 
 
-def is_rows(value: Any) -> bool:
+def is_rows(value: object) -> bool:
     """Whether `value` is a row gradient that has not been filled in, and has no `fill`."""
     return isinstance(value, RowGradient) and value.contents.dense is value.contents.fill is None
 

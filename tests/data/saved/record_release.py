@@ -15,8 +15,8 @@ from tests.data.saved import record
 RECORDERS = "objects", "changed", "lazified", "keras_lazified", "named_classes", "without_momentum"
 # `lazify` leaves tables below these limits to the stock step, and the recorders' tables are tiny.
 SIZE_LIMITS = (
-    "dualadam.torch.step.costs.MICROSECONDS_PER_OPTIMIZER",
-    "dualadam.torch.step.costs.MICROSECONDS_PER_TABLE",
+    "dualadam.torch.core.costs.MICROSECONDS_PER_OPTIMIZER",
+    "dualadam.torch.core.costs.MICROSECONDS_PER_TABLE",
     "dualadam.tf.core.tables.FEWEST_ELEMENTS",
 )
 

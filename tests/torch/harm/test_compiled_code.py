@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import lazify
-from dualadam.torch.step import self_test
+from dualadam.torch.engine import self_test
 from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back
 
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]

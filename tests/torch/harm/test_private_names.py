@@ -118,7 +118,7 @@ def main(names):
     assert in_a_group(lambda: check(None, expected, through_install=False))
     sys.modules["dualadam"].uninstall()
     torch.compiler.reset()
-    sys.modules["dualadam.torch.tables.operators"]._library._destroy()
+    sys.modules["dualadam.torch.features.lookup_operator"]._library._destroy()
     kept = ("dualadam.kernels", "dualadam.spec", "dualadam.patching", "dualadam.run")
     for module in [x for x in sys.modules if x.startswith("dualadam.") and not x.startswith(kept)]:
         if module.startswith(("dualadam.torch", "dualadam.patches")):

@@ -10,8 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dualadam.kernels.cpu import executor, job
 from dualadam.torch import LazyAdam, lazify
-from dualadam.torch.step import self_test
-from dualadam.torch.tables import lookups
+from dualadam.torch.core import lookup
+from dualadam.torch.engine import self_test
 from tests.support.tensors import assert_same
 from tests.torch.harm.programs import ALL, Training, stock
 
@@ -45,11 +45,11 @@ def without_flush(patch):
 def with_a_larger_step(patch):
     original = Cpu.prepare
 
-    def prepare(self, updates):
-        for update in updates:
+    def prepare(self, launch):
+        for update in launch.updates:
             *rest, step_size = update.coefficients.update
             update.coefficients = update.coefficients._replace(update=(*rest, 1.01 * step_size))
-        return original(self, updates)
+        return original(self, launch)
 
     patch.setattr(Cpu, "prepare", prepare)
 
@@ -59,7 +59,7 @@ FAULTS = {
     "no flush": (without_flush, "SelfTestError"),
     "a step that is 1% too large": (with_a_larger_step, "SelfTestError"),
     "no kernel compiles": (lambda patch: patch.setattr(executor, "worker", fail), "LLVM"),
-    "the lookup raises": (lambda patch: patch.setattr(lookups, "_look_up", fail), "LLVM"),
+    "the lookup raises": (lambda patch: patch.setattr(lookup, "look_up", fail), "LLVM"),
 }
 
 

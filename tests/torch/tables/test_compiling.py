@@ -157,11 +157,11 @@ def test_a_model_goes_on_when_its_optimizer_is_dropped():
     torch.testing.assert_close(forward(batch(9)), model(batch(9)))
 
 
-@pytest.mark.parametrize("mode", ["rows", "mean"])
+@pytest.mark.parametrize("mode", ["embedding", "mean"])
 def test_the_operator_passes_opcheck(mode):
-    from dualadam.torch.tables.operators import Anchor, lookup
+    from dualadam.torch.features.lookup_operator import LOOKUP, Anchor
 
     anchor = Anchor(nn.Parameter(torch.randn(ROWS, 4)))
     token = anchor.new_token().detach().requires_grad_()
     arguments = token, batch(0), None, None, [4], torch.float32, mode, False, 1, [], False
-    assert set(torch.library.opcheck(lookup, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(LOOKUP, arguments).values()) == {"SUCCESS"}

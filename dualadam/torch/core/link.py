@@ -1,0 +1,139 @@
+"""Linking the result of a lookup to its table in autograd's graph, and the backward pass of that.
+
+On the short path, backward leaves the ids and the vectors in the table's `.grad` itself, and hands
+autograd nothing. That holds only while nobody else expects the gradient. A hook, `autograd.grad`
+and the like get a row gradient through autograd, as any gradient comes.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualadam.kernels.eager import gradients
+from dualadam.kernels.eager.gradients import Entries
+from dualadam.torch._private import dispatch, internals, unsafe
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows
+
+# The short path copies the vectors. For more bytes, it pays to find out if anyone shares them.
+_MOST_BYTES_COPIED = 2**19
+# A lookup's result, its weight and entries, and the table if the weight has one.
+Found = tuple[Tensor, tuple[Tensor, Entries], "weakref.ref[Table] | None"]
+
+
+def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
+    """`result`, which was looked up in `plain(weight)`, linked to the weight by a row gradient."""
+    if not torch.is_grad_enabled():
+        return result
+    table = table_of(weight)
+    if table:
+        table.note_fresh(entries.rows)
+    found = result, (weight, entries), table.reference if table else None
+    # As an argument of its own, `result` would come back as a view that cannot change in place.
+    if result.requires_grad:  # as sample weights may make it
+        return link(weight, found, result)
+    return link(weight, found)
+
+
+class _WithRowGradient(torch.autograd.Function):
+    """The node of a lookup, which keeps its own copy of the ids.
+
+    It saves no tensor with autograd. Checkpointing compares those between a forward pass and its
+    repetition, of which only one may have taken the short path.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, found: Found, *differentiable: Tensor) -> Tensor:
+        result, ctx.saved, ctx.table = found
+        if differentiable:
+            ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved: tuple[Tensor, Entries] | None = ctx.saved
+        if saved is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after its lookups have freed "
+                "their ids. Specify retain_graph=True in the first backward pass."
+            )
+        if not internals.keeps_graph():
+            ctx.saved = None
+        weight, entries = saved
+        table = ctx.table() if ctx.table else None
+        of_result = grad if len(ctx.needs_input_grad) > 2 else None
+        with dispatch.no_torch_function():
+            if table and table.is_unobserved and _leave_with(table, entries, grad):
+                return None, None, of_result
+            return _for_autograd(ctx, weight, entries, table, grad), None, of_result
+
+
+def _leave_with(table: Table, entries: Entries, grad: Tensor) -> bool:
+    """Add to `.grad` without autograd, if nobody could tell. Returns whether it did."""
+    param = table.param
+    if not (table.is_steady and type(grad) is Tensor and internals.only_accumulates(param, grad)):
+        return False
+    if grad.nbytes > _MOST_BYTES_COPIED and grad.is_contiguous():
+        return False
+    shape = param.shape
+    # The copy is what the guard would make, since others may hold the vectors and change them.
+    vectors = grad.clone(memory_format=torch.contiguous_format)
+    if vectors.dim() != len(shape):
+        vectors = vectors.view(-1, *shape[1:])
+    if vectors.shape[1:] != shape[1:] or vectors.dtype is not param.dtype:
+        return False  # the parameter has been given other data since the lookup
+    gradient = entries.gradient(vectors)
+    with table.lock:
+        earlier = internals.get_grad(param)
+        if earlier is None:
+            rows: RowGradient = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
+            rows.contents = Contents([gradient], settled=1, owner=table.reference, captured=False)
+            return internals.try_to_set_grad(param, rows)
+        if type(earlier) is RowGradient and is_rows(earlier):
+            earlier.append(gradient)
+            return True
+    return False
+
+
+def _for_autograd(
+    node: torch.autograd.graph.Node,
+    weight: Tensor,
+    entries: Entries,
+    table: Table | None,
+    grad: Tensor,
+) -> Tensor:
+    shape = weight.shape
+    vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
+    if torch.is_grad_enabled() or not internals.has_storage(grad):
+        # create_graph=True and is_grads_batched=True need a gradient made by torch's own ops.
+        if table:
+            table.note(differentiated_by=f"{blame('backward')} needs a differentiable gradient")
+        return gradients.differentiable(entries.gradient(vectors), shape)
+    if table and table.gather and not table.is_unobserved:
+        table.note_observers(internals.has_hooks_after(node))
+    # The guard copies vectors that others share, and a sharded table sums them at once.
+    is_guarded = guard.has(weight) or hasattr(weight.grad_fn, "shard")
+    is_private = is_guarded and not internals.has_gradient_hooks(weight)  # which come before it
+    can_share = is_private and dispatch.has_plain_memory(vectors) and vectors.is_contiguous()
+    if can_share and internals.will_accumulate(node):
+        vectors = vectors.data  # without `grad`, so that the guard can count its users
+    else:
+        vectors = vectors.clone(memory_format=torch.contiguous_format)
+    owner = table.reference if table else None
+    return RowGradient.of(shape, weight.stride(), entries.gradient(vectors), owner=owner)
+
+
+def _before_graph_walk(node: Any) -> None:
+    """Whoever walks the graph reaches the table's own node, and may give that a hook."""
+    table = node.table() if node.table else None
+    if table:
+        table.note_observers(True)
+
+
+link = internals.plain_apply(_WithRowGradient)
+internals.shape_node(_WithRowGradient, _before_graph_walk)

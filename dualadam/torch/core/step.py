@@ -1,0 +1,173 @@
+"""One step, in two phases.
+
+The first checks, compiles and allocates. It may fail, and changes nothing that anyone can see: it
+may catch rows up, but so may any read. The second only writes. Both need the optimizer's lock, and
+`dispatch.no_torch_function`.
+
+While all its tables are steady, a `Step` is kept, and the next one only refills it.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from dualadam import interrupts
+from dualadam.kernels.contract import cuda
+from dualadam.kernels.contract.executor import Executor, IdError, Launch, NativeCommit
+from dualadam.torch._private import internals
+from dualadam.torch.core import catch_up, update
+from dualadam.torch.core.cohort import Clocks, Cohort, NewCount, States, Writes, key_of
+from dualadam.torch.core.decide import Dense
+from dualadam.torch.core.groups import Group, Settings
+from dualadam.torch.core.table import Shared, Table
+from dualadam.torch.core.update import NO_GRADIENT, TableUpdate
+
+
+class Work(NamedTuple):
+    """Tables of one param group, and the options that they step with."""
+
+    group: Group
+    settings: Settings
+    tables: list[Table]
+
+
+class Stepper:
+    """Takes the steps of one optimizer."""
+
+    def __init__(self, shared: Shared, new_count: NewCount, clocks: Clocks) -> None:
+        self._shared = shared
+        self._new_count = new_count
+        self._clocks = clocks
+        self.steps = 0  # it rises together with the writes, so it tells whether a step was taken
+
+    def take(self, work: list[Work], states: States) -> None:
+        step = self._shared.step
+        self._shared.step = None  # a step that fails is not kept
+        if cuda.is_capturing():
+            for each in work:
+                self._clocks.check_group(*each)
+            step = None
+        if not (isinstance(step, Step) and step.refill(work, states)):
+            step = Step(work, states, self._new_count)
+        writes = Writes()
+        writes.update(vars(self), {"steps": self.steps + 1})
+        step.prepare(states, self._clocks, writes)
+        step.commit(writes)
+        if step.record():
+            self._shared.step = step
+
+
+class Step:
+    """The updates of all tables that have a gradient, by cohort and by executor."""
+
+    def __init__(self, work: list[Work], states: States, new_count: NewCount) -> None:
+        self._work = work
+        self._idle: list[Table] = []  # those without a gradient
+        self._cohorts: list[Cohort] = []
+        self._updates: list[TableUpdate] = []
+        for of_group in work:
+            self._add(of_group, states, new_count)
+        self._params = [each.table.param for each in self._updates]
+        self._lagging = [cohort for cohort in self._cohorts if cohort.updates[0].operand.lag]
+        by_executor: dict[Executor, list[TableUpdate]] = {}
+        for each in self._updates:
+            by_executor.setdefault(each.binding.executor, []).append(each)
+        self._launches = {executor: Launch(updates) for executor, updates in by_executor.items()}
+        tables = (each.table for each in self._updates)
+        self._streams = {x.param.device: x.stream for x in tables if x.stream is not None}
+
+    def _add(self, work: Work, states: States, new_count: NewCount) -> None:
+        group, settings, tables = work
+        cohorts: dict[Hashable, Cohort] = {}
+        for table in tables:
+            if internals.get_grad(table.param) is None:
+                table.stop_tracking_if_frozen()
+                self._idle.append(table)
+                continue
+            state = states.get(table.param) or {}
+            made = update.as_before(table, settings, state) or update.anew(table, settings, state)
+            key = key_of(made, state, has_count=new_count is not None)
+            if key not in cohorts:
+                number, is_first, _ = key
+                cohorts[key] = Cohort(group, settings, new_count, number, is_first)
+            cohorts[key].updates.append(made)
+            cohorts[key].states.append(state)
+            self._updates.append(made)
+        self._cohorts += cohorts.values()
+
+    def refill(self, work: list[Work], states: States) -> bool:
+        """Get ready to be taken again. False if the next step is not like the last."""
+        if len(work) != len(self._work):
+            return False
+        for new, old in zip(work, self._work, strict=True):
+            is_same_group = new.group is old.group and new.settings is old.settings
+            if not is_same_group or new.tables != old.tables:
+                return False
+        for table in self._idle:
+            if internals.get_grad(table.param) is not None:
+                return False
+            table.stop_tracking_if_frozen()
+        for device, stream in self._streams.items():
+            if cuda.current_stream(device) != stream:
+                return False
+        for cohort in self._cohorts:  # noqa: SIM110 (a generator costs more than this loop)
+            if not cohort.refill(states):
+                return False
+        return True
+
+    def prepare(self, states: States, clocks: Clocks, writes: Writes) -> None:
+        known: dict[object, object] = {}
+        for cohort in self._cohorts:
+            if cohort.settings.kernel.capturable:
+                (only,) = cohort.updates
+                only.coefficients = clocks.set_clock(cohort.group, only, cohort.states[0], known)
+            else:
+                cohort.set_coefficients(writes)
+        if self._lagging:
+            catch_up.advance(self._lagging, clocks, writes)
+        commits = []
+        try:
+            for executor, launch in self._launches.items():
+                commits.append(executor.prepare(launch))
+        except IdError as error:
+            table = next(x.table for x in self._updates if x.operand is error.operand)
+            raise update.id_error(table) from None
+        writes.commits[:0] = commits
+        for cohort in self._cohorts:
+            cohort.count_step(states, writes)
+
+    def commit(self, writes: Writes) -> None:
+        """All that a reader could see changes here, with no signal handler in between."""
+        # The kernels write through pointers, which autograd's in-place check cannot see.
+        torch.autograd.graph.increment_version(self._params)
+        commits = writes.commits
+        if writes.counts:
+            commits.append(NativeCommit(internals.adding_one(writes.counts)))
+        changing = map(dict.update, writes.targets, writes.changes)
+        commits.append(NativeCommit(collections.deque, changing, 0))
+        if all(map(isinstance, commits, itertools.repeat(NativeCommit))):
+            interrupts.run_as_one(commits)  # holding handlers back would slow a small step down
+        else:
+            with interrupts.Deferred():
+                interrupts.run_as_one(commits)
+
+    def record(self) -> bool:
+        """Returns whether the step can be refilled. If this is cut short, it is made anew."""
+        is_reusable = True
+        for each in self._updates:
+            table = each.table
+            if isinstance(each.decision, Dense):
+                table.tally.count_dense_step(each.decision.cause)
+            else:
+                table.tally.lazy_steps += 1
+            each.gradient = NO_GRADIENT
+            if not table.is_steady:
+                each.record()
+                is_reusable = False  # it holds slots, and perhaps new ones
+        for cohort in self._cohorts:
+            cohort.remember_counts()
+            cohort.states = []
+        return is_reusable

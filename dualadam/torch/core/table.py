@@ -1,0 +1,669 @@
+"""`Table`, which owns one parameter of an optimizer. No other code writes its attributes.
+
+A lazy step updates the rows in the batch. Under catch-up it leaves the others *behind*. A lookup
+*catches up* its own rows, by applying the steps that they missed. Any other use *flushes* the
+table, which catches up all of them.
+
+A table is *steady* from the end of an ordinary step until it hears of anything new. While it is,
+its decision holds, and its lookups, its gradient and its step take the *short path*.
+"""
+
+import dataclasses
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from dualadam.kernels.contract import cuda, records
+from dualadam.kernels.contract.executor import Executor, Gather, Operand
+from dualadam.locks import Lock
+from dualadam.torch._private import dispatch, dtensors, internals
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.core.aliases import (
+    LINK,
+    Aliases,
+    ClassFor,
+    State,
+    can_track,
+    link_of,
+    make_plain,
+    plain,
+)
+from dualadam.torch.core.binding import Binding, Executors
+from dualadam.torch.core.decide import LASTING, Dense, Lazy, Uses
+from dualadam.torch.core.groups import Settings
+from dualadam.torch.core.report import Tally
+from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.row_gradient import RowGradient
+
+Result = TypeVar("Result")
+
+
+class Features(NamedTuple):
+    """Where the features plug into a table. `features.wiring` has the functions."""
+
+    # Called before a table is tracked. It raises if this release of torch does not fit.
+    guard_borders: Callable[[], None]
+    # Given a function of torch and its arguments: a result that needs no flush, or None.
+    defer: Callable[[object, Sequence[object], Mapping[str, object]], Tensor | None]
+    watch_graphs: Callable[["Table"], None]  # called for each tracked table on a GPU
+    note_captured_use: Callable[["Table"], None]  # and for each use that a CUDA graph records
+
+
+class Watcher(Protocol):
+    """Something that relies on a table's present values."""
+
+    def before_write(self) -> None: ...
+
+    def after_flush(self) -> None:
+        """From now on, the table does not hear of every write."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Shared:
+    """What the tables of one optimizer have in common."""
+
+    lock: Lock
+    features: Features
+    class_for: ClassFor
+    is_stock: bool  # whether the optimizer is torch's, so that `sparse=True` holds
+    ignores_costs: bool  # whether tables are to be lazy even where that is slower
+    may_be_compiled: bool = True  # whether the program's compiled code can meet the tables
+    executors: Executors = dataclasses.field(default_factory=dict)
+    step: object = None  # the prepared step, which is dropped once a table is no longer steady
+
+
+class Place(NamedTuple):
+    """Where a parameter stands in its optimizer and in its model."""
+
+    name: str = ""  # with its shape
+    position: int = 0  # among the optimizer's parameters. It keys the rounding noise
+    in_embedding_layer: bool = False
+    is_small: bool = False  # whether catch-up would cost more than a dense step
+
+
+class LastStep(NamedTuple):
+    """What catch-up needs of the latest step. It is never saved, since saving flushes."""
+
+    operand: Operand
+    executor: Executor
+    tensors: Sequence[Tensor]  # the parameter and its slots, as the user holds them
+
+
+class Table:
+    """One parameter of an optimizer. Its methods need `lock`, and `dispatch.no_torch_function`.
+
+    `whole` is the user's tensor, and `param` the one to update. They are the same, unless `whole`
+    is a DTensor and `param` its local tensor.
+    """
+
+    def __init__(self, whole: Tensor, shared: Shared) -> None:
+        self.whole = whole
+        self.shared = shared
+        self.lock = shared.lock
+        self.reference = weakref.ref(self)  # for gradients and graphs, which may outlive it
+        self.place = Place()
+        self.uses = Uses()
+        self.tally = Tally()  # for the report. Nothing here reads it
+
+        # What its options ask for.
+        self.wants_row_gradients = False
+        self.may_fall_behind = False
+        self.is_capturable = False  # whether its clocks are on the device
+
+        # The short path.
+        self.is_steady = False
+        self.decision: Lazy | Dense | None = None  # of the latest step
+        self.link: object = None  # the parameter's at that step. `swap_tensors` can replace it
+        self.gather: Gather | None = None
+        self.is_unobserved = False  # whether no hook on its autograd node expects its gradient
+        self.trainer: threading.Thread | None = None  # the thread of the latest forward pass
+
+        self.is_replicated = False  # whether other ranks hold copies, which must keep the same bits
+        self.history_of_reads = 0  # if so, a hash of the rows that were caught up outside steps
+        self.watcher: Watcher | None = None
+        self._guard: RemovableHandle | None = None
+        self._call: object = None  # the function that the user is calling on it, for messages
+        self._is_paused = False  # whether it is plain only for the length of a stock step
+        self._displaced: Table | None = None  # another optimizer's, which had the parameter
+        self._take(dtensors.local(whole))
+
+    def _take(self, param: Tensor) -> None:
+        self.param = param
+        self.aliases = Aliases(param, self.shared.class_for)
+        self.state = State.PLAIN
+        self.binding: Binding | None = None
+        self.last: LastStep | None = None
+        self.for_graphs: LastStep | None = None  # the same under `capturable`, even once flushed
+        self.stream: torch.cuda.Stream | None = None  # the last one to work on the table
+        self._is_viewed = False  # whether a view of some rows was made since the last step
+        # Where `param` begins in `whole`.
+        corner = dtensors.corner(self.whole) if param is not self.whole else ()
+        self.first_row = corner[0] if corner else 0
+        self.first_element = sum(map(operator.mul, corner, self.whole.stride())) if corner else 0
+
+    @property
+    def label(self) -> str:
+        """How messages refer to it."""
+        return f"parameter {self.place.name}"
+
+    @property
+    def gives_row_gradients(self) -> bool:
+        """In half precision, a row gradient's sums are closer than a stock optimizer's would be."""
+        is_matched = not self.shared.is_stock or self.param.dtype in (torch.float32, torch.float64)
+        return self.wants_row_gradients and is_matched
+
+    @property
+    def replaces_sparse_gradients(self) -> bool:
+        """Whether even a layer with `sparse=True` is to give a row gradient."""
+        return self.wants_row_gradients and not self.shared.is_stock
+
+    # What the optimizer tells it.
+
+    def put_at(self, place: Place) -> None:
+        if place != self.place:
+            self.place = place
+            self.tally.name = place.name
+            self.tally.is_a_table |= place.in_embedding_layer
+            self.unsettle()
+
+    def follow(self, settings: Settings) -> None:
+        """Act on the group's options as they are now."""
+        if self.uses.given_up:
+            return
+        catch_up = settings.rule.catch_up
+        if catch_up:
+            self.shared.features.guard_borders()
+        self.wants_row_gradients = settings.auto_sparse
+        self.may_fall_behind = catch_up
+        self.is_capturable = settings.kernel.capturable
+        if not settings.auto_sparse or self.uses.looked_up is False:
+            return
+        if catch_up and self.place.is_small:
+            self.stop_tracking()
+        elif self.state is State.PLAIN:
+            self.track()
+
+    def track(self) -> None:
+        """Listen to the parameter, if it could be a table."""
+        param = self.param
+        if self.uses.given_up or param is not self.whole:
+            return  # a sharded layer gives row gradients by itself
+        is_trained = param.requires_grad and param.is_leaf  # a differentiable step makes it no leaf
+        if is_trained and param.dim() and can_track(param):
+            self.shared.features.guard_borders()
+            self.guard()
+            self._move_to(State.CURRENT)
+
+    def guard(self) -> None:
+        if not self._guard and self.param is self.whole:
+            self._guard = guard.add(self.param)
+
+    def follow_device(self) -> None:
+        """Called when tracking starts, and when the parameter may have moved to another device."""
+        if self.state is not State.PLAIN and cuda.is_gpu(self.param.device):
+            self.shared.features.watch_graphs(self)
+
+    def follow_local_tensor(self) -> None:
+        """FSDP, and moving a model, may give a DTensor another one."""
+        param = dtensors.local(self.whole)
+        if param is not self.param:
+            self.release()
+            self._take(param)
+
+    def watch(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+
+    def replicate(self, has_other_ranks: bool) -> None:
+        if has_other_ranks != self.is_replicated:
+            self.is_replicated = has_other_ranks
+            self.unsettle()
+
+    def realign(self) -> None:
+        """Some rank has caught rows up alone, as by saving. If all flush now, all get its bits."""
+        make_current(self.param, "another rank")
+        self.history_of_reads = 0
+
+    # What it hears of the program. These take the lock themselves.
+
+    def unsettle(self) -> None:
+        """Leave the short path, so that the next step decides anew."""
+        if self.is_steady:
+            self.shared.step = None
+        self.is_steady = False
+        self.is_unobserved = False
+        self.gather = None
+
+    def note(self, **changes: str | int | None) -> None:
+        """Change these fields of `uses`."""
+        with self.lock:
+            uses = self.uses._replace(**changes)  # type: ignore[arg-type]
+            if uses != self.uses:
+                self.uses = uses
+                self.tally.is_a_table |= bool(uses.looked_up)
+                self.unsettle()
+
+    def note_lookup(self, trains: bool) -> None:
+        """`trains` says that autograd records the lookup, so that a step is likely to follow.
+
+        Another thread may be reading a state dict. Its tensors are tracked again this early so that
+        an operation that is under way on one of them has ended before the step takes its memory.
+        """
+        if not self.uses.looked_up:
+            self.note(looked_up=True)
+        if trains and self.aliases.handed_out_to:
+            with self.lock:
+                self.aliases.take_back(self)
+
+    def note_dense_gradient(self, cause: str) -> None:
+        self.note(differentiated_by=self.uses.differentiated_by or cause)
+
+    def note_whole_use(self, cause: str) -> None:
+        self.note(differentiated_by=self.uses.differentiated_by or cause, is_used_whole=True)
+
+    def note_observers(self, has_any: bool) -> None:
+        self.is_unobserved = not has_any
+
+    def note_view(self) -> None:
+        """A view of some rows is an ordinary tensor, so none can fall behind while it is kept."""
+        self._is_viewed = True
+        self.unsettle()
+
+    def note_call(self, function: object) -> None:
+        """The user is calling this on it, or None once that has ended."""
+        self._call = function
+
+    def judge(self, has_rows: bool) -> None:
+        """Tell from its gradient whether it is looked up, if that can be told yet.
+
+        A gradient that no use explains tells nothing: checkpoint tools step on zeros of their own.
+        """
+        if has_rows:
+            self.note(looked_up=True)
+        elif self.uses.looked_up is None and self.uses.differentiated_by:
+            self.note(looked_up=False)
+            self.stop_tracking()
+
+    # Reading.
+
+    def read_rows(
+        self, ids: Tensor, read: Callable[[], Result], trains: bool, writes: bool = False
+    ) -> Result:
+        """`read()`, which touches only the rows `ids`. `trains` says that autograd records it."""
+        if self.may_fall_behind:
+            self.take_turn()
+        thread = threading.current_thread()
+        # On a GPU, backward and its hooks run on a thread of autograd's, which is no bystander.
+        in_backward = internals.is_in_backward()
+        if trains and not in_backward:
+            self.trainer = thread
+        if not self._has_rows_behind():
+            return read()
+        ids = ids.long().contiguous()
+        trainer = self.trainer or threading.main_thread()
+        is_bystander = not (trains or in_backward or thread is trainer or not trainer.is_alive())
+        if (is_bystander or self.is_replicated) and not writes:
+            return self._read_without_a_trace(ids, read)
+        self._catch_up(ids)
+        if self.is_replicated:
+            self._note_read(int(ids.sum()))
+        return read()
+
+    def _read_without_a_trace(self, ids: Tensor, read: Callable[[], Result]) -> Result:
+        """Catching a row up in two legs changes its last bits.
+
+        Neither another thread's timing nor one rank's batch may do that to the training, so the
+        rows are put back as they were.
+        """
+        assert self.last
+        operand = self.last.operand
+        assert operand.lag
+        ids = ids.clamp(0, operand.rows - 1)
+        stored = [x.data for x in (*operand.buffers, operand.lag.last)]
+        before = [x[ids] for x in stored]
+        try:
+            self._catch_up(ids)
+            return read()
+        finally:
+            for tensor, values in zip(stored, before, strict=True):
+                tensor[ids] = values
+            operand.lag.fresh_ids = None
+
+    def note_fresh(self, rows: Tensor) -> None:
+        """Within `read_rows`: the gradient will have these ids, so the step need not catch up."""
+        if self.last and self.last.operand.lag:
+            self.last.operand.lag.fresh_ids = rows
+
+    def catch_up_all(self) -> dict[float, float] | None:
+        """Catch up every row, and stay on the dispatcher.
+
+        Returns those norms of the weight that came for free, or None if no row was behind.
+        """
+        self.take_turn()
+        last = self.last
+        if not (last and last.operand.lag and last.operand.lag.history):
+            return None
+        self.unsettle()
+        with torch.inference_mode(False), internals.outside_transforms():
+            norms = last.executor.measure(last.operand)
+        last.operand.lag.history = None
+        self._note_read(-1)
+        if not last.operand.plan.penalized:
+            self.tally.flushes += 1
+        return norms
+
+    def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
+        """Another tracked tensor on the same rows, so that keeping one costs nothing."""
+        alias = detach(plain(tensor))
+        self._adopt(alias)
+        if self.state is State.BEHIND:
+            dispatch.unheard(*self.aliases.switching([alias], State.BEHIND))
+        return alias
+
+    def keep_handle(self, tensor: Tensor, handle: object) -> None:
+        """Keep alive what compiled code needs of one of its tensors."""
+        self.aliases.handles[id(tensor)] = handle
+
+    def hand_out(self, tensor: Tensor) -> None:
+        """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
+        self.flush("state_dict")
+        self.unsettle()
+        self.aliases.hand_out(tensor)
+
+    def flush(self, operation: object, may_write: bool = True) -> None:
+        """Make every row current for `operation`, which is then the cause in `report()`."""
+        if self.state is State.BEHIND:
+            cause = f"{blame(self._call or operation)} uses it whole"
+            self.note(flushed_by=cause)
+            if self._has_rows_behind():
+                self.tally.count_flush(cause)
+            self.forget_last_step()
+        if may_write:
+            self.before_write()
+
+    def before_write(self) -> None:
+        if self.watcher:
+            self.watcher.before_write()
+
+    def take_turn(self) -> None:
+        """On a GPU, queue what follows behind all earlier work on the table, on any stream.
+
+        Users do not order two reads, since they cannot know that a read may write rows.
+        """
+        device = self.param.device
+        if not cuda.is_gpu(device):
+            return
+        if cuda.is_capturing():
+            self.shared.features.note_captured_use(self)
+            return
+        stream = cuda.current_stream(device)
+        if stream == self.stream:
+            return
+        self.unsettle()
+        if self.stream is not None:
+            stream.wait_stream(self.stream)
+        if self.state is State.BEHIND and self.last and self.last.operand.lag:
+            # These may be freed while this stream still works on them.
+            lag = self.last.operand.lag
+            history = [lag.history.scalars] if lag.history else []
+            cuda.record_use((*self.last.operand.buffers, lag.last, *history))
+        self.stream = stream
+
+    def _has_rows_behind(self) -> bool:
+        return bool(self.last and self.last.operand.lag and self.last.operand.lag.history)
+
+    def _catch_up(self, rows: Tensor | range) -> None:
+        assert self.last
+        operand, executor, _ = self.last
+        if operand.lag and operand.lag.history:
+            idle_steps = operand.lag.history.idle_steps
+            internals.call_plainly(executor.catch_up, idle_steps, [(operand, rows)])
+
+    def _note_read(self, rows: int) -> None:
+        self.history_of_reads = hash((self.history_of_reads, rows))
+
+    # Steps.
+
+    def flush_if_viewed(self) -> None:
+        if self._is_viewed and self.last and self.aliases.is_view_alive(self.last.operand.buffers):
+            self.forget_last_step()
+        self._is_viewed = False
+
+    def find_exposure(self, tensors: Sequence[Tensor]) -> str | None:
+        """How the parameter and these slots could be read unseen, if they could."""
+        if self.aliases.handed_out_to:
+            other_threads = self.aliases.handed_out_to - {threading.get_ident()}
+            self.aliases.take_back(self)
+            if other_threads:
+                return "another thread has taken its state dict during this step"
+        return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
+
+    def fall_behind(self, operand: Operand, executor: Executor) -> None:
+        """Before a step that may leave rows behind."""
+        if not self.last or self.last.operand is not operand:
+            self.forget_last_step()
+            self.last = LastStep(operand, executor, operand.buffers)
+        self.for_graphs = self.last if operand.lag and operand.lag.on_device else None
+        self._move_to(State.BEHIND)
+
+    def after_step(self, decision: Lazy | Dense, binding: Binding, operand: Operand) -> None:
+        """Record a step that was decided anew, and become steady if the next can be the same."""
+        settings = binding.settings
+        self.decision = decision
+        self.binding = dataclasses.replace(binding, new_state={}) if binding.new_state else binding
+        self.tally.kernel = binding.executor.name
+        if settings.rule.catch_up or settings.auto_sparse:
+            if isinstance(decision, Dense):
+                visited_whole = decision.is_avoidable
+            else:
+                visited_whole = bool(self.uses.flushed_by)
+            self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
+        if isinstance(decision, Dense) and decision.listens:
+            self.fall_behind(operand, binding.executor)
+
+        is_ordinary = not (binding.form.is_penalized or settings.kernel.capturable)
+        # Only the fused kernels go by an operand's record, and need none of its tensors.
+        needs_no_slots = binding.executor.name != "eager" and self.param is self.whole
+        if is_ordinary and needs_no_slots and decision in LASTING and not self.uses.streak:
+            self.link = vars(self.param).get(LINK)
+            self.gather = None if self.is_replicated else binding.gather
+            self.is_steady = True
+
+    def start_next_step(self, streak: int) -> None:
+        uses = self.uses
+        self.uses = Uses(uses.looked_up, uses.given_up, uses.kept_by_ddp, streak)
+
+    def resume_for_graph(self, last: LastStep) -> bool:
+        """Before a graph that may leave rows behind, as `last` did. False if none may be left."""
+        operand = last.operand
+        lag = operand.lag
+        assert lag
+        assert lag.on_device
+        self.flush_if_viewed()
+        if not (self.last and self.last.operand.lag is lag):
+            self.forget_last_step()
+            if self.state is State.PLAIN or self.find_exposure(last.tensors):
+                return False
+            if records.pack_table(last.tensors, operand.rows) != operand.record:
+                return False  # one of them has other memory now
+            self.last = self.for_graphs = last
+            self._move_to(State.BEHIND)
+        lag.history = lag.on_device.history
+        return True
+
+    # Letting go, by degrees.
+
+    def forget_last_step(self) -> None:
+        """Flush, and let go of the slots."""
+        if self.state is State.BEHIND:
+            self._move_to(State.CURRENT)
+        self.last = None
+
+    def forget_graphs(self) -> None:
+        """The same, so that no CUDA graph can be captured on those slots either."""
+        self.forget_last_step()
+        self.for_graphs = None
+
+    def forget_state(self) -> None:
+        """The same, before the slots are replaced."""
+        self.forget_graphs()
+        self.unsettle()
+        self.binding = None
+
+    def step_aside(self, operation: object) -> None:
+        """Flush, and be plain until the next step, for whatever keeps the table's memory."""
+        if self.may_fall_behind:  # if not, it is always current, and its row gradients matter
+            with self.lock, dispatch.no_torch_function():
+                self.flush(operation)
+                self._move_to(State.PLAIN)
+
+    def give_way(self) -> None:
+        with self.lock:
+            self._move_to(State.PLAIN)
+
+    def stop_tracking(self) -> None:
+        """Flush, and leave no trace on any tensor. This takes the lock itself."""
+        if self.state is not State.PLAIN:
+            with self.lock, dispatch.no_torch_function():
+                self._move_to(State.PLAIN)
+                other = self._displaced
+                if other and other.wants_row_gradients:
+                    other._move_to(State.CURRENT)  # noqa: SLF001
+
+    def stop_tracking_if_frozen(self) -> None:
+        if not (self.uses.looked_up or self.param.requires_grad):
+            self.stop_tracking()
+
+    def give_up(self, cause: str) -> None:
+        """Leave the parameter plain for good, with dense steps."""
+        self.note(given_up=cause)
+        self.tally.cause = cause
+        self.wants_row_gradients = self.may_fall_behind = False
+        self.stop_tracking()
+
+    def release(self) -> None:
+        """Leave the parameter as if it had never met the optimizer."""
+        if self._guard:
+            self._guard.remove()
+        self._guard = None
+        self.unsettle()
+        self.binding = None
+        self.wants_row_gradients = self.may_fall_behind = False
+        self.stop_tracking()
+
+    def make_ordinary(self) -> None:
+        """Release the parameter, and give it an ordinary gradient too."""
+        self.release()
+        grad = self.whole.grad
+        if isinstance(grad, RowGradient):
+            self.whole.grad = grad.to_dense()
+
+    def pause(self) -> None:
+        """Be ordinary for one stock step. Compiled code stays valid until `unpause`."""
+        self._is_paused = self.wants_row_gradients
+        self.make_ordinary()
+        self.start_next_step(self.uses.streak)
+
+    def unpause(self) -> None:
+        self._is_paused = False
+
+    # The moves between neighbouring states.
+
+    def _move_to(self, state: State) -> None:
+        while self.state is not state:
+            self.unsettle()
+            with internals.unrecorded():
+                if self.state is State.PLAIN:
+                    self._start_tracking()
+                elif self.state is State.BEHIND:
+                    self._give_memory_back()
+                elif state is State.BEHIND:
+                    self._take_memory()
+                else:
+                    self._end_tracking()
+
+    def _adopt(self, tensor: Tensor) -> None:
+        other = table_of(tensor)
+        if other and other is not self and tensor is self.param:
+            self._displaced = other
+        self.aliases.adopt(tensor, self)
+
+    def _start_tracking(self) -> None:
+        dispatch.prepare_for_subclasses()
+        self._adopt(self.param)
+        self.aliases.take_back(self)
+        self.state = State.CURRENT
+        _tracked[id(self)] = self
+        self.follow_device()
+        if self.param.requires_grad and self.shared.may_be_compiled and not self._is_paused:
+            internals.forget_compiled_code()
+
+    def _take_memory(self) -> None:
+        assert self.last
+        for tensor in self.last.tensors:
+            self._adopt(tensor)
+        self._switch(State.BEHIND, [x.detach() for x in self.last.tensors])
+
+    def _give_memory_back(self) -> None:
+        assert self.last
+        operand = self.last.operand
+        if operand.lag and operand.lag.history:
+            self.take_turn()
+            self._catch_up(range(operand.rows))
+            self._note_read(-1)
+            operand.lag.history = None
+        self._is_viewed = False
+        if self.watcher:
+            self.watcher.after_flush()
+        self._switch(State.CURRENT, self.last.tensors)
+
+    def _switch(self, state: State, buffers: Sequence[Tensor]) -> None:
+        """Change the tensors and the state together, with no signal handler in between."""
+        assert self.last
+        dispatch.unheard(
+            *self.aliases.switching(self.aliases.tracked(), state),
+            partial(setattr, self.last.operand, "buffers", buffers),
+            partial(setattr, self, "state", state),
+        )
+
+    def _end_tracking(self) -> None:
+        self.before_write()
+        self.last = self.for_graphs = self.stream = self.watcher = None
+        self.aliases.handed_out_to.clear()
+        self.state = State.PLAIN
+        _tracked.pop(id(self), None)
+        if not self._is_paused:
+            self.aliases.handles.clear()
+        for tensor in self.aliases.tracked():
+            make_plain(tensor)
+
+
+_tracked: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
+
+
+def all_tracked() -> list[Table]:
+    references = _tracked.valuerefs()  # a copy, since another thread may change the dictionary
+    return list(filter(None, map(operator.call, references)))
+
+
+def table_of(tensor: object) -> Table | None:
+    """The table that tracks this parameter, slot or alias."""
+    link = link_of(tensor)
+    return link.owner if link and isinstance(link.owner, Table) else None
+
+
+def make_current(tensor: Tensor, operation: object) -> None:
+    """Flush the table that `tensor` belongs to, if any."""
+    link = link_of(tensor)
+    table = table_of(tensor)
+    if link and table:
+        with table.lock, dispatch.no_torch_function():
+            table.flush(operation)
+            if link.memory is not None:  # `swap_tensors` moved it out of its table's sight
+                make_plain(tensor)

@@ -1,0 +1,317 @@
+"""The class that a tracked tensor has in place of its own. What is saved or copied is plain.
+
+While rows are behind, every operator reaches `__torch_dispatch__`, whether Python, TorchScript or
+C++ calls it. An operator flushes the table unless `operators` lists it, so the default is right,
+and the list only buys speed. `__torch_function__` adds what the dispatcher cannot do: row
+gradients, penalties, aliases that stay tracked, and the methods that hand out memory.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, SupportsIndex, TypeVar
+
+import torch
+from torch import Tensor
+
+from dualadam import locks, notices
+from dualadam.kernels.contract import cuda
+from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.core import lookup, operators, request
+from dualadam.torch.core.aliases import State, plain_attributes, plain_class
+from dualadam.torch.core.request import Lookup
+from dualadam.torch.core.table import Table, make_current, table_of
+
+# The arguments and results of torch's functions can be anything.
+Function = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class TableTensor(Tensor):
+    """A table, one of its slots, or an alias of either."""
+
+    __slots__ = ()
+    tracked = True
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # for `type(param)(data)`
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_function__(
+        cls, func: Function, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in dispatch.METADATA:
+            if len(args) == 2 and type(args[1]) is Tensor and func == internals.set_grad:
+                _note_assigned_gradient(*args)
+            return dispatch.NO_TORCH_FUNCTION(func, types, args, kwargs)
+        if func in request.READERS and internals.is_plain_call():
+            with dispatch.no_torch_function():
+                found = request.read(func, args, kwargs)
+                result = lookup.on_short_path(found) if found else None
+            if result is not None:
+                return result
+        return _call(func, types, args, kwargs)
+
+    # Each `zero_grad` reads and clears the gradient, which is quicker without `__torch_function__`.
+
+    @internals.never_compiled
+    def _get_grad(self) -> Tensor | None:
+        with dispatch.no_torch_function():
+            return internals.get_grad(self)
+
+    @internals.never_compiled
+    def _set_grad(self, grad: Tensor | None = None) -> None:
+        if grad is None:
+            with dispatch.no_torch_function():
+                internals.set_grad(self, None)
+        else:
+            internals.set_grad(self, grad)
+
+    grad = property(_get_grad, _set_grad, _set_grad)
+
+    # torch calls no hook for these four, or would store this class.
+
+    def as_subclass(self, kind: type[Tensor]) -> Any:
+        return _as_plain(self, "as_subclass", lambda _: Tensor.as_subclass(self, kind))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return _as_plain(self, "pickle", lambda x: x.__reduce_ex__(protocol))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return _as_plain(self, "deepcopy", lambda x: copy.deepcopy(x, memo))
+
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
+        return _as_plain(self, "repr", repr)
+
+
+class BehindTensor(TableTensor):
+    """The same, while rows may be out of date."""
+
+    __slots__ = ()
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: dispatch.Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with dispatch.no_torch_function():
+            tensors = _tracked_among((*args, *kwargs.values()))
+            if len(tensors) == 1:
+                result = operators.without_flush(func, tensors[0], args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            with _locked(tensors):
+                for tensor in tensors:
+                    make_current(tensor, func.overloadpacket)
+                return func(*args, **kwargs)
+
+    def _class(self) -> type:
+        """Strict export asks for this first, and then takes only a tensor off the dispatcher."""
+        if internals.is_tracing():
+            make_current(self, "torch.export")
+        return type(self)
+
+    __class__: Any = property(_class, vars(object)["__class__"].__set__)
+
+
+@functools.cache
+def class_for(kind: type[Tensor], state: State) -> type[Tensor]:
+    """`nn.Parameter(tensor)` insists that a tensor and its alias have one class."""
+    ours = BehindTensor if state is State.BEHIND else TableTensor
+    if kind in (Tensor, torch.nn.Parameter):
+        ForkingPickler.register(ours, _reduce_for_another_process)
+        return ours
+    members = {"__slots__": (), "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs)}
+    return type(kind.__name__, (ours, kind), members)
+
+
+def _reduce_for_another_process(tensor: Tensor) -> Any:
+    """multiprocessing picks torch's way of sharing a tensor by its exact class."""
+    return _as_plain(tensor, "multiprocessing", torch.multiprocessing.reductions.reduce_tensor)
+
+
+def _tracked_among(values: Iterable[object]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, TableTensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tracked_among(value)
+    return found
+
+
+def _tables_of(tensors: Iterable[Tensor]) -> list[Table]:
+    return list(filter(None, map(table_of, tensors)))
+
+
+def _locked(tensors: Iterable[Tensor]) -> locks.Lock:
+    return locks.all_of(table.lock for table in _tables_of(tensors))
+
+
+def _as_plain(tensor: Tensor, operation: str, use: Callable[[Tensor], Result]) -> Result:
+    """`use` an alias that has the tensor's own class and attributes."""
+    with _locked([tensor]), dispatch.no_torch_function(), torch.inference_mode(False):
+        make_current(tensor, operation)
+        twin = Tensor.detach(tensor).requires_grad_(tensor.requires_grad)
+        if table_of(tensor):
+            twin.__class__ = plain_class(tensor)
+            twin.__dict__ = plain_attributes(tensor)
+        # Autograd replaces a parameter's gradient without the GIL, so another thread must not read
+        # it. torch does not, since it copies and pickles a parameter without its gradient.
+        if not isinstance(twin, torch.nn.Parameter):
+            twin.grad = tensor.grad
+        return use(twin)
+
+
+def _note_assigned_gradient(tensor: Tensor, grad: Tensor) -> None:
+    table = table_of(tensor)
+    if table and table.uses.looked_up and not grad.is_sparse:
+        table.note_dense_gradient(f"{blame('.grad = ...')} made its gradient dense")
+
+
+def _before_data_assignment(target: Tensor, source: Tensor) -> None:
+    for tensor in (target, source):
+        make_current(tensor, ".data = ...")
+
+
+dispatch.before_data_assignment.append(_before_data_assignment)
+
+
+# Python's functions.
+
+# These reach memory without an operator.
+_METHODS = """
+    numpy tolist data_ptr const_data_ptr untyped_storage storage is_shared share_memory_ apply_ map_
+    map2_ __array__ __dlpack__
+"""
+_RAW = {getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)}
+_ALIASES = Tensor.detach, torch.detach, dispatch.GET_DATA
+_CUDA_ARRAY = vars(Tensor)["__cuda_array_interface__"].__get__
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> object:
+    """The general way, for any function of torch."""
+    if func is torch.autograd.grad or func is torch.autograd.backward:
+        return _run_backward(func, *args, **kwargs)
+    with dispatch.no_torch_function():
+        tensors = _tracked_among((*args, *kwargs.values()))
+        if internals.is_recording():
+            for table in _tables_of(tensors):
+                table.step_aside(func)
+        if cuda.is_capturing():
+            for table in _tables_of(tensors):
+                if table.may_fall_behind:
+                    table.take_turn()  # which may make the table plain
+        found = lookup.recognize(func, args, kwargs)
+        result = _look_up(found, func, args, kwargs) if found else _defer(func, args, kwargs)
+        if result is not None:
+            return result
+        tensors = _tracked_among(tensors)
+        with _locked(tensors):
+            return _call_whole(func, types, args, kwargs, tensors, is_lookup=bool(found))
+
+
+def _defer(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    table = table_of(args[0]) if args else None
+    return table.shared.features.defer(func, args, kwargs) if table else None
+
+
+def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """The result with a row gradient, or None if the lookup is to be torch's own."""
+    weight = found.weight
+    table = table_of(weight)
+    if not table:
+        return None
+    if found.max_norm is not None:
+        with table.lock:
+            table.before_write()
+    if weight is not table.param or internals.is_tracing():
+        return None
+    trains = weight.requires_grad and torch.is_grad_enabled()
+    table.note_lookup(trains)
+    stays_sparse = found.sparse and table.shared.is_stock
+    if not trains or not table.gives_row_gradients or stays_sparse:
+        return None
+    try:
+        return lookup.look_up(found, trains)
+    except Exception as error:
+        if not table.shared.is_stock:
+            raise
+        failure = error
+    return _look_up_as_stock(functools.partial(func, *args, **kwargs), table, failure)
+
+
+def _look_up_as_stock(look_up: Callable[[], Tensor], table: Table, failure: Exception) -> Tensor:
+    """After our lookup has raised. If torch's own does not, then the failure was ours."""
+    with table.lock:
+        table.flush("a lookup")
+        try:
+            result = look_up()
+        except Exception:
+            failure.with_traceback(None)  # its frames hold the table's memory
+            raise
+    table.give_up(notices.report_failure(failure))
+    failure.with_traceback(None)
+    return result
+
+
+def _call_whole(
+    func: Function,
+    types: Sequence[type],
+    args: Args,
+    kwargs: Kwargs,
+    tensors: list[Tensor],
+    is_lookup: bool,
+) -> object:
+    """Leave the call to torch. Where a table is behind, its operators reach the dispatcher."""
+    tables = _tables_of(tensors)
+    for table in tables:
+        if table.stream is not None or (is_lookup and table.may_fall_behind):
+            table.take_turn()
+        if table.state is State.CURRENT and not (is_lookup or func in _ALIASES):
+            table.before_write()  # no operator will tell whether it is one
+        table.note_call(func)
+    try:
+        if func in _ALIASES and tables and tables[0].may_fall_behind:
+            if not internals.is_tracing():
+                return tables[0].alias(tensors[0], func)
+        elif func in _RAW:
+            for tensor in tensors:
+                make_current(tensor, func)
+        elif func == _CUDA_ARRAY and tables and tensors[0].is_cuda:
+            tables[0].stop_tracking()  # its reader keeps the address, so all aliases must count
+        others = [x for x in types if x is not Tensor and not issubclass(x, TableTensor)]
+        if others:
+            return others[0].__torch_function__(func, tuple(others), args, kwargs)  # type: ignore[attr-defined]
+        result = func(*args, **kwargs)
+    finally:
+        for table in tables:
+            table.note_call(None)
+    first = result[0] if isinstance(result, tuple) and result else result
+    if not is_lookup and getattr(first, "grad_fn", None):
+        for table in tables:
+            if not table.uses.is_used_whole:
+                table.note_whole_use(f"{blame(func)} uses it whole")
+    return result
+
+
+def _run_backward(func: Any, outputs: Any, inputs: Any = None, **options: Any) -> Any:
+    """With edges in the tables' place, lookups that checkpointing repeats are heard as before."""
+
+    def edges(tensors: Any) -> list[Any]:
+        return [dispatch.gradient_edge(x) if isinstance(x, TableTensor) else x for x in tensors]
+
+    with_zeros = options.pop("materialize_grads", False)  # torch refuses this beside edges
+    grads = func(edges(outputs), inputs=inputs and edges(inputs), **options)
+    if not with_zeros:
+        return grads
+    pairs = zip(inputs, grads, strict=True)
+    return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in pairs)

@@ -1,0 +1,354 @@
+"""One table's part in a step: reading its gradient, gathering the facts, and acting on `decide`."""
+
+import dataclasses
+import operator
+
+import torch
+from torch import Tensor
+
+from dualadam import notices, spec
+from dualadam.kernels import sums
+from dualadam.kernels.contract import cuda
+from dualadam.kernels.contract.executor import Update
+from dualadam.kernels.contract.gradient import Gradient
+from dualadam.torch._private import internals, memory
+from dualadam.torch.core import costs
+from dualadam.torch.core.aliases import LINK, State, can_track, is_tracked
+from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
+from dualadam.torch.core.decide import UNSEEN, Dense, Facts, Lazy, Stock, StockFacts, decide
+from dualadam.torch.core.groups import Settings
+from dualadam.torch.core.table import Table, make_current, table_of
+from dualadam.torch.gradients import guard, sparse
+from dualadam.torch.gradients.penalty import Penalty
+from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows, wrap
+from dualadam.torch.gradients.views import View
+
+_PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
+_PENALIZED = "its penalty in the loss takes one pass over it at each step"
+# What an update holds between steps, so that it keeps no gradient alive.
+NO_GRADIENT = Gradient(None, torch.empty(0, device="meta"))
+_NO_COEFFICIENTS = spec.Coefficients((), ())
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class TableUpdate(Update):
+    """An executor's `Update`, with what the optimizer needs to know of it."""
+
+    table: Table
+    decision: Lazy | Dense
+    binding: Binding
+    most_ids: int | None  # the largest batch for which the decision holds
+    penalty: Penalty | None = None  # which the kernel adds to the gradient
+
+    def refill(self, state: ParamState) -> bool:
+        """Take the next gradient of a steady table. False if it needs a new decision.
+
+        This looks at all that can change without the table's hearing of it. With few ids, a step
+        is mostly this method, so it calls little.
+        """
+        table = self.table
+        param = table.param
+        binding = self.binding
+        grad = internals.get_grad(param)
+        index_dims: int | None = 1
+        if type(grad) is RowGradient:
+            contents = grad.contents
+            if contents.penalty or contents.captured or contents.dense is not contents.fill:
+                return False
+            is_one_part = len(contents.parts) == 1 and grad.is_cpu and table.stream is None
+            gradient = contents.parts[0] if is_one_part else grad.entries()
+        elif type(grad) is not Tensor:
+            return False
+        elif grad.is_sparse:
+            if table.stream is not None and guard.was_captured(grad):
+                return False
+            index_dims = grad.sparse_dim()
+            gradient = sparse.read(grad, index_dims)
+        elif grad.layout is torch.strided:
+            index_dims = None
+            gradient = Gradient(None, grad)
+        else:
+            return False
+        if (index_dims, gradient.vectors.dtype, grad.shape, grad.device, False) != binding.form:
+            return False
+        ids = gradient.ids
+        if ids is not None and self.most_ids is not None and ids.numel() > self.most_ids:
+            return False
+
+        if param.__dict__.get(LINK) is not table.link:
+            return False
+        last = table.last
+        if last:  # it is behind, so any change within a tensor would have flushed it
+            if not all(map(operator.is_, map(state.get, binding.slot_names), last.tensors[1:])):
+                return False
+        elif signature(param, state, binding.slot_names) != binding.signature:
+            return False
+        if table.watcher:
+            table.before_write()
+        self.gradient = gradient
+        return table.is_steady
+
+    def record(self) -> None:
+        """After a step that was decided anew."""
+        table = self.table
+        decision = self.decision
+        if self.penalty:
+            table.tally.cause = _PENALIZED
+        if isinstance(decision, Dense) and decision.cause is UNSEEN:
+            _let_gradient_shrink(table)
+        table.after_step(decision, self.binding, self.operand)
+
+
+def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdate | None:
+    """The table's update, if it is steady and its last decision still holds."""
+    if table.stream is not None:
+        table.take_turn()
+    binding = table.binding
+    if not (table.is_steady and table.decision and binding and binding.settings is settings):
+        return None
+    if cuda.is_capturing() or ("step" not in state and settings.rule.needs_step_count):
+        return None
+    operand = table.last.operand if table.last else binding.operand
+    most_ids = _most_ids(table, settings)
+    update = TableUpdate(
+        operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_ids
+    )
+    return update if update.refill(state) else None
+
+
+def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
+    """Decide the table's step, and get it ready for that. No value or state changes."""
+    table.unsettle()
+    catch_up = settings.rule.catch_up
+    penalty = _penalty_of(table, catch_up)
+    gradient, index_dims = _read(table, penalty)
+    if catch_up or settings.auto_sparse or is_tracked(table.param):
+        _bring_up_to_date(table, settings, state, has_rows=index_dims is not None)
+    decision = decide(facts_of(table, settings, state))
+    assert not isinstance(decision, Stock)
+    if isinstance(decision, Dense):
+        _warn_if_it_recurs(table, decision)
+        if catch_up and index_dims is not None:
+            gradient = Gradient(None, _dense(table, gradient))
+            index_dims = penalty = None
+
+    grad = _grad_of(table)
+    form = Form(index_dims, gradient.vectors.dtype, grad.shape, grad.device, penalty is not None)
+    binding = _binding(table, settings, state, form)
+    is_behind = table.state is State.BEHIND
+    operand = table.last.operand if is_behind and table.last else binding.with_slots(state)
+    if not penalty:  # a penalty's snapshot may be able to undo the step, and then needs no copy
+        table.before_write()
+    if operand.lag:
+        table.fall_behind(operand, binding.executor)
+    most_ids = _most_ids(table, settings)
+    return TableUpdate(
+        operand, gradient, _NO_COEFFICIENTS, 0, table, decision, binding, most_ids, penalty
+    )
+
+
+# The facts.
+
+
+def facts_of(
+    table: Table, settings: Settings | None, state: ParamState, stock: StockFacts | None = None
+) -> Facts:
+    """`settings` is None for a stock group that no rule of ours matches.
+
+    With `stock`, the only question is whether the stock step is to take the table. So the search
+    for other readers of its memory is left out, since that only chooses between our two steps.
+    """
+    grad = _grad_of(table)
+    catch_up = bool(settings and settings.rule.catch_up)
+    filled_in_by = None
+    index_dims: int | None = None
+    ids = 0
+    if isinstance(grad, RowGradient):
+        index_dims = 1
+        ids = sum(part.ids.numel() for part in grad.contents.parts if part.ids is not None)
+        if not is_rows(grad):
+            filled_in_by = grad.contents.cause or UNSEEN
+    elif grad.is_sparse:
+        index_dims = grad.sparse_dim()
+        ids = internals.entry_count(grad)
+    most_ids = _most_ids(table, settings) if settings else None
+    auto_sparse = bool(settings and settings.auto_sparse)
+    is_ruled_out = table.uses.given_up or (auto_sparse and table.place.is_small)
+    may_fall_behind = catch_up and index_dims == 1 and not (stock or is_ruled_out)
+    return Facts(
+        uses=table.uses,
+        catch_up=catch_up,
+        auto_sparse=auto_sparse,
+        is_small=table.place.is_small,
+        ignores_costs=table.shared.ignores_costs,
+        is_tracked=table.state is not State.PLAIN,
+        exposure=_exposure(table, state) if may_fall_behind else None,
+        lacks_warm_up=catch_up and _lacks_warm_up(table, grad),
+        index_dims=index_dims,
+        filled_in_by=filled_in_by,
+        is_penalized=_penalty_of(table, catch_up) is not None,
+        is_large_batch=most_ids is not None and ids > most_ids,
+        stock=stock,
+    )
+
+
+def _grad_of(table: Table) -> Tensor:
+    grad = internals.get_grad(table.param)
+    if grad is None:  # a DTensor's local tensor has one only within our step
+        grad = table.whole.grad
+    assert grad is not None
+    return grad
+
+
+def _most_ids(table: Table, settings: Settings) -> int | None:
+    """The largest batch that is to get a lazy step, where a dense one has the same result."""
+    if table.shared.ignores_costs or not (settings.rule.catch_up and settings.auto_sparse):
+        return None
+    return costs.most_ids(table.param)
+
+
+def _penalty_of(table: Table, catch_up: bool) -> Penalty | None:
+    """The penalty in the table's gradient, if a lazy step can apply it."""
+    grad = internals.get_grad(table.param)
+    penalty = grad.contents.penalty if type(grad) is RowGradient else None
+    return penalty if penalty and catch_up and penalty.weights.are_those_of(table) else None
+
+
+def _lacks_warm_up(table: Table, grad: Tensor) -> bool:
+    if not (cuda.is_capturing() or (guard.was_captured(grad) and not table.is_capturable)):
+        return False
+    lag = table.binding.operand.lag if table.binding else None
+    return not (lag and lag.on_device and table.last and table.last.operand.lag is lag)
+
+
+def _exposure(table: Table, state: ParamState) -> str | None:
+    if table.state is State.BEHIND:
+        return None
+    tensors = [table.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
+    if not all(map(can_track, tensors)):
+        return f"its class, {type(table.param).__name__}, has hooks of its own"
+    return table.find_exposure([x for x in tensors if not x.is_sparse])
+
+
+# Before and after the decision.
+
+
+def _read(table: Table, penalty: Penalty | None) -> tuple[Gradient, int | None]:
+    """The gradient without that penalty, and the number of dimensions that its ids stand for."""
+    grad = _grad_of(table)
+    if grad.is_sparse:
+        return sparse.read(grad, grad.sparse_dim()), grad.sparse_dim()
+    if type(grad) is RowGradient:
+        return grad.entries() if penalty else grad.rows(), 1
+    if grad.layout is not torch.strided:
+        raise TypeError(
+            f"The gradient of the {table.label} has layout {grad.layout}. Convert it with "
+            "`.to_sparse_coo()` or `.to_dense()`."
+        )
+    return Gradient(None, grad.made_real("step") if isinstance(grad, View) else grad), None
+
+
+def _bring_up_to_date(table: Table, settings: Settings, state: ParamState, has_rows: bool) -> None:
+    """Let the table act on all that it could not hear of."""
+    catch_up = settings.rule.catch_up
+    if table_of(table.param) is not table:
+        make_current(table.param, "another optimizer's step")
+        table.stop_tracking()  # `torch.utils.swap_tensors` may have taken the link away
+    if catch_up and (has_rows or table.stream is not None):
+        table.take_turn()
+    table.flush_if_viewed()
+    if table.state is State.BEHIND and _has_new_slots(table, state):
+        table.forget_last_step()
+    table.judge(has_rows)
+    uses = table.uses
+    if uses.read_by and not _penalty_of(table, catch_up):
+        table.note(flushed_by=uses.flushed_by or uses.read_by)
+        table.tally.cause = table.uses.flushed_by
+    table.follow(settings)
+
+
+def _has_new_slots(table: Table, state: ParamState) -> bool:
+    """Whether the user has replaced a slot since the last step."""
+    if not (table.binding and table.last):
+        return True
+    slots = map(state.get, table.binding.slot_names)
+    return not all(map(operator.is_, slots, table.last.tensors[1:]))
+
+
+def _warn_if_it_recurs(table: Table, decision: Dense) -> None:
+    if decision.is_avoidable and table.uses.streak + 1 >= _PATIENCE and table.tally.warn_once():
+        notices.warn(
+            f"dualadam visits all of the {table.label} at every step: {decision.cause}. The result "
+            "is right, but its cost follows the table, not the batch. See `optimizer.report()`."
+        )
+
+
+def _binding(table: Table, settings: Settings, state: ParamState, form: Form) -> Binding:
+    subject = Subject(table.whole, table.param, table.label, table.gives_row_gradients)
+    binding = table.binding
+    if binding and binding.form == form and _still_fits(table, binding, state, settings.rule):
+        if binding.settings is not settings:
+            binding = binding.with_settings(settings, subject)
+        if binding:
+            return binding
+    guard.has(table.param)  # which reattaches the hook if `swap_tensors` has cut it off
+    table.forget_last_step()
+    for tensor in filter(torch.is_tensor, state.values()):
+        if table_of(tensor) is not table:
+            make_current(tensor, "another optimizer's step")
+    return bind(subject, settings, state, form, table.shared.executors)
+
+
+def _still_fits(table: Table, binding: Binding, state: ParamState, rule: spec.Rule) -> bool:
+    if "step" not in state and rule.needs_step_count:
+        return False
+    if table.state is State.BEHIND:  # then any change to a tensor would have flushed it
+        return bool(table.last and table.last.operand.layout is binding.operand.layout)
+    return binding.signature == signature(table.param, state, binding.slot_names)
+
+
+def _dense(table: Table, gradient: Gradient) -> Tensor:
+    grad = _grad_of(table)
+    if type(grad) is RowGradient and grad.contents.penalty:
+        return grad.filled_in("a penalty")  # or it would have to copy the weights too
+    if grad.is_sparse and cuda.is_gpu(grad.device) and grad.sparse_dim() == 1:
+        dense = torch.zeros(grad.shape, dtype=gradient.sum_dtype, device=grad.device)
+        return sums.add_to(gradient, dense).to(grad.dtype)  # which never waits
+    if grad.is_sparse and _bad_index(grad) is not None:
+        raise id_error(table)
+    if grad.is_sparse and grad.dtype != gradient.sum_dtype:
+        grad = sparse.summed(grad)
+    return grad.to_dense()
+
+
+def _let_gradient_shrink(table: Table) -> None:
+    """Under `zero_grad(set_to_none=False)`, a plain gradient would stay dense for good."""
+    grad = table.param.grad
+    is_lazy = table.may_fall_behind and table.wants_row_gradients
+    if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:
+        table.param.grad = wrap(grad, Contents([], dense=grad.detach(), cause=UNSEEN))
+
+
+# Ids that a table does not have.
+
+
+class BadIdError(IndexError):
+    """A gradient that the program has built has an id that its table lacks."""
+
+
+def id_error(table: Table) -> BadIdError:
+    grad = _grad_of(table)
+    index = _bad_index(grad) if grad.is_sparse else None
+    which = f"id {', '.join(map(str, index))}, which" if index else "an id that"
+    return BadIdError(
+        f"The gradient of the {table.label} has {which} is out of range. Check the ids against "
+        "the table's size. Nothing was updated."
+    )
+
+
+def _bad_index(grad: Tensor) -> list[int] | None:
+    """The index of the first entry of a sparse gradient that is out of range."""
+    indices = internals.indices(grad)
+    sizes = indices.new_tensor(grad.shape[: len(indices)])[:, None]
+    bad = indices[:, ((indices < 0) | (indices >= sizes)).any(0)]
+    return bad[:, 0].tolist() if bad.numel() else None

@@ -1,0 +1,215 @@
+"""Under stock `DistributedDataParallel`: taking lazified tables out of its buckets.
+
+DDP would all-reduce each table's whole gradient. So before its first forward pass, its buckets are
+rebuilt without the tables, whose rows are exchanged as `data_parallel` does.
+
+All ranks must take out the same ones, though each sees only its own batches. They start with the
+large embedding layers, which needs no message. After backward passes 1, 2, 4, 8 and so on, they
+tell each other which parameters were looked up, and which were used whole.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dualadam import notices, patching, switch, torch_layers
+from dualadam.patches import for_torch
+from dualadam.torch._private import dispatch, dtensors, internals, names, process_groups
+from dualadam.torch.core import costs
+from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.distributed import following
+from dualadam.torch.distributed.exchange import served_devices
+from dualadam.torch.distributed.parallel import WithoutTables
+from dualadam.torch.distributed.sharding import LAYERS
+
+
+class _Engine(Protocol):
+    @property
+    def tables(self) -> Mapping[int, Table]:
+        """By the id of the parameter."""
+
+
+_engines: "weakref.WeakSet[_Engine]" = weakref.WeakSet()
+_followed: "weakref.WeakKeyDictionary[Any, _StockExchange]" = weakref.WeakKeyDictionary()
+_unfollowed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # wrappers that no engine has a part in
+
+
+def follow(engine: _Engine) -> None:
+    """Called whenever the parameters of a lazified optimizer change."""
+    _engines.add(engine)
+    _unfollowed.clear()
+
+
+def hook_if_distributed() -> None:
+    """The patches are on the class, so that a pickle of a wrapper holds nothing of ours."""
+    if not for_torch.DDP_FORWARD.is_applied and dist.is_available() and dist.is_initialized():
+        patching.before_undoing(_give_all_back)
+        following.hook_reducers()
+        for_torch.DDP_JOIN_HOOK.apply(_giving_back_first)
+        for_torch.DDP_FORWARD.apply(_taking_tables_out)
+
+
+def _taking_tables_out(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        # With this reducer, torch.compile traces DDP itself, and no bucket holds a table.
+        tables = None if getattr(ddp, "_use_python_reducer", False) else _before_forward(ddp)
+        output = stock(ddp, *args, **kwargs)
+        if tables:
+            internals.call_uncompiled(tables.precede_static_graph, ddp, output)
+        return output
+
+    return forward
+
+
+def _giving_back_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def join_hook(ddp: Any, **options: Any) -> Any:
+        if tables := _followed.get(ddp):
+            tables.stop(ddp, "it is in a `join` context")
+        return stock(ddp, **options)
+
+    return join_hook
+
+
+def _give_all_back() -> None:
+    while _followed:
+        ddp, tables = _followed.popitem()
+        tables.stop(ddp, "dualadam was uninstalled")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_forward(ddp: Any) -> "_StockExchange | None":
+    if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
+        return None
+    with dispatch.no_torch_function():
+        tables = _followed.get(ddp)
+        if tables and tables.candidates and not tables.follows(ddp):
+            tables.unhook()  # someone has given it a new reducer, which has every parameter
+            tables = None
+        if tables := tables or _start_following(ddp):
+            tables.before_next_pass()
+            tables.update_buckets(ddp)
+    return tables
+
+
+def _start_following(ddp: Any) -> "_StockExchange | None":
+    params = list(ddp.parameters())
+    if any(id(param) in engine.tables for engine in _engines for param in params):
+        try:
+            names.check_ddp(ddp)
+            _followed[ddp] = _StockExchange(ddp)  # which has changed nothing yet
+            return _followed[ddp]
+        except Exception as error:
+            cause = notices.report_failure(error)
+        for param in params:
+            _explain(param, cause)
+    _followed.pop(ddp, None)
+    _unfollowed.add(ddp)
+    return None
+
+
+class _StockExchange(following.Exchange):
+    """For one stock wrapper. `tables` are out of its buckets, and `candidates` could be."""
+
+    def __init__(self, ddp: Any) -> None:
+        super().__init__([], [], ddp.process_group)
+        self._passes = 0
+        self._hook_count = process_groups.hook_count(ddp)
+        params = list(ddp.parameters())
+        served = served_devices(self.group)
+        are_small = costs.are_small(params, switch.is_always())
+        self.candidates = [
+            param
+            for param, is_small in zip(params, are_small, strict=True)
+            if not (is_small or dtensors.is_dtensor(param)) and param.device.type in served
+        ]
+        layers = (x for x in ddp.modules() if isinstance(x, LAYERS))
+        self._in_layers = {id(torch_layers.weight_of(layer)) for layer in layers}
+        self._averaged: list[Tensor] = []  # all that DDP was to average
+        self._chosen: list[Tensor] = []  # the tables for the next forward pass
+        if self.candidates and (reason := process_groups.why_buckets_must_stay(ddp)):
+            self.stop(ddp, reason)
+        elif self.candidates:
+            self._averaged = process_groups.parameters_in_buckets(ddp)
+            self.candidates = _among(self.candidates, self._averaged)
+            self._chosen = [x for x in self.candidates if id(x) in self._in_layers]
+
+    def update_buckets(self, ddp: Any) -> None:
+        if (count := process_groups.hook_count(ddp)) != self._hook_count:
+            self._hook_count = count
+            if reason := process_groups.why_buckets_must_stay(ddp):
+                self.stop(ddp, reason)
+        outputs = None
+        if list(map(id, self._chosen)) != list(map(id, self.tables)):
+            outputs = self.awaiting_outputs
+            self.tables = self._chosen
+            process_groups.rebuild_buckets(ddp, self.dense_parameters(ddp))
+        if not self.candidates:
+            self.unhook()
+        elif not self.follows(ddp):
+            self.follow(ddp)
+        if outputs is not None:  # the new reducer must be armed as the old one was
+            ddp.reducer.prepare_for_backward(list(outputs))
+
+    def stop(self, ddp: Any, reason: str) -> None:
+        for param in self.candidates:
+            _explain(param, f"stock DDP all-reduces its whole gradient, since {reason}")
+        self.candidates = []
+        self._chosen = []
+        with dispatch.no_torch_function():
+            self.update_buckets(ddp)
+
+    def dense_parameters(self, wrapper: Any) -> list[Tensor]:
+        taken = set(map(id, self.tables))
+        return [param for param in self._averaged if id(param) not in taken]
+
+    def on_pass_of_tables_alone(self) -> None:
+        """DDP lets a later backward pass reach the other parameters."""
+
+    def exchange(self, awaits_more: bool) -> bool:
+        with dispatch.no_torch_function():
+            if not self.has_exchanged:
+                self._passes += 1
+                if self._passes.bit_count() == 1:
+                    self._agree()
+            return self.group.size() > 1 and super().exchange(awaits_more)
+
+    def _agree(self) -> None:
+        """Choose the tables for the next forward pass, from what all ranks have seen."""
+        owners = list(map(table_of, self.candidates))
+        looked_up = [bool(x and x.uses.looked_up) for x in owners]
+        used_whole = [not (x and x.wants_row_gradients) or x.uses.is_used_whole for x in owners]
+        device = self.candidates[0].device
+        on_any_rank = torch.tensor([looked_up, used_whole], dtype=torch.int32, device=device)
+        dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, group=self.group)
+        found = zip(self.candidates, owners, *on_any_rank.tolist(), strict=True)
+        self.candidates = []
+        self._chosen = []
+        for param, owner, is_looked_up, is_used_whole in found:
+            if not (is_looked_up or id(param) in self._in_layers):
+                continue
+            self.candidates.append(param)
+            if is_used_whole:
+                own_use = owner.uses.differentiated_by if owner else None
+                _explain(param, own_use or "another rank uses it whole")
+            else:
+                self._chosen.append(param)
+                _explain(param, None)
+
+
+def _among(params: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+    ids = set(map(id, others))
+    return [param for param in params if id(param) in ids]
+
+
+def _explain(param: Tensor, cause: str | None) -> None:
+    for engine in _engines:
+        table = engine.tables.get(id(param))
+        if table:
+            table.note(kept_by_ddp=cause)

@@ -1,0 +1,1 @@
+"""What stands behind an optimizer: one of our own classes, or a stock one under `lazify`."""

@@ -1,0 +1,82 @@
+"""Under `lazify`: whether our step equals the stock one, for an optimizer, a group and a table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from dualadam import spec
+from dualadam.kernels import choice
+from dualadam.kernels.contract import cuda
+from dualadam.torch._private import internals
+from dualadam.torch.core import groups
+from dualadam.torch.core.aliases import can_track
+from dualadam.torch.core.groups import Group, Settings
+from dualadam.torch.core.table import Table
+from dualadam.torch.engine import stock, stock_code
+
+
+class Matcher:
+    """For one stock optimizer. `kind` is None if its step is not one that we know."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.kind: type | None = stock_code.class_with_step_of(type(optimizer))
+        self.unknown_step = (
+            f"the step of {type(optimizer).__name__} is not one of torch's that dualadam can "
+            "match. Give the tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD, and do not "
+            "patch their step"
+        )
+        self._defaults = optimizer.defaults
+        self._parts_of_step: list[object] = []  # as they were when last found to be torch's
+
+    def options(self, group: Group) -> Mapping[str, Any]:
+        """`group` in the words of our own optimizers."""
+        if self.kind is None:
+            raise ValueError(self.unknown_step)
+        return stock.as_our_options(self.kind, self._defaults, group)
+
+    def match(self, group: Group) -> Settings | str:
+        """The settings under which our step equals the stock one, or else why there are none."""
+        if self.kind is None:
+            return self.unknown_step
+        try:
+            options = self.options(group)
+            for name in stock.option_names(self.kind):
+                if name not in options and group.get(name):
+                    return f"its group has {name}={group[name]!r}, which catch-up lacks"
+            settings = groups.read(stock.MATCHES[self.kind].rule_type, options)
+            # A capturable rate may be on the GPU, and checking it would wait for the device.
+            if not settings.kernel.capturable:
+                spec.check_learning_rate(group["lr"])
+        except (ValueError, KeyError, TypeError) as error:
+            return str(error).rstrip(".")
+        return settings
+
+    def obstacle(self, optimizer: Optimizer) -> str | None:
+        """Why no table can take our step this time, if none can."""
+        assert self.kind
+        parts = stock_code.parts_of_step(type(optimizer), self.kind)
+        if parts != self._parts_of_step:
+            if stock_code.class_with_step_of(type(optimizer)) is not self.kind:
+                return self.unknown_step
+            self._parts_of_step = parts
+        if stock_code.GATHERING in vars(optimizer):
+            return self.unknown_step
+        if internals.is_recording():
+            return "its step is being traced, or runs under a dispatch mode"
+        if cuda.is_capturing() and getattr(optimizer, "found_inf", None) is not None:
+            return "a CUDA graph cannot skip a lazy step for GradScaler"
+        return None
+
+
+def objection_to(table: Table, group: Group) -> str | None:
+    """Why our step would not give the stock result for this very table, if it would not."""
+    param = table.param
+    if param.dtype not in (torch.float32, torch.float64):
+        return f"it is {param.dtype}, and catch-up cannot round as the stock step does"
+    if not (param.is_cpu or param.is_cuda) or param.layout is not torch.strided:
+        return f"there is no fused kernel for a {param.layout} tensor on {param.device}"
+    if group.get("capturable") and not choice.can_load("triton", param.device):
+        return "capturable=True needs the Triton kernel, which cannot run on its device"
+    return None if can_track(param) else f"its class, {type(param).__name__}, has hooks of its own"

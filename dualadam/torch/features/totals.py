@@ -1,0 +1,109 @@
+"""The habit of adding `0 * p.sum()` to the loss for every parameter, so that DDP finds none unused.
+
+A table's sum is deferred, also through additions. Times zero it is zero, and its gradient has no
+rows. The one difference from torch is in a run that has diverged, where zero times an infinite sum
+would be NaN.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.core.table import table_of
+from dualadam.torch.features.deferred import PRODUCTS, SUMS, Deferred, constant
+from dualadam.torch.features.penalties import deferring
+from dualadam.torch.features.snapshot import Snapshot, snapshot_of
+from dualadam.torch.gradients.row_gradient import Contents, no_rows, wrap
+
+_MEANS = torch.mean, Tensor.mean
+_TOTALS = torch.sum, Tensor.sum, *_MEANS
+
+
+def recognize(func: object, args: Sequence[Any], kwargs: Mapping[str, object]) -> Tensor | None:
+    """The result of this call on a table, if it is the sum or the mean of all of it."""
+    if func not in _TOTALS or len(args) != 1 or kwargs:
+        return None
+    table = deferring(args[0])
+    weights = snapshot_of(table) if table else None
+    if not (table and weights):
+        return None
+    total: Tensor = _OfTable.apply(table.param, func, weights, f"{blame(func)} uses it whole")
+    return total
+
+
+class _DeferredTotal(Deferred):
+    def answer(self, func: object, other: Any = None) -> Tensor | None:
+        if func in PRODUCTS and constant(other) == 0:
+            return _TimesZero.apply(self)  # type: ignore[no-any-return]
+        if type(other) in (Tensor, _DeferredTotal):
+            is_alike = (other.shape, other.dtype, other.device) == ((), self.dtype, self.device)
+        else:
+            is_alike = type(other) in (int, float)
+        return _Added.apply(self, other) if func in SUMS and is_alike else None
+
+
+class _OfTable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, param: Tensor, func: Callable[[Tensor], Tensor], weights: Snapshot, use: str
+    ) -> Deferred:
+        table = table_of(param)
+        assert table
+        reference = table.reference
+        ctx.saved = param, reference, use, param.numel() if func in _MEANS else 1
+
+        def compute() -> Tensor:
+            table = reference()
+            if table:
+                table.note(read_by=use)
+            return func(weights.values())
+
+        return _DeferredTotal.of(compute, torch.empty((), dtype=param.dtype, device=param.device))
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        param, reference, use, divisor = ctx.saved
+        with dispatch.no_torch_function():
+            if dispatch.is_plain(grad) and not (torch.is_grad_enabled() or grad.any()):
+                return wrap(param, Contents(no_rows(param), owner=reference)), None, None, None
+            table = reference()
+            if table:
+                table.note_whole_use(use)
+            return (grad / divisor).expand(param.shape), None, None, None
+
+
+class _Added(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Any, other: Any) -> Deferred:
+        terms: Any = list(getattr(total, "terms", [total.compute]))
+        if isinstance(other, Deferred):
+            terms += getattr(other, "terms", [other.compute])
+        else:
+            value = other.clone() if torch.is_tensor(other) else other
+            terms.append(lambda: value)
+
+        def compute() -> Any:
+            return sum(term() for term in terms)
+
+        return _DeferredTotal.of(compute, total, terms=terms)
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        return grad, grad if ctx.needs_input_grad[1] else None
+
+
+class _TimesZero(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Deferred) -> Tensor:
+        return torch.zeros((), dtype=total.dtype, device=total.device)
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad * 0

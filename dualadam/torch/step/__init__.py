@@ -1,1 +1,0 @@
-"""The step, which the optimizer classes and `lazify` share."""

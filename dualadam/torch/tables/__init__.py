@@ -1,1 +1,0 @@
-"""Tables whose rows may be out of date without anyone seeing it, and lookups in them."""
