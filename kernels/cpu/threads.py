@@ -34,7 +34,7 @@ def share_out(entries: int, width: int) -> tuple[int, int]:
     """The threads to use for this many rows of work, and the number of those in a task."""
     fewest = fewest_for_threads(width)
     if entries < fewest:
-        return 1, entries
+        return 1, max(entries, 1)
     per_thread = fewest // 2
     team = min(entries // per_thread, torch.get_num_threads())
     return team, max(entries // (team * _TASKS_PER_THREAD), per_thread // 2, 1)

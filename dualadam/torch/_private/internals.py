@@ -164,8 +164,12 @@ def has_hooks_after(node: Node) -> bool:
     return False
 
 
-def shape_node(function: type[torch.autograd.Function], listener: Callable[[Node], None]) -> None:
-    """Have the nodes of `function` call its `backward` directly, and announce each graph walk."""
+def shape_node(
+    function: type[torch.autograd.Function],
+    backward: Callable[[Node, Tensor], object],
+    listener: Callable[[Node], None],
+) -> None:
+    """Have the nodes of `function` call `backward` directly, and announce each graph walk."""
 
     def next_functions(node: Node) -> object:
         listener(node)
@@ -173,7 +177,7 @@ def shape_node(function: type[torch.autograd.Function], listener: Callable[[Node
 
     nodes: Any = function._backward_cls
     nodes.next_functions = property(next_functions)
-    nodes.apply = function.backward
+    nodes.apply = backward
 
 
 def will_accumulate(node: Node) -> bool:

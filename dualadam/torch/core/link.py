@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from dualadam.kernels.eager import gradients
 from dualadam.kernels.eager.gradients import Entries
@@ -54,23 +55,29 @@ class _WithRowGradient(torch.autograd.Function):
         return result
 
     @staticmethod
-    @internals.never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved: tuple[Tensor, Entries] | None = ctx.saved
-        if saved is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after its lookups have freed "
-                "their ids. Specify retain_graph=True in the first backward pass."
-            )
-        if not internals.keeps_graph():
-            ctx.saved = None
-        weight, entries = saved
-        table = ctx.table() if ctx.table else None
-        of_result = grad if len(ctx.needs_input_grad) > 2 else None
-        with dispatch.no_torch_function():
-            if table and table.is_unobserved and _leave_with(table, entries, grad):
-                return None, None, of_result
-            return _for_autograd(ctx, weight, entries, table, grad), None, of_result
+        """Only compiled autograd calls this, with a stand-in. A real node calls `_backward`."""
+        return internals.call_uncompiled(_backward, ctx, grad, False)
+
+
+@internals.never_compiled
+def _backward(node: Any, grad: Tensor, is_real: bool = True) -> tuple[Tensor | None, ...]:
+    saved: tuple[Tensor, Entries] | None = node.saved
+    if saved is None:
+        raise RuntimeError(
+            "Trying to backward through the graph a second time, after its lookups have freed "
+            "their ids. Specify retain_graph=True in the first backward pass."
+        )
+    if is_real and not internals.keeps_graph():
+        node.saved = None
+    weight, entries = saved
+    table = node.table() if node.table else None
+    of_result = grad if len(node.needs_input_grad) > 2 else None
+    with dispatch.no_torch_function():
+        if is_real and table and table.is_unobserved and _leave_with(table, entries, grad):
+            return None, None, of_result
+        rows = _for_autograd(node if is_real else None, weight, entries, table, grad)
+    return (rows, None) if of_result is None else (rows, None, of_result)
 
 
 def _leave_with(table: Table, entries: Entries, grad: Tensor) -> bool:
@@ -101,7 +108,7 @@ def _leave_with(table: Table, entries: Entries, grad: Tensor) -> bool:
 
 
 def _for_autograd(
-    node: torch.autograd.graph.Node,
+    node: Node | None,
     weight: Tensor,
     entries: Entries,
     table: Table | None,
@@ -114,13 +121,13 @@ def _for_autograd(
         if table:
             table.note(differentiated_by=f"{blame('backward')} needs a differentiable gradient")
         return gradients.differentiable(entries.gradient(vectors), shape)
-    if table and table.gather and not table.is_unobserved:
+    if node and table and table.gather and not table.is_unobserved:
         table.note_observers(internals.has_hooks_after(node))
     # The guard copies vectors that others share, and a sharded table sums them at once.
     is_guarded = guard.has(weight) or hasattr(weight.grad_fn, "shard")
     is_private = is_guarded and not internals.has_gradient_hooks(weight)  # which come before it
     can_share = is_private and dispatch.has_plain_memory(vectors) and vectors.is_contiguous()
-    if can_share and internals.will_accumulate(node):
+    if can_share and node and internals.will_accumulate(node):
         vectors = vectors.data  # without `grad`, so that the guard can count its users
     else:
         vectors = vectors.clone(memory_format=torch.contiguous_format)
@@ -136,4 +143,4 @@ def _before_graph_walk(node: Any) -> None:
 
 
 link = internals.plain_apply(_WithRowGradient)
-internals.shape_node(_WithRowGradient, _before_graph_walk)
+internals.shape_node(_WithRowGradient, _backward, _before_graph_walk)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -271,10 +271,9 @@ def _look_up_merged(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     kernels = on_torch_ops if learns_scale else choice.for_bags(weight)
 
     def read() -> Tensor:
-        pooled: Tensor
         pooled, found = kernels.look_up(plain(weight), bags, bounds)
         if not torch.is_grad_enabled():
-            return pooled
+            return cast(Tensor, pooled)
         return linked(pooled, weight, _entries_of_merged(bags, *found))
 
     table = table_of(weight)

@@ -238,7 +238,7 @@ class Table:
             self.shared.step = None
         self.is_steady = False
         self.is_unobserved = False
-        self.gather = None
+        self.gather = self.link = None
 
     def note(self, **changes: str | int | None) -> None:
         """Change these fields of `uses`."""
