@@ -14,6 +14,13 @@ def twin(param):
     return torch.nn.Parameter(param.detach().clone())
 
 
+def assigned(tensor):
+    """Another tensor, which was given this one's memory through `.data`."""
+    other = torch.zeros(1, dtype=tensor.dtype)
+    other.data = tensor
+    return other
+
+
 def sparse(param, ids, values=None, seed=0):
     """An uncoalesced gradient for `param`, with random values unless they are given."""
     ids = torch.as_tensor(ids, dtype=torch.int64)

@@ -10,8 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import lazify
 from dualadam.torch.step import self_test
-from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back
+from tests.support.harness import (
+    AtLeast,
+    Run,
+    both_ways,
+)
+from tests.support.setups import (
+    WITH_A_HEAD,
+    falls_back,
+)
 
+ALL = torch.arange(60)
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]
 
 
@@ -19,39 +28,39 @@ def compiled(function, **options):
     return torch.compile(function, **{"backend": "aot_eager"} | options)
 
 
-def backward_with_inputs(training, ids):
-    training.loss(ids).backward(inputs=list(training.model.parameters()))
+def backward_with_inputs(run, ids):
+    run.loss(ids).backward(inputs=list(run.model.parameters()))
 
 
-def autograd_grad(training, ids):
-    params = list(training.model.parameters())
-    for param, grad in zip(params, torch.autograd.grad(training.loss(ids), params), strict=True):
+def autograd_grad(run, ids):
+    params = list(run.model.parameters())
+    for param, grad in zip(params, torch.autograd.grad(run.loss(ids), params), strict=True):
         param.grad = grad
 
 
-def by_identity(training, ids):
-    factors = {training.table: 2.0}
-    is_first = training.table is next(training.model.parameters())
-    (training.loss(ids) * factors[training.model[0].weight] * (1 + is_first)).backward()
+def by_identity(run, ids):
+    factors = {run.table: 2.0}
+    is_first = run.table is next(run.model.parameters())
+    (run.loss(ids) * factors[run.model[0].weight] * (1 + is_first)).backward()
 
 
-def by_attribute(training, ids):
-    training.table.calls = training.table.calls + 1
-    (training.loss(ids) * training.table.calls).backward()
+def by_attribute(run, ids):
+    run.table.calls = run.table.calls + 1
+    (run.loss(ids) * run.table.calls).backward()
 
 
-def by_type(training, ids):
-    table = training.table
+def by_type(run, ids):
+    table = run.table
     kinds = isinstance(table, nn.Parameter), type(table) is nn.Parameter, table.requires_grad
-    (training.loss(ids) * sum(kinds)).backward()
+    (run.loss(ids) * sum(kinds)).backward()
 
 
-def checkpointed(training, ids):
-    checkpoint(training.loss, ids, use_reentrant=False).backward()
+def checkpointed(run, ids):
+    checkpoint(run.loss, ids, use_reentrant=False).backward()
 
 
-def indexed(training, ids):
-    (training.table[ids - 7, :] * training.table[ids]).sum().backward()
+def indexed(run, ids):
+    (run.table[ids - 7, :] * run.table[ids]).sum().backward()
 
 
 LOOKUPS = [
@@ -62,43 +71,43 @@ LOOKUPS = [
 
 @pytest.mark.parametrize("backward", LOOKUPS, ids=lambda x: x.__name__)
 def test_python_code_finds_the_table_itself_and_it_stays_lazy(backward):
-    def program(training):
-        function, training.table.calls = compiled(backward), 0
-        return training.train(4, lambda ids: function(training, ids))
+    def program(run):
+        function, run.table.calls = compiled(backward), 0
+        return run.train(4, lambda ids: function(run, ids))
 
-    assert assert_same_both_ways(program).counts_at_end == (4, 0, 0)
-
-
-def penalty_on_parameters(training, ids):
-    weights = [x.weight for x in training.model if isinstance(x.weight, nn.Parameter)]
-    (training.loss(ids) + 0.1 * sum(x.square().sum() for x in weights)).backward()
+    both_ways(WITH_A_HEAD, program, counts=(4, 0, 0))
 
 
-def renormalised(training, ids):
+def penalty_on_parameters(run, ids):
+    weights = [x.weight for x in run.model if isinstance(x.weight, nn.Parameter)]
+    (run.loss(ids) + 0.1 * sum(x.square().sum() for x in weights)).backward()
+
+
+def renormalised(run, ids):
     with torch.no_grad():
-        training.table.mul_(0.9)
-    training.loss(ids).backward()
+        run.table.mul_(0.9)
+    run.loss(ids).backward()
 
 
-def clamped_data(training, ids):
-    training.table.data.clamp_(-1, 1)
-    training.loss(ids).backward()
+def clamped_data(run, ids):
+    run.table.data.clamp_(-1, 1)
+    run.loss(ids).backward()
 
 
-def reassigned_data(training, ids):
-    training.table.data = training.table.data * 0.9
-    training.loss(ids).backward()
+def reassigned_data(run, ids):
+    run.table.data = run.table.data * 0.9
+    run.loss(ids).backward()
 
 
-def clipped(training, ids):
-    training.loss(ids).backward()
-    nn.utils.clip_grad_norm_(training.model.parameters(), 0.1)
+def clipped(run, ids):
+    run.loss(ids).backward()
+    nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
 
 
-def with_its_state(training, ids):
-    state = training.optimizer.state.get(training.table, {})
+def with_its_state(run, ids):
+    state = run.optimizer.state.get(run.table, {})
     size = state["exp_avg"].abs().sum() if state else 0
-    (training.loss(ids) * (1 + size)).backward()
+    (run.loss(ids) * (1 + size)).backward()
 
 
 OTHER_USES = [
@@ -109,37 +118,36 @@ OTHER_USES = [
 
 @pytest.mark.parametrize("backward", OTHER_USES, ids=lambda x: x.__name__)
 def test_any_other_use_gives_the_table_back(backward):
-    def program(training):
+    def program(run):
         function = compiled(backward)
-        return training.train().train(3, lambda ids: function(training, ids))
+        return run.train().train(3, lambda ids: function(run, ids))
 
-    training = assert_same_both_ways(program)
-    assert training.counts_at_end[:2] == (3, 3)
-    assert type(training.table) is nn.Parameter
-    assert "torch.compile" in training.optimizer.report().splitlines()[1]
+    run = both_ways(WITH_A_HEAD, program, counts=(3, 3))
+    assert type(run.table) is nn.Parameter
+    assert "torch.compile" in run.optimizer.report().splitlines()[1]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="it cannot compile its own clipping")
 def test_clipping_compiles_into_one_graph():
-    def program(training):
-        params = list(training.model.parameters())
+    def program(run):
+        params = list(run.model.parameters())
         clip = compiled(lambda: nn.utils.clip_grad_norm_(params, 0.01), fullgraph=True)
         norms = []
         for _ in range(3):
-            training.train(1).backward()
+            run.train(1).backward()
             norms.append(clip())
-            training.optimizer.step()
+            run.optimizer.step()
         return norms
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(1),))
 
 
 def test_a_function_that_returns_the_table_returns_the_real_one():
-    def program(training):
-        function = compiled(lambda ids: (training.loss(ids), training.table))
-        return function(ALL)[1] is training.train().table
+    def program(run):
+        function = compiled(lambda ids: (run.loss(ids), run.table))
+        return function(ALL)[1] is run.train().table
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 0))
 
 
 # Once compiled, Adam works its bias correction out in float32, which is no oracle for float64.
@@ -148,58 +156,58 @@ RMSPROP = functools.partial(torch.optim.RMSprop, lr=0.01, momentum=0.5, eps=1e-3
 
 @pytest.mark.parametrize("part", ["whole step", "optimizer"])
 def test_a_compiled_step_stays_lazy(part):
-    def program(training):
+    def program(run):
         def whole_step(ids):
-            training.optimizer.zero_grad()
-            training.loss(ids).backward()
-            training.optimizer.step()
+            run.optimizer.zero_grad()
+            run.loss(ids).backward()
+            run.optimizer.step()
 
-        step = compiled(whole_step if part == "whole step" else training.optimizer.step)
+        step = compiled(whole_step if part == "whole step" else run.optimizer.step)
         for _ in range(4):
-            step(training.batch()) if part == "whole step" else (training.backward(), step())
+            step(run.batch()) if part == "whole step" else (run.backward(), step())
 
-    assert assert_same_both_ways(program, make=RMSPROP).counts_at_end[:2] == (4, 0)
+    both_ways(WITH_A_HEAD.but(optimizer=RMSPROP), program, counts=(4, 0))
 
 
 def test_a_compiled_step_follows_a_table_that_is_handed_back_for_a_while():
-    def program(training):
-        step = compiled(training.optimizer.step)
+    def program(run):
+        step = compiled(run.optimizer.step)
         for eps in (1e-3, 1e-3, 0, 1e-3, 1e-3):
-            training.optimizer.zero_grad()
-            training.loss(ALL if not training.steps else training.batch()).backward()
-            training.steps += 1
-            training.optimizer.param_groups[0]["eps"] = eps
+            run.optimizer.zero_grad()
+            run.loss(ALL if not run.steps else run.batch()).backward()
+            run.steps += 1
+            run.optimizer.param_groups[0]["eps"] = eps
             step()
 
-    assert assert_same_both_ways(program, make=RMSPROP).counts_at_end[:2] == (3, 2)
+    both_ways(WITH_A_HEAD.but(optimizer=RMSPROP), program, counts=(3, 2))
 
 
 def test_compiled_autograd():
-    def program(training):
+    def program(run):
         with torch._dynamo.config.patch(compiled_autograd=True):
-            return training.train().train(3, compiled(lambda ids: training.loss(ids).backward()))
+            return run.train().train(3, compiled(lambda ids: run.loss(ids).backward()))
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 def test_a_compiled_backward_pass_after_an_eager_forward_pass():
-    def program(training):
+    def program(run):
         def backward(ids):
-            loss = training.loss(ids)
+            loss = run.loss(ids)
             with torch._dynamo.compiled_autograd._enable(compiled):
                 loss.backward()
 
-        return training.train().train(3, backward)
+        return run.train().train(3, backward)
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 def test_a_table_that_is_given_back_between_a_lookup_and_its_backward_pass():
-    def program(training):
-        loss, penalty = compiled(training.loss), compiled(lambda: training.table.square().mean())
-        return training.train().train(2, lambda ids: (loss(ids) + penalty()).backward())
+    def program(run):
+        loss, penalty = compiled(run.loss), compiled(lambda: run.table.square().mean())
+        return run.train().train(2, lambda ids: (loss(ids) + penalty()).backward())
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 def test_a_backend_that_runs_its_example_inputs_and_refuses_our_operator():
@@ -209,20 +217,21 @@ def test_a_backend_that_runs_its_example_inputs_and_refuses_our_operator():
         module(*examples)
         return module.forward
 
-    def program(training):
-        loss = compiled(training.loss, backend=strict)
-        return training.train().train(3, lambda ids: loss(ids).backward())
+    def program(run):
+        loss = compiled(run.loss, backend=strict)
+        return run.train().train(3, lambda ids: loss(ids).backward())
 
-    assert "has failed on a graph" in assert_same_both_ways(program).optimizer.report()
+    run = both_ways(WITH_A_HEAD, program, counts=(3, 3))
+    assert "has failed on a graph" in run.optimizer.report()
 
 
 def test_frozen_parameters():
-    def program(training):
-        training.train()
+    def program(run):
+        run.train()
         with torch._inductor.config.patch(freezing=True), torch.no_grad():
-            return compiled(training.model)(ALL)
+            return compiled(run.model)(ALL)
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 0))
 
 
 def test_the_step_of_an_optimizer_that_we_do_not_know_compiles_into_one_graph():
@@ -235,56 +244,57 @@ def test_the_step_of_an_optimizer_that_we_do_not_know_compiles_into_one_graph():
             for param in self.param_groups[0]["params"]:
                 param.sub_(param.grad, alpha=0.1)
 
-    def program(training):
-        step = compiled(training.optimizer.step, fullgraph=True)
+    def program(run):
+        step = compiled(run.optimizer.step, fullgraph=True)
         for _ in range(2):
-            training.backward()
+            run.backward()
             step()
 
-    assert_same_both_ways(program, make=Descent)
+    both_ways(WITH_A_HEAD.but(optimizer=Descent), program, counts=(0,))
 
 
-def branching(training, ids):
-    rows = training.model[0](ids)
+def branching(run, ids):
+    rows = run.model[0](ids)
     rows = torch.cond(rows.sum() > 0, torch.sin, torch.cos, (rows,))
-    return training.model[1](rows).square().mean()
+    return run.model[1](rows).square().mean()
 
 
-def hooked_activation(training, ids):
-    rows = training.model[0](ids) * 2
+def hooked_activation(run, ids):
+    rows = run.model[0](ids) * 2
     rows.register_hook(lambda grad: grad * 3)
-    return training.model[1](rows).square().mean()
+    return run.model[1](rows).square().mean()
 
 
-def sequence_first(training, ids):
-    rows = training.model[0](torch.stack([ids, ids // 2])).permute(2, 1, 0).contiguous()
+def sequence_first(run, ids):
+    rows = run.model[0](torch.stack([ids, ids // 2])).permute(2, 1, 0).contiguous()
     return (rows * torch.arange(rows.numel()).view(rows.shape)).sin().sum()
 
 
-def vectorised(training, ids):
-    return torch.vmap(training.model[0])(ids[:, None]).sin().sum()
+def vectorised(run, ids):
+    return torch.vmap(run.model[0])(ids[:, None]).sin().sum()
 
 
 @pytest.mark.parametrize("loss", [branching, hooked_activation, sequence_first, vectorised])
 def test_what_follows_a_lookup_in_its_graph(loss):
-    def program(training):
+    def program(run):
         function = compiled(loss)
-        return training.train(3, lambda ids: function(training, ids).backward())
+        return run.train(3, lambda ids: function(run, ids).backward())
 
-    assert_same_both_ways(program)
+    # A lookup within a transform gives the table back.
+    both_ways(WITH_A_HEAD, program, counts=(0, 3) if loss is vectorised else (3, 0))
 
 
 def test_a_second_derivative_under_the_eager_backend():
-    def program(training):
-        loss = compiled(training.loss, backend="eager")
+    def program(run):
+        loss = compiled(run.loss, backend="eager")
 
         def backward(ids):
-            (grad,) = torch.autograd.grad(loss(ids), training.table, create_graph=True)
+            (grad,) = torch.autograd.grad(loss(ids), run.table, create_graph=True)
             grad.square().sum().backward()
 
-        return training.train(3, backward)
+        return run.train(3, backward)
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 0))
 
 
 def test_a_sweep_over_many_models_stays_within_the_compilers_limit():
@@ -292,9 +302,9 @@ def test_a_sweep_over_many_models_stays_within_the_compilers_limit():
     loss = compiled(lambda model, ids: model(ids).square().mean(), fullgraph=True)
     with torch._dynamo.config.patch(recompile_limit=3):
         for _ in range(5):
-            training = Training()
-            training.train(2, lambda ids, model=training.model: loss(model, ids).backward())
-            assert training.counts == (2, 0, 0)
+            run = Run(WITH_A_HEAD, "lazify")
+            run.train(2, lambda ids, model=run.model: loss(model, ids).backward())
+            assert run.counts == (2, 0, 0)
     torch.compiler.reset()
 
 
@@ -307,7 +317,11 @@ def test_one_function_for_many_blocks_and_sizes_stays_within_the_compilers_limit
         for layer in blocks:
             torch.testing.assert_close(block(layer, torch.ones(4)), layer(torch.ones(4)).tanh())
     self_test._verdicts.clear()
-    assert Training().train().counts == (3, 0, 0)  # an embedding layer is still lazy
+    assert Run(WITH_A_HEAD, "lazify").train().counts == (
+        3,
+        0,
+        0,
+    )  # an embedding layer is still lazy
     torch.compiler.reset()
 
 
@@ -315,10 +329,10 @@ def test_one_function_for_many_blocks_and_sizes_stays_within_the_compilers_limit
     not hasattr(torch.compiler, "skip_guard_on_inbuilt_nn_modules_unsafe"), reason="it is new"
 )
 def test_a_graph_without_its_guards_takes_an_ordinary_copy_of_the_model():
-    def program(training):
+    def program(run):
         options = {"guard_filter_fn": torch.compiler.skip_guard_on_inbuilt_nn_modules_unsafe}
         function = torch._dynamo.optimize("aot_eager", **options)(lambda model: model(ALL))
-        first = function(training.train().model).detach()
-        return first, function(copy.deepcopy(training.model)).detach()
+        first = function(run.train().model).detach()
+        return first, function(copy.deepcopy(run.model)).detach()
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 0))

@@ -16,8 +16,18 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from dualadam.kernels import sums
-from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back, stock
+from tests.support.harness import (
+    AtLeast,
+    Run,
+    both_ways,
+    trained_pair,
+)
+from tests.support.setups import (
+    WITH_A_HEAD,
+    falls_back,
+)
 
+ALL = torch.arange(60)
 pytestmark = [
     pytest.mark.usefixtures("always"),
     pytest.mark.filterwarnings("ignore:.*(torch.jit|TorchScript-based)"),
@@ -51,45 +61,45 @@ def saved_and_loaded(module):
 @falls_back
 @pytest.mark.parametrize("script", SCRIPTERS.values(), ids=SCRIPTERS)
 def test_a_torchscript_file_holds_the_table_as_it_is_when_saved(script):
-    def program(training):
-        module = script(training.train().model)
+    def program(run):
+        module = script(run.train().model)
         first = saved_and_loaded(module)
-        training.train()
+        run.train()
         return first, saved_and_loaded(module)
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 3))
 
 
 def test_a_frozen_module_is_current_and_training_is_lazy_again_without_it():
-    def program(training):
-        frozen = torch.jit.freeze(torch.jit.script(training.train().model.eval()))
+    def program(run):
+        frozen = torch.jit.freeze(torch.jit.script(run.train().model.eval()))
         result = frozen(ALL)
         del frozen
-        return result, training.train(4).steps
+        return result, run.train(4).steps
 
-    assert assert_same_both_ways(program).counts_at_end[0] >= 3
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 def test_the_onnx_exporter_serializes_current_weights():
-    def program(training):
+    def program(run):
         """This is the part of `export(dynamo=False)` that needs no other package."""
         utils = getattr(torch.onnx._internal, "torchscript_exporter", torch.onnx).utils
-        with utils.exporter_context(training.train().model, torch.onnx.TrainingMode.EVAL, False):
-            _, weights, _ = utils._model_to_graph(training.model, (ALL,))
+        with utils.exporter_context(run.train().model, torch.onnx.TrainingMode.EVAL, False):
+            _, weights, _ = utils._model_to_graph(run.model, (ALL,))
         return [x.detach().clone() for x in weights.values()]
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 0))
 
 
 @falls_back
 @pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}], ids=["plain", "pre_dispatch"])
 def test_a_graph_from_make_fx_follows_later_training(options):
-    def program(training):
-        graph = make_fx(training.train().model, **options)(ALL)
-        training.train()
+    def program(run):
+        graph = make_fx(run.train().model, **options)(ALL)
+        run.train()
         return graph(ALL).detach(), len(graph.graph.nodes)
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 class Keeping(TorchDispatchMode):
@@ -105,47 +115,47 @@ class Keeping(TorchDispatchMode):
 
 @falls_back
 def test_a_tensor_that_a_dispatch_mode_keeps_stays_current():
-    def program(training):
-        training.train()
+    def program(run):
+        run.train()
         with Keeping() as mode:
-            training.train(1)
-        training.train()
+            run.train(1)
+        run.train()
         return mode.kept.detach().clone()
 
-    assert assert_same_both_ways(program).counts_at_end[:2] == (6, 1)
+    both_ways(WITH_A_HEAD, program, counts=(6, 1))
 
 
 @falls_back
 def test_flops_are_counted_as_without_us():
-    def program(training):
-        training.train()
+    def program(run):
+        run.train()
         with FlopCounterMode(display=False) as counter:
-            training.train(1)
+            run.train(1)
         return counter.get_total_flops()
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
 
 
 @falls_back
 @pytest.mark.parametrize("take", [to_dlpack, None], ids=["imported by name", "attribute"])
 def test_dlpack_shares_the_table(take):
-    def program(training):
-        training.train()
+    def program(run):
+        run.train()
         # The name in this module is looked up now, as it is in a function of a script.
-        capsule = to_dlpack(training.table) if take else torch.to_dlpack(training.table)
+        capsule = to_dlpack(run.table) if take else torch.to_dlpack(run.table)
         kept = torch.from_dlpack(capsule)
         first = kept.clone()
-        training.train()
+        run.train()
         return first, kept
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3, 3))
 
 
 @pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="Python cannot ask for it")
 def test_cpp_code_never_gets_a_null_address_to_read_from():
-    training = Training().train()
+    run = Run(WITH_A_HEAD, "lazify").train()
     with torch._C.DisableTorchFunction(), pytest.raises(RuntimeError, match="data pointer"):
-        training.table.const_data_ptr()
+        run.table.const_data_ptr()
 
 
 def exact_tensors(state):
@@ -153,15 +163,15 @@ def exact_tensors(state):
 
 
 def test_state_dicts_hold_ordinary_tensors_and_keeping_them_costs_no_dense_step():
-    def program(training):
-        kept = training.train().model.state_dict(), training.optimizer.state_dict()["state"][0]
+    def program(run):
+        kept = run.train().model.state_dict(), run.optimizer.state_dict()["state"][0]
         first = list(map(exact_tensors, kept))
-        training.train()
-        nested = exact_tensors(nn.ModuleDict({"inner": training.model}).state_dict())
-        prefixed = training.train().model.state_dict(destination={}, prefix="mine.")
+        run.train()
+        nested = exact_tensors(nn.ModuleDict({"inner": run.model}).state_dict())
+        prefixed = run.train().model.state_dict(destination={}, prefix="mine.")
         return first, nested, exact_tensors(prefixed), [list(state.values()) for state in kept]
 
-    assert assert_same_both_ways(program).counts_at_end[:2] == (9, 0)
+    both_ways(WITH_A_HEAD, program, counts=(9, 0))
 
 
 @falls_back
@@ -182,8 +192,8 @@ def test_multiprocessing_sends_a_tensor_and_never_a_bare_storage(part, monkeypat
             replacement = send if reducer is reductions.reduce_tensor else refuse
             monkeypatch.setitem(ForkingPickler._extra_reducers, kind, replacement)
     monkeypatch.setattr(reductions, "reduce_tensor", send)
-    for training in (Training().train(), Training(stock).train()):
-        table, state = training.table, training.optimizer.state[training.table]
+    for run in trained_pair(WITH_A_HEAD):
+        table, state = run.table, run.optimizer.state[run.table]
         parts = {"parameter": table, "alias": table.detach(), "slot": state["exp_avg"]}
         ForkingPickler.dumps(parts[part])
     (kind, values), (expected_kind, expected) = sent
@@ -192,39 +202,41 @@ def test_multiprocessing_sends_a_tensor_and_never_a_bare_storage(part, monkeypat
 
 
 COPIES = {
-    "model": lambda training: copy.deepcopy(training.model),
-    "state dict": lambda training: [x.clone() for x in training.model.state_dict().values()],
-    "saved model": lambda training: torch.save(training.model, io.BytesIO()),
-    "optimizer": lambda training: copy.deepcopy(training.optimizer.state_dict()),
+    "model": lambda run: copy.deepcopy(run.model),
+    "state dict": lambda run: [x.clone() for x in run.model.state_dict().values()],
+    "saved model": lambda run: torch.save(run.model, io.BytesIO()),
+    "optimizer": lambda run: copy.deepcopy(run.optimizer.state_dict()),
 }
 
 
 @falls_back
 @pytest.mark.parametrize("take_copy", COPIES.values(), ids=COPIES)
 def test_a_thread_that_keeps_copying_disturbs_nothing(take_copy):
-    training, done, errors = Training().train(1), threading.Event(), []
+    run, done, errors = Run(WITH_A_HEAD, "lazify").train(1), threading.Event(), []
 
     def keep_copying():
         try:
             while not done.wait(1e-4):
-                take_copy(training)
+                take_copy(run)
         except Exception as error:
             errors.append(error)
 
     thread = threading.Thread(target=keep_copying)
     thread.start()
     try:
-        training.train(60)
+        run.train(60)
     finally:
         done.set()
         thread.join()
     assert errors == []
-    torch.testing.assert_close(training.table, Training(stock).train(61).table, rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        run.table, Run(WITH_A_HEAD, "stock").train(61).table, rtol=0, atol=1e-5
+    )
 
 
 def test_training_waits_for_a_thread_that_is_copying_a_state_dict(monkeypatch):
-    training, entered, trained = Training().train(), threading.Event(), threading.Event()
-    state, copy_storage = training.model.state_dict(), torch.UntypedStorage.__deepcopy__
+    run, entered, trained = Run(WITH_A_HEAD, "lazify").train(), threading.Event(), threading.Event()
+    state, copy_storage = run.model.state_dict(), torch.UntypedStorage.__deepcopy__
 
     def held_up(storage, memo):
         entered.set()
@@ -236,22 +248,22 @@ def test_training_waits_for_a_thread_that_is_copying_a_state_dict(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         copied = pool.submit(copy.deepcopy, state["0.weight"])
         assert entered.wait(30)
-        training.train(1)
+        run.train(1)
         trained.set()
         assert copied.result().equal(expected)
 
 
 def test_copying_a_table_never_reads_its_gradient(monkeypatch):
     """Autograd replaces a gradient without the GIL, so a reader on another thread corrupts it."""
-    training, heard = Training().train().backward(), []
+    run, heard = Run(WITH_A_HEAD, "lazify").train().backward(), []
 
     def spy(table):
         heard.append("grad")
 
-    for kind in type(training.table).__mro__[:2]:
+    for kind in type(run.table).__mro__[:2]:
         monkeypatch.setattr(kind, "grad", property(spy), raising=False)
-    copied = copy.deepcopy(training.model)
-    torch.save(training.model, io.BytesIO())
+    copied = copy.deepcopy(run.model)
+    torch.save(run.model, io.BytesIO())
     monkeypatch.undo()
     assert heard == []
     assert copied[0].weight.grad is None
@@ -262,7 +274,7 @@ def test_copying_a_table_never_reads_its_gradient(monkeypatch):
 )
 def test_a_thread_that_reads_the_gradient_cannot_undo_its_clearing(read, monkeypatch):
     """The reader is held up midway, until the gradient is cleared or half a second is over."""
-    training = Training().train(1).backward()
+    run = Run(WITH_A_HEAD, "lazify").train(1).backward()
     entered, cleared = threading.Event(), threading.Event()
 
     def held_up(function):
@@ -276,10 +288,10 @@ def test_a_thread_that_reads_the_gradient_cannot_undo_its_clearing(read, monkeyp
 
     for name in ("summed", "add_to"):
         monkeypatch.setattr(sums, name, held_up(getattr(sums, name)))
-    reader = threading.Thread(target=read, args=(training.table.grad,))
+    reader = threading.Thread(target=read, args=(run.table.grad,))
     reader.start()
     assert entered.wait(30)
-    training.optimizer.zero_grad(set_to_none=False)
+    run.optimizer.zero_grad(set_to_none=False)
     cleared.set()
     reader.join()
-    assert not training.table.grad.to_dense().any()
+    assert not run.table.grad.to_dense().any()

@@ -6,10 +6,16 @@ import torch
 import dualadam
 from dualadam import patching
 from dualadam.patches import for_torch
-from dualadam.torch import LazyAdam, lazify
+from dualadam.torch import LazyAdam
 from tests.conftest import run_python
+from tests.support.harness import (
+    Run,
+    both_ways,
+)
+from tests.support.setups import (
+    WITH_A_HEAD,
+)
 from tests.support.tensors import assert_same
-from tests.torch.harm.programs import Training, assert_same_both_ways, stock
 
 # This finds changes by looking at all of torch, and so does not rely on our list of them.
 SCAN = """
@@ -171,28 +177,26 @@ def test_a_probe_refuses_a_function_with_other_parameters(monkeypatch):
 def test_undoing_keeps_a_patch_that_came_after_ours(always, monkeypatch):
     dualadam.uninstall()
     monkeypatch.setattr(torch.nn.Module, "state_dict", torch.nn.Module.state_dict)
-    training = Training().train()
+    run = Run(WITH_A_HEAD, "lazify").train()
     ours = torch.nn.Module.state_dict
     torch.nn.Module.state_dict = lambda *args, **kwargs: ours(*args, **kwargs) | {"mine": 1}
     dualadam.uninstall()
-    assert training.model.state_dict()["mine"] == 1
+    assert run.model.state_dict()["mine"] == 1
 
 
 @pytest.mark.parametrize("when", ["between steps", "before the step"])
 def test_training_goes_on_after_uninstall_and_can_be_lazified_again(when, always):
-    def program(training):
-        training.train()
-        is_lazified = hasattr(training.optimizer, "report")
+    def program(run):
+        run.train()
         if when == "before the step":
-            training.backward()
+            run.backward()
         dualadam.uninstall()
-        training.optimizer.step()
-        assert type(training.train().table) is torch.nn.Parameter
-        if is_lazified:
-            lazify(training.optimizer)
-        return training.train(2)
+        run.optimizer.step()
+        assert type(run.train().table) is torch.nn.Parameter
+        run.lazify()
+        return run.train(2)
 
-    assert assert_same_both_ways(program).counts_at_end[:2] == (2, 0)
+    both_ways(WITH_A_HEAD, program, counts=(2, 0))
 
 
 @pytest.mark.parametrize("catch_up", [False, True])
@@ -200,9 +204,10 @@ def test_our_own_class_takes_the_same_steps_after_uninstall(catch_up):
     def make(params):
         return LazyAdam(params, 0.05, auto_sparse=True, catch_up=catch_up)
 
-    training = Training(stock, make).train()
+    setup = WITH_A_HEAD.but(our_class=make)
+    run = Run(setup, "our class").train()
     dualadam.uninstall()
-    assert_same(training.train().table, Training(stock, make).train(6).table)
+    assert_same(run.train().table, Run(setup, "our class").train(6).table)
 
 
 @pytest.mark.slow
@@ -219,25 +224,25 @@ def test_under_run_an_optimizer_can_be_made_within_compiled_code():
 
 
 def test_uninstall_after_a_step_that_raised_leaves_no_table_out(always):
-    def program(training):
-        training.train().backward()
+    def program(run):
+        run.train().backward()
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.Tensor, "lerp_", None)
             with pytest.raises(TypeError):
-                training.optimizer.step()
+                run.optimizer.step()
         dualadam.uninstall()
-        training.optimizer.state.clear()  # the stock step has counted a step that it did not take
-        return training.train()
+        run.optimizer.state.clear()  # the stock step has counted a step that it did not take
+        return run.train()
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3,))
 
 
 @pytest.mark.parametrize("when", ["pre", "post"])
 def test_uninstall_can_be_called_from_a_step_hook(when, always):
-    def program(training):
-        register = getattr(training.train().optimizer, f"register_step_{when}_hook")
+    def program(run):
+        register = getattr(run.train().optimizer, f"register_step_{when}_hook")
         register(lambda *_: dualadam.uninstall())
         register(lambda *_: None)
-        return training.train()
+        return run.train()
 
-    assert_same_both_ways(program)
+    both_ways(WITH_A_HEAD, program, counts=(3,) if when == "pre" else (4,))

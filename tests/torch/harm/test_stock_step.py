@@ -8,9 +8,18 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
-from tests.support.tensors import counts
-from tests.torch.harm.programs import ALL, Training, assert_same_both_ways, falls_back, stock
+from tests.support.harness import (
+    Run,
+    Setup,
+    both_ways,
+)
+from tests.support.setups import (
+    WITH_A_HEAD,
+    falls_back,
+    table_and_head,
+)
 
+ALL = torch.arange(60)
 pytestmark = pytest.mark.usefixtures("always")
 ADAM = sys.modules["torch.optim.adam"]
 
@@ -62,16 +71,24 @@ def patch_arithmetic(patch):
 @pytest.mark.parametrize("when", ["before", "in mid-run"])
 @pytest.mark.parametrize("change", [rebind_class, patch_step, patch_gathering, patch_arithmetic])
 def test_a_patched_optimizer_takes_its_own_step(change, when):
-    tables = []
-    for convert in (lazify, stock):
+    def program(run):
         with pytest.MonkeyPatch.context() as patch:
             if when == "before":
                 change(patch)
-            training = Training(convert, lambda params: optim.Adam(params, 0.05)).train()
+            run.optimizer = optim.Adam(run.model.parameters(), 0.05)
+            run.lazify()
+            run.train()
             if when != "before":
                 change(patch)
-            tables.append(training.train().table)
-    torch.testing.assert_close(*tables, rtol=0, atol=1e-6)
+            run.train()
+
+    if when == "before":
+        lazy_steps = 0
+    elif change is rebind_class:
+        lazy_steps = 6  # An optimizer that exists already keeps its class.
+    else:
+        lazy_steps = 3
+    both_ways(WITH_A_HEAD.but(rtol=0), program, counts=(lazy_steps,), way="later")
 
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["before the table", "after it"])
@@ -80,18 +97,18 @@ def test_a_step_that_raises_leaves_the_table_and_its_gradient(failing):
         table, *head = params
         return optim.Adam([{"params": head[:1]}, {"params": head[1:]}, {"params": [table]}], 0.05)
 
-    def program(training):
-        training.train().backward()
-        group = training.optimizer.param_groups[failing]
+    def program(run):
+        run.train().backward()
+        group = run.optimizer.param_groups[failing]
         group["lr"] = None
         with pytest.raises(TypeError):
-            training.optimizer.step()
-        seen = training.table.grad.clone().to_dense(), training.model[0](ALL).detach()
+            run.optimizer.step()
+        seen = run.table.grad.clone().to_dense(), run.model[0](ALL).detach()
         group["lr"] = 0.05
-        training.optimizer.step()
-        return seen, training.train().steps
+        run.optimizer.step()
+        return seen, run.train().steps
 
-    assert counts(assert_same_both_ways(program, make=make).optimizer, 2)[:2] == (7, 0)
+    both_ways(WITH_A_HEAD.but(optimizer=make), program, counts=(7, 0), lines=[2])
 
 
 OPTIMIZERS = {
@@ -112,33 +129,34 @@ def test_state_has_the_stock_order(kind, place):
         others.insert(place, table)
         return kind(others)
 
-    def order(convert):
-        state = Training(convert, make).train().optimizer.state_dict()["state"]
+    def order(way):
+        state = Run(WITH_A_HEAD.but(optimizer=make), way).train().optimizer.state_dict()["state"]
         return [(key, list(entries)) for key, entries in state.items()]
 
-    assert order(lazify) == order(stock)
+    assert order("lazify") == order("stock")
 
 
 @falls_back
 @pytest.mark.parametrize(("foreach", "lazy_steps"), [(True, 0), (False, 3)])
 def test_a_gradient_that_is_kept_is_what_the_stock_step_leaves(foreach, lazy_steps):
-    def program(training):
+    def program(run):
         for _ in range(3):
-            training.loss(training.batch()).backward()
-            training.optimizer.step()
-        return training.table.grad.to_dense()
+            run.loss(run.batch()).backward()
+            run.optimizer.step()
+        return run.table.grad.to_dense()
 
     make = functools.partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True, foreach=foreach)
-    assert assert_same_both_ways(program, make=make).counts_at_end[0] == lazy_steps
+    both_ways(WITH_A_HEAD.but(optimizer=make), program, counts=(lazy_steps,))
 
 
 def test_a_helper_that_detaches_everything_keeps_the_optimizer():
-    def program(training):
-        if hasattr(training.train().optimizer, "detach"):
-            training.optimizer = training.optimizer.detach()
-        return training.train()
+    def program(run):
+        if hasattr(run.train().optimizer, "detach"):
+            run.optimizer = run.optimizer.detach()
+        return run.train()
 
-    assert_same_both_ways(program)
+    # The report starts afresh at `detach()`.
+    both_ways(WITH_A_HEAD, program, counts=(2, 1))
 
 
 GRADIENTS_WITHOUT_MEMORY = {
@@ -153,11 +171,12 @@ GRADIENTS_WITHOUT_MEMORY = {
     "backward", GRADIENTS_WITHOUT_MEMORY.values(), ids=GRADIENTS_WITHOUT_MEMORY
 )
 def test_a_gradient_whose_values_are_not_in_its_memory(backward, sparse):
-    def program(training):
-        return training.train(1).train(2, lambda ids: backward(training.model[0](ids)))
+    def program(run):
+        return run.train(1).train(2, lambda ids: backward(run.model[0](ids)))
 
     make = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
-    assert assert_same_both_ways(program, make=make, sparse=sparse).counts_at_end[0] == 3
+    model = functools.partial(table_and_head, sparse=sparse)
+    both_ways(WITH_A_HEAD.but(model=model, optimizer=make), program, counts=(3,))
 
 
 @pytest.mark.parametrize(
@@ -170,24 +189,24 @@ def test_a_gradient_whose_values_are_not_in_its_memory(backward, sparse):
     ],
 )
 def test_a_part_of_a_gradient_is_formatted_as_a_tensor_is(show):
-    def text(convert):
-        training = Training(convert)
-        training.loss(torch.tensor([3, 7])).backward()
-        return show(training.table.grad, 3)
+    def text(way):
+        run = Run(WITH_A_HEAD, way)
+        run.loss(torch.tensor([3, 7])).backward()
+        return show(run.table.grad, 3)
 
-    assert text(lazify) == text(stock)
+    assert text("lazify") == text("stock")
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("padding", [None, 1, 9])
 def test_a_bag_with_ids_beyond_its_last_offset_is_torchs(mode, padding):
-    def pooled(convert):
-        torch.manual_seed(0)
-        layer = nn.EmbeddingBag(20, 4, mode=mode, include_last_offset=True, padding_idx=padding)
-        _optimizer = convert(optim.Adam(layer.parameters()))
-        return layer(torch.arange(4), torch.tensor([0, 3, 3])).detach()
+    def layer():
+        return nn.EmbeddingBag(20, 4, mode=mode, include_last_offset=True, padding_idx=padding)
 
-    torch.testing.assert_close(pooled(lazify), pooled(stock))
+    def pooled(run):
+        return run.model(torch.arange(4), torch.tensor([0, 3, 3])).detach()
+
+    both_ways(Setup(layer, batch=None, optimizer=optim.Adam), pooled, counts=(0, 0))
 
 
 @falls_back
@@ -202,29 +221,31 @@ def test_a_differentiable_step_on_a_tensor_that_is_no_leaf():
             optimizer.step()
         return torch.autograd.grad(table.sum(), rate)
 
-    torch.testing.assert_close(rate_gradient(lazify), rate_gradient(stock))
+    torch.testing.assert_close(rate_gradient(lazify), rate_gradient(lambda optimizer: optimizer))
 
 
 @falls_back
 def test_a_table_that_is_cast_to_half_precision_gets_the_stock_bits():
-    def trained(convert):
-        training = Training(convert, functools.partial(optim.SGD, lr=0.1))
-        training.model.bfloat16()
-        return training.train(2, lambda ids: training.loss(ids.repeat(99)).backward()).table
+    def program(run):
+        run.model.bfloat16()
+        run.train(2, lambda ids: run.loss(ids.repeat(99)).backward())
 
-    assert trained(lazify).equal(trained(stock))
+    setup = WITH_A_HEAD.but(optimizer=functools.partial(optim.SGD, lr=0.1), rtol=0, atol=0)
+    both_ways(setup, program, counts=(0, 2))
 
 
 @falls_back
 def test_two_optimizers_that_share_their_state():
-    def trained(convert):
-        one, other = Training(convert).train(), Training(convert)
-        other.optimizer.load_state_dict(one.optimizer.state_dict())
+    def program(run):
+        run.train()
+        other = Run(WITH_A_HEAD, run.way)
+        other.optimizer.load_state_dict(run.optimizer.state_dict())
         for _ in range(3):
-            one.train(1), other.train(1)
-        return one.table, other.table
+            run.train(1)
+            other.train(1)
+        return other.table
 
-    torch.testing.assert_close(trained(lazify), trained(stock), rtol=0, atol=1e-6)
+    both_ways(WITH_A_HEAD.but(rtol=0), program, counts=(6, 0))
 
 
 def test_a_subclass_with_slots_and_a_constructor_of_its_own():
@@ -236,18 +257,18 @@ def test_a_subclass_with_slots_and_a_constructor_of_its_own():
             self.label = label
 
     make = functools.partial(Mine, label="mine")
-    assert assert_same_both_ways(Training.train, make=make).counts_at_end[0] == 3
+    both_ways(WITH_A_HEAD.but(optimizer=make), counts=(3,))
 
 
 def test_state_has_the_stock_order_after_a_first_step_that_overflows():
-    def order(convert):
-        training = Training(convert, functools.partial(optim.AdamW, fused=True))
-        training.model.float()
+    def order(way):
+        run = Run(WITH_A_HEAD.but(optimizer=functools.partial(optim.AdamW, fused=True)), way)
+        run.model.float()
         scaler = torch.GradScaler("cpu")
         for factor in (torch.inf, 1):
-            training.optimizer.zero_grad()
-            scaler.scale(training.loss(ALL[:3]) * factor).backward()
-            scaler.step(training.optimizer), scaler.update()
-        return list(training.optimizer.state_dict()["state"])
+            run.optimizer.zero_grad()
+            scaler.scale(run.loss(ALL[:3]) * factor).backward()
+            scaler.step(run.optimizer), scaler.update()
+        return list(run.optimizer.state_dict()["state"])
 
-    assert order(lazify) == order(stock)
+    assert order("lazify") == order("stock")
