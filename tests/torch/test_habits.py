@@ -11,76 +11,90 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dualadam.torch import LazyAdamW, lazify
+from tests.support.harness import (
+    AtLeast,
+    Run,
+    both_ways,
+)
+from tests.support.setups import (
+    LARGE,
+    LARGE_WEIGHTS,
+    random_ids,
+)
 from tests.support.tensors import counts, largest_allocation
 
-ROWS, WIDTH = 100_000, 16
-INITIAL = torch.randn(ROWS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+ROWS, WIDTH = LARGE_WEIGHTS.shape
 IS_OLD = torch.arange(ROWS) % 3 > 0
 OLD_IDS, ROW_MASK = IS_OLD.nonzero().view(-1), (~IS_OLD)[:, None].double()
 FULL_MASK = ROW_MASK.expand(ROWS, WIDTH).clone()
 
 
-class Script:
-    """A loop with a place for each habit. A habit's result is compared too."""
-
-    def __init__(self, convert, **habits):
-        self.model = nn.Embedding.from_pretrained(INITIAL.clone(), freeze=False)
-        self.weight, self.habits, self.seen, self.steps = self.model.weight, habits, [], 0
-        self.optimizer = convert(optim.AdamW([self.weight], lr=0.01))
-        self.do("at_the_start")
-
-    def do(self, place):
-        if habit := self.habits.get(place):
-            result = habit(self)
-            if torch.is_tensor(result) and result.numel() < 999:
-                self.seen.append(result.detach().clone())
-
-    def backward(self):
-        ids = torch.randint(12, (6,), generator=torch.Generator().manual_seed(self.steps))
-        with self.habits.get("within", contextlib.nullcontext)():
-            (self.model(ids) * self.model(ids + 1) - 1).square().sum().backward()
-
-    def train(self, steps=4):
-        for _ in range(steps):
-            self.steps += 1
-            self.optimizer.zero_grad(self.habits.get("set_to_none", True))
-            self.backward()
-            self.do("before_step")
-            self.optimizer.step()
-            self.do("after_step")
-        return self
+def neighbours_loss(model, ids):
+    return (model(ids) * model(ids + 1) - 1).square().sum()
 
 
-def compare(expected_counts, steps=4, **habits):
-    ours, expected = (Script(x, **habits).train(steps) for x in (lazify, lambda x: x))
-    assert counts(ours.optimizer) == expected_counts
-    if not any(expected_counts[1:]):
-        assert largest_allocation(lambda: ours.train(1)) < INITIAL.nbytes / 10
-        expected.train(1)
-    results = ((x.seen, x.weight) for x in (ours, expected))
-    torch.testing.assert_close(*results, rtol=1e-6, atol=1e-7)
-    return ours
+SETUP = LARGE.but(
+    batch=random_ids(12, 6, first_seed=1),
+    loss=neighbours_loss,
+    steps=4,
+    rtol=1e-6,
+    atol=1e-7,
+    max_error=None,
+)
+
+
+def with_habits(
+    at_the_start=None,
+    before_step=None,
+    after_step=None,
+    within=contextlib.nullcontext,
+    set_to_none=True,
+):
+    """A setup whose loop has a place for each habit. A habit's result is compared too."""
+
+    def do(habit, run):
+        result = habit(run) if habit else None
+        if torch.is_tensor(result) and result.numel() < 999:
+            run.seen.append(result.detach().clone())
+
+    def step(run):
+        if run.steps == 0:
+            do(at_the_start, run)
+        run.optimizer.zero_grad(set_to_none)
+        with within():
+            run.loss(run.batch()).backward()
+        do(before_step, run)
+        run.optimizer.step()
+        do(after_step, run)
+
+    return SETUP.but(step=step)
+
+
+def bare_parameter(weights):
+    """A setup's `model`, whose table belongs to no embedding layer."""
+    return lambda: nn.ParameterDict({"weight": nn.Parameter(weights.clone())})
 
 
 def code(place, line):
     """A habit that runs one line, or gives the value of one expression."""
 
-    def habit(script):
-        names = globals() | {"w": script.weight, "g": script.weight.grad, "script": script}
+    def habit(run):
+        names = globals() | {"w": run.table, "g": run.table.grad, "run": run}
         with torch.no_grad():
             return (exec if re.search(r" [*+-]?= ", line) else eval)(line, names)
 
     return pytest.param({place: habit}, id=line)
 
 
-def perturb(script):
+def perturb(run):
     """As SAM and FGM do."""
-    grad = script.weight.grad
+    grad = run.table.grad
     change = 0.05 * grad / (grad.norm() + 1e-12)
-    script.weight.data.add_(change)
-    script.backward()
+    run.table.data.add_(change)
+    same_ids = SETUP.batch(run.steps - 1)
+    run.loss(same_ids).backward()
     with torch.no_grad():
-        script.weight.sub_(change)
+        run.table.sub_(change)
 
 
 ON_THE_TABLE = [
@@ -90,7 +104,7 @@ ON_THE_TABLE = [
     "w.index_fill_(0, torch.tensor([3, 500]), 0.25)",
     "w.data[torch.arange(ROWS) < 3] = 0.5",
     "w[5].norm()",
-    "script.model.to('cpu', torch.float64)",
+    "run.model.to('cpu', torch.float64)",
 ]
 ON_THE_GRADIENT = [
     "g[0].zero_()",
@@ -131,24 +145,32 @@ ON_THE_GRADIENT = [
     ],
 )
 def test_a_habit_stays_lazy(habits):
-    compare((4, 0, 0), **habits)
+    def program(run):
+        run.train()
+        if run.way == "stock":
+            run.train(1)
+        else:
+            assert largest_allocation(lambda: run.train(1)) < LARGE_WEIGHTS.nbytes / 10
+
+    both_ways(with_habits(**habits), program, counts=(5, 0, 0))
 
 
 def test_one_dense_gradient_does_not_stay_for_good():
-    def once(script):
-        if script.steps == 1:
-            script.weight.grad = script.weight.grad.to_dense() + 0.1
+    def once(run):
+        if run.steps == 1:
+            run.table.grad = run.table.grad.to_dense() + 0.1
 
-    compare((4, 2, 0), steps=6, before_step=once, set_to_none=False)
+    setup = with_habits(before_step=once, set_to_none=False)
+    both_ways(setup.but(steps=6), counts=(4, 2, 0))
 
 
 def test_a_view_that_is_kept_follows_the_steps():
-    def keep(script):
-        if script.steps == 2:
-            script.view = script.weight.data[50:53]
-        return script.view.clone() if script.steps >= 2 else None
+    def keep(run):
+        if run.steps == 2:
+            run.view = run.table.data[50:53]
+        return run.view.clone() if run.steps >= 2 else None
 
-    ours = compare((2, 2, 0), after_step=keep)
+    ours = both_ways(with_habits(after_step=keep), counts=(2, 2, 0))
     assert "shares its memory" in ours.optimizer.report()
 
 
@@ -165,43 +187,43 @@ def test_tables_in_groups_of_their_own_count_together():
 def test_a_lookup_of_columns(transpose, executor):
     """As PEFT's LoRA does. Its steps are dense."""
 
-    def run(make):
-        factor = nn.Parameter(INITIAL.T.contiguous().to(executor.device))
-        optimizer, scaler, seen = make([factor], lr=0.01), torch.GradScaler(executor.device), []
+    def program(run):
+        factor = run.table
+        scaler = torch.GradScaler(executor.device)
         for ids in torch.tensor([[1, 2], [3, 3], [1, 5], [2, 9]], device=executor.device):
-            optimizer.zero_grad(set_to_none=len(seen) % 2)
+            run.optimizer.zero_grad(set_to_none=len(run.seen) % 2)
             with torch.autograd.set_detect_anomaly(True):
                 for part in (ids, ids + 1):
-                    scaler.scale(
-                        functional.embedding(part, transpose(factor)).sin().sum()
-                    ).backward()
-            scaler.unscale_(optimizer)
+                    loss = functional.embedding(part, transpose(factor)).sin().sum()
+                    scaler.scale(loss).backward()
+            scaler.unscale_(run.optimizer)
             norm = nn.utils.clip_grad_norm_([factor], 1.0)
-            scaler.step(optimizer), scaler.update()
+            scaler.step(run.optimizer)
+            scaler.update()
             with torch.no_grad():
-                seen.append([norm, factor.grad.abs().max(), transpose(factor)[ids - 1]])
-        assert make is optim.AdamW or counts(optimizer) == (0, 4, 0)
-        return seen, factor[[0, 3]], factor, optimizer.state[factor]["exp_avg"]
+                run.seen.append([norm, factor.grad.abs().max(), transpose(factor)[ids - 1]])
+        assert run.way == "stock" or run.counts == (0, 4, 0)
+        return factor[[0, 3]], run.state["exp_avg"]
 
     options = {"eps_mode": "torch", "catch_up": True, "auto_sparse": True}
-    ours = run(lambda *args, lr: LazyAdamW(*args, lr, kernel=executor.kernel, **options))
-    torch.testing.assert_close(ours, run(optim.AdamW), rtol=1e-6, atol=1e-7)
+    setup = SETUP.but(
+        model=bare_parameter(LARGE_WEIGHTS.T.contiguous().to(executor.device)),
+        our_class=lambda params: LazyAdamW(params, 0.01, kernel=executor.kernel, **options),
+    )
+    both_ways(setup, program, counts=(0, 4), way="our class")
 
 
 def test_rows_and_columns_in_turn():
-    def run(convert):
-        matrix = nn.Parameter(INITIAL.view(1000, -1).clone())
-        optimizer = convert(optim.AdamW([matrix], lr=0.01))
-        for ways in ("r", "r", "c", "c", "rc", "c", "r"):
-            optimizer.zero_grad()
-            for way in ways:
-                (matrix if way == "r" else matrix.T)[
-                    torch.tensor([len(ways), 7])
-                ].sin().sum().backward()
-            optimizer.step()
-        return matrix
+    def program(run):
+        for lookups in ("r", "r", "c", "c", "rc", "c", "r"):
+            run.optimizer.zero_grad()
+            for lookup in lookups:
+                matrix = run.table if lookup == "r" else run.table.T
+                matrix[torch.tensor([len(lookups), 7])].sin().sum().backward()
+            run.optimizer.step()
 
-    torch.testing.assert_close(run(lazify), run(lambda x: x), rtol=1e-6, atol=1e-7)
+    setup = SETUP.but(model=bare_parameter(LARGE_WEIGHTS.view(1000, -1)))
+    both_ways(setup, program, counts=(AtLeast(2),))
 
 
 class Counting(TorchDispatchMode):
@@ -237,20 +259,20 @@ def test_the_report_has_the_models_own_names():
         assert names == ["'tower.0.weight'", "'tower.1.weight'", "2 of group 0"]
 
 
-def add_noise(script):
-    script.weight.register_hook(lambda grad: grad + INITIAL)
+def add_noise(run):
+    run.table.register_hook(lambda grad: grad + LARGE_WEIGHTS)
 
 
-def assign(script):
-    script.weight.grad = INITIAL.clone()
+def assign(run):
+    run.table.grad = LARGE_WEIGHTS.clone()
 
 
-def sort(script):
-    script.weight.register_hook(lambda grad: grad.sort().values)
+def sort(run):
+    run.table.register_hook(lambda grad: grad.sort().values)
 
 
-def normalize(script):
-    functional.normalize(script.weight.grad, dim=0, eps=1.0, out=torch.empty_like(INITIAL))
+def normalize(run):
+    functional.normalize(run.table.grad, dim=0, eps=1.0, out=torch.empty_like(LARGE_WEIGHTS))
 
 
 @pytest.mark.parametrize(
@@ -263,5 +285,5 @@ def normalize(script):
     ],
 )
 def test_the_report_names_the_users_line_and_what_it_called(place, habit, operation):
-    report = Script(lazify, **{place: habit}).train(2).optimizer.report()
+    report = Run(with_habits(**{place: habit}), "lazify").train(2).optimizer.report()
     assert f"`{operation}` at {__file__}:{habit.__code__.co_firstlineno + 1} " in report

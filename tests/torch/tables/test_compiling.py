@@ -1,12 +1,20 @@
 """Under torch.compile, a lazified model is one graph, and ends where the stock one does."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn, optim
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
-from dualadam.torch import EmbeddingBags, LazyAdam, lazify
+from dualadam.torch import EmbeddingBags, LazyAdam
+from tests.support.harness import (
+    Run,
+    Setup,
+    assert_same_weights,
+    both_ways,
+)
 from tests.support.tensors import counts
 
 ROWS = 3000
@@ -23,7 +31,6 @@ class Model(nn.Module):
 
     def __init__(self, extra=lambda self: 0):
         super().__init__()
-        torch.manual_seed(0)
         self.tables = nn.ModuleList(nn.Embedding(ROWS, 4, padding_idx=x) for x in (None, -ROWS + 1))
         self.bags, self.merged = nn.EmbeddingBag(ROWS, 4), EmbeddingBags([ROWS, 40], 4)
         self.raw, self.head, self.extra = nn.Parameter(torch.randn(ROWS, 4)), nn.Linear(4, 1), extra
@@ -46,20 +53,22 @@ def batch(step):
     return torch.randint(12, (3 + step, 2), generator=torch.Generator().manual_seed(step))
 
 
-def train(model, optimizer, forward=None, steps=range(5), between=lambda: None):
-    for step in steps:
-        optimizer.zero_grad()
-        (model if forward is None else forward)(batch(step)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        optimizer.step()
-        between()
-    return list(model.parameters())
+def clipped_step(run):
+    run.backward()
+    nn.utils.clip_grad_norm_(run.model.parameters(), 0.1)
+    run.optimizer.step()
 
 
-def assert_ends_as_stock(model, **options):
-    stock = Model(**options)
-    expected = train(stock, optim.AdamW(stock.parameters(), 0.05))
-    torch.testing.assert_close(list(model.parameters()), expected, rtol=1e-6, atol=1e-7)
+SETUP = Setup(
+    model=Model,
+    batch=batch,
+    optimizer=functools.partial(optim.AdamW, lr=0.05),
+    loss=lambda model, ids: model(ids),
+    step=clipped_step,
+    steps=5,
+    rtol=1e-6,
+    atol=1e-7,
+)
 
 
 def compiled(model, backend="aot_eager", **options):
@@ -73,17 +82,17 @@ def compiled(model, backend="aot_eager", **options):
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.stacks)]
 )
 def test_one_graph_serves_all_steps_batch_sizes_and_flushes(backend):
-    optimizer = lazify(optim.AdamW((model := Model()).parameters(), 0.05))
-    forward, counter = compiled(model, backend)
+    ours = Run(SETUP, "lazify")
+    ours.forward, counter = compiled(ours.model, backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        train(model, optimizer, forward, range(1))
+        ours.train(1)
         at_first = counter.frame_count  # over 1, since Dynamo starts again on meeting a float
-        train(model, optimizer, forward, range(1, 3))
-        optimizer.flush()
-        train(model, optimizer, forward, range(3, 5))
+        ours.train(2)
+        ours.optimizer.flush()
+        ours.train(2)
     assert counter.frame_count == at_first
-    assert [counts(optimizer, line) for line in range(5)] == [(5, 0, 1)] * 5
-    assert_ends_as_stock(model)
+    assert [counts(ours.optimizer, line) for line in range(5)] == [(5, 0, 1)] * 5
+    assert_same_weights(ours, Run(SETUP, "stock").train())
 
 
 def test_plain_lazy_steps_on_merged_bags_and_a_sparse_layer():
@@ -107,54 +116,55 @@ def test_plain_lazy_steps_on_merged_bags_and_a_sparse_layer():
 
 
 def test_a_table_that_the_graph_uses_whole_is_left_to_torch():
-    extra = lambda self: self.tables[0].weight.square().mean()  # noqa: E731
-    optimizer = lazify(optim.AdamW((model := Model(extra)).parameters(), 0.05))
+    setup = SETUP.but(model=lambda: Model(lambda self: self.tables[0].weight.square().mean()))
+    ours = Run(setup, "lazify")
+    ours.forward, _ = compiled(ours.model)
     once = torch._dynamo.config.patch(error_on_recompile=True)
     with once, pytest.warns(UserWarning, match="'tables.0.weight'.*torch.compile"):
-        train(model, optimizer, compiled(model)[0])
-    assert (counts(optimizer, 1), counts(optimizer, 2)) == ((0, 5, 0), (5, 0, 0))
-    assert_ends_as_stock(model, extra=extra)
+        ours.train()
+    assert (counts(ours.optimizer, 1), counts(ours.optimizer, 2)) == ((0, 5, 0), (5, 0, 0))
+    assert_same_weights(ours, Run(setup, "stock").train())
 
 
 @pytest.mark.filterwarnings("ignore:dualadam")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_compiled_evaluation_sees_current_rows(fullgraph):
-    def run(convert):
-        optimizer, seen = convert(optim.AdamW((model := Model()).parameters(), 0.05)), []
-        table = model.tables[0]
+    def program(run):
+        table = run.model.tables[0]
         score = torch.no_grad(lambda ids: table(ids) @ table.weight.T)
-        score = compiled(score, fullgraph=fullgraph)[0] if convert is lazify else score
-        for steps in (range(3), range(3, 6)):
-            train(model, optimizer, steps=steps)
-            seen.append(score(torch.tensor([1, 50])))
-        assert convert is not lazify or counts(optimizer, 1)[0] == 6, optimizer.report()
-        return seen
+        if run.way != "stock":
+            score, _ = compiled(score, fullgraph=fullgraph)
+        for _ in range(2):
+            run.train(3)
+            run.seen.append(score(torch.tensor([1, 50])))
 
-    torch.testing.assert_close(run(lazify), run(lambda x: x), rtol=1e-6, atol=1e-6)
+    both_ways(SETUP.but(atol=1e-6), program, counts=(6,), lines=[1])
 
 
 def test_hooks_freezing_and_autograd_grad():
-    def run(convert, compile):
-        optimizer = convert(optim.AdamW((model := Model()).parameters(), 0.05))
-        forward = compile(model)
+    def program(run):
+        model = run.model
+        if run.way != "stock":
+            run.forward, _ = compiled(model)
         model.raw.register_hook(lambda grad: 2 * grad)
-        train(model, optimizer, forward, range(2))
-        optimizer.zero_grad()
-        seen = [torch.autograd.grad(forward(batch(7)), x) for x in (model.head.weight, model.raw)]
+        run.train(2)
+        run.optimizer.zero_grad()
+        for param in (model.head.weight, model.raw):
+            run.seen.append(torch.autograd.grad(run.loss(batch(7)), param))
         assert model.raw.grad is None
         model.bags.requires_grad_(False)
-        return seen, train(model, optimizer, forward, range(2, 4))
+        run.train(2)
 
-    ours = run(lazify, lambda model: compiled(model)[0])
-    torch.testing.assert_close(ours, run(lambda x: x, lambda x: x), rtol=1e-6, atol=1e-7)
+    both_ways(SETUP, program, counts=(4, 0))
 
 
 def test_a_model_goes_on_when_its_optimizer_is_dropped():
-    optimizer = lazify(optim.AdamW((model := Model()).parameters(), 0.05))
-    train(model, optimizer, forward := compiled(model)[0])
-    del optimizer
-    assert type(model.raw) is nn.Parameter
-    torch.testing.assert_close(forward(batch(9)), model(batch(9)))
+    run = Run(SETUP, "lazify")
+    run.forward, _ = compiled(run.model)
+    assert run.train().counts == (5, 0, 0)
+    del run.optimizer
+    assert type(run.model.raw) is nn.Parameter
+    torch.testing.assert_close(run.forward(batch(9)), run.model(batch(9)))
 
 
 @pytest.mark.parametrize("mode", ["rows", "mean"])

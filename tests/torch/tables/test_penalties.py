@@ -9,11 +9,22 @@ import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
-from dualadam.torch import LazyAdam, lazify
-from tests.support.tensors import counts, largest_allocation
+from dualadam.torch import LazyAdam
+from tests.support.harness import (
+    AtLeast,
+    Run,
+    Setup,
+    both_ways,
+    squared_error,
+)
+from tests.support.setups import (
+    LARGE_WEIGHTS,
+    layer_of,
+    random_ids,
+)
+from tests.support.tensors import assigned, largest_allocation
 
-ROWS, WIDTH = 100_000, 16
-INITIAL = torch.randn(ROWS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+INITIAL = LARGE_WEIGHTS.clone()
 INITIAL[30:60] = 0  # where the sign, and so the gradient of an L1 penalty, is zero
 SPELLINGS = {
     "sum(c * square)": lambda w: torch.sum(1e-3 * torch.square(w)),
@@ -28,53 +39,43 @@ SPELLINGS = {
     "norm(p=1)": lambda w: 1e-3 * torch.norm(w, p=1),
 }
 L2, BOTH = SPELLINGS["sum(c * square)"], SPELLINGS["linalg"]
-recurring = pytest.mark.filterwarnings("ignore:dualadam visits all")
 
 
-def stock(optimizer):
-    return optimizer
+def seen_loss(run):
+    loss = run.loss(run.batch())
+    run.seen.append(loss.detach())
+    return loss
 
 
-class Run:
-    def __init__(self, convert, penalty=L2, kind=optim.Adam, sparse=False):
-        self.model = nn.Embedding.from_pretrained(INITIAL.clone(), freeze=False, sparse=sparse)
-        self.weight, self.penalty, self.seen = self.model.weight, penalty, []
-        self.optimizer = convert(kind([self.weight], lr=0.01))
+def penalised(penalty=L2, before_step=lambda run: None):
+    """A setup with this penalty. Each loss is compared, and so is what `before_step` returns."""
 
-    def loss(self):
-        ids = torch.randint(40, (8,), generator=torch.Generator().manual_seed(len(self.seen)))
-        loss = (self.model(ids) - 1).square().sum() + self.penalty(self.weight)
-        self.seen.append(loss.detach())
-        return loss
+    def step(run):
+        loss = seen_loss(run)  # The last gradient is still there, as most loops have it.
+        run.optimizer.zero_grad()
+        loss.backward()
+        run.seen.append(before_step(run))
+        run.optimizer.step()
 
-    def train(self, steps=3, before_step=lambda _: None):
-        for _ in range(steps):
-            loss = self.loss()  # while the last gradient is still there, as most loops have it
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.seen.append(before_step(self))
-            self.optimizer.step()
-        return self
-
-
-def assert_matches(action, lazy_steps=None, **options):
-    """`action` trains a run, and may return more to compare."""
-    ours, expected = Run(lazify, **options), Run(stock, **options)
-    results = [(action(run), run.seen, run.weight) for run in (ours, expected)]
-    results = [(None if isinstance(x, Run) else x, *rest) for x, *rest in results]
-    assert lazy_steps in (None, counts(ours.optimizer)[0])
-    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
-    return ours
+    return Setup(
+        model=layer_of(INITIAL),
+        batch=random_ids(40, 8),
+        optimizer=functools.partial(optim.Adam, lr=0.01),
+        loss=lambda model, ids: squared_error(model, ids) + penalty(model.weight),
+        step=step,
+        rtol=1e-9,
+        atol=1e-9,
+    )
 
 
 @pytest.mark.parametrize("penalty", SPELLINGS.values(), ids=SPELLINGS)
 def test_each_spelling_is_lazy_and_gives_the_stock_result(penalty):
-    ours = assert_matches(Run.train, 3, penalty=penalty)
+    ours = both_ways(penalised(penalty), counts=(3,))
     assert largest_allocation(ours.train(1).train) < INITIAL.nbytes / 10
 
 
 def test_the_first_step_and_the_last_flush_allocate_only_the_state():
-    run = Run(lazify, BOTH)
+    run = Run(penalised(BOTH), "lazify")
     with torch.profiler.profile(profile_memory=True) as profile:
         run.train(2).optimizer.flush()
     assert sum(x.self_cpu_memory_usage >= INITIAL.nbytes for x in profile.events()) == 2
@@ -82,26 +83,26 @@ def test_the_first_step_and_the_last_flush_allocate_only_the_state():
 
 
 def clip_norm(run):
-    return nn.utils.clip_grad_norm_([run.weight], 0.5, foreach=len(run.seen) % 4 == 1)
+    return nn.utils.clip_grad_norm_([run.table], 0.5, foreach=run.steps % 2 == 1)
 
 
 def clip_value(run):
-    nn.utils.clip_grad_value_([run.weight], 0.5, foreach=len(run.seen) % 4 == 1)
+    nn.utils.clip_grad_value_([run.table], 0.5, foreach=run.steps % 2 == 1)
 
 
 def accumulate(run):
-    (run.loss() / 2).backward()
+    (seen_loss(run) / 2).backward()
 
 
 def rescale(run):
-    run.weight.grad = run.weight.grad.clone() / 3
+    run.table.grad = run.table.grad.clone() / 3
 
 
 @pytest.mark.parametrize("before_step", [clip_norm, clip_value, accumulate, rescale])
 def test_what_loops_do_to_the_gradient_needs_no_table(before_step):
-    train = functools.partial(Run.train, before_step=before_step)
-    ours = assert_matches(train, 3, penalty=BOTH).train(1)
-    assert largest_allocation(lambda: train(ours)) < INITIAL.nbytes / 10
+    ours = both_ways(penalised(BOTH, before_step), counts=(3,))
+    ours.train(1)
+    assert largest_allocation(ours.train) < INITIAL.nbytes / 10
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -110,11 +111,15 @@ def test_a_scaler_skips_the_steps_that_it_would_skip(fused):
         scaler = torch.GradScaler("cpu")
         for step in range(4):
             run.optimizer.zero_grad()
-            scaler.scale(run.loss() + L2(run.weight) * (torch.inf if step == 1 else 1)).backward()
-            scaler.step(run.optimizer), scaler.update()
+            scaler.scale(
+                seen_loss(run) + L2(run.table) * (torch.inf if step == 1 else 1)
+            ).backward()
+            scaler.step(run.optimizer)
+            scaler.update()
         return scaler.get_scale()
 
-    assert_matches(train, 3, kind=functools.partial(optim.Adam, fused=fused))
+    setup = penalised().but(optimizer=functools.partial(optim.Adam, lr=0.01, fused=fused))
+    both_ways(setup, train, counts=(3,))
 
 
 KINDS = {
@@ -128,39 +133,35 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_the_gradient_can_still_be_read_after_the_step(kind):
     def train(run):
-        kept = run.train(2).weight.grad
-        run.train(1).loss()
-        return kept.clone().to_dense(), run.weight.grad.norm(), run.weight.grad[20:70].clone()
+        kept = run.train(2).table.grad
+        seen_loss(run.train(1))
+        return kept.clone().to_dense(), run.table.grad.norm(), run.table.grad[20:70].clone()
 
-    assert_matches(train, 3, penalty=BOTH, kind=kind)
+    setup = penalised(BOTH).but(optimizer=functools.partial(kind, lr=0.01))
+    both_ways(setup, train, counts=(3,))
 
 
 def test_a_sparse_layer():
-    assert_matches(Run.train, 3, sparse=True)
+    both_ways(penalised().but(model=layer_of(INITIAL, sparse=True)), counts=(3,))
 
 
 @pytest.mark.usefixtures("any_size")  # on a GPU, this table would count as small
 def test_every_executor(executor):
-    def run(make):
-        model = nn.Embedding.from_pretrained(INITIAL.to(executor.device, copy=True), freeze=False)
-        optimizer = make(model.parameters(), lr=0.01)
-        for ids in torch.arange(6, device=executor.device).view(3, 2):
-            optimizer.zero_grad()
-            (model(ids).square().sum() + BOTH(model.weight)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            optimizer.step()
-        assert make is optim.Adam or counts(optimizer) == (3, 0, 0)
-        return model.weight
+    def program(run):
+        def backward(ids):
+            (run.model(ids).square().sum() + BOTH(run.table)).backward()
+            nn.utils.clip_grad_norm_(run.model.parameters(), 0.5)
 
+        run.train(3, backward)
+
+    batches = torch.arange(6, device=executor.device).view(3, 2)
     options = {"eps_mode": "torch", "catch_up": True, "auto_sparse": True}
-    ours = run(functools.partial(LazyAdam, kernel=executor.kernel, **options))
-    torch.testing.assert_close(ours, run(optim.Adam), rtol=1e-9, atol=1e-9)
-
-
-def assigned(tensor):
-    other = torch.zeros(1, dtype=tensor.dtype)
-    other.data = tensor
-    return other
+    setup = penalised().but(
+        model=layer_of(INITIAL.to(executor.device)),
+        batch=lambda number: batches[number],
+        our_class=functools.partial(LazyAdam, lr=0.01, kernel=executor.kernel, **options),
+    )
+    both_ways(setup, program, counts=(3, 0, 0), way="our class")
 
 
 def doubled(tensor: torch.Tensor) -> torch.Tensor:
@@ -196,17 +197,19 @@ OTHER_USES = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("penalty", OTHER_USES.values(), ids=OTHER_USES)
 def test_any_other_use_is_right(penalty):
-    assert_matches(lambda run: run.train(2), penalty=penalty)
+    # Some of these uses leave no step lazy, so the test asks only that the table was ours.
+    ours = both_ways(penalised(penalty).but(steps=2), counts=())
+    assert ours.optimizer.kernel_used(ours.table) != "torch"
 
 
 def halve_rows(run):
-    run.weight.data[torch.tensor([3, 70])] *= 0.5
+    run.table.data[torch.tensor([3, 70])] *= 0.5
 
 
 CHANGES = {
-    "whole": lambda run: run.weight.data.mul_(0.5).numel(),
+    "whole": lambda run: run.table.data.mul_(0.5).numel(),
     "rows": halve_rows,
-    "max_norm": lambda run: nn.functional.embedding(torch.tensor([70]), run.weight, max_norm=0.1),
+    "max_norm": lambda run: nn.functional.embedding(torch.tensor([70]), run.table, max_norm=0.1),
     "state dict": lambda run: run.model.load_state_dict({"weight": INITIAL * 2}) and None,
     "a step": lambda run: run.optimizer.step(),
     "a copy": lambda run: copy.deepcopy(run.model).weight,
@@ -215,22 +218,26 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_gradient_keeps_its_values_when_the_table_changes(change):
-    assert_matches(lambda run: run.train(1, change).train(2).train(1, change), penalty=BOTH)
+    def at_the_first_and_last_steps(run):
+        return change(run) if run.steps in (1, 4) else None
+
+    setup = penalised(BOTH, at_the_first_and_last_steps).but(steps=4)
+    both_ways(setup, counts=(AtLeast(2),))
 
 
 def test_a_power_that_is_kept_has_the_values_of_its_time():
     def train(run):
-        first = run.weight.square()
-        second = 3 * run.train(2).weight.abs()
+        first = run.table.square()
+        second = 3 * run.train(2).table.abs()
         run.train(1)
         return first.sum(), second[:70].clone()
 
-    assert_matches(train, 3)
+    both_ways(penalised(), train, counts=(3,))
 
 
 def test_a_backward_pass_after_a_step_raises_as_in_torch():
-    for run in (Run(stock), Run(lazify)):
-        loss = run.train(1).loss()
+    for run in (Run(penalised(), "stock"), Run(penalised(), "lazify")):
+        loss = seen_loss(run.train(1))
         run.optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
@@ -238,14 +245,14 @@ def test_a_backward_pass_after_a_step_raises_as_in_torch():
 
 def test_the_norm_of_a_table_of_zeros_has_no_gradient():
     def train(run):
-        nn.init.zeros_(run.weight)
+        nn.init.zeros_(run.table)
         run.train(2)
 
-    assert_matches(train, penalty=torch.norm)
+    both_ways(penalised(torch.norm), train, counts=(AtLeast(1),))
 
 
 def test_a_norm_that_is_only_logged_counts_as_a_flush():
-    run = Run(lazify, penalty=lambda w: w.norm().item())
+    run = Run(penalised(lambda w: w.norm().item()), "lazify")
     with pytest.warns(UserWarning, match=r"`norm` at .*test_penalties.py.* uses it whole"):
         run.train(8)
 
@@ -253,10 +260,6 @@ def test_a_norm_that_is_only_logged_counts_as_a_flush():
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.slow
 def test_a_compiled_penalty_gives_the_table_back(backend):
-    def train(run):
-        torch.compiler.reset()
-        run.penalty = torch.compile(lambda w: L2(w) + BOTH(w), backend=backend)
-        run.train()
-
+    penalty = torch.compile(lambda w: L2(w) + BOTH(w), backend=backend)
     with pytest.warns(UserWarning, match="torch.compile"):
-        assert_matches(train, 0)
+        both_ways(penalised(penalty), counts=(0,))
