@@ -161,7 +161,7 @@ class Run:
 
 @dataclasses.dataclass
 class AtLeast:
-    """This stands in `counts` for a number that may differ between releases of torch."""
+    """This stands in `counts` for a number of which the test needs only a lower bound."""
 
     fewest: int
 
@@ -196,10 +196,11 @@ def both_ways(setup, program=Run.train, *, counts, way="lazify", lines=(0,)):
     steps, dense steps and flushes, or only the first one or two of those, that each of these
     `lines` of `report()` must show when the program ends.
     """
+    assert counts
     ours, actual = _outcome(setup, way, program)
     for line in lines:
         found = tensors.counts(ours.optimizer, line)
-        assert found[: len(counts)] == counts, ours.optimizer.report()
+        assert found[: len(counts)] == counts, f"Not {counts}:\n{ours.optimizer.report()}"
     stock, expected = _outcome(setup, "stock", program)
     setup.assert_close(actual, expected)
     setup.assert_close(ours.seen, stock.seen)
