@@ -7,8 +7,13 @@ import pytest
 import torch
 from torch import nn, optim
 
-from dualadam.torch import lazify
-from tests.support.tensors import counts, error
+from tests.support.harness import (
+    Run,
+    Setup,
+    assert_same_weights,
+    both_ways,
+)
+from tests.support.tensors import counts
 
 ROWS = 300
 
@@ -21,7 +26,6 @@ class Scaled(nn.Embedding):
 class Net(nn.Module):
     def __init__(self, rows=ROWS, tied=False):
         super().__init__()
-        torch.manual_seed(0)
         self.words, self.bags = Scaled(rows + 1, 8), nn.EmbeddingBag(rows, 8, padding_idx=0)
         self.raw = nn.Parameter(torch.randn(rows, 8))
         self.head = nn.Linear(8, rows + 1 if tied else 1)
@@ -36,22 +40,28 @@ class Net(nn.Module):
         return (self.head(x) - 1).square().mean()
 
 
-def train(model, optimizer, steps, forward=None, scheduler=None):
-    for step in steps:
-        generator = torch.Generator().manual_seed(step)
-        ids = (len(model.raw) * torch.rand(4, 3, generator=generator) ** 3).long()
-        model.zero_grad()
-        (model if forward is None else forward)(ids).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        if scheduler:
-            scheduler.step()
-    return model
+def clipped_step(run):
+    run.model.zero_grad()
+    run.loss(run.batch()).backward()
+    nn.utils.clip_grad_norm_(run.model.parameters(), 1.0)
+    run.optimizer.step()
 
 
-def assert_close(ours, stock, initial=None):
-    for triple in zip(*(x.parameters() for x in (ours, stock, initial or Net())), strict=True):
-        assert error(*triple) <= 1e-5
+def net(rows=ROWS, tied=False):
+    """A setup that trains a `Net` on skewed ids."""
+
+    def batch(number):
+        generator = torch.Generator().manual_seed(number)
+        return (rows * torch.rand(4, 3, generator=generator) ** 3).long()
+
+    return Setup(
+        model=functools.partial(Net, rows, tied),
+        batch=batch,
+        optimizer=optim.AdamW,
+        loss=lambda model, ids: model(ids),
+        step=clipped_step,
+        max_error=1e-5,
+    )
 
 
 STOCK = {
@@ -70,61 +80,53 @@ STOCK = {
 @pytest.mark.parametrize("start", [0, 10], ids=["fresh", "with state"])
 @pytest.mark.parametrize("stock", STOCK.values(), ids=STOCK)
 def test_the_result_is_the_stock_optimizers(stock, start, any_size):
-    def run(convert):
-        model = Net()
+    def groups(model):
         rest = [x for x in model.named_parameters() if x[0] != "raw"]
-        groups = [{"params": [("raw", model.raw)], "lr": 0.03, "mine": 7}, {"params": rest}]
-        optimizer = stock(groups, lr=0.01)
-        train(model, optimizer, range(start))
-        optimizer = convert(optimizer)
-        scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 70)
-        return train(model, optimizer, range(start, 60), scheduler=scheduler), optimizer
+        return [{"params": [("raw", model.raw)], "lr": 0.03, "mine": 7}, {"params": rest}]
 
-    ours, optimizer = run(lazify)
-    assert [counts(optimizer, line)[:2] for line in range(3)] == [(60 - start, 0)] * 3
-    assert counts(optimizer, 3)[:2] == (0, 60 - start)
-    assert optimizer.param_groups[0]["mine"] == 7
-    assert_close(ours, run(lambda x: x)[0])
+    def program(run):
+        run.train(start)
+        run.lazify()
+        run.scheduler = optim.lr_scheduler.CosineAnnealingLR(run.optimizer, 70)
+        run.train(60 - start)
+
+    setup = net().but(optimizer=functools.partial(stock, lr=0.01), params=groups)
+    ours = both_ways(setup, program, counts=(60 - start, 0), lines=range(3), way="later")
+    assert counts(ours.optimizer, 3)[:2] == (0, 60 - start)
+    assert ours.optimizer.param_groups[0]["mine"] == 7
 
 
 def test_large_tables_are_lazy_and_small_ones_stay_plain():
     for rows, expected in ((70_000, (5, 0, 0)), (ROWS, (0, 5, 0))):
-        ours, stock = Net(rows), Net(rows)
-        optimizer = lazify(optim.AdamW(ours.named_parameters()))
-        train(ours, optimizer, range(5))
-        assert [counts(optimizer, line) for line in range(3)] == [expected] * 3
-        assert_close(ours, train(stock, optim.AdamW(stock.parameters()), range(5)), Net(rows))
-    assert type(ours.raw.grad) is torch.Tensor
-    assert "small" in optimizer.report()
+        setup = net(rows).but(params=Net.named_parameters, steps=5)
+        ours = both_ways(setup, counts=expected, lines=range(3))
+    assert type(ours.model.raw.grad) is torch.Tensor
+    assert "small" in ours.optimizer.report()
 
 
 def test_a_batch_that_lists_most_rows_gets_a_dense_step(any_size):
-    ours, stock = Net(8), Net(8)
-    optimizer = lazify(optim.AdamW(ours.parameters()))
-    train(ours, optimizer, range(8))
-    assert "the batch is large" in optimizer.report()
-    assert_close(ours, train(stock, optim.AdamW(stock.parameters()), range(8)), Net(8))
+    def program(run):
+        run.train(8)
+        assert run.way == "stock" or "the batch is large" in run.optimizer.report()
+
+    both_ways(net(rows=8), program, counts=(0, 8))
 
 
 def test_tied_weights_are_right_and_warn_once(any_size):
-    ours, stock = Net(tied=True), Net(tied=True)
-    optimizer = lazify(optim.AdamW(ours.named_parameters()))
+    setup = net(tied=True).but(params=Net.named_parameters, steps=20)
     with pytest.warns(UserWarning, match=r"'words.weight'.*`linear` at .*test_lazify.py") as seen:
-        train(ours, optimizer, range(20))
+        # The first line is that of `raw`, which is not tied.
+        both_ways(setup, counts=(20, 0))
     assert len(seen) == 1
-    assert_close(ours, train(stock, optim.AdamW(stock.parameters()), range(20)), Net(tied=True))
 
 
 def test_l2_decay_in_one_group(any_size):
-    def make(model):
+    def groups(model):
         rest = [x for x in model.parameters() if x is not model.raw]
-        return optim.Adam([{"params": [model.raw], "weight_decay": 0.1}, {"params": rest}])
+        return [{"params": [model.raw], "weight_decay": 0.1}, {"params": rest}]
 
-    ours, stock = Net(), Net()
-    optimizer = lazify(make(ours))
-    train(ours, optimizer, range(20))
-    assert counts(optimizer, 0) == counts(optimizer, 1) == (20, 0, 0)
-    assert_close(ours, train(stock, make(stock), range(20)))
+    setup = net().but(optimizer=optim.Adam, params=groups, steps=20)
+    both_ways(setup, counts=(20, 0, 0), lines=[0, 1])
 
 
 def set_option(name, values):
@@ -154,37 +156,34 @@ def helpers_dummy_step(optimizer, turn):
     ids=["momentum", "L2", "state", "distributed checkpoint"],
 )
 def test_what_programs_do_to_a_stock_optimizer(stock, change, lazy_steps, any_size):
-    def run(convert):
-        model = Net()
-        optimizer = convert(stock(model.parameters(), 0.01))
+    def program(run):
         for turn in range(4):
-            change(optimizer, turn)
-            train(model, optimizer, range(3 * turn, 3 * turn + 3))
-        return model, optimizer
+            change(run.optimizer, turn)
+            run.train(3)
 
-    ours, optimizer = run(lazify)
-    assert counts(optimizer)[0] == lazy_steps
-    assert_close(ours, run(lambda x: x)[0])
+    setup = net().but(optimizer=functools.partial(stock, lr=0.01))
+    both_ways(setup, program, counts=(lazy_steps,))
 
 
 def test_checkpoints_pass_between_the_two(any_size):
-    ours, stock = Net(), Net()
-    optimizer = optim.AdamW(ours.parameters())
+    ours = Run(net(), "later")
     for turn in range(3):
-        saved = copy.deepcopy(optimizer.state_dict())
-        optimizer = optim.AdamW(ours.parameters())
-        optimizer = optimizer if turn == 1 else lazify(optimizer)
-        optimizer.load_state_dict(saved)
-        train(ours, optimizer, range(10 * turn, 10 * turn + 10))
-    assert_close(ours, train(stock, optim.AdamW(stock.parameters()), range(30)))
+        saved = copy.deepcopy(ours.optimizer.state_dict())
+        ours.optimizer = optim.AdamW(ours.model.parameters())
+        if turn != 1:
+            ours.lazify()
+        ours.optimizer.load_state_dict(saved)
+        ours.train(10)
+        assert turn == 1 or ours.counts[:2] == (10, 0)
+    assert_same_weights(ours, Run(net(), "stock").train(30))
 
 
 def test_a_model_that_was_compiled_before_it_was_lazified(any_size):
-    torch.compiler.reset()
-    ours, stock = Net(), Net()
-    compiled, optimizer = torch.compile(ours, backend="aot_eager"), optim.AdamW(ours.parameters())
-    train(ours, optimizer, range(3), compiled)
-    optimizer = lazify(optimizer)
-    train(ours, optimizer, range(3, 12), compiled)
-    assert counts(optimizer)[:2] == (9, 0)
-    assert_close(ours, train(stock, optim.AdamW(stock.parameters()), range(12)))
+    def program(run):
+        if run.way != "stock":
+            run.forward = torch.compile(run.model, backend="aot_eager")
+        run.train(3)
+        run.lazify()
+        run.train(9)
+
+    both_ways(net(), program, counts=(9, 0), way="later")

@@ -9,6 +9,10 @@ from torch import nn
 
 from dualadam.torch import LazyAdam, LazyMomentum, lazify
 from tests.support.cases import TOLERANCE
+from tests.support.harness import (
+    Setup,
+    both_ways,
+)
 from tests.support.tensors import assert_same, counts, error, sparse, table, train
 
 
@@ -60,20 +64,18 @@ def test_a_parameter_that_refers_to_its_optimizer_is_freed():
 
 
 def test_uninitialised_parameters(any_size):
-    def run(convert):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Embedding(50, 4), nn.LazyLinear(1))
-        optimizer = convert(torch.optim.Adam(model.parameters(), 0.1))
-        optimizer.step()
-        for ids in torch.arange(9).view(3, 3):
-            optimizer.zero_grad()
-            model(ids).square().sum().backward()
-            optimizer.step()
-        return model.state_dict(), optimizer
+    def program(run):
+        run.optimizer.step()
+        return run.train(3).model.state_dict()
 
-    ours, optimizer = run(lazify)
-    assert (counts(optimizer, 0)[:2], counts(optimizer, 1)[:2]) == ((3, 0), (0, 3))
-    torch.testing.assert_close(ours, run(lambda x: x)[0])
+    setup = Setup(
+        model=lambda: nn.Sequential(nn.Embedding(50, 4), nn.LazyLinear(1)),
+        batch=lambda number: torch.arange(3) + 3 * number,
+        optimizer=lambda params: torch.optim.Adam(params, 0.1),
+        loss=lambda model, ids: model(ids).square().sum(),
+    )
+    ours = both_ways(setup, program, counts=(3, 0))
+    assert counts(ours.optimizer, 1)[:2] == (0, 3)
 
 
 @pytest.mark.parametrize(

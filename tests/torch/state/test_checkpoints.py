@@ -7,49 +7,40 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dualadam.torch import LazyAdam, LazyAdamax, LazyAdamW, LazyRMSprop, lazify
+from dualadam.torch import LazyAdam, LazyAdamax, LazyAdamW, LazyRMSprop
+from tests.support.checkpoints import load, state_of
+from tests.support.harness import (
+    Run,
+    Setup,
+    clear_last,
+)
 from tests.support.tensors import assert_same, error, table, train, twin
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-class Run:
+def loss(layers, number):
     """The second table gets its first gradient at step 2."""
-
-    def __init__(self, make):
-        torch.manual_seed(0)
-        self.model = nn.ModuleList(nn.Embedding(100_000, 16, dtype=torch.float64) for _ in "ab")
-        self.optimizer = make(self.model.parameters())
-
-    def backward(self, step):
-        for layer in self.model[: 1 + (step >= 2)]:
-            layer(torch.arange(step, step + 4)).square().sum().backward()
-
-    def train(self, steps):
-        for step in steps:
-            self.backward(step)
-            self.optimizer.step(), self.optimizer.zero_grad()
-        return self
-
-    def state(self):
-        pair = get_state_dict(self.model, self.optimizer)
-        return dict(zip(("model_state_dict", "optim_state_dict"), pair, strict=True))
-
-    def load(self, folder):
-        dcp.load(state := self.state(), checkpoint_id=folder)
-        set_state_dict(self.model, self.optimizer, **state)
-        self.optimizer.zero_grad()
-        return self
-
-    def weights(self):
-        return torch.cat([x.weight.detach()[:12] for x in self.model])
+    ids = torch.arange(number, number + 4)
+    in_use = layers if number >= 2 else layers[:1]
+    return sum(layer(ids).square().sum() for layer in in_use)
 
 
-def with_l2_decay(params):
-    return LazyAdam(params, 0.1, weight_decay=0.1, auto_sparse=True)
+TWO_TABLES = Setup(
+    model=lambda: nn.ModuleList(nn.Embedding(100_000, 16, dtype=torch.float64) for _ in "ab"),
+    batch=lambda number: number,
+    optimizer=lambda params: optim.AdamW(params, 0.1),
+    our_class=lambda params: LazyAdam(params, 0.1, weight_decay=0.1, auto_sparse=True),
+    table=lambda layers: layers[0].weight,
+    loss=loss,
+    step=clear_last,
+)
+
+
+def first_rows(run):
+    return torch.cat([x.weight.detach()[:12] for x in run.model])
 
 
 @pytest.mark.parametrize(
@@ -57,34 +48,45 @@ def with_l2_decay(params):
     [(0, "new"), (1, "new"), (3, "has gradients"), (3, "has stepped")],
 )
 def test_a_distributed_checkpoint_resumes_exactly(saved_at, loader, tmp_path):
-    expected = Run(with_l2_decay).train(range(5)).weights()
-    first, second = Run(with_l2_decay).train(range(saved_at)), Run(with_l2_decay)
-    dcp.save(first.state(), checkpoint_id=tmp_path)
+    expected = first_rows(Run(TWO_TABLES, "our class").train(5))
+    first = Run(TWO_TABLES, "our class").train(saved_at)
+    second = Run(TWO_TABLES, "our class")
+    dcp.save(state_of(first), checkpoint_id=tmp_path)
     if loader == "has gradients":
-        second.backward(0)
-    second.train(range(loader == "has stepped")).load(tmp_path)
+        second.loss(0).backward()
+    if loader == "has stepped":
+        second.train(1)
+    load(second, tmp_path, saved_at)
     for run in (first, second):
-        assert_same(run.train(range(saved_at, 5)).weights(), expected)
+        assert_same(first_rows(run.train(5 - saved_at)), expected)
+    assert first.counts[:2] == (5, 0)
 
 
 def test_under_lazify_one_from_before_the_first_step_is_the_stock_one(tmp_path):
-    runs = Run(lambda params: lazify(optim.AdamW(params, 0.1))), Run(lambda x: optim.AdamW(x, 0.1))
-    initial = runs[0].weights()
-    for number, run in enumerate(runs):
-        dcp.save(run.state(), checkpoint_id=tmp_path / str(number))
-        run.load(tmp_path / str(number)).train(range(4))
-    assert error(*(run.weights() for run in runs), initial) <= 1e-5
+    ours = Run(TWO_TABLES, "lazify")
+    stock = Run(TWO_TABLES, "stock")
+    initial = first_rows(ours)
+    for run in (ours, stock):
+        dcp.save(state_of(run), checkpoint_id=tmp_path / run.way)
+        load(run, tmp_path / run.way, steps=0)
+        run.train(4)
+    assert ours.counts[0] == 4
+    assert error(first_rows(ours), first_rows(stock), initial) <= 1e-5
 
 
 def test_an_asynchronous_checkpoint_holds_the_step_at_which_it_began(tmp_path):
-    first, second = (Run(lambda params: lazify(optim.AdamW(params, 0.1))) for _ in range(2))
-    saving = dcp.async_save(first.train(range(4)).state(), checkpoint_id=tmp_path)
-    first.train(range(4, 7)), saving.result()
-    assert_same(second.load(tmp_path).train(range(4, 7)).weights(), first.weights())
+    first = Run(TWO_TABLES, "lazify")
+    second = Run(TWO_TABLES, "lazify")
+    assert first.train(4).counts == (4, 0, 0)
+    saving = dcp.async_save(state_of(first), checkpoint_id=tmp_path)
+    first.train(3)
+    saving.result()
+    load(second, tmp_path, steps=4)
+    assert_same(first_rows(second.train(3)), first_rows(first))
 
 
 def test_saving_after_detach_leaves_the_model_plain():
-    run = Run(with_l2_decay).train(range(1))
+    run = Run(TWO_TABLES, "our class").train(1)
     run.optimizer.detach()
     assert [int(x["step"]) for x in run.optimizer.state_dict()["state"].values()] == [1, 0]
     assert {type(x) for x in run.model.parameters()} == {nn.Parameter}
@@ -143,15 +145,15 @@ def test_a_stock_state_dict_brings_its_epsilon(stock, ours, other_mode):
 
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["a new dict", "entry by entry"])
-@pytest.mark.parametrize("make", [lambda x: lazify(optim.AdamW(x)), with_l2_decay])
-def test_state_that_is_offloaded_is_freed_and_trains_on(make, in_place):
-    run = Run(make).train(range(3))
+@pytest.mark.parametrize("way", ["lazify", "our class"])
+def test_state_that_is_offloaded_is_freed_and_trains_on(way, in_place):
+    setup = TWO_TABLES.but(optimizer=optim.AdamW)
+    run = Run(setup, way).train(3)
+    assert run.counts == (3, 0, 0)
     states, param = run.optimizer.state, run.model[0].weight
     old = [StorageWeakRef(states[param][x].untyped_storage()) for x in ("exp_avg", "exp_avg_sq")]
     copies = {name: x.clone() for name, x in states[param].items()}
     states[param].update(copies) if in_place else states.update({param: copies})
     gc.collect()
     assert [x.expired() for x in old] == [True, True]
-    torch.testing.assert_close(
-        run.train(range(3, 5)).weights(), Run(make).train(range(5)).weights()
-    )
+    torch.testing.assert_close(first_rows(run.train(2)), first_rows(Run(setup, way).train(5)))

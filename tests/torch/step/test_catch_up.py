@@ -1,5 +1,7 @@
 """`catch_up=True` against torch's dense optimizers, with gradients that come from the model."""
 
+import functools
+
 import pytest
 import torch
 
@@ -12,7 +14,17 @@ from dualadam.torch import (
     LazyQHM,
     LazyRMSprop,
 )
+from tests.support.harness import (
+    AtLeast,
+    Run,
+    Setup,
+    both_ways,
+)
 from tests.support.oracles import Textbook
+from tests.support.setups import (
+    layer_of,
+    random_ids,
+)
 from tests.support.tensors import counts, error, sparse, table
 
 ROWS = 60
@@ -35,63 +47,79 @@ RULES = {
 SCALES = torch.tensor([1, 1, 1e-3, 1e-7, 1e-8, 1e-9], dtype=torch.float64)
 
 
-class Run:
-    def __init__(self, rule, lazy, dtype=torch.float64, kernel="numba", device="cpu", bag=False):
-        peer, ours, shared, own = RULES[rule]
-        weights = table(ROWS, 6, dtype=dtype, device=device).detach().clone()
-        kind = torch.nn.EmbeddingBag if bag else torch.nn.Embedding
-        self.model = kind.from_pretrained(weights, freeze=False, sparse=lazy)
-        options = shared | (own | {"catch_up": True, "kernel": kernel} if lazy else {})
-        self.optimizer = (ours if lazy else peer)(self.model.parameters(), 2e-3, **options)
-
-    def train(self, steps, scheduler=None, scaler=None):
-        weight = self.model.weight
-        scaler = scaler or torch.GradScaler("cpu", enabled=False)
-        for step in steps:
-            generator = torch.Generator().manual_seed(step)
-            # Zipf-like: the last ten rows are never seen, and others rest for hundreds of steps.
-            ids = (1 / torch.rand(2, 2, generator=generator)).long() % (ROWS - 10)
-            rows = self.model(ids.to(weight.device))
-            target = 1 + torch.randn(rows.shape, generator=generator)
-            loss = ((rows - target.to(weight)).square() * SCALES.to(weight)).sum()
-            self.optimizer.zero_grad()
-            overflow = scaler.is_enabled() and step % 100 == 50
-            scaler.scale(loss * (torch.inf if overflow else 1)).backward()
-            scaler.step(self.optimizer)
-            scaler.update()
-            if scheduler:
-                scheduler.step()
-        return self
-
-    def weights(self):
-        return self.model.state_dict()["weight"].cpu().clone()
+def zipf_batch(number):
+    """The last ten rows are never seen, and others rest for hundreds of steps."""
+    generator = torch.Generator().manual_seed(number)
+    ids = (1 / torch.rand(2, 2, generator=generator)).long() % (ROWS - 10)
+    return ids, generator
 
 
-def against(actual, expected):
-    return error(actual, expected, table(ROWS, 6))
+def scaled_loss(model, batch):
+    ids, generator = batch
+    weight = model.weight
+    rows = model(ids.to(weight.device))
+    target = 1 + torch.randn(rows.shape, generator=generator)
+    return ((rows - target.to(weight)).square() * SCALES.to(weight)).sum()
+
+
+def step_with(scaler):
+    """A setup's `step`. If the scaler is enabled, one step in a hundred overflows."""
+
+    def step(run):
+        overflow = scaler.is_enabled() and run.steps % 100 == 50
+        loss = run.loss(run.batch())
+        run.optimizer.zero_grad()
+        scaler.scale(loss * (torch.inf if overflow else 1)).backward()
+        scaler.step(run.optimizer)
+        scaler.update()
+
+    return step
+
+
+def setup_for(rule, dtype=torch.float64, kernel="numba", device="cpu", layer=torch.nn.Embedding):
+    peer, ours, shared, own = RULES[rule]
+    return Setup(
+        model=layer_of(table(ROWS, 6, dtype=dtype, device=device), layer),
+        batch=zipf_batch,
+        optimizer=functools.partial(peer, lr=2e-3, **shared),
+        our_class=functools.partial(ours, lr=2e-3, catch_up=True, kernel=kernel, **shared, **own),
+        loss=scaled_loss,
+        step=step_with(torch.GradScaler("cpu", enabled=False)),
+        max_error=1e-5,
+    )
+
+
+def against(run, expected):
+    """The error of the table as it would be saved."""
+    return error(run.model.state_dict()["weight"], expected.table, table(ROWS, 6))
 
 
 @pytest.mark.parametrize(("rule", "kernel"), [*((x, "numba") for x in RULES), ("adamw", "eager")])
 @pytest.mark.slow
 def test_a_thousand_steps_equal_the_dense_optimizers(rule, kernel):
-    def run(lazy, dtype):
-        made = Run(rule, lazy, dtype, kernel)
+    def trained(way, dtype):
+        scaler = torch.GradScaler("cpu", init_scale=4)
+        run = Run(setup_for(rule, dtype, kernel).but(step=step_with(scaler)), way)
         cycle = {"cycle_momentum": rule != "fast-beta2"}
-        schedule = torch.optim.lr_scheduler.OneCycleLR(made.optimizer, 4e-3, 1001, **cycle)
-        return made.train(range(1000), schedule, torch.GradScaler("cpu", init_scale=4)).weights()
+        run.scheduler = torch.optim.lr_scheduler.OneCycleLR(run.optimizer, 4e-3, 1001, **cycle)
+        run.train(1000)
+        assert way == "stock" or run.counts == (990, 0, 0)
+        return run
 
-    exact = run(False, torch.float64)
-    assert against(run(True, torch.float64), exact) <= 1e-5
+    exact = trained("stock", torch.float64)
+    assert against(trained("sparse", torch.float64), exact) <= 1e-5
     if kernel == "numba":
-        rounding = against(run(False, torch.float32), exact)
-        assert against(run(True, torch.float32), exact) <= 10 * rounding
+        rounding = against(trained("stock", torch.float32), exact)
+        assert against(trained("sparse", torch.float32), exact) <= 10 * rounding
 
 
 @pytest.mark.parametrize("rule", ["adamw", "amsgrad", "adamax", "nesterov", "rmsprop"])
 def test_every_executor_catches_up(rule, executor):
-    ours = Run(rule, True, kernel=executor.kernel, device=executor.device, bag=True)
-    expected = Run(rule, False, bag=True).train(range(25)).weights()
-    assert against(ours.train(range(25)).weights(), expected) <= 1e-5
+    bag = torch.nn.EmbeddingBag
+    ours = Run(setup_for(rule, kernel=executor.kernel, device=executor.device, layer=bag), "sparse")
+    stock = Run(setup_for(rule, layer=bag), "stock")
+    assert ours.train(25).counts == (25, 0, 0)
+    assert against(ours, stock.train(25)) <= 1e-5
 
 
 LARGE = 70_001  # the sweep takes several rows a step, and a flush takes several threads and parts
@@ -125,18 +153,18 @@ def test_a_large_table_through_gaps_longer_than_the_history(rule, kernel):
 
 
 def test_a_large_table_on_every_executor(executor):
-    def run(kind, **options):
-        torch.manual_seed(0)
-        model = torch.nn.Embedding(LARGE, 2, sparse=bool(options), device=executor.device)
-        initial, optimizer = model.weight.detach().clone(), kind(model.parameters(), 0.1, **options)
-        for ids in torch.randint(LARGE - 40, LARGE, (4, 10), device=executor.device):
-            optimizer.zero_grad()
-            model(ids).square().sum().backward()
-            optimizer.step()
-        return model.weight, initial
-
-    ours, _ = run(LazyAdamW, catch_up=True, kernel=executor.kernel, **TORCH_EPS)
-    assert error(ours, *run(torch.optim.AdamW)) <= 1e-5
+    ids = random_ids(40, 10)
+    options = {"catch_up": True, "kernel": executor.kernel, **TORCH_EPS}
+    setup = Setup(
+        model=lambda: torch.nn.Embedding(LARGE, 2, device=executor.device),
+        batch=lambda number: (LARGE - 40 + ids(number)).to(executor.device),
+        optimizer=functools.partial(torch.optim.AdamW, lr=0.1),
+        our_class=functools.partial(LazyAdamW, lr=0.1, **options),
+        loss=lambda model, ids: model(ids).square().sum(),
+        steps=4,
+        max_error=1e-5,
+    )
+    both_ways(setup, counts=(4, 0, 0), way="sparse")
 
 
 @pytest.mark.parametrize(
@@ -215,43 +243,50 @@ def test_extreme_numbers_give_the_dense_result(dtype, eps, size, amsgrad, execut
     assert error(ours, dense, table(6, 2)) <= 1e-5
 
 
-@pytest.mark.parametrize("source", [True, False], ids=["from catch-up", "from dense"])
+@pytest.mark.parametrize("source", ["sparse", "stock"], ids=["from catch-up", "from dense"])
 def test_resuming_keeps_the_accuracy(source):
-    first, second = Run("adamw", source).train(range(100)), Run("adamw", True).train(range(7))
+    setup = setup_for("adamw")
+    first = Run(setup, source).train(100)
+    second = Run(setup, "sparse").train(7)
     second.model.load_state_dict(first.model.state_dict())
     second.optimizer.load_state_dict(first.optimizer.state_dict())
-    expected = Run("adamw", False).train(range(200)).weights()
-    assert against(second.train(range(100, 200)).weights(), expected) <= 1e-5
+    second.steps = 100
+    assert second.train(100).counts[:2] == (AtLeast(100), 0)
+    assert against(second, Run(setup, "stock").train(200)) <= 1e-5
 
 
 def test_rows_listed_without_a_lookup_are_caught_up_first():
     """As those of another rank are."""
-    runs = [Run("adamw", lazy).train(range(30)) for lazy in (True, False)]
-    grad = sparse(runs[0].model.weight, range(20))
-    runs[0].model.weight.grad, runs[1].model.weight.grad = grad, grad.to_dense()
-    for run in runs:
+
+    def program(run):
+        run.train(30)
+        grad = sparse(run.table, range(20))
+        run.table.grad = grad.to_dense() if run.way == "stock" else grad
         run.optimizer.step()
-    assert against(*(run.weights() for run in runs)) <= 1e-5
+
+    both_ways(setup_for("adamw"), program, counts=(31, 0, 0), way="sparse")
 
 
 def test_epsilon_may_change():
-    runs = [Run("adam", lazy) for lazy in (True, False)]
-    for run in runs:
-        for turn, eps in enumerate([1e-8, 1e-1, 1e-4, 1e-9]):
+    def program(run):
+        for eps in (1e-8, 1e-1, 1e-4, 1e-9):
             run.optimizer.param_groups[0]["eps"] = eps
-            run.train(range(10 * turn, 10 * turn + 10))
-    assert against(*(run.weights() for run in runs)) <= 1e-5
+            run.train(10)
+
+    both_ways(setup_for("adam"), program, counts=(40, 0), way="sparse")
 
 
 def test_two_optimizers_take_turns_on_a_table():
-    ours, dense = Run("adam", True), Run("adam", False)
-    for run in (ours, dense):
-        pair = run.optimizer, type(run.optimizer)(run.model.parameters(), 0.01)
-        pair[1].param_groups[0].update(run.optimizer.defaults)
+    def program(run):
+        first = run.optimizer
+        second = type(first)(run.model.parameters(), 0.01)
+        second.param_groups[0].update(first.defaults)
         for step in range(20):
-            run.optimizer = pair[step // 3 % 2]
-            run.train([step])
-    assert against(ours.weights(), dense.weights()) <= 1e-5
+            run.optimizer = second if step // 3 % 2 else first
+            run.train(1)
+        run.second = second  # If it were dropped, that would flush the table.
+
+    both_ways(setup_for("adam"), program, counts=(11, 0), way="sparse")
 
 
 def test_counting_steps_by_row_is_refused():

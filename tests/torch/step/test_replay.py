@@ -8,7 +8,14 @@ from torch import optim
 
 from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyMomentum, LazyRMSprop
 from tests.support.cases import ADAM, CASES, L2, LR
+from tests.support.harness import (
+    Run,
+    Setup,
+)
 from tests.support.oracles import Textbook
+from tests.support.setups import (
+    layer_of,
+)
 from tests.support.tensors import counts, error, sparse, table
 
 TORCH_EPS = {"eps_mode": "torch"}
@@ -25,20 +32,20 @@ ROWS = 700  # so that the sweep takes several a step, and a flush more than one 
 def train(kind, options, steps, executor=None, dtype=torch.float64, width=5):
     """With an executor, under catch-up. Otherwise on the dense optimizer."""
     kernel, device = executor or (None, "cpu")
-    model = torch.nn.Embedding(ROWS, width, sparse=bool(executor))
-    model.weight = table(ROWS, width, dtype=dtype, device=device)
-    make = functools.partial(PEERS[kind], catch_up=True, kernel=kernel) if executor else kind
-    optimizer, generator = make(model.parameters(), **options), torch.Generator().manual_seed(0)
-    schedule = optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.5, steps)
-    for _ in range(steps):
-        ids = (1 / torch.rand(4, generator=generator) ** 2).long() % ROWS
-        optimizer.zero_grad()
-        (model(ids.to(device)) - 1).square().sum().backward()
-        optimizer.step(), schedule.step()
-    assert not executor or counts(optimizer) == (steps, 0, 0)
-    state = optimizer.state[model.weight]
-    slots = {name: x.cpu().double() for name, x in state.items() if name != "step"}
-    return model.weight.detach().cpu().double(), slots
+    uniform = torch.rand(steps, 4, generator=torch.Generator().manual_seed(0))
+    batches = (1 / uniform**2).long() % ROWS
+    setup = Setup(
+        model=layer_of(table(ROWS, width, dtype=dtype, device=device)),
+        batch=lambda number: batches[number].to(device),
+        optimizer=functools.partial(kind, **options),
+        our_class=functools.partial(PEERS[kind], catch_up=True, kernel=kernel, **options),
+    )
+    run = Run(setup, "sparse" if executor else "stock")
+    run.scheduler = optim.lr_scheduler.LinearLR(run.optimizer, 1.0, 0.5, steps)
+    run.train(steps)
+    assert not executor or run.counts == (steps, 0, 0)
+    slots = {name: x.cpu().double() for name, x in run.state.items() if name != "step"}
+    return run.table.detach().cpu().double(), slots
 
 
 @pytest.mark.parametrize(

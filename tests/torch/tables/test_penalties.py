@@ -195,11 +195,11 @@ OTHER_USES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("penalty", OTHER_USES.values(), ids=OTHER_USES)
-def test_any_other_use_is_right(penalty):
-    # Some of these uses leave no step lazy, so the test asks only that the table was ours.
-    ours = both_ways(penalised(penalty).but(steps=2), counts=())
-    assert ours.optimizer.kernel_used(ours.table) != "torch"
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_any_other_use_is_right(name):
+    # These three only copy values of the power, and take no gradient through the copy.
+    expected = (2, 0) if name in ("other.data", "pickle", "tolist") else (0, 2)
+    both_ways(penalised(OTHER_USES[name]).but(steps=2), counts=expected)
 
 
 def halve_rows(run):

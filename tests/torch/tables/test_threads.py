@@ -7,8 +7,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from dualadam.torch import LazyAdamW, lazify
-from tests.support.tensors import assert_same, counts
+from dualadam.torch import LazyAdamW
+from tests.support.harness import (
+    Run,
+    Setup,
+    assert_same_weights,
+)
+from tests.support.tensors import assert_same
 
 SAVE_PRODUCTS = functools.partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
@@ -18,19 +23,27 @@ CHECKPOINTS = {
     "whole": functools.partial(checkpoint, use_reentrant=False),
     "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=SAVE_PRODUCTS),
 }
-OPTIMIZERS = {
-    "lazify": lambda params: lazify(torch.optim.AdamW(params, 0.1)),
-    "eager": lambda params: LazyAdamW(
-        params, 0.1, eps_mode="torch", catch_up=True, auto_sparse=True, kernel="eager"
+BATCHES = torch.randint(60, (8, 3, 8), generator=torch.Generator().manual_seed(0))
+SETUP = Setup(
+    model=lambda: nn.Sequential(nn.Embedding(100_000, 16), nn.Linear(16, 16)).double(),
+    batch=lambda number: BATCHES[number],
+    optimizer=functools.partial(torch.optim.AdamW, lr=0.1),
+    our_class=functools.partial(
+        LazyAdamW, lr=0.1, eps_mode="torch", catch_up=True, auto_sparse=True, kernel="eager"
     ),
-}
+    params=lambda model: model[0].parameters(),
+    table=lambda model: model[0].weight,
+    rtol=0,
+    atol=1e-5,
+)
 
 
-def train(make, on_device_thread, recompute=CHECKPOINTS["none"], in_a_hook=False):
+def train(
+    way, on_device_thread=lambda call: call(), recompute=CHECKPOINTS["none"], in_a_hook=False
+):
     """Between steps it evaluates, so the bits also show how that was served."""
-    torch.manual_seed(0)
-    layer, head = nn.Embedding(100_000, 16, dtype=torch.float64), nn.Linear(16, 16).double()
-    optimizer = make(layer.parameters())
+    run = Run(SETUP, way)
+    layer, head = run.model
 
     def block(ids, target_ids):
         with torch.no_grad():
@@ -38,34 +51,34 @@ def train(make, on_device_thread, recompute=CHECKPOINTS["none"], in_a_hook=False
         return (head(layer(ids)) - targets).square()
 
     def step(*_):
-        optimizer.step(), optimizer.zero_grad()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
 
     if in_a_hook:
         layer.weight.register_post_accumulate_grad_hook(step)
-    for ids in torch.randint(60, (8, 3, 8)):
+    for ids in BATCHES:
         on_device_thread(recompute(block, *ids[:2]).sum().backward)
         if not in_a_hook:
             step()
         with torch.no_grad():
             layer(ids[2])
-    return layer, optimizer
+    assert way == "stock" or run.counts == (8, 0, 0)
+    return run
 
 
 @pytest.mark.parametrize("in_a_hook", [False, True], ids=["step after", "step in a hook"])
 @pytest.mark.parametrize("recompute", CHECKPOINTS.values(), ids=CHECKPOINTS)
-@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_the_thread_of_backward_changes_no_bit(make, recompute, in_a_hook, on_device_thread):
-    layer, optimizer = train(make, on_device_thread, recompute, in_a_hook)
-    assert counts(optimizer) == (8, 0, 0)
-    assert_same(layer.weight, train(make, lambda call: call(), recompute, in_a_hook)[0].weight)
-    stock, _ = train(functools.partial(torch.optim.AdamW, lr=0.1), on_device_thread)
-    torch.testing.assert_close(layer.weight, stock.weight, rtol=0, atol=1e-5)
+@pytest.mark.parametrize("side", ["lazify", "our class"], ids=["lazify", "eager"])
+def test_the_thread_of_backward_changes_no_bit(side, recompute, in_a_hook, on_device_thread):
+    ours = train(side, on_device_thread, recompute, in_a_hook)
+    assert_same(ours.table, train(side, recompute=recompute, in_a_hook=in_a_hook).table)
+    assert_same_weights(ours, train("stock", on_device_thread))
 
 
 def test_a_state_dict_writes_to_a_table_that_another_thread_has_trained(on_device_thread):
-    layer, _optimizer = on_device_thread(lambda: train(OPTIMIZERS["lazify"], lambda call: call()))
-    layer.state_dict()["weight"].fill_(7.0)
-    assert layer.weight.eq(7).all()
+    run = on_device_thread(lambda: train("lazify"))
+    run.model[0].state_dict()["weight"].fill_(7.0)
+    assert run.table.eq(7).all()
 
 
 def test_a_replica_made_as_data_parallel_makes_it_is_current():
@@ -75,7 +88,7 @@ def test_a_replica_made_as_data_parallel_makes_it_is_current():
             with torch._C.DisableTorchFunction():
                 return torch._C._nn.flatten_dense_tensors(params).clone()
 
-    layer, _optimizer = train(OPTIMIZERS["lazify"], lambda call: call())
-    stock, _ = train(functools.partial(torch.optim.AdamW, lr=0.1), lambda call: call())
-    replica = Broadcast.apply(layer.weight).view_as(stock.weight)
-    torch.testing.assert_close(replica, stock.weight, rtol=0, atol=1e-5)
+    ours = train("lazify")
+    stock = train("stock")
+    replica = Broadcast.apply(ours.table).view_as(stock.table)
+    SETUP.assert_close(replica, stock.table)
