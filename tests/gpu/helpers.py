@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 from torch import nn
 
 from dualadam.torch import EmbeddingBags
+from tests.support.harness import Setup
 from tests.support.ptx import streams
+from tests.support.tensors import error
 
 HEIGHTS, WIDTH = (40, 9), 16
 
@@ -88,3 +91,23 @@ def batch(step, device, samples=20):
     """Skewed bags of three ids, as `(samples, tables, 3)`."""
     uniform = torch.rand(samples, 2, 3, generator=torch.Generator().manual_seed(step))
     return (uniform**3 * torch.tensor(HEIGHTS)[:, None]).long().to(device)
+
+
+def setup_on(device, kind, dtype=torch.float32, samples=20):
+    """A setup that trains a `Model` of this kind."""
+    return Setup(
+        model=lambda: Model(kind).to(device, dtype),
+        batch=functools.partial(batch, device=device, samples=samples),
+        optimizer=functools.partial(torch.optim.AdamW, lr=0.05),
+        table=lambda model: next(model.parameters()),
+        loss=lambda model, ids: model(ids),
+    )
+
+
+def whole_error(ours, stock):
+    """The error of all the weights of a run together, relative to the distance moved."""
+    actual, expected, initial = (
+        nn.utils.parameters_to_vector(model.parameters())
+        for model in (ours.model, stock.model, ours.setup.new_model())
+    )
+    return error(actual, expected, initial)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import optim
 
-from dualadam.torch import LazyAdamW, lazify
-from tests.gpu.helpers import Model, batch, captured, warm_up
+from dualadam.torch import LazyAdamW
+from tests.gpu.helpers import batch, captured, setup_on, warm_up, whole_error
 from tests.support.cases import LR
-from tests.support.tensors import counts, error
+from tests.support.harness import Run
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -25,47 +25,49 @@ def stock_steps_on_the_emulated_gpu(monkeypatch):
         )
 
 
-class Run:
-    def __init__(self, gpu, make, kind="dense"):
-        self.gpu, self.model, self.seen = gpu, Model(kind).to(gpu).double(), []
-        self.ids, self.initial = batch(0, gpu, samples=2), self.model.flat()
-        self.optimizer = make(self.model.parameters())
-        self.table, self.graph = next(self.model.parameters()), None
-        warm_up(gpu, lambda: (self.step(), self.step()))
+def step(run):
+    run.backward()
+    torch.nn.utils.clip_grad_norm_(run.model.parameters(), 0.5)
+    run.optimizer.step()
 
-    def backward(self):
-        self.optimizer.zero_grad()
-        self.model(self.ids).backward()
 
-    def step(self):
-        self.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
-        self.optimizer.step()
+def warmed_up(gpu, way, make, kind="dense"):
+    """A run after two steps. A graph reads fixed memory, so every batch is the one tensor `ids`."""
+    ids = batch(0, gpu, samples=2)
+    setup = setup_on(gpu, kind, torch.float64)
+    run = Run(setup.but(batch=lambda _: ids, optimizer=make, our_class=make, step=step), way)
+    run.ids = ids
+    warm_up(gpu, lambda: run.train(2))
+    return run
 
-    def repeat(self, function, uses_a_graph, between=lambda run, number: None, times=8):
-        """`function` is done once more than `times`, since capturing does it too."""
-        again = captured(self.gpu, function).replay if uses_a_graph else function() or function
-        for number in range(1, 1 + times):
-            self.ids.copy_(batch(number, self.gpu, samples=2))
-            self.seen.append(between(self, number))
-            again()
-        return self
 
-    def assert_ends_as(self, expected):
-        assert error(self.model.flat(), expected.model.flat(), self.initial) <= 1e-5
-        torch.testing.assert_close(self.seen, expected.seen, rtol=1e-6, atol=1e-6)
+def repeat(run, gpu, function, between=lambda run, number: None, times=8):
+    """Our side replays a graph of `function(run)`. Capturing does it once more than `times`."""
+    again = functools.partial(function, run)
+    if run.way == "stock":
+        again()
+    else:
+        again = captured(gpu, again).replay
+    for number in range(1, 1 + times):
+        run.ids.copy_(batch(number, gpu, samples=2))
+        run.seen.append(between(run, number))
+        again()
 
 
 def capturable(kind, **options):
-    return lambda params: lazify(kind(params, capturable=True, **options))
+    return functools.partial(kind, capturable=True, **options)
 
 
-def compare(gpu, ours, stock, kind="dense", **options):
-    run, expected = Run(gpu, ours, kind), Run(gpu, stock, kind)
-    run.repeat(run.step, True, **options)
-    is_behind = counts(run.optimizer)
-    run.assert_ends_as(expected.repeat(expected.step, False, **options))
-    return is_behind
+def compare(gpu, make, make_stock, kind="dense", way="lazify", function=step, **options):
+    """Returns our counts from before the comparison, which flushes."""
+    ours = warmed_up(gpu, way, make, kind)
+    stock = warmed_up(gpu, "stock", make_stock, kind)
+    repeat(ours, gpu, function, **options)
+    counted = ours.counts
+    repeat(stock, gpu, function, **options)
+    assert whole_error(ours, stock) <= 1e-5
+    torch.testing.assert_close(ours.seen, stock.seen, rtol=1e-6, atol=1e-6)
+    return counted
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_a_whole_step_follows_the_rate_and_stays_lazy(kind, options, model, gpu)
     def with_a_rate(make):
         return lambda params: make(params, lr=torch.tensor(LR, device=gpu), **options)
 
-    ours = with_a_rate(lambda params, **more: capturable(kind, **more)(params))
+    ours = with_a_rate(capturable(kind))
     stock = with_a_rate(functools.partial(kind, foreach=False))
     assert compare(gpu, ours, stock, model, between=schedule) == (3, 0, 0)
 
@@ -100,7 +102,7 @@ def read(run, number):
     if number == 2:
         return pickle.loads(pickle.dumps(run.table.detach()))
     if number == 4:
-        run.step()  # outside the graph
+        run.train(1)  # outside the graph
     with torch.no_grad():
         return run.model(run.ids * 0 + 5)
 
@@ -124,38 +126,39 @@ def test_no_read_between_replays_sees_old_rows(between, flushes, gpu):
 
 def test_our_own_class(gpu):
     options = {"eps_mode": "torch", "catch_up": True, "auto_sparse": True, "capturable": True}
-    assert compare(gpu, functools.partial(LazyAdamW, **options), optim.AdamW) == (3, 0, 0)
+    make = functools.partial(LazyAdamW, **options)
+    assert compare(gpu, make, optim.AdamW, way="our class") == (3, 0, 0)
 
 
 @pytest.mark.filterwarnings("ignore:dualadam leaves")
 def test_a_step_that_torch_can_capture_with_no_option_is_left_to_it(gpu):
     stock = functools.partial(optim.SGD, lr=0.1, momentum=0.9)
-    assert compare(gpu, lambda params: lazify(stock(params)), stock) == (2, 1, 0)
+    assert compare(gpu, stock, stock) == (2, 1, 0)
 
 
 @pytest.mark.filterwarnings("ignore:dualadam leaves")
 @pytest.mark.parametrize(("is_capturable", "kind"), [(False, "dense"), (True, "merged")])
 def test_a_graph_of_the_backward_pass_alone(is_capturable, kind, gpu):
-    ours = Run(gpu, lambda x: lazify(optim.AdamW(x, capturable=is_capturable)), kind)
-    expected = Run(gpu, optim.AdamW, kind)
-    for run in (ours, expected):
-        run.repeat(run.backward, run is ours, lambda run, _: run.optimizer.step())
-    ours.assert_ends_as(expected)
-    assert counts(ours.optimizer)[0] == (10 if is_capturable else 2)
+    def between(run, number):
+        run.optimizer.step()
+
+    make = functools.partial(optim.AdamW, capturable=is_capturable)
+    counted = compare(gpu, make, optim.AdamW, kind, function=Run.backward, between=between)
+    assert counted[0] == (10 if is_capturable else 2)
 
 
 @pytest.mark.filterwarnings("ignore:dualadam leaves")
 @pytest.mark.parametrize("is_capturable", [False, True])
 def test_a_graph_that_only_predicts(is_capturable, gpu):
-    def run(make, uses_a_graph):
-        made = Run(gpu, make)
-        result = torch.zeros((), dtype=torch.float64, device=gpu)
+    results = {way: torch.zeros((), dtype=torch.float64, device=gpu) for way in ("lazify", "stock")}
 
-        def predict():
-            with torch.no_grad():
-                result.copy_(made.model(made.ids * 0 + 1) + made.table.sum())
+    def predict(run):
+        with torch.no_grad():
+            results[run.way].copy_(run.model(run.ids * 0 + 1) + run.table.sum())
 
-        return made.repeat(predict, uses_a_graph, lambda run, _: (run.step(), result.clone())[1])
+    def between(run, number):
+        run.train(1)
+        return results[run.way].clone()
 
-    ours = run(lambda x: lazify(optim.AdamW(x, capturable=is_capturable)), True)
-    ours.assert_ends_as(run(optim.AdamW, False))
+    make = functools.partial(optim.AdamW, capturable=is_capturable)
+    assert compare(gpu, make, optim.AdamW, function=predict, between=between)[0] >= 2

@@ -11,76 +11,80 @@ import torch.distributed as dist
 
 from dualadam.torch import LazyAdam, LazyMomentum, clip_grad_norm_, clip_grad_value_, lazify
 from dualadam.torch import data_parallel as parallel
-from tests.gpu.helpers import Model, batch, never_waiting
+from tests.gpu.helpers import Model, batch, never_waiting, setup_on, whole_error
 from tests.support.cases import TOLERANCE
+from tests.support.harness import AtLeast, Run
 from tests.support.ptx import streams
-from tests.support.tensors import assert_same, counts, error, sparse, table, train, twin
+from tests.support.tensors import assert_same, counts, sparse, table, train, twin
 
 KINDS = "sparse", "dense", "padded", "bags", "padded bags", "merged"
 STOCK = torch.nn.utils
 
 
-def plain_sgd(model, kind):
+def plain_sgd(params, kind):
     """Without momentum, lazy and dense steps are the same."""
-    return LazyMomentum(model.parameters(), 0.3, 0, auto_sparse=kind not in ("sparse", "merged"))
+    return LazyMomentum(params, 0.3, 0, auto_sparse=kind not in ("sparse", "merged"))
+
+
+def sgd_pair(device, kind):
+    """Our side and the stock side under plain SGD. The stock side has dense gradients."""
+    setup = setup_on(device, kind).but(
+        optimizer=functools.partial(torch.optim.SGD, lr=0.3),
+        our_class=functools.partial(plain_sgd, kind=kind),
+    )
+    dense = setup.but(model=lambda: setup.model().with_dense_gradients())
+    return Run(setup, "our class"), Run(dense, "stock")
 
 
 @pytest.mark.parametrize("clip", ["norm", "value"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_accumulating_and_clipping(kind, clip, gpu):
-    model = Model(kind).to(gpu)
-    dense, initial = model.with_dense_gradients(), model.flat()
-    theirs = STOCK.clip_grad_norm_ if clip == "norm" else STOCK.clip_grad_value_
-    ours = theirs if kind != "sparse" else clip_grad_norm_ if clip == "norm" else clip_grad_value_
-    lazy, stock = plain_sgd(model, kind), torch.optim.SGD(dense.parameters(), 0.3)
+    ours, stock = sgd_pair(gpu, kind)
+    torchs = STOCK.clip_grad_norm_ if clip == "norm" else STOCK.clip_grad_value_
+    for_sparse = clip_grad_norm_ if clip == "norm" else clip_grad_value_
     for step in range(3):
-        batches = [batch(4 * step + part, gpu) for part in range(4)]
-        for each, optimizer, clipping in ((model, lazy, ours), (dense, stock, theirs)):
-            checked = step and each is model
-            with never_waiting(gpu, lazy) if checked else contextlib.nullcontext():
-                optimizer.zero_grad()
+        for run in (ours, stock):
+            batches = [run.batch() for _ in range(4)]
+            clipping = for_sparse if run is ours and kind == "sparse" else torchs
+            checked = step and run is ours
+            with never_waiting(gpu, ours.optimizer) if checked else contextlib.nullcontext():
+                run.optimizer.zero_grad()
                 for ids in batches:
-                    each(ids).backward()
-                clipping(each.parameters(), 0.05)
-                optimizer.step()
-    assert counts(lazy) == (3, 0, 0)
-    assert lazy.kernel_used(next(model.parameters())) == "triton"
-    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+                    run.loss(ids).backward()
+                clipping(run.model.parameters(), 0.05)
+                run.optimizer.step()
+    assert ours.counts == (3, 0, 0)
+    assert ours.optimizer.kernel_used(ours.table) == "triton"
+    assert whole_error(ours, stock) <= TOLERANCE
 
 
 @pytest.mark.parametrize("kind", ["sparse", "padded", "merged"])
 def test_grad_scaler_unscales_shared_gradients_once_and_skips_an_overflow(kind, gpu):
-    model = Model(kind).to(gpu)
-    dense, initial = model.with_dense_gradients(), model.flat()
-    pairs = (model, plain_sgd(model, kind)), (dense, torch.optim.SGD(dense.parameters(), 0.3))
-    for each, optimizer in pairs:
+    ours, stock = sgd_pair(gpu, kind)
+    for run in (ours, stock):
         scaler = torch.GradScaler(gpu, init_scale=64)
-        for step in range(3):
-            optimizer.zero_grad()
-            scaler.scale(each(batch(step, gpu)) * (math.inf if step == 1 else 1)).backward()
-            scaler.step(optimizer)
+        for factor in (1, math.inf, 1):
+            run.optimizer.zero_grad()
+            scaler.scale(run.loss(run.batch()) * factor).backward()
+            scaler.step(run.optimizer)
             scaler.update()
         assert scaler.get_scale() == 32
-    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+    assert ours.counts[:2] == (AtLeast(2), 0)
+    assert whole_error(ours, stock) <= TOLERANCE
 
 
 @pytest.mark.parametrize("kind", ["dense", "padded bags", "merged"])
 @pytest.mark.usefixtures("any_size")
 def test_lazify_in_float32(kind, gpu):
-    model = Model(kind).to(gpu)
-    dense, initial = model.with_dense_gradients(), model.flat()
-    stock, lazy = (torch.optim.AdamW(x.parameters(), 0.05) for x in (dense, model))
-    lazy = lazify(lazy)
-    for step in range(12):
-        ids = batch(step, gpu, samples=2)
-        for each, optimizer in ((model, lazy), (dense, stock)):
-            checked = step > 1 and each is model
-            with never_waiting(gpu, lazy) if checked else contextlib.nullcontext():
-                optimizer.zero_grad()
-                each(ids).backward()
-                optimizer.step()
-    assert counts(lazy) == (12, 0, 0)
-    assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+    # Moving a batch to the device would wait, so they are all there beforehand.
+    batches = [batch(step, gpu, samples=2) for step in range(12)]
+    setup = setup_on(gpu, kind).but(batch=lambda number: batches[number])
+    ours = Run(setup, "lazify").train(2)
+    for _ in range(10):
+        with never_waiting(gpu, ours.optimizer):
+            ours.train(1)
+    assert ours.counts == (12, 0, 0)
+    assert whole_error(ours, Run(setup, "stock").train(12)) <= TOLERANCE
 
 
 def test_a_wait_is_noticed(gpu):
@@ -140,16 +144,10 @@ def test_data_parallel_with_one_rank(kind, gpu, tmp_path):
     backend = "nccl" if gpu == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        model = Model(kind).to(gpu)
-        dense, initial = model.with_dense_gradients(), model.flat()
-        lazy, stock = plain_sgd(model, kind), torch.optim.SGD(dense.parameters(), 0.3)
-        for each, optimizer in ((parallel(model), lazy), (dense, stock)):
-            for step in range(2):
-                optimizer.zero_grad()
-                each(batch(step, gpu)).backward()
-                optimizer.step()
-        assert counts(lazy) == (2, 0, 0)
-        assert error(model.flat(), dense.flat(), initial) <= TOLERANCE
+        ours, stock = sgd_pair(gpu, kind)
+        ours.forward = parallel(ours.model)
+        assert ours.train(2).counts == (2, 0, 0)
+        assert whole_error(ours, stock.train(2)) <= TOLERANCE
     finally:
         dist.destroy_process_group()
 
@@ -214,7 +212,8 @@ def test_two_streams_read_the_same_stale_rows():
 
 @pytest.mark.ptx
 def test_a_row_gradient_is_recorded_on_the_stream_that_steps():
-    optimizer = plain_sgd(model := Model("merged"), "merged")
+    model = Model("merged")
+    optimizer = plain_sgd(model.parameters(), "merged")
     model(batch(0, "cpu")).backward()
     with streams.Stream() as stream:
         optimizer.step()

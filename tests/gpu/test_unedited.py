@@ -12,8 +12,8 @@ from dualadam.kernels.contract import cuda
 from dualadam.parity import self_tests
 from dualadam.torch import lazify
 from tests.conftest import run_python
-from tests.gpu.helpers import Model, batch, captured
-from tests.support.tensors import counts, error
+from tests.gpu.helpers import Model, batch, captured, setup_on, whole_error
+from tests.support.harness import Run
 
 pytestmark = pytest.mark.usefixtures("always")
 
@@ -50,22 +50,15 @@ def test_run_on_a_script_that_moves_its_model_after_making_the_optimizer(tmp_pat
 
 
 def assert_ends_as_stock(gpu, prepare=lambda model: model, finish=lambda model: model):
-    def run(convert):
-        model = Model("dense").to(gpu).double()
-        optimizer, forward = convert(optim.AdamW(model.parameters(), 0.05)), prepare(model)
-        for step in range(4):
-            optimizer.zero_grad()
-            forward(batch(step, gpu, samples=2)).backward()
-            optimizer.step()
-        steps = counts(optimizer)[:2] if convert is lazify else None
-        return finish(model), steps
-
-    (ours, steps), (expected, _) = run(lazify), run(lambda optimizer: optimizer)
-    assert steps == (4, 0)
-    flat = (
-        torch.cat([x.detach().flatten() for x in each.parameters()]) for each in (ours, expected)
-    )
-    assert error(*flat, Model("dense").flat()) <= 1e-5
+    setup = setup_on(gpu, "dense", torch.float64, samples=2)
+    ours = Run(setup, "lazify")
+    stock = Run(setup, "stock")
+    for run in (ours, stock):
+        run.forward = prepare(run.model)
+        run.train(4)
+        assert run is stock or run.counts[:2] == (4, 0)
+        run.model = finish(run.model)
+    assert whole_error(ours, stock) <= 1e-5
 
 
 def test_stock_ddp_on_one_rank(gpu):
