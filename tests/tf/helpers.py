@@ -51,6 +51,19 @@ def fit(made, seed=0, **options):
     return made.get_weights()
 
 
+def traced_step(made, optimizer):
+    """The step of a loop that the user has written, under `tf.function`."""
+
+    @tf.function
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((made(x) - y) ** 2)
+        variables = made.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+
+    return step
+
+
 def worst_error(actual, expected, initial):
     return max(map(relative_error, actual, expected, initial))
 

@@ -16,7 +16,7 @@ import tf_keras
 import dualadam.tf
 import dualadam.tf.legacy
 from tests.conftest import run_python
-from tests.tf.helpers import ROWS, data, fit, stored, worst_error
+from tests.tf.helpers import ROWS, data, fit, stored, traced_step, worst_error
 from tests.tf.test_catch_up import BETAS
 
 pytestmark = pytest.mark.usefixtures("any_keras_size")
@@ -230,14 +230,7 @@ def test_the_gradient_of_a_regularizer_is_whole_for_anyone_else(version):
 def test_a_loop_of_ones_own_needs_no_model(version):
     def run(convert):
         made, optimizer = version.model("sgd"), convert(version.optimizers.Adam(0.05, **ADAM))
-
-        @tf.function
-        def step(x, y):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((made(x) - y) ** 2)
-            variables = made.trainable_variables
-            optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
-
+        step = traced_step(made, optimizer)
         for seed in range(8):
             step(*data(3, seed))
         return made.get_weights()

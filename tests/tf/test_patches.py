@@ -6,7 +6,6 @@ import warnings
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import dualadam
 import dualadam.tf.legacy
@@ -14,7 +13,7 @@ from dualadam import notices, patching
 from dualadam.patches import for_keras
 from tests.conftest import run_python
 from tests.tf import framework_scan
-from tests.tf.helpers import Squares, assert_same, data, fit, stored
+from tests.tf.helpers import Squares, assert_same, data, fit, stored, traced_step
 from tests.tf.test_lazify import (
     ADAM,
     KERAS_2,
@@ -172,14 +171,7 @@ def test_a_step_that_the_user_has_traced_stays_right(version):
     def run(convert):
         made = version.model("sgd")
         optimizer = convert(adam(version), made)
-
-        @tf.function
-        def step(x, y):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((made(x) - y) ** 2)
-            variables = made.trainable_variables
-            optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
-
+        step = traced_step(made, optimizer)
         for seed in range(12):
             if seed == 5:
                 dualadam.uninstall()
