@@ -11,16 +11,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dualadam.torch import LazyAdamW, lazify
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    both_ways,
-)
-from tests.support.setups import (
-    LARGE,
-    LARGE_WEIGHTS,
-    random_ids,
-)
+from tests.support.harness import AtLeast, Run, both_ways
+from tests.support.setups import LARGE, LARGE_WEIGHTS, random_ids
 from tests.support.tensors import counts, largest_allocation
 
 ROWS, WIDTH = LARGE_WEIGHTS.shape

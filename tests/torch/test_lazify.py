@@ -7,12 +7,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from tests.support.harness import (
-    Run,
-    Setup,
-    assert_same_weights,
-    both_ways,
-)
+from tests.support.harness import Run, Setup, assert_same_weights, both_ways
 from tests.support.tensors import counts
 
 ROWS = 300

@@ -10,15 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import lazify
 from dualadam.torch.step import self_test
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    both_ways,
-)
-from tests.support.setups import (
-    WITH_A_HEAD,
-    falls_back,
-)
+from tests.support.harness import AtLeast, Run, both_ways
+from tests.support.setups import WITH_A_HEAD, falls_back
 
 ALL = torch.arange(60)
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]

@@ -16,16 +16,8 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from dualadam.kernels import sums
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    both_ways,
-    trained_pair,
-)
-from tests.support.setups import (
-    WITH_A_HEAD,
-    falls_back,
-)
+from tests.support.harness import AtLeast, Run, both_ways, trained_pair
+from tests.support.setups import WITH_A_HEAD, falls_back
 
 ALL = torch.arange(60)
 pytestmark = [

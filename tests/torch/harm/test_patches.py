@@ -8,13 +8,8 @@ from dualadam import patching
 from dualadam.patches import for_torch
 from dualadam.torch import LazyAdam
 from tests.conftest import run_python
-from tests.support.harness import (
-    Run,
-    both_ways,
-)
-from tests.support.setups import (
-    WITH_A_HEAD,
-)
+from tests.support.harness import Run, both_ways
+from tests.support.setups import WITH_A_HEAD
 from tests.support.tensors import assert_same
 
 # This finds changes by looking at all of torch, and so does not rely on our list of them.

@@ -8,16 +8,8 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
-from tests.support.harness import (
-    Run,
-    Setup,
-    both_ways,
-)
-from tests.support.setups import (
-    WITH_A_HEAD,
-    falls_back,
-    table_and_head,
-)
+from tests.support.harness import Run, Setup, both_ways
+from tests.support.setups import WITH_A_HEAD, falls_back, table_and_head
 
 ALL = torch.arange(60)
 pytestmark = pytest.mark.usefixtures("always")

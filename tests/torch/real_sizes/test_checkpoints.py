@@ -9,15 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torch import optim
 
 from tests.support.checkpoints import load, state_of
-from tests.support.harness import (
-    Run,
-    assert_same_weights,
-    both_ways,
-)
-from tests.support.setups import (
-    LARGE,
-    large_under,
-)
+from tests.support.harness import Run, assert_same_weights, both_ways
+from tests.support.setups import LARGE, large_under
 
 
 def test_adams_checkpoint_in_adamw():

@@ -9,10 +9,7 @@ from torch import nn
 
 from dualadam.torch import LazyAdam, LazyMomentum, lazify
 from tests.support.cases import TOLERANCE
-from tests.support.harness import (
-    Setup,
-    both_ways,
-)
+from tests.support.harness import Setup, both_ways
 from tests.support.tensors import assert_same, counts, error, sparse, table, train
 
 

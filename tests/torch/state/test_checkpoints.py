@@ -11,11 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from dualadam.torch import LazyAdam, LazyAdamax, LazyAdamW, LazyRMSprop
 from tests.support.checkpoints import load, state_of
-from tests.support.harness import (
-    Run,
-    Setup,
-    clear_last,
-)
+from tests.support.harness import Run, Setup, clear_last
 from tests.support.tensors import assert_same, error, table, train, twin
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -8,14 +8,8 @@ import torch
 
 from dualadam import parity
 from dualadam.torch import LazyAdam
-from tests.support.harness import (
-    Run,
-    Setup,
-    both_ways,
-)
-from tests.support.setups import (
-    layer_of,
-)
+from tests.support.harness import Run, Setup, both_ways
+from tests.support.setups import layer_of
 from tests.support.tensors import assert_same, table, train, twin
 
 BETAS = 0.0, 0.9

@@ -14,17 +14,9 @@ from dualadam.torch import (
     LazyQHM,
     LazyRMSprop,
 )
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    Setup,
-    both_ways,
-)
+from tests.support.harness import AtLeast, Run, Setup, both_ways
 from tests.support.oracles import Textbook
-from tests.support.setups import (
-    layer_of,
-    random_ids,
-)
+from tests.support.setups import layer_of, random_ids
 from tests.support.tensors import counts, error, sparse, table
 
 ROWS = 60

@@ -8,14 +8,9 @@ from torch import optim
 
 from dualadam.torch import LazyAdagrad, LazyAdam, LazyAdamax, LazyMomentum, LazyRMSprop
 from tests.support.cases import ADAM, CASES, L2, LR
-from tests.support.harness import (
-    Run,
-    Setup,
-)
+from tests.support.harness import Run, Setup
 from tests.support.oracles import Textbook
-from tests.support.setups import (
-    layer_of,
-)
+from tests.support.setups import layer_of
 from tests.support.tensors import counts, error, sparse, table
 
 TORCH_EPS = {"eps_mode": "torch"}

@@ -9,12 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 
 from dualadam.torch import EmbeddingBags, LazyAdam
-from tests.support.harness import (
-    Run,
-    Setup,
-    assert_same_weights,
-    both_ways,
-)
+from tests.support.harness import Run, Setup, assert_same_weights, both_ways
 from tests.support.tensors import counts
 
 ROWS = 3000

@@ -10,18 +10,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdam
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    Setup,
-    both_ways,
-    squared_error,
-)
-from tests.support.setups import (
-    LARGE_WEIGHTS,
-    layer_of,
-    random_ids,
-)
+from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
+from tests.support.setups import LARGE_WEIGHTS, layer_of, random_ids
 from tests.support.tensors import assigned, largest_allocation
 
 INITIAL = LARGE_WEIGHTS.clone()

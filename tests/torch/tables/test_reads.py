@@ -16,17 +16,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    both_ways,
-    trained_pair,
-)
-from tests.support.setups import (
-    SMALL,
-    SMALL_WEIGHTS,
-    recurring,
-)
+from tests.support.harness import AtLeast, Run, both_ways, trained_pair
+from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import error
 
 ALL = torch.arange(len(SMALL_WEIGHTS))

@@ -15,18 +15,8 @@ from torch.nn import functional
 
 from dualadam.torch import lazify
 from tests.conftest import run_python
-from tests.support.harness import (
-    AtLeast,
-    Run,
-    both_ways,
-    squared_error,
-    trained_pair,
-)
-from tests.support.setups import (
-    SMALL,
-    SMALL_WEIGHTS,
-    recurring,
-)
+from tests.support.harness import AtLeast, Run, both_ways, squared_error, trained_pair
+from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import assigned, error
 from tests.torch.tables.test_reads import evaluate
 

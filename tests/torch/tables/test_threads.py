@@ -8,11 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from dualadam.torch import LazyAdamW
-from tests.support.harness import (
-    Run,
-    Setup,
-    assert_same_weights,
-)
+from tests.support.harness import Run, Setup, assert_same_weights
 from tests.support.tensors import assert_same
 
 SAVE_PRODUCTS = functools.partial(
