@@ -12,9 +12,8 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from dualadam.kernels.contract.executor import Lag, Launch, Operand, Refresh
+from dualadam.kernels.contract.executor import Launch, Operand, Refresh
 from dualadam.kernels.contract.gradient import Gradient
-from dualadam.kernels.contract.history import History
 from dualadam.spec.plan import MOST_BUFFERS, MOST_COEFFICIENTS
 
 # An address of zero stands for None.
@@ -45,7 +44,7 @@ _ZEROS = (0.0,) * MOST_COEFFICIENTS
 
 _pack_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack
 _pack_coefficients = struct.Struct(f"{MOST_COEFFICIENTS}d").pack
-_write_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack_into
+write_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack_into
 _write_step = struct.Struct(f"{len(_OF_A_STEP)}q").pack_into
 _write_coefficients = struct.Struct(f"{len(_NO_COEFFICIENTS)}s").pack_into
 
@@ -109,7 +108,7 @@ def of_launch(launch: Launch, multiple: int = 1) -> Records:
             vectors.data_ptr(),
             0 if source is None else source.data_ptr(),
             0 if scale is None else scale.data_ptr(),
-            lag.last.data_ptr() if lag else 0,
+            lag.address if lag else 0,
             lag.now if lag else 0,
         )  # fmt: skip
         _write_coefficients(memory, place + _COEFFICIENTS_AT, packed)
@@ -171,22 +170,12 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
         work = _pack_launch(
             first_entry, count, 0, first_row, lag.noise_key,
             ids, 0, 0, 0,
-            lag.last.data_ptr(), lag.now, history.address, history.ages,
+            lag.address, lag.now, history.address, history.ages,
         )  # fmt: skip
         parts += work, operand.record or _own_part(operand), _NO_COEFFICIENTS
         counts.append(count)
         first_entry += count + -count % multiple
     return Records(array("q", b"".join(parts)), counts, first_entry, [])
-
-
-def refill_refresh(memory: "array[int]", ids: int, count: int, lag: Lag, history: History) -> None:
-    """Make one table's `blank` record describe the catch-up of `count` ids at that address."""
-    _write_launch(
-        memory, 0,
-        0, count, 0, 0, lag.noise_key,
-        ids, 0, 0, 0,
-        lag.last.data_ptr(), lag.now, history.address, history.ages,
-    )  # fmt: skip
 
 
 def pack_table(buffers: Sequence[torch.Tensor], rows: int) -> bytes:

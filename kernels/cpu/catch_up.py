@@ -12,6 +12,7 @@ from dualadam.spec.namespace import Formula
 
 BATCH = 512  # entries
 _AGES_AHEAD = 32  # entries
+_SCALARS_AHEAD = 4  # rows
 
 
 def batch_array() -> Array:
@@ -53,11 +54,20 @@ def catch_up_rows(task: Task, variant: Variant, formula: Formula, scalar_count: 
     history = table.history
     length = table.ages
     noise_key = table.noise_key
+    if table.ids:
+        # A small batch is mostly the wait for memory. Most rows are stale, and a lookup is about to
+        # read the others, so the first ones are fetched together with their ages.
+        for early in range(start, least(start + job.rows_ahead, stop)):
+            prefetch(table.last + 4 * Array(table.ids)[early], "int32", 1)
+            rows.prefetch(Array(table.ids)[early])
     for first in range(start, stop, BATCH):
         count = claim_rows(table, first, stop, owned, ages)
         for early in range(least(ahead, count)):
             rows.prefetch(owned[early])
         for i in range(count):
             rows.prefetch(owned[least(i + ahead, count - 1)])
+            coming = ages[least(i + _SCALARS_AHEAD, count - 1)]
+            for scalar in range(scalar_count):
+                prefetch(history + 8 * (coming + length * scalar), "float64", 1)
             scalars = scalars_of_age(history, length, ages[i], scalar_count)
             rows.catch_up(owned[i], formula, scalars, noise_key)

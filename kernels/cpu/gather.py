@@ -50,8 +50,12 @@ class CpuGather:
         self._catch_up_worker = 0  # the address of the one for those idle steps, or else zero
 
     def __call__(self, weight: Tensor, ids: Tensor, pooling: Pooling | None, /) -> Gathered | None:
-        memory = weight.data_ptr()
-        if (memory, weight.shape, weight.stride(), weight.dtype) != self._form:
+        lag = self._operand.lag
+        # With a lag, the table is behind, and nothing can replace its memory unheard.
+        if (
+            not lag
+            and (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype) != self._form
+        ):
             return None
         count = ids.numel()
         address = ids.data_ptr()
@@ -71,13 +75,17 @@ class CpuGather:
         # Several threads must finish catching up before any of them reads, which takes two calls.
         is_one_call = count < self._fewest_for_threads
         catch_up = 0
-        lag = self._operand.lag
         if lag and lag.history:
             history = lag.history
             if history.idle_steps is not self._idle_steps:
                 self._find_catch_up_worker(history.idle_steps)
             if is_one_call and self._catch_up_worker:
-                records.refill_refresh(self._record, address, count, lag, history)
+                records.write_launch(
+                    self._record, 0,
+                    0, count, 0, 0, lag.noise_key,
+                    address, 0, 0, 0,
+                    lag.address, lag.now, history.address, history.ages,
+                )  # fmt: skip
                 catch_up = self._catch_up_worker
             else:
                 self._executor.catch_up(history.idle_steps, [(self._operand, ids)])
@@ -87,7 +95,7 @@ class CpuGather:
             address, count, number, 0 if offsets is None else offsets.data_ptr(), length,
             self._bounds_address, 1,
             rows.data_ptr(), 0 if source is None else source.data_ptr(),
-            vectors.data_ptr(), memory, self._pitch, self._width, 0, mean, self._ahead,
+            vectors.data_ptr(), self._form[0], self._pitch, self._width, 0, mean, self._ahead,
             catch_up, self._catch_up_job_address,
         )  # fmt: skip
         if is_one_call:

@@ -92,15 +92,6 @@ def adding_one(counts: list[Tensor]) -> Callable[[], object]:
     return functools.partial(_add_to_each, counts, one, alpha=1)
 
 
-def try_to_set_grad(param: Tensor, grad: Tensor) -> bool:
-    """False if torch refuses it, as it does once the parameter has another `grad_dtype`."""
-    try:
-        set_grad(param, grad)
-    except RuntimeError:
-        return False
-    return True
-
-
 def version(tensor: Tensor) -> int:
     """Counts in-place writes, through any view."""
     return 0 if tensor.is_inference() else tensor._version
@@ -144,6 +135,7 @@ def only_accumulates(param: Tensor, grad: Tensor) -> bool:
         and torch._C._current_graph_task_id() != -1
         and not torch.is_grad_enabled()
         and not torch._C._len_torch_dispatch_stack()
+        and type(grad) is Tensor
         and has_storage(grad)
         and param.requires_grad
         and not param._backward_hooks

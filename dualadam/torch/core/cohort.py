@@ -105,11 +105,14 @@ class Cohort:
         self.sweeps: tuple[int, list[tuple[int, int]]] | None = None  # see `catch_up`
         self._new_count = new_count
 
-    def refill(self, states: States) -> bool:
-        """Get ready for the next step. False if a table needs a new decision, or another cohort."""
+    def refill(self, states: Mapping[int, ParamState]) -> bool:
+        """Get ready for the next step. False if a table needs a new decision, or another cohort.
+
+        `states` goes by the id of the parameter.
+        """
         found = []
         for update in self.updates:
-            state = states.get(update.table.param) or {}
+            state = states.get(id(update.table.param)) or {}
             if not update.refill(state):
                 return False
             found.append(state)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.eager import gradients
 from dualadam.kernels.eager.gradients import Entries
 from dualadam.torch._private import dispatch, internals, unsafe
@@ -22,8 +23,9 @@ from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows
 
 # The short path copies the vectors. For more bytes, it pays to find out if anyone shares them.
 _MOST_BYTES_COPIED = 2**19
-# A lookup's result, its weight and entries, and the table if the weight has one.
-Found = tuple[Tensor, tuple[Tensor, Entries], "weakref.ref[Table] | None"]
+Saved = tuple[Tensor, Entries | Tensor]  # the weight, and its entries or just their rows
+# A lookup's result, what it saves, and the table if the weight has one.
+Found = tuple[Tensor, Saved, "weakref.ref[Table] | None"]
 
 
 def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
@@ -62,7 +64,7 @@ class _WithRowGradient(torch.autograd.Function):
 
 @internals.never_compiled
 def _backward(node: Any, grad: Tensor, is_real: bool = True) -> tuple[Tensor | None, ...]:
-    saved: tuple[Tensor, Entries] | None = node.saved
+    saved: Saved | None = node.saved
     if saved is None:
         raise RuntimeError(
             "Trying to backward through the graph a second time, after its lookups have freed "
@@ -76,35 +78,49 @@ def _backward(node: Any, grad: Tensor, is_real: bool = True) -> tuple[Tensor | N
     with dispatch.no_torch_function():
         if is_real and table and table.is_unobserved and _leave_with(table, entries, grad):
             return None, None, of_result
+        entries = entries if isinstance(entries, Entries) else Entries(entries)
         rows = _for_autograd(node if is_real else None, weight, entries, table, grad)
     return (rows, None) if of_result is None else (rows, None, of_result)
 
 
-def _leave_with(table: Table, entries: Entries, grad: Tensor) -> bool:
+def _leave_with(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
     """Add to `.grad` without autograd, if nobody could tell. Returns whether it did."""
     param = table.param
-    if not (table.is_steady and type(grad) is Tensor and internals.only_accumulates(param, grad)):
+    binding = table.binding
+    if not (binding and table.is_steady and internals.only_accumulates(param, grad)):
         return False
     if grad.nbytes > _MOST_BYTES_COPIED and grad.is_contiguous():
         return False
-    shape = param.shape
+    form = binding.form
+    shape = form.shape
     # The copy is what the guard would make, since others may hold the vectors and change them.
     vectors = grad.clone(memory_format=torch.contiguous_format)
+    if len(shape) > 1 and vectors.shape[1 - len(shape) :] != shape[1:]:
+        return False  # the parameter has been given other data since the lookup
+    if vectors.dtype is not form.dtype:
+        return False
     if vectors.dim() != len(shape):
         vectors = vectors.view(-1, *shape[1:])
-    if vectors.shape[1:] != shape[1:] or vectors.dtype is not param.dtype:
-        return False  # the parameter has been given other data since the lookup
-    gradient = entries.gradient(vectors)
+    if isinstance(entries, Entries):
+        gradient = entries.gradient(vectors)
+    else:
+        gradient = Gradient(entries, vectors)
     with table.lock:
         earlier = internals.get_grad(param)
-        if earlier is None:
-            rows: RowGradient = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
-            rows.contents = Contents([gradient], settled=1, owner=table.reference, captured=False)
-            return internals.try_to_set_grad(param, rows)
-        if type(earlier) is RowGradient and is_rows(earlier):
+        if earlier is not None:
+            if type(earlier) is not RowGradient or not is_rows(earlier):
+                return False
             earlier.append(gradient)
             return True
-    return False
+        rows: RowGradient = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
+        rows.contents = Contents(
+            [gradient], settled=1, owner=table.reference, form=form, captured=False
+        )
+        try:
+            internals.set_grad(param, rows)
+        except RuntimeError:  # the parameter has been given another shape, or a `grad_dtype`
+            return False
+        return True
 
 
 def _for_autograd(

@@ -34,12 +34,11 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     """
     weight = lookup.weight
     ids = lookup.ids
-    tracking = getattr(weight, "__dict__", {}).get(LINK)
+    tracking = getattr(weight, LINK, None)
     if not tracking:
         return None
     table: Table = tracking.owner
-    trainer = table.trainer
-    if weight is not table.param or trainer is None or trainer.ident != threading.get_ident():
+    if weight is not table.param or table.trainer_id != threading.get_ident():
         return None
     if type(ids) is not Tensor or not ids.is_cpu or ids.is_nested or ids.is_sparse:
         return None
@@ -74,8 +73,9 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     result, rows, source = gathered
     if not torch.is_grad_enabled():
         return result
+    entries: Entries | Tensor
     if pooling is None:
-        entries = Entries(rows, padding)
+        entries = rows if padding is None else Entries(rows, padding)
     else:
         _, length, offsets, mean = pooling
         offsets = offsets.clone() if mean and offsets is not None else None

@@ -113,10 +113,8 @@ class Step:
         for device, stream in self._streams.items():
             if cuda.current_stream(device) != stream:
                 return False
-        for cohort in self._cohorts:  # noqa: SIM110 (a generator costs more than this loop)
-            if not cohort.refill(states):
-                return False
-        return True
+        by_id = dict(zip(map(id, states), states.values(), strict=True))  # hashing a tensor is slow
+        return all(map(Cohort.refill, self._cohorts, itertools.repeat(by_id)))
 
     def prepare(self, states: States, clocks: Clocks, writes: Writes) -> None:
         known: dict[object, object] = {}

@@ -123,7 +123,8 @@ class Table:
         self.link: object = None  # the parameter's at that step. `swap_tensors` can replace it
         self.gather: Gather | None = None
         self.is_unobserved = False  # whether no hook on its autograd node expects its gradient
-        self.trainer: threading.Thread | None = None  # the thread of the latest forward pass
+        self.trainer_id: int | None = None  # of the thread of the latest forward pass
+        self._trainer: threading.Thread | None = None
 
         self.is_replicated = False  # whether other ranks hold copies, which must keep the same bits
         self.history_of_reads = 0  # if so, a hash of the rows that were caught up outside steps
@@ -302,11 +303,12 @@ class Table:
         # On a GPU, backward and its hooks run on a thread of autograd's, which is no bystander.
         in_backward = internals.is_in_backward()
         if trains and not in_backward:
-            self.trainer = thread
+            self._trainer = thread
+            self.trainer_id = thread.ident
         if not self._has_rows_behind():
             return read()
         ids = ids.long().contiguous()
-        trainer = self.trainer or threading.main_thread()
+        trainer = self._trainer or threading.main_thread()
         is_bystander = not (trains or in_backward or thread is trainer or not trainer.is_alive())
         if (is_bystander or self.is_replicated) and not writes:
             return self._read_without_a_trace(ids, read)

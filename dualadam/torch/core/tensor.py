@@ -50,9 +50,13 @@ class TableTensor(Tensor):
             if len(args) == 2 and type(args[1]) is Tensor and func == internals.set_grad:
                 _note_assigned_gradient(*args)
             return dispatch.NO_TORCH_FUNCTION(func, types, args, kwargs)
-        if func in request.READERS and internals.is_plain_call():
+        reader = request.READERS.get(func)
+        if reader and internals.is_plain_call():
             with dispatch.no_torch_function():
-                found = request.read(func, args, kwargs)
+                try:
+                    found = reader(*args, **kwargs)
+                except TypeError:
+                    found = None  # torch will say what is wrong with the arguments
                 result = lookup.on_short_path(found) if found else None
             if result is not None:
                 return result

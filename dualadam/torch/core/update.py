@@ -50,26 +50,15 @@ class TableUpdate(Update):
         param = table.param
         binding = self.binding
         grad = internals.get_grad(param)
-        index_dims: int | None = 1
-        if type(grad) is RowGradient:
+        gradient: Gradient | None
+        if type(grad) is RowGradient and grad.contents.form is binding.form:
             contents = grad.contents
-            if contents.penalty or contents.captured or contents.dense is not contents.fill:
+            if contents.penalty or contents.dense is not None:
                 return False
-            is_one_part = len(contents.parts) == 1 and grad.is_cpu and table.stream is None
-            gradient = contents.parts[0] if is_one_part else grad.entries()
-        elif type(grad) is not Tensor:
-            return False
-        elif grad.is_sparse:
-            if table.stream is not None and guard.was_captured(grad):
-                return False
-            index_dims = grad.sparse_dim()
-            gradient = sparse.read(grad, index_dims)
-        elif grad.layout is torch.strided:
-            index_dims = None
-            gradient = Gradient(None, grad)
+            gradient = contents.parts[0] if len(contents.parts) == 1 else grad.entries()
         else:
-            return False
-        if (index_dims, gradient.vectors.dtype, grad.shape, grad.device, False) != binding.form:
+            gradient = _if_of_form(grad, binding.form, is_on_stream=table.stream is not None)
+        if gradient is None:
             return False
         ids = gradient.ids
         if ids is not None and self.most_ids is not None and ids.numel() > self.most_ids:
@@ -97,6 +86,28 @@ class TableUpdate(Update):
         if isinstance(decision, Dense) and decision.cause is UNSEEN:
             _let_gradient_shrink(table)
         table.after_step(decision, self.binding, self.operand)
+
+
+def _if_of_form(grad: Tensor | None, form: Form, is_on_stream: bool) -> Gradient | None:
+    index_dims: int | None = 1
+    if type(grad) is RowGradient:
+        if not is_rows(grad) or grad.contents.penalty or grad.contents.captured:
+            return None
+        gradient = grad.entries()
+    elif type(grad) is not Tensor:
+        return None
+    elif grad.is_sparse:
+        if is_on_stream and guard.was_captured(grad):
+            return None
+        index_dims = grad.sparse_dim()
+        gradient = sparse.read(grad, index_dims)
+    elif grad.layout is torch.strided:
+        index_dims = None
+        gradient = Gradient(None, grad)
+    else:
+        return None
+    found = index_dims, gradient.vectors.dtype, grad.shape, grad.device, False
+    return gradient if found == form else None
 
 
 def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdate | None:

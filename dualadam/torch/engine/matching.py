@@ -1,5 +1,6 @@
 """Under `lazify`: whether our step equals the stock one, for an optimizer, a group and a table."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ class Matcher:
             "patch their step"
         )
         self._defaults = optimizer.defaults
+        # By the id of a group: the options that it last had, and their settings.
+        self._matched: dict[int, tuple[list[object], Settings]] = {}
         self._parts_of_step: list[object] = []  # as they were when last found to be torch's
 
     def options(self, group: Group) -> Mapping[str, Any]:
@@ -41,17 +44,28 @@ class Matcher:
         if self.kind is None:
             return self.unknown_step
         try:
-            options = self.options(group)
-            for name in stock.option_names(self.kind):
-                if name not in options and group.get(name):
-                    return f"its group has {name}={group[name]!r}, which catch-up lacks"
-            settings = groups.read(stock.MATCHES[self.kind].rule_type, options)
+            values = list(map(group.get, stock.option_names(self.kind)))
+            known, settings = self._matched.get(id(group), ([], None))
+            if settings is None or not all(map(operator.is_, values, known)):
+                settings = self._settings_for(self.kind, group)
+                if _cannot_change(tuple(values)):
+                    self._matched[id(group)] = values, settings
             # A capturable rate may be on the GPU, and checking it would wait for the device.
             if not settings.kernel.capturable:
                 spec.check_learning_rate(group["lr"])
         except (ValueError, KeyError, TypeError) as error:
             return str(error).rstrip(".")
         return settings
+
+    def forget_groups(self) -> None:
+        self._matched.clear()
+
+    def _settings_for(self, kind: type, group: Group) -> Settings:
+        options = self.options(group)
+        for name in stock.option_names(kind):
+            if name not in options and group.get(name):
+                raise ValueError(f"its group has {name}={group[name]!r}, which catch-up lacks")
+        return groups.read(stock.MATCHES[kind].rule_type, options)
 
     def obstacle(self, optimizer: Optimizer) -> str | None:
         """Why no table can take our step this time, if none can."""
@@ -68,6 +82,12 @@ class Matcher:
         if cuda.is_capturing() and getattr(optimizer, "found_inf", None) is not None:
             return "a CUDA graph cannot skip a lazy step for GradScaler"
         return None
+
+
+def _cannot_change(option: object) -> bool:
+    if isinstance(option, tuple):
+        return all(map(_cannot_change, option))
+    return isinstance(option, float | int | None)
 
 
 def objection_to(table: Table, group: Group) -> str | None:

@@ -99,6 +99,7 @@ class Takeover(Engine):
 
     def regroup(self) -> None:
         super().regroup()
+        self._matcher.forget_groups()
         stock_ddp.follow(self)
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
         if self.kind is None or self.stopped or not any(self._candidates):
@@ -168,7 +169,8 @@ class Takeover(Engine):
             self._work = []
             self._replaced = []
             self.after_step(optimizer)
-        self.start(optimizer)
+        if not (self.shared.step and self._candidates):  # or the closure will do this
+            self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self.is_stepping = bool(self._candidates or closure or not self.kind)
         if not self.is_stepping:
@@ -181,7 +183,7 @@ class Takeover(Engine):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _closure_and_choice(self, optimizer: Optimizer, closure: Closure, is_compiled: bool) -> Any:
         loss = None if closure is None else closure()
-        with torch.no_grad(), self.lock, dispatch.no_torch_function():
+        with self.lock, dispatch.no_torch_function():
             self._without_harm(self._choose_tables, optimizer)
             params = [table.whole for each in self._work for table in each.tables]
             taken = set(map(id, params))
@@ -208,15 +210,15 @@ class Takeover(Engine):
             tables = []
             for table in candidates:
                 binding = table.binding
-                is_as_before = table.is_steady and binding and binding.settings is settings
+                is_steady = table.is_steady and binding and binding.settings is settings
                 has_rows = type(internals.get_grad(table.param)) is RowGradient
-                if (is_as_before and has_rows and not is_capturing) or self._takes(
-                    optimizer, table, group, settings
-                ):
+                is_as_before = is_steady and has_rows and not is_capturing
+                if is_as_before or self._takes(optimizer, table, group, settings):
                     tables.append(table)
             if tables and isinstance(settings, Settings):
                 self._work.append(Work(group, settings, tables))
 
+    @torch.no_grad()
     def _takes(
         self, optimizer: Optimizer, table: Table, group: Group, settings: Settings | str
     ) -> bool:
@@ -289,7 +291,7 @@ class Takeover(Engine):
         table.tally.kernel = "torch"
         # Whether a layer may have `sparse=True` must not depend on its size.
         if grad.is_sparse and stock.refuses_sparse(self.kind, optimizer.param_groups, param):
-            self._replace_gradient(param, grad.to_dense())
+            self._replace_gradient(param, grad.detach().to_dense())
 
     def _replace_gradient(self, param: Tensor, grad: Tensor | None) -> None:
         """Until the stock step has ended."""
@@ -300,7 +302,7 @@ class Takeover(Engine):
     # After the stock step.
 
     def after_step(self, optimizer: Optimizer) -> None:
-        with torch.no_grad(), self.lock, dispatch.no_torch_function():
+        with self.lock, dispatch.no_torch_function():
             if not self.kind:
                 self._ready_for_stock_step(optimizer, taken=set())
             stock_step.lift_restriction(optimizer)
@@ -336,7 +338,7 @@ class Takeover(Engine):
         scaled = []
         if scale is not None:
             grads = (table.whole.grad for each in work for table in each.tables)
-            scaled = [(grad, scale.to(grad.device)) for grad in grads if grad is not None]
+            scaled = [(grad.detach(), scale.to(grad.device)) for grad in grads if grad is not None]
         for grad, factor in scaled:
             grad.div_(factor)
         try:
@@ -350,6 +352,7 @@ class Takeover(Engine):
                 for table in tables:
                     self._hand_back(table, group, str(error).rstrip("."))
 
+    @torch.no_grad()
     def _take_stock_step(self, optimizer: Optimizer, tables: list[Table]) -> None:
         """For tables that the stock step has passed over, and whose own step has failed."""
         assert self.kind

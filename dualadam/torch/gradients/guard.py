@@ -87,7 +87,7 @@ def _is_unguarded(grad: Any) -> bool:
 
 def was_captured(grad: Tensor) -> bool | None:
     """Whether a CUDA graph makes this sparse or row gradient. None if autograd did not make it."""
-    if isinstance(grad, RowGradient) and is_rows(grad):
+    if type(grad) is RowGradient and is_rows(grad):
         return grad.contents.captured
     return getattr(grad, _CAPTURED, None)
 
@@ -95,9 +95,12 @@ def was_captured(grad: Tensor) -> bool | None:
 @internals.never_compiled
 def _settle(param: Tensor) -> None:
     with dispatch.no_torch_function():
-        grad = param.grad
+        grad = internals.get_grad(param)
     if type(grad) is RowGradient:
-        grad.settle()
+        contents = grad.contents
+        # What the short path has left there needs nothing more.
+        if contents.form is None or contents.settled < len(contents.parts):
+            grad.settle()
     elif grad is None or not grad.is_sparse or grad.requires_grad:
         return
     elif (limit := getattr(grad, _LIMIT, None)) is None:

@@ -8,7 +8,7 @@ It lives in `.grad`, so `zero_grad`, GradScaler, clipping and users' own code fi
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -83,6 +83,7 @@ class Contents:
     dense: Tensor | None = None  # once filled in
     cause: str | None = None  # of that
     owner: OwnerReference | None = None  # its table, which is told that cause too
+    form: object = None  # the short path notes here which `Form` it has checked the parts against
     backward_pass: int | None = None  # the latest one to `append` a part
     # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
     captured: bool = dataclasses.field(default_factory=lambda: cuda.is_capturing())
@@ -104,12 +105,14 @@ def locked(values: Iterable[object]) -> locks.Lock:
     return locks.all_of(_locks_among(values))
 
 
-def _locks_among(values: Iterable[object]) -> Iterator[locks.Lock]:
+def _locks_among(values: Iterable[object]) -> list[locks.Lock]:
+    found = []
     for value in values:
-        if isinstance(value, RowGradient):
-            yield value.contents.lock
+        if type(value) is RowGradient:
+            found.append(value.contents.lock)
         elif isinstance(value, list | tuple):
-            yield from _locks_among(value)
+            found += _locks_among(value)
+    return found
 
 
 def _under_its_lock(method: Handler) -> Handler:
@@ -364,15 +367,18 @@ dispatch.before_data_assignment.append(_before_data_assignment)
 
 def sum_together(gradients: Iterable[Tensor]) -> None:
     """What `sums` does, for all row gradients among these at once, as clipping needs."""
-    alike = collections.defaultdict(dict)  # type: ignore[var-annotated]
+    alike: dict[object, dict[int, tuple[Contents, Gradient, int]]] = collections.defaultdict(dict)
     for gradient in gradients:
         if type(gradient) is not RowGradient:
             continue
         contents = gradient.contents
         if contents.owned or contents.dense is not None:
             continue
-        check_same_side(contents.captured)
-        entries = gradient.entries()
+        if contents.form and len(contents.parts) == 1:  # from the short path, and so on the CPU
+            entries = contents.parts[0]
+        else:
+            check_same_side(contents.captured)
+            entries = gradient.entries()
         vectors = entries.vectors
         form = vectors.device, vectors.dtype, vectors.shape[1:]
         alike[form][id(contents)] = contents, entries, gradient.shape[0]
