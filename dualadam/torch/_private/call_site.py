@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Any
+from types import FrameType
 
 import torch
 
@@ -16,20 +16,25 @@ _NOT_THE_USERS = (
 _WRAPPERS = {"forward", "decorate_context", "wrapper", "wrapped", "inner", "handle_torch_function"}
 
 
-def blame(operation: Any) -> str:
+def blame(operation: object) -> str:
     """The nearest line outside torch and dualadam, with the function of torch's that it called.
 
     That is `operation`, unless the line called a Python function, such as `clip_grad_norm_`.
     """
     name = getattr(operation, "__name__", str(operation))
     if name in ("__get__", "__set__"):
-        name = f".{getattr(operation.__self__, '__name__', '')}" + " = ..." * (name == "__set__")
-    frame: Any = sys._getframe(1)
+        descriptor = getattr(operation, "__self__", None)
+        attribute = getattr(descriptor, "__name__", "")
+        name = f".{attribute} = ..." if name == "__set__" else f".{attribute}"
+    frame: FrameType | None = sys._getframe(1)
     called = name
-    while frame and (code := frame.f_code).co_filename.startswith(_NOT_THE_USERS):
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        code = frame.f_code
         if not code.co_filename.startswith(_TORCH):
             called = name  # what we call ourselves does not count
         elif code.co_name[0].isalpha() and code.co_name not in _WRAPPERS:
             called = code.co_name
         frame = frame.f_back
-    return f"`{called}`" + (f" at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else "")
+    if frame is None:
+        return f"`{called}`"
+    return f"`{called}` at {frame.f_code.co_filename}:{frame.f_lineno}"

@@ -7,10 +7,12 @@ comparing it, or passing it on past a graph break. What the graph does with it i
 graph is complete.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -21,6 +23,13 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses import FakeTensor
 
 from dualadam.patches import for_torch
+
+if TYPE_CHECKING:
+    from torch._dynamo.output_graph import OutputGraph
+    from torch._dynamo.variables.base import VariableTracker
+    from torch._guards import Source
+
+Result = TypeVar("Result")
 
 (_HANDLE,) = for_torch.COMPILER_HANDLE.names
 _VERSION = "dualadam_version"  # noted on a stand-in's node: its count of writes before the trace
@@ -44,7 +53,7 @@ class Handle(Protocol):
 class Input:
     """One tensor that a graph takes."""
 
-    def __init__(self, output: Any, node: fx.Node) -> None:
+    def __init__(self, output: OutputGraph, node: fx.Node) -> None:
         self.node = node
         self._output = output
         self._argument = node.meta["grapharg"]
@@ -60,7 +69,9 @@ class Input:
     @property
     def recompiled_code(self) -> CodeType | None:
         """The function that takes this input, unless this is the first time that it is compiled."""
-        is_first = not self._output.dynamo_compile_id.frame_compile_id
+        compile_id = self._output.dynamo_compile_id
+        assert compile_id is not None
+        is_first = not compile_id.frame_compile_id
         return None if is_first else self._output.root_tx.f_code
 
     def add_token(self, handle: Handle) -> fx.Node:
@@ -82,7 +93,7 @@ class Input:
         return inner
 
 
-def _through_handle(source: Any, name: str) -> Any:
+def _through_handle(source: Source, name: str) -> Source:
     return AttrSource(AttrSource(source, _HANDLE), name)
 
 
@@ -139,9 +150,11 @@ def hook(compiler: Compiler) -> None:
     for_torch.COMPILER_INPUT.apply(functools.partial(_with_stand_ins, compiler))
 
 
-def _with_stand_ins(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_stand_ins(
+    compiler: Compiler, stock: Callable[..., VariableTracker]
+) -> Callable[..., VariableTracker]:
     @functools.wraps(stock)
-    def build_variable(builder: Any, value: Any) -> Any:
+    def build_variable(builder: VariableBuilder, value: Any) -> VariableTracker:
         if issubclass(type(value), Tensor):
             variable = _or_give_up(compiler, lambda: _variable_for(compiler, builder, value))
             if variable is not None:
@@ -151,12 +164,15 @@ def _with_stand_ins(compiler: Compiler, stock: Callable[..., Any]) -> Callable[.
     return build_variable
 
 
-def _variable_for(compiler: Compiler, builder: Any, tensor: Tensor) -> Any:
+def _variable_for(
+    compiler: Compiler, builder: VariableBuilder, tensor: Tensor
+) -> VariableTracker | None:
     """Dynamo's record of a table, or None for any other tensor and for one that it knows."""
     output = builder.tx.output
     if output.export or tensor in output.side_effects:
         return None
-    if (stand_in := compiler.meet(tensor)) is None:
+    stand_in = compiler.meet(tensor)
+    if stand_in is None:
         return None
     variable = VariableBuilder(builder.tx, _through_handle(builder.source, "stand_in"))(stand_in)
     node = variable.as_proxy().node
@@ -172,25 +188,25 @@ def _variable_for(compiler: Compiler, builder: Any, tensor: Tensor) -> Any:
     return known.track_object_existing(tensor, variable)
 
 
-def _editing(compiler: Compiler, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _editing(compiler: Compiler, stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
-    def compile_graph(output: Any, *args: Any, **kwargs: Any) -> Any:
+    def compile_graph(output: OutputGraph, *args: object, **kwargs: object) -> Result:
         examples = _or_give_up(compiler, lambda: _edit(compiler, output)) or []
         try:
             return stock(output, *args, **kwargs)
         except exc.TorchDynamoException as error:
+            if isinstance(error, exc.RestartAnalysis):
+                raise
             # A backend may not know our operator, or may want the values of its example inputs.
             cause = "the backend of torch.compile has failed on a graph that uses it"
-            if isinstance(error, exc.RestartAnalysis) or not compiler.leave_to_torch(
-                examples, cause
-            ):
+            if not compiler.leave_to_torch(examples, cause):
                 raise
         trace_again()
 
     return compile_graph
 
 
-def _edit(compiler: Compiler, output: Any) -> list[Tensor]:
+def _edit(compiler: Compiler, output: OutputGraph) -> list[Tensor]:
     """Returns an example of each input."""
     if output.export:
         return []
@@ -204,7 +220,7 @@ def _is_tensor_argument(node: fx.Node) -> bool:
     return value_of(node) is not None and isinstance(node.meta["grapharg"].example, Tensor)
 
 
-def _or_give_up(compiler: Compiler, action: Callable[[], Any]) -> Any:
+def _or_give_up(compiler: Compiler, action: Callable[[], Result]) -> Result | None:
     try:
         return action()
     except exc.TorchDynamoException:

@@ -26,10 +26,13 @@ def is_held_unseen(tensor: Any, collect: bool) -> bool:
     """
     if sys.getrefcount(tensor.untyped_storage()) > sys.getrefcount(_UNKEPT.untyped_storage()):
         # In torch 2.8, `torch.save` leaves it in a reference cycle, which is worth one collection.
-        return not (collect and gc.collect()) or is_held_unseen(tensor, collect=False)
+        if collect and gc.collect():
+            return is_held_unseen(tensor, collect=False)
+        return True
     if not tensor.requires_grad:
         return int(tensor._use_count()) > 1
-    edge = dispatch.gradient_edge(tensor)  # autograd may hold it too, so make sure that it does
+    # Autograd may or may not hold it too. While this edge lives it does, so the count is known.
+    edge = dispatch.gradient_edge(tensor)
     return edge is not None and int(tensor._use_count()) > 2
 
 

@@ -1,36 +1,45 @@
 """What torch knows of a process group and of DDP's reducer, and does not make public."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from dualadam.torch._private.types import Store
 
 
-def new_like(group: Any) -> Any:
+def new_like(group: dist.ProcessGroup) -> dist.ProcessGroup:
     """Another group with the same ranks, backend and timeout. Only those ranks need call this."""
     timeout = getattr(getattr(_backends(group)[0], "options", None), "_timeout", None)
-    ranks, is_part = dist.get_process_group_ranks(group), group is not dist.group.WORLD
-    return dist.new_group(
+    ranks = dist.get_process_group_ranks(group)
+    is_part = group is not dist.group.WORLD
+    new: dist.ProcessGroup = dist.new_group(
         ranks, timeout, dist.get_backend(group), use_local_synchronization=is_part
     )
 
+    return new
 
-def store_of(group: Any) -> Any:
+
+def store_of(group: dist.ProcessGroup) -> Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
-def _backends(group: Any) -> list[Any]:
+def _backends(group: dist.ProcessGroup) -> list[Any]:
     return [group._get_backend(device) for device in group._device_types]
 
 
-def is_alive(group: Any) -> bool:
+def is_alive(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
-def collectives_started(group: Any) -> int:
+def collectives_started(group: dist.ProcessGroup) -> int:
     """A number that rises with each, and is the same on ranks that are in step."""
     try:
         return sum(backend._get_sequence_number_for_group() for backend in _backends(group))
@@ -38,7 +47,7 @@ def collectives_started(group: Any) -> int:
         return 0  # MPI does not count
 
 
-def abandon(group: Any) -> None:
+def abandon(group: dist.ProcessGroup) -> None:
     """Never free the group, which would wait for its open collective and so stall the exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
@@ -57,7 +66,7 @@ def reduced_parameters(model: torch.nn.Module) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def with_a_parameter_for_ddp(model: torch.nn.Module) -> Iterator[None]:
-    """DDP refuses a model that leaves it none. The one that is lent never gets a gradient."""
+    """DDP refuses a model that leaves it none. The placeholder never gets a gradient."""
     if reduced_parameters(model):
         yield
         return
@@ -71,15 +80,15 @@ def with_a_parameter_for_ddp(model: torch.nn.Module) -> Iterator[None]:
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, param: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, param: torch.Tensor) -> torch.Tensor:
         return param.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> None:
+    def backward(ctx: object, grad: torch.Tensor) -> None:
         return None
 
 
-def reduce_as_unused(ddp: Any, param: torch.Tensor) -> None:
+def reduce_as_unused(ddp: DistributedDataParallel, param: torch.Tensor) -> None:
     """Start the all-reduces of a backward pass that has reached none of DDP's parameters.
 
     DDP starts them from its parameters' hooks, so this runs the hook of one, with no gradient.
@@ -93,14 +102,14 @@ def reduce_as_unused(ddp: Any, param: torch.Tensor) -> None:
     param.requires_grad_(trains)
 
 
-def parameters_in_buckets(ddp: Any) -> list[torch.Tensor]:
+def parameters_in_buckets(ddp: DistributedDataParallel) -> list[torch.Tensor]:
     """In the model's order. They are those that needed a gradient when it was wrapped."""
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
     held = {id(param) for bucket in buckets for param in bucket.parameters()}
     return [param for param in ddp.module.parameters() if id(param) in held]
 
 
-def why_buckets_must_stay(ddp: Any) -> str | None:
+def why_buckets_must_stay(ddp: DistributedDataParallel) -> str | None:
     """What else DDP does with the gradients in its buckets, besides averaging them."""
     if ddp._use_python_reducer or ddp._delay_all_reduce_params:
         return "it does not average in buckets"
@@ -117,25 +126,29 @@ def why_buckets_must_stay(ddp: Any) -> str | None:
     return "it is in a `join` context" if ddp._join_config.enable else None
 
 
-def _has_sparse_layer(ddp: Any) -> bool:
+def _has_sparse_layer(ddp: DistributedDataParallel) -> bool:
     layers = (x for x in ddp.modules() if isinstance(x, torch.nn.Embedding | torch.nn.EmbeddingBag))
     return any(layer.sparse for layer in layers)
 
 
-def hook_count(ddp: Any) -> int:
+def hook_count(ddp: DistributedDataParallel) -> int:
     return len(ddp._comm_hooks)
 
 
-def rebuild_buckets(ddp: Any, params: list[torch.Tensor]) -> None:
+def rebuild_buckets(ddp: DistributedDataParallel, params: list[torch.Tensor]) -> None:
     """Make DDP average these parameters alone, by the steps of its own `__setstate__`."""
     names = {id(param): name for name, param in ddp.module.named_parameters()}
-    params = params or [torch.nn.Parameter(torch.zeros(1, device=ddp.device))]  # it refuses none
-    frozen = [x.requires_grad_(True) for x in params if not x.requires_grad]
+    if not params:  # DDP refuses an empty list.
+        params = [torch.nn.Parameter(torch.zeros(1, device=ddp.device))]
+    frozen = [x for x in params if not x.requires_grad]
+    for param in frozen:
+        param.requires_grad_(True)
     ddp._remove_autograd_hooks()
     by_index = {index: names.get(id(x), "") for index, x in enumerate(params)}
     ddp._ddp_init_helper(params, [False] * len(params), by_index, ddp.static_graph)
     for param in frozen:
         param.requires_grad_(False)
+    assert ddp.logger is not None
     for hook, state in ddp._comm_hooks:
         dist._register_comm_hook(ddp.reducer, state, hook)  # type: ignore[attr-defined]
         ddp.logger._set_comm_hook_name(hook.__qualname__)

@@ -9,11 +9,12 @@ is empty on every rank but its owner.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
+from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -25,15 +26,21 @@ class ShardTensor(DTensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, originals = kwargs or {}, {}
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        originals: dict[int, DTensor] = {}  # by the id of the plain DTensor that stands for each
 
         def unwrap(value: DTensor) -> DTensor:
             if type(value) is not cls:
                 dtensors.check_is_own(value)
                 return value
-            originals[id(twin := _as_dtensor(value))] = value
+            twin = _as_dtensor(value)
+            originals[id(twin)] = value
             return twin
 
         written = [x for x in dispatch.written_arguments(func, args, kwargs) if type(x) is cls]
@@ -44,9 +51,10 @@ class ShardTensor(DTensor):
             )
         plain_args, plain_kwargs = tree_map_only(DTensor, unwrap, (args, kwargs))
         first = next(iter(originals.values()))
-        draws = torch.Tag.nondeterministic_seeded in func.tags and not _is_gathered(first)
-        draws = draws and first.is_cpu  # on a GPU, DTensor gives each rank an offset
-        with _own_stream(first, plain_kwargs) if draws else contextlib.nullcontext():
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        # On a GPU, DTensor itself gives each rank an offset into the stream of random numbers.
+        needs_own_stream = is_random and not _is_gathered(first) and first.is_cpu
+        with _own_stream(first, plain_kwargs) if needs_own_stream else contextlib.nullcontext():
             result = func(*plain_args, **plain_kwargs)
         for row in filter(_is_gathered, written):
             vars(row)["own_row"][:] = row._local_tensor
@@ -59,7 +67,7 @@ class ShardTensor(DTensor):
             vars(result)["own_row"] = first._local_tensor[max(start, 0) : max(start + 1, 0)]
         return tree_map_only(DTensor, lambda x: originals.get(id(x), x), result)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         self._check_is_whole()
         return _reduce_as_dtensor(self, protocol)
 
@@ -81,7 +89,7 @@ def _as_dtensor(tensor: DTensor) -> DTensor:
     return DTensor(tensor._local_tensor, tensor._spec, requires_grad=False)
 
 
-def _reduce_as_dtensor(tensor: ShardTensor, protocol: Any = 2) -> Any:
+def _reduce_as_dtensor(tensor: ShardTensor, protocol: SupportsIndex = 2) -> Any:
     twin = _as_dtensor(tensor)
     vars(twin.requires_grad_(tensor.requires_grad)).update(vars(tensor))
     return twin.__reduce_ex__(protocol)

@@ -5,20 +5,25 @@ differ from rank to rank. On one group they would be paired wrongly, so shards h
 The *parent* is the group that the user gave to `data_parallel`, on which DDP and the user talk.
 """
 
+from __future__ import annotations
+
 import threading
 import time
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from dualadam.torch._private import process_groups
 
+if TYPE_CHECKING:
+    from dualadam.torch._private.types import Store
+
 PATIENCE = 10.0  # seconds for which another rank must be seen waiting elsewhere
-_channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
 
-def channel_beside(parent: Any) -> "Channel":
+def channel_beside(parent: dist.ProcessGroup) -> Channel:
     """All ranks of `parent` must make their first call together."""
     if parent not in _channels:
         _channels[parent] = Channel(parent)
@@ -32,30 +37,37 @@ class Channel:
     barrier, is waiting for this rank. A rank that is merely slow is not.
     """
 
-    def __init__(self, parent: Any) -> None:
-        self.group, self._parent = process_groups.new_like(parent), weakref.ref(parent)
-        self._store, done = process_groups.store_of(self.group), threading.Event()
+    def __init__(self, parent: dist.ProcessGroup) -> None:
+        self.group = process_groups.new_like(parent)
+        self._parent = weakref.ref(parent)
+        self._store = process_groups.store_of(self.group)
+        done = threading.Event()
         arguments = self._parent, self._store, _key(dist.get_rank(parent)), done
         thread = threading.Thread(target=_publish, args=arguments, name="dualadam", daemon=True)
         thread.start()
         weakref.finalize(self, _stop, thread, done)
 
-    def wait_for_all(self, work: Any) -> int | None:
+    def wait_for_all(self, work: dist.Work) -> int | None:
         """Wait for a collective. If a rank waits for this one elsewhere, return that rank."""
         start = checked = time.monotonic()
         suspect = None
         while not work.is_completed():
-            time.sleep(min(((now := time.monotonic()) - start) / 16, 0.05))
-            if now - checked > (PATIENCE / 10 if suspect is None else PATIENCE):
+            now = time.monotonic()
+            time.sleep(min((now - start) / 16, 0.05))
+            interval = PATIENCE / 10 if suspect is None else PATIENCE
+            if now - checked > interval:
                 if suspect is not None and not work.is_completed():
                     process_groups.abandon(self.group)
                     return suspect
-                checked, suspect = now, self._rank_ahead()
+                checked = now
+                suspect = self._rank_ahead()
         work.wait()
         return None
 
     def _rank_ahead(self) -> int | None:
-        own = process_groups.collectives_started(self._parent())
+        parent = self._parent()
+        assert parent is not None
+        own = process_groups.collectives_started(parent)
         keys = map(_key, range(self.group.size()))
         return next((rank for rank, key in enumerate(keys) if self._read(key) > own), None)
 
@@ -67,16 +79,23 @@ def _key(rank: int) -> str:
     return f"dualadam/collectives started/{rank}"
 
 
-def _publish(parent: Any, store: Any, key: str, done: threading.Event) -> None:
+def _publish(
+    parent: weakref.ref[dist.ProcessGroup], store: Store, key: str, done: threading.Event
+) -> None:
     """Only a count that has stood still is of interest, so a busy rank sends nothing."""
     previous = published = 0
-    while not done.wait(PATIENCE / 10) and process_groups.is_alive(group := parent()):
-        count, group = process_groups.collectives_started(group), None
-        if count == previous != published:
+    while not done.wait(PATIENCE / 10):
+        group = parent()
+        if group is None or not process_groups.is_alive(group):
+            return
+        count = process_groups.collectives_started(group)
+        del group  # This thread must not keep the group alive while it waits.
+        if count == previous and count != published:
             try:
-                store.set(key, str(published := count))
+                store.set(key, str(count))
             except dist.DistError:
                 return  # the rank that holds the store has left
+            published = count
         previous = count
 
 

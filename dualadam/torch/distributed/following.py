@@ -6,12 +6,16 @@ reducer, and do not predict it. Like the reducer, we then stay armed until each 
 use has had its gradient, which may take several backward passes.
 """
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from dualadam.patches import for_torch
@@ -20,7 +24,10 @@ from dualadam.torch.distributed.exchange import average_gradients
 from dualadam.torch.distributed.shard_gradient import ShardGradient, send_to_owners
 from dualadam.torch.distributed.shard_lookups import ShardedForward
 
-_listeners: "weakref.WeakKeyDictionary[Any, Exchange]" = weakref.WeakKeyDictionary()  # by reducer
+if TYPE_CHECKING:
+    from dualadam.torch._private.types import Reducer
+
+_listeners: weakref.WeakKeyDictionary[Reducer, Exchange] = weakref.WeakKeyDictionary()
 
 
 def hook_reducers() -> None:
@@ -29,7 +36,7 @@ def hook_reducers() -> None:
 
 def _announcing(stock: Callable[..., None]) -> Callable[..., None]:
     @internals.never_compiled
-    def prepare_for_backward(reducer: Any, outputs: Any) -> None:
+    def prepare_for_backward(reducer: Reducer, outputs: object) -> None:
         stock(reducer, outputs)
         if exchange := _listeners.get(reducer):
             exchange.arm(outputs if isinstance(outputs, list | tuple) else [outputs])
@@ -40,18 +47,19 @@ def _announcing(stock: Callable[..., None]) -> Callable[..., None]:
 class Exchange:
     """Follows one wrapper, whose buckets do not hold these tables."""
 
-    def __init__(self, tables: list[Any], sharded: list[ShardedForward], group: Any) -> None:
+    def __init__(self, tables: list[Tensor], sharded: list[ShardedForward], group: Any) -> None:
         self.tables = tables  # those of which each rank has a copy
         self.sharded = sharded
         self.group = group
-        self.has_exchanged = False  # since the reducer was armed
-        self._wrapper: Callable[[], Any] = lambda: None  # a weak reference
+        self.has_exchanged = False  # whether it has done so since the reducer was armed
+        # A weak reference. In files of releases 0.1 and 0.2, the wrapper may not be a DDP.
+        self._wrapper: Callable[[], nn.Module | None] = lambda: None
         self._hooks: list[RemovableHandle] = []
         self._dense: dict[int, Tensor] = {}  # by id, the parameters that are in the buckets
         self._is_armed = False
-        self._outputs: Sequence[object] = ()  # with which the reducer was armed
+        self._outputs: Sequence[object] = ()  # what the reducer was armed with
         self._reached: set[int] = set()  # the parameters that have had a gradient since then
-        self._has_news = False  # whether the backward pass under way has reached any
+        self._pass_reached_any = False  # whether this backward pass has added to those
         self._is_queued = False  # whether the end of this backward pass will call us
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,20 +71,20 @@ class Exchange:
 
     # Starting and ending.
 
-    def follows(self, wrapper: Any) -> bool:
+    def follows(self, wrapper: DistributedDataParallel) -> bool:
         return _listeners.get(wrapper.reducer) is self and for_torch.DDP_REDUCER.is_applied
 
-    def follow(self, wrapper: Any) -> None:
+    def follow(self, wrapper: DistributedDataParallel) -> None:
         hook_reducers()
         _listeners[wrapper.reducer] = self
         self._dense = {id(param): param for param in self.dense_parameters(wrapper)}
         self._disarm()
         self.hook_parameters(wrapper)
 
-    def dense_parameters(self, wrapper: Any) -> list[Tensor]:
+    def dense_parameters(self, wrapper: DistributedDataParallel) -> list[Tensor]:
         return process_groups.reduced_parameters(wrapper.module)
 
-    def hook_parameters(self, wrapper: Any) -> None:
+    def hook_parameters(self, wrapper: nn.Module) -> None:
         if self._hooks:
             return
         self._wrapper = weakref.ref(wrapper)
@@ -93,12 +101,15 @@ class Exchange:
         _remove_all(self._hooks)
         self._disarm()
 
-    def after_forward(self, wrapper: Any, inputs: object, output: object) -> None:
+    def after_forward(
+        self, wrapper: DistributedDataParallel, inputs: object, output: object
+    ) -> None:
         """The forward hook of `data_parallel`, which is also how its wrapper keeps this object."""
         if not torch.is_grad_enabled():
             return
         self.before_next_pass()
-        if not self.follows(wrapper):  # it is a copy, and this pass has armed it before we listened
+        if not self.follows(wrapper):
+            # The wrapper is a copy, and this pass has armed its reducer before we could listen.
             self.follow(wrapper)
             if wrapper.require_backward_grad_sync:
                 self.arm(internals.tree_leaves(output))
@@ -112,7 +123,7 @@ class Exchange:
         self.has_exchanged = False
         self._outputs = outputs
         self._reached = set()
-        self._has_news = self._is_queued = False
+        self._pass_reached_any = self._is_queued = False
 
     def _disarm(self) -> None:
         self._is_armed = False
@@ -128,7 +139,7 @@ class Exchange:
         if self.has_exchanged:
             self._disarm()
 
-    def precede_static_graph(self, wrapper: Any, output: object) -> None:
+    def precede_static_graph(self, wrapper: DistributedDataParallel, output: object) -> None:
         """After a forward pass: have the end of its backward pass call us before it calls DDP.
 
         Under `static_graph`, DDP notes there for good which of its parameters get a gradient.
@@ -145,7 +156,7 @@ class Exchange:
             param.grad.settle()
         if self._is_armed:
             self._reached.add(id(param))
-            self._has_news = True
+            self._pass_reached_any = True
             self._queue(param)
 
     @internals.never_compiled
@@ -159,16 +170,17 @@ class Exchange:
         if node := internals.enclosing_node():  # as under reentrant checkpointing
             self._queue_in_outer_pass(node)
             return
-        if not self._has_news:  # `torch.autograd.grad` leaves `.grad` alone
+        if not self._pass_reached_any:  # `torch.autograd.grad` leaves `.grad` alone
             self._is_queued = False
             return
-        is_idle = self._dense and self._reached.isdisjoint(self._dense) and not self.has_exchanged
-        if is_idle and not _leads_to_any(self._outputs, self._dense):
+        reached_only_tables = bool(self._dense) and self._reached.isdisjoint(self._dense)
+        reducer_is_idle = reached_only_tables and not self.has_exchanged
+        if reducer_is_idle and not _leads_to_any(self._outputs, self._dense):
             self._stand_in_for_dense_parameters()
         # Queue once more, behind the callbacks with which DDP and FSDP finish their gradients.
         internals.after_backward(self._finish)
 
-    def _queue_in_outer_pass(self, node: Any) -> None:
+    def _queue_in_outer_pass(self, node: Node) -> None:
         @internals.never_compiled
         def after_node(*_: object) -> None:
             hook.remove()
@@ -178,7 +190,7 @@ class Exchange:
 
     @internals.never_compiled
     def _finish(self) -> None:
-        self._has_news = self._is_queued = False
+        self._pass_reached_any = self._is_queued = False
         stays_armed = self.exchange(self._awaits_a_table())
         self.has_exchanged = True
         if not (stays_armed or self.sharded):
@@ -203,10 +215,11 @@ class Exchange:
     def _stand_in_for_dense_parameters(self) -> None:
         """The batch has reached only tables. Other ranks may be waiting for DDP's all-reduces."""
         wrapper = self._wrapper()
+        assert isinstance(wrapper, DistributedDataParallel)
         if not (wrapper.find_unused_parameters or wrapper.static_graph):
             self.on_pass_of_tables_alone()
             return
-        del _listeners[wrapper.reducer]  # since this arms it once more
+        del _listeners[wrapper.reducer]  # The next call arms the reducer, and we must not hear it.
         try:
             process_groups.reduce_as_unused(wrapper, next(iter(self._dense.values())))
         finally:
@@ -228,7 +241,7 @@ def _leads_to_any(outputs: Sequence[object], params: Container[int]) -> bool:
     """Whether autograd's graph leads from these to any of the parameters with these ids."""
     pending = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
     seen = set(pending)
-    for node in pending:  # which grows, so the search is breadth first
+    for node in pending:  # The list grows meanwhile, so the search is breadth first.
         if id(getattr(node, "variable", None)) in params:
             return True
         for following, _ in node.next_functions:

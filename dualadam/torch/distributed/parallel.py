@@ -14,11 +14,8 @@ from dualadam.torch.distributed import sharding
 from dualadam.torch.distributed.exchange import check_devices
 from dualadam.torch.distributed.following import Exchange
 
-__all__ = [
-    "Exchange",
-    "WithoutTables",
-    "data_parallel",
-]  # pickles of release 0.3 name the first here
+# Pickles of release 0.3 look for `Exchange` in this module.
+__all__ = ["Exchange", "WithoutTables", "data_parallel"]
 
 
 def data_parallel(
@@ -53,10 +50,12 @@ def data_parallel(
     Returns:
         An instance of `DistributedDataParallel`.
     """
-    layers: list[Any] = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
-    group, sync = options.get("process_group"), options.get("init_sync", True)
-    inspect.signature(DistributedDataParallel).bind(model, **options)  # before the model changes
-    sharding.check(model, layers)
+    given = [shard] if isinstance(shard, sharding.LAYERS) else list(shard)
+    group = options.get("process_group")
+    sync = options.get("init_sync", True)
+    # A wrong option must raise before the model changes.
+    inspect.signature(DistributedDataParallel).bind(model, **options)
+    layers = sharding.checked_layers(model, given)
     replicated = _replicated_tables(model, set(tables), {x.weight for x in layers})
     if not (replicated or layers):
         raise ValueError(
@@ -71,18 +70,21 @@ def data_parallel(
     # DDP looks a top-level parameter up both with and without a leading dot.
     process_groups.hide_from_ddp(model, names + [f".{name}" for name in names if "." not in name])
     wrapper = WithoutTables(model, **options)
-    for table in replicated if sync else ():
-        values = table.detach().contiguous()  # as NCCL needs it
-        dist.broadcast(values, group=group, group_src=0)
-        if not table.is_contiguous():
-            table.detach().copy_(values)
+    if sync:
+        for table in replicated:
+            values = table.detach().contiguous()  # NCCL takes only contiguous tensors.
+            dist.broadcast(values, group=group, group_src=0)
+            if not table.is_contiguous():
+                table.detach().copy_(values)
     exchange = Exchange(replicated, sharded, group)
     exchange.follow(wrapper)
     wrapper.register_forward_hook(exchange.after_forward)
     return wrapper
 
 
-def _replicated_tables(model: torch.nn.Module, named: set[Any], sharded: set[Any]) -> list[Any]:
+def _replicated_tables(
+    model: torch.nn.Module, named: set[Tensor], sharded: set[Tensor]
+) -> list[Tensor]:
     if not named <= set(model.parameters()):
         raise ValueError("Each of `tables` must be a parameter of `model`.")
     found = {x.weight for x in model.modules() if isinstance(x, sharding.LAYERS)}
@@ -102,7 +104,7 @@ class WithoutTables(DistributedDataParallel):
         with process_groups.with_a_parameter_for_ddp(state["_modules"]["module"]):
             super().__setstate__(state)
 
-    def join_hook(self, **kwargs: Any) -> NoReturn:
+    def join_hook(self, **kwargs: object) -> NoReturn:
         raise NotImplementedError(
             "join() cannot stand in for a rank's table gradients. Let a rank that has run out "
             "of data step on empty batches."

@@ -3,12 +3,14 @@
 Rank `r` of `n` owns the rows from `r * ceil(rows / n)` on, as DTensor's `Shard(0)` has it.
 """
 
+from __future__ import annotations
+
 import enum
 import itertools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,9 @@ from torch import Tensor
 
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.distributed.channel import channel_beside
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 # The message that opens each exchange has so many bytes for rows, over all its receivers. Its size
 # must be known in advance, and with this much, a small batch needs no second message.
@@ -38,15 +43,19 @@ class Purpose(enum.IntEnum):
 
 
 class Shard:
-    """This rank's share of one table. `number` is the table's place among the sharded ones."""
+    """This rank's part of one table. `number` is the table's place among the sharded ones."""
 
-    def __init__(self, mesh: Any, rows: int, device: torch.device, number: int) -> None:
-        self.mesh, self.rows, self.device, self.number = mesh, rows, device, number
-        self.world, self.rank = mesh.size(), mesh.get_local_rank()
+    def __init__(self, mesh: DeviceMesh, rows: int, device: torch.device, number: int) -> None:
+        self.mesh = mesh
+        self.rows = rows
+        self.device = device
+        self.number = number
+        self.world = mesh.size()
+        self.rank = mesh.get_local_rank()
         self.channel = channel_beside(mesh.get_group())
         most = -(-rows // self.world)
         self.bounds = [min(rank * most, rows) for rank in range(self.world + 1)]
-        self.own = range(*self.bounds[self.rank : self.rank + 2])
+        self.own = range(self.bounds[self.rank], self.bounds[self.rank + 1])
 
     def whole(self, own_rows: Tensor) -> Tensor:
         """The tensor of which this rank holds `own_rows`."""
@@ -65,7 +74,8 @@ class Shard:
         rows, unless some rank's did not fit. All traffic starts with this message, so ranks that
         are out of step find out together.
         """
-        spans, room = list(itertools.pairwise(bounds)), ROOM // self.world // 8 * 8
+        spans = list(itertools.pairwise(bounds))
+        room = ROOM // self.world // 8 * 8
         sizes = [math.prod(x.shape[1:]) * x.element_size() for x in tensors]  # of a row
         fits = max(stop - start for start, stop in spans) * sum(sizes) <= room
         header = [(purpose, self.number, value, stop - start, fits) for start, stop in spans]
@@ -89,15 +99,19 @@ class Shard:
 
     def _swap(self, purpose: Purpose, message: Tensor) -> Tensor:
         """Send each rank its row of `message`, and check that all have met for this purpose."""
-        theirs, doing = torch.empty_like(message), _doing(purpose, self.number)
-        work: Any = dist.all_to_all_single(theirs, message, group=self.channel.group, async_op=True)
-        if internals.is_in_backward():  # where DDP's all-reduces do not mean that a rank waits
-            work.wait()
-        elif (absent := self.channel.wait_for_all(work)) is not None:
-            raise RuntimeError(
-                f"Rank {self.rank} is {doing} alone, while rank {absent} waits for it in another "
-                f"collective, such as a barrier. {_SAME_ORDER}"
-            )
+        theirs = torch.empty_like(message)
+        doing = _doing(purpose, self.number)
+        work = dist.all_to_all_single(theirs, message, group=self.channel.group, async_op=True)
+        assert work is not None
+        if internals.is_in_backward():
+            work.wait()  # Here DDP's all-reduces are under way, and do not mean that a rank waits.
+        else:
+            absent = self.channel.wait_for_all(work)
+            if absent is not None:
+                raise RuntimeError(
+                    f"Rank {self.rank} is {doing} alone, while rank {absent} waits for it in "
+                    f"another collective, such as a barrier. {_SAME_ORDER}"
+                )
         for rank, other in enumerate(theirs[:, :16].view(torch.int64).tolist()):
             if other != [purpose, self.number]:
                 raise RuntimeError(
@@ -136,7 +150,8 @@ class Route:
     def __init__(
         self, shard: Shard, purpose: Purpose, value: int, ids: Tensor, *more: Tensor
     ) -> None:
-        self.shard, self._tensors = shard, (ids, *more)
+        self.shard = shard
+        self._tensors = (ids, *more)
         bounds = torch.searchsorted(ids, ids.new_tensor(shard.bounds)).tolist()
         self.sent = [stop - start for start, stop in itertools.pairwise(bounds)]
         self.values, self.received, self._arrived = shard.deliver(

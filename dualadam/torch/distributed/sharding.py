@@ -1,7 +1,7 @@
 """Splitting the rows of embedding layers over the ranks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -15,15 +15,17 @@ from dualadam.torch.distributed.shard_lookups import CANNOT_COUNT, ShardedForwar
 from dualadam.torch.gradients import guard
 from dualadam.torch.tables.bags import EmbeddingBags
 
+Layer = nn.Embedding | nn.EmbeddingBag | EmbeddingBags
 LAYERS = nn.Embedding, nn.EmbeddingBag, EmbeddingBags
 _STOCK_INITIALISERS = {kind.reset_parameters for kind in LAYERS}
 _ELEMENTS_PER_SEED = 2**18
 
 
-def check(model: nn.Module, layers: Sequence[Any]) -> None:
+def checked_layers(model: nn.Module, given: Sequence[nn.Module]) -> list[Layer]:
     """Raise unless all these layers can be sharded, and the rest of the model is ready."""
     names = {id(module): name or "model" for name, module in model.named_modules()}
-    for layer in layers:
+    layers: list[Layer] = []
+    for layer in given:
         if not isinstance(layer, LAYERS) or id(layer) not in names:
             raise TypeError(
                 "`shard` must list layers of the model, each an nn.Embedding, nn.EmbeddingBag or "
@@ -31,7 +33,9 @@ def check(model: nn.Module, layers: Sequence[Any]) -> None:
             )
         if problem := _problem(layer):
             raise ValueError(f"`{names[id(layer)]}` cannot be sharded. {problem}")
-    chosen, weights = set(map(id, layers)), {id(layer.weight) for layer in layers}
+        layers.append(layer)
+    chosen = set(map(id, layers))
+    weights = {id(layer.weight) for layer in layers}
     for module in model.modules():
         for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
             where = f"`{names[id(module)]}.{name}`"
@@ -44,9 +48,10 @@ def check(model: nn.Module, layers: Sequence[Any]) -> None:
                 raise ValueError(
                     f"{where} is on the meta device. Build only the layers in `shard` there."
                 )
+    return layers
 
 
-def _problem(layer: Any) -> str | None:
+def _problem(layer: Layer) -> str | None:
     weight = layer.weight
     if dtensors.is_dtensor(weight):
         return "Its weight is sharded already. Keep it out of `fully_shard`, and shard it once."
@@ -65,7 +70,7 @@ def _problem(layer: Any) -> str | None:
 
 
 def device_of(
-    weight: Tensor, model: nn.Module, group: Any, kind: str | None = None
+    weight: Tensor, model: nn.Module, group: dist.ProcessGroup | None, kind: str | None = None
 ) -> torch.device:
     """Where this rank would put its shard of `weight`, on that `kind` of device if one is given.
 
@@ -78,17 +83,21 @@ def device_of(
     return torch.device(f"cuda:{torch.cuda.current_device()}" if kind == "cuda" else kind)
 
 
-def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> list[ShardedForward]:
+def split(
+    model: nn.Module, layers: Sequence[Layer], group: dist.ProcessGroup | None, sync: bool
+) -> list[ShardedForward]:
     """Shard the layers in place, and return the forward of one layer of each table.
 
     With `sync`, the values are those of rank 0.
     """
     from torch.distributed.device_mesh import DeviceMesh
 
-    users: dict[int, list[Any]] = {}
+    users: dict[int, list[Layer]] = {}
     for layer in dict.fromkeys(layers):
         users.setdefault(id(layer.weight), []).append(layer)
     group = group or dist.group.WORLD
+    assert group is not None
+    forwards = []
     agreed = _agree([same[0].weight for same in users.values()], model, group)
     for number, (same, (kind, seed)) in enumerate(zip(users.values(), agreed, strict=True)):
         old = same[0].weight
@@ -97,17 +106,19 @@ def split(model: nn.Module, layers: Sequence[Any], group: Any, sync: bool) -> li
         shard = Shard(mesh, len(old), device, number)
         own = _existing_rows(old, shard, sync) if seed is None else _new_rows(same[0], shard, seed)
         new = nn.Parameter(shard.whole(own), old.requires_grad)
-        for layer in same:
+        own_forwards = [ShardedForward(layer, number) for layer in same]
+        for layer, forward in zip(same, own_forwards, strict=True):
             layer.weight = new
-            layer.forward = ShardedForward(layer, number)
+            setattr(layer, "forward", forward)  # noqa: B010
+        forwards.append(own_forwards[0])
         old.__class__ = _Replaced
-    return [same[0].forward for same in users.values()]
+    return forwards
 
 
 class _Replaced(nn.Parameter):
     """A weight that its shards have replaced. An optimizer that held it would train nothing."""
 
-    def _refuse(self, *_: Any) -> None:
+    def _refuse(self, *_: object) -> NoReturn:
         raise RuntimeError(
             "This weight has been sharded, and its layer now has a new one. Build the optimizer "
             "after calling `data_parallel`."
@@ -116,7 +127,9 @@ class _Replaced(nn.Parameter):
     grad: Any = property(_refuse, _refuse)
 
 
-def _agree(weights: list[Tensor], model: nn.Module, group: Any) -> list[tuple[str, int | None]]:
+def _agree(
+    weights: list[Tensor], model: nn.Module, group: dist.ProcessGroup | None
+) -> list[tuple[str, int | None]]:
     """Check that all ranks have like tables.
 
     Returns rank 0's choices for each: the kind of device, and a seed if it has no values.
@@ -146,23 +159,28 @@ def _existing_rows(weight: Tensor, shard: Shard, sync: bool) -> Tensor:
         return weight.detach()[shard.own.start : shard.own.stop].to(
             shard.device, copy=True, memory_format=torch.contiguous_format
         )
-    sent, received = [0] * shard.world, [len(shard.own)] + [0] * (shard.world - 1)
+    sent = [0] * shard.world
+    received = [len(shard.own)] + [0] * (shard.world - 1)
     if shard.rank:
         nothing = torch.empty(0, weight.size(1), dtype=weight.dtype, device=shard.device)
         return shard.all_to_all(nothing, sent, received)
     return shard.all_to_all(weight.detach(), np.diff(shard.bounds).tolist(), received)
 
 
-def _new_rows(layer: Any, shard: Shard, seed: int) -> Tensor:
+def _new_rows(layer: Layer, shard: Shard, seed: int) -> Tensor:
     """Standard normal rows, as torch's are. Each block has its own seed, whoever holds it."""
-    own, width = shard.own, layer.weight.size(1)
+    own = shard.own
+    width = layer.weight.size(1)
     rows = torch.empty(len(own), width, dtype=layer.weight.dtype, device=shard.device)
-    block = rows.new_empty(height := -(-_ELEMENTS_PER_SEED // width), width)
+    height = -(-_ELEMENTS_PER_SEED // width)
+    block = rows.new_empty(height, width)
     generator = torch.Generator(shard.device)
     for start in range(own.start - own.start % height, own.stop, height):
         block.normal_(generator=generator.manual_seed(seed + start // height))
-        first, stop = max(start, own.start), min(start + height, own.stop)
+        first = max(start, own.start)
+        stop = min(start + height, own.stop)
         rows[first - own.start : stop - own.start] = block[first - start : stop - start]
-    if (padding := getattr(layer, "padding_idx", None)) is not None and padding in own:
+    padding = getattr(layer, "padding_idx", None)
+    if padding is not None and padding in own:
         rows[padding - own.start] = 0
     return rows

@@ -4,8 +4,10 @@ Each runs torch's own operator twice or less: on the rows that are touched, and 
 stands for all the others. So `grad.abs().max()` and `grad[ids] = 0` cost what the batch does.
 """
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,9 @@ from dualadam.torch.gradients.row_gradient import (
     is_rows,
 )
 
+if TYPE_CHECKING:
+    from dualadam.torch._private.types import OpOverload
+
 aten = torch.ops.aten
 
 
@@ -28,9 +33,9 @@ def _derived(source: RowGradient, ids: Tensor, vectors: Tensor, other_row: Tenso
     """A tensor of the height of `source`, with these rows."""
     shape = len(source), *vectors.shape[1:]
     strides = (source if shape == source.shape else torch.empty(shape, device="meta")).stride()
-    result = unsafe.without_memory(RowGradient, shape, strides, vectors)
+    result: RowGradient = unsafe.without_memory(RowGradient, shape, strides, vectors)
     result.contents = Contents([], usage=source.contents.usage)
-    return result.store(ids, vectors, other_row)  # type: ignore[no-any-return]
+    return result.store(ids, vectors, other_row)
 
 
 # Elementwise operations.
@@ -39,16 +44,17 @@ def _derived(source: RowGradient, ids: Tensor, vectors: Tensor, other_row: Tenso
 # `_extremes`. So that other one may differ from row to row, as a mask does.
 _MASKING = aten.mul, aten.mul_, aten.div, aten.div_, aten.where, aten.masked_fill, aten.masked_fill_
 _UNTAGGED = aten.abs_, aten.masked_fill_, aten.fill_, internals.TO_COPY
-_known_extremes: Any = WeakIdKeyDictionary()
+_known_extremes = WeakIdKeyDictionary()  # for each mask: its version, and its extremes then
 
 
 @implements(torch.Tag.pointwise, *_UNTAGGED)
-def _elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _elementwise(func: OpOverload, *args: Any, **kwargs: Any) -> object:
     tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
-    ours: Any = [x for x in tensors if isinstance(x, RowGradient)]
+    ours = [x for x in tensors if isinstance(x, RowGradient)]
     if not (ours and all(map(is_compact, ours)) and _suits(func, ours[0], args, kwargs)):
         return NotImplemented
-    first, others = ours[0], [x for x in tensors if not isinstance(x, RowGradient)]
+    first = ours[0]
+    others = [x for x in tensors if not isinstance(x, RowGradient)]
     shape = torch.broadcast_shapes(*(x.shape for x in tensors))
     if any(x.shape != shape for x in ours) or any(map(dispatch.is_on_dispatcher, others)):
         return NotImplemented
@@ -58,25 +64,35 @@ def _elementwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     if any(x.is_sparse for x in others):
         return NotImplemented
 
-    def run(on_ours: Callable[[Any], Tensor], on_mask: Callable[[Tensor], Tensor]) -> Any:
-        def part(x: Any) -> Any:
-            return on_ours(x) if isinstance(x, RowGradient) else on_mask(x) if id(x) in masks else x
+    def run(
+        on_ours: Callable[[RowGradient], Tensor], on_mask: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        def part(x: object) -> object:
+            if isinstance(x, RowGradient):
+                return on_ours(x)
+            if isinstance(x, Tensor) and id(x) in masks:
+                return on_mask(x)
+            return x
 
-        return func(*map(part, args), **{name: part(x) for name, x in kwargs.items()})
+        result: Tensor = func(*map(part, args), **{name: part(x) for name, x in kwargs.items()})
+        return result
 
     count = 3 if masks else 1
     other_rows = run(lambda x: torch.cat([x.other_row()] * count), _extremes)
     if masks and (other_rows.any() or not all(map(is_rows, ours))):
         return NotImplemented
     ids, *more = (x.distinct()[0] for x in ours)
-    ids = ids if all(x is ids for x in more) else torch.cat([ids, *more]).unique()
+    if any(x is not ids for x in more):
+        ids = torch.cat([ids, *more]).unique()
     vectors = run(lambda x: x.at(ids), lambda mask: mask[ids])
     if dispatch.is_in_place(func):
         return args[0].store(ids, vectors, other_rows[:1])
     return _derived(first, ids, vectors, other_rows[:1])
 
 
-def _suits(func: Any, gradient: RowGradient, args: Any, kwargs: Any) -> bool:
+def _suits(
+    func: OpOverload, gradient: RowGradient, args: Sequence[object], kwargs: Mapping[str, object]
+) -> bool:
     """Whether the operator gives one tensor like its input, and draws no random numbers."""
     if dispatch.is_in_place(func) and not isinstance(args[0], RowGradient):
         return False
@@ -85,13 +101,14 @@ def _suits(func: Any, gradient: RowGradient, args: Any, kwargs: Any) -> bool:
         "layout": torch.strided,
         "memory_format": torch.preserve_format,
     }
-    moves = any(kwargs.get(name) not in (None, value) for name, value in kept.items())
+    converts = any(kwargs.get(name) not in (None, value) for name, value in kept.items())
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    return dispatch.gives_one_tensor(func) and not (moves or is_random)
+    return dispatch.gives_one_tensor(func) and not (converts or is_random)
 
 
 def _extremes(mask: Tensor) -> Tensor:
     """Three rows: its least value, its greatest, and the one between them that is nearest zero."""
+    values: Tensor
     version, values = _known_extremes.get(mask, (None, None))
     if mask.dtype is torch.bool:
         values = torch.tensor([False, True, False], device=mask.device)
@@ -99,26 +116,38 @@ def _extremes(mask: Tensor) -> Tensor:
         low, high = mask.aminmax()
         values = torch.stack([low, high, torch.zeros_like(low).clamp(low, high)])
         _known_extremes[mask] = internals.version(mask), values
-    return values.view(3, *[1] * (mask.dim() - 1))  # type: ignore[no-any-return]
+    return values.view(3, *[1] * (mask.dim() - 1))
 
 
 # Reductions.
 
 # These do not care how often a value occurs.
-_PICKING = aten.any, aten.all, aten.max, aten.min, aten.amax, aten.amin, aten.aminmax
-_PICKING += internals.ANY_TRUE, internals.ALL_TRUE  # type: ignore[assignment]
+_PICKING = (
+    aten.any,
+    aten.all,
+    aten.max,
+    aten.min,
+    aten.amax,
+    aten.amin,
+    aten.aminmax,
+    internals.ANY_TRUE,
+    internals.ALL_TRUE,
+)
 _ADDING = aten.sum, aten.nansum, aten.count_nonzero
 _SPREADS = aten.var, aten.std
 
 
 @implements(*_PICKING, *_ADDING, *_SPREADS, aten.mean, aten.linalg_vector_norm)
-def _reduction(func: Any, gradient: Any, *args: Any, **kwargs: Any) -> Any:
-    named, kind = dispatch.named_arguments(func, (gradient, *args), kwargs), func.overloadpacket
-    dims = [dim] if isinstance(dim := named.get("dim"), int) else dim
-    has_positions = dims and not dispatch.gives_one_tensor(func)  # as `max(dim)` does
-    if not is_compact(gradient) or dims == [] or has_positions or "other" in named:
+def _reduction(func: OpOverload, gradient: RowGradient, *args: object, **kwargs: object) -> object:
+    named = dispatch.named_arguments(func, (gradient, *args), kwargs)
+    kind = func.overloadpacket
+    dim = named.get("dim")
+    dims = [dim] if isinstance(dim, int) else dim
+    gives_positions = bool(dims) and not dispatch.gives_one_tensor(func)  # as `max(dim)` does
+    if not is_compact(gradient) or dims == [] or gives_positions or "other" in named:
         return NotImplemented
-    (ids, vectors), other_row = gradient.distinct(), gradient.other_row()
+    ids, vectors = gradient.distinct()
+    other_row = gradient.other_row()
     absent = len(gradient) - len(ids)
 
     def reduce(rows: Tensor) -> Any:
@@ -136,7 +165,8 @@ def _reduction(func: Any, gradient: Any, *args: Any, **kwargs: Any) -> Any:
     if kind is aten.mean and len(ids):
         return (len(ids) * reduce(vectors) + absent * reduce(other_row)) / len(gradient)
     if kind in _SPREADS and not (dims or named.get("keepdim")):
-        mean, correction = gradient.mean(), named.get("correction")
+        mean = gradient.mean()
+        correction = named.get("correction")
         squares = (vectors - mean).square().sum() + absent * (other_row - mean).square().sum()
         variance = squares / (gradient.numel() - (1 if correction is None else correction))
         return variance.sqrt() if kind is aten.std else variance
@@ -147,45 +177,53 @@ def _reduction(func: Any, gradient: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @implements(aten.index_put_)
-def _put_where(func: Any, gradient: Any, indices: Any, value: Any, accumulate: bool = False) -> Any:
+def _put_where(
+    func: OpOverload,
+    gradient: RowGradient,
+    indices: Sequence[Tensor | None],
+    value: Tensor,
+    accumulate: bool = False,
+) -> object:
     """As in `grad[grad.isnan()] = 0`."""
     mask = indices[0]
-    if (
-        accumulate
-        or not is_compact(mask)
-        or (mask.dtype, mask.shape) != (torch.bool, gradient.shape)
-    ):
+    if accumulate or mask is None or not is_compact(mask):
         return NotImplemented
-    return gradient.masked_fill_(mask, value) if not value.dim() else NotImplemented
+    masks_each_element = mask.dtype == torch.bool and mask.shape == gradient.shape
+    if not masks_each_element or value.dim():
+        return NotImplemented
+    return gradient.masked_fill_(mask, value)
 
 
 @implements(*row_index.INDEXING)
-def _some_rows(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _some_rows(func: OpOverload, *args: Any, **kwargs: Any) -> object:
     gradient = args[0]
     if not (is_compact(gradient) and is_rows(gradient)):
         return NotImplemented
-    if (index := row_index.index_of(func, args)) is None:
+    index = row_index.index_of(func, args)
+    if index is None:
         return NotImplemented
-    (own, vectors), height = gradient.distinct(), len(gradient)
+    own, vectors = gradient.distinct()
+    height = len(gradient)
     lowest = -height if func.overloadpacket in (aten.index, aten.index_put_) else 0
     if index.numel() and not lowest <= int(index.min()) <= int(index.max()) < max(height, 2):
         return NotImplemented  # torch will say what is wrong
     if _writes_zeros(func, *args, **kwargs) and index.numel() > len(own):
         # These may be nearly all rows, as when only new tokens are trained.
         if index.dtype is not torch.bool:
-            index = index.new_zeros(height, dtype=torch.bool).index_fill_(
-                0, index.long().flatten(), 1
-            )
+            mask = index.new_zeros(height, dtype=torch.bool)
+            index = mask.index_fill_(0, index.long().flatten(), 1)
         return gradient.store(own[~index[own]], vectors[~index[own]])
-    if (ids := row_index.as_ids(index, height)).numel() > height // 2:
+    ids = row_index.as_ids(index, height)
+    if ids.numel() > height // 2:
         return NotImplemented
     rows = torch.cat([own, ids.flatten()]).unique()
-    small, places = gradient.at(rows), torch.searchsorted(rows, ids.contiguous())
+    small = gradient.at(rows)
+    places = torch.searchsorted(rows, ids.contiguous())
     result = func(small, *row_index.with_index(func, args, places), **kwargs)
     return gradient.store(rows, small) if dispatch.is_in_place(func) else result
 
 
-def _writes_zeros(func: Any, *args: Any, **kwargs: Any) -> bool:
+def _writes_zeros(func: OpOverload, *args: object, **kwargs: object) -> bool:
     named = dispatch.named_arguments(func, args, kwargs)
     if func.overloadpacket is aten.index_put_:
         is_one_number = named["values"].numel() == 1 and not named.get("accumulate")

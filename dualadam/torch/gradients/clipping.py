@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -99,7 +99,11 @@ def enable_sparse_clipping() -> None:
 
 
 def _sparse_vector_norm(
-    tensor: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    tensor: Tensor,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     if dim is not None or keepdim:
         raise NotImplementedError(
@@ -117,7 +121,7 @@ def with_gradients(parameters: Parameters) -> list[Any]:
     return [param for param in params if param.grad is not None]
 
 
-def _plain(grads: list[Any], norm_type: float) -> list[Tensor]:
+def _plain(grads: list[Tensor], norm_type: float) -> list[Tensor]:
     """Plain tensors with the same norms. DTensors of one mesh share one collective."""
     if not dtensors.is_dtensor(grads[0]):
         return grads
@@ -126,6 +130,7 @@ def _plain(grads: list[Any], norm_type: float) -> list[Tensor]:
 
 
 def _summed(grad: Tensor) -> Tensor:
-    if (captured := guard.was_captured(grad)) is not None:
+    captured = guard.was_captured(grad)
+    if captured is not None:
         check_same_side(captured)
     return summed(grad)

@@ -1,7 +1,9 @@
 """Choosing rows of a parameter, and restricting a dense gradient to them."""
 
-from typing import Any
+from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -10,8 +12,10 @@ from dualadam.torch._private import dtensors
 from dualadam.torch.gradients.clipping import Parameters, with_gradients
 from dualadam.torch.gradients.row_gradient import RowGradient
 
+Rows = Tensor | npt.NDArray[np.bool_ | np.integer] | Sequence[int]  # a mask, or ids
 
-def ids_of(name: str, given: Any, height: int, device: torch.device) -> Tensor:
+
+def ids_of(name: str, given: Rows, height: int, device: torch.device) -> Tensor:
     """The int64 ids that a mask or a list of ids stands for, in new memory."""
     rows = torch.as_tensor(given, device=device)
     if rows.dtype is torch.bool:
@@ -27,12 +31,13 @@ def ids_of(name: str, given: Any, height: int, device: torch.device) -> Tensor:
             f"`{name}` must be a mask of bools or a flat list of int64 or int32 ids, but is "
             f"{rows.dtype} of shape {tuple(rows.shape)}."
         )
-    if len(bad := rows[(rows < 0) | (rows >= height)]):
+    bad = rows[(rows < 0) | (rows >= height)]
+    if len(bad):
         raise IndexError(f"`{name}` has id {int(bad[0])}, but there are {height} rows.")
     return rows.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def restrict_grad_(parameters: Parameters, rows: Any) -> None:
+def restrict_grad_(parameters: Parameters, rows: Rows) -> None:
     """Make dense gradients hold only `rows`, so that a lazy step leaves the other rows alone.
 
     Call it between `backward()` and `step()`. No gradient is copied. Gaussian splatting updates
@@ -66,7 +71,9 @@ def restrict_grad_(parameters: Parameters, rows: Any) -> None:
             "A gradient holds only some rows already. `restrict_grad_` takes dense ones: call it "
             "once, after the last backward pass of a step."
         )
-    rows, ids = rows if torch.is_tensor(rows) else torch.as_tensor(rows, device="cpu"), {}
+    if not isinstance(rows, Tensor):
+        rows = torch.as_tensor(rows, device="cpu")
+    ids = {}
     for device in {param.device for param in params}:
         touched = ids_of("rows", rows, params[0].shape[0], device)
         ids[device] = touched if rows.dtype is torch.bool else touched.unique()

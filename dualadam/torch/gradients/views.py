@@ -4,8 +4,10 @@ A view has no memory either, and does each operation on its gradient. For one th
 it fills the gradient in and becomes an ordinary view, in place.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -23,11 +25,14 @@ from dualadam.torch.gradients.row_gradient import (
     wrap,
 )
 
+if TYPE_CHECKING:
+    from dualadam.torch._private.types import OpOverload
+
 aten = torch.ops.aten
-_FEW_ROWS = 1024  # a view of no more is copied for each operation, and so can do any
+_FEW_ROWS = 1024  # A view of up to so many rows does any operation on a dense copy of them.
 
 
-def _on_its_memory(method: str) -> Any:
+def _on_its_memory(method: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.made_real(method), method)(*args, **kwargs)
 
 
@@ -37,28 +42,34 @@ class View(Tensor):
     make: Callable[[Tensor], Tensor]  # makes this view of a dense tensor
 
     @classmethod
-    def of(cls, base: RowGradient, make: Callable[[Tensor], Tensor], **attributes: Any) -> Any:
+    def of(cls, base: RowGradient, make: Callable[[Tensor], Tensor], **attributes: object) -> Self:
         form = make(torch.empty_strided(base.shape, base.stride(), device="meta"))
-        view = unsafe.without_memory(cls, form.shape, form.stride(), base)
+        view: Self = unsafe.without_memory(cls, form.shape, form.stride(), base)
         # With an alias of its own, it stays on these values whatever `base.data` is set to.
         vars(view).update(attributes, base=wrap(base, base.contents), make=make)
         return view
 
-    def made_real(self, operation: Any) -> Tensor:
+    def made_real(self, operation: object) -> Tensor:
         real = self.make(self.base.filled_in(operation))
         dispatch.unheard(*unsafe.switching(self, real, Tensor))
         vars(self).clear()
         return self
 
     @classmethod
-    def through_base(cls, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def through_base(
+        cls, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         raise NotImplementedError
 
     @classmethod
     @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func in (aten.detach.default, aten.alias.default):
             return cls.of(**vars(args[0]))
         kwargs = kwargs or {}
@@ -66,17 +77,21 @@ class View(Tensor):
         is_simple = "out" not in kwargs and torch.Tag.inplace_view not in func.tags
         with locked(view.base for view in views.values()):
             is_simple &= all(x.base.contents.dense is None for x in views.values())
-            if is_simple and (result := cls.through_base(func, args, kwargs)) is not NotImplemented:
-                return result
+            if is_simple:
+                result = cls.through_base(func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
         for view in views.values():
             view.made_real(func.overloadpacket)
         return func(*args, **kwargs)
 
     # What follows goes around the dispatcher, and would find no memory.
 
-    numpy, __dlpack__, data_ptr, untyped_storage, as_subclass = map(
-        _on_its_memory, ("numpy", "__dlpack__", "data_ptr", "untyped_storage", "as_subclass")
-    )
+    numpy = _on_its_memory("numpy")
+    __dlpack__ = _on_its_memory("__dlpack__")
+    data_ptr = _on_its_memory("data_ptr")
+    untyped_storage = _on_its_memory("untyped_storage")
+    as_subclass = _on_its_memory("as_subclass")
 
     @property
     def data(self) -> Tensor:
@@ -87,19 +102,19 @@ class View(Tensor):
         if value is not self:
             self.made_real(".data = ...").data = value
 
-    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+    def to_dense(self, *args: object, **kwargs: object) -> Tensor:
         return self.clone().to_dense()
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return repr(self.to_dense())
 
     def __format__(self, spec: str) -> str:
@@ -120,44 +135,54 @@ class RowRange(View):
     rows: range
 
     def _copy(self) -> Tensor:
-        base, rows = self.base, self.rows
+        base = self.base
+        rows = self.rows
         if len(rows) <= _FEW_ROWS:
             return base.at(torch.arange(rows.start, rows.stop, device=self.device)).view(self.shape)
         ids, vectors = base.distinct()
         inside = (ids >= rows.start) & (ids < rows.stop)
         return wrap(self, Contents([])).store(ids[inside] - rows.start, vectors[inside])
 
-    def _put_back(self, copy: Any, func: Any) -> None:
-        base, rows = self.base, self.rows
+    def _put_back(self, copy: Tensor, func: OpOverload) -> None:
+        base = self.base
+        rows = self.rows
         if not isinstance(copy, RowGradient):
-            new = torch.arange(len(rows), device=self.device), copy.view(len(rows), *base.shape[1:])
+            new_ids = torch.arange(len(rows), device=self.device)
+            new_vectors = copy.view(len(rows), *base.shape[1:])
         elif is_rows(copy):
-            new = copy.distinct()
+            new_ids, new_vectors = copy.distinct()
         else:
             self.made_real(func.overloadpacket).copy_(copy)
             return
         ids, vectors = base.distinct()
-        before, after = ids < rows.start, ids >= rows.stop
-        parts = zip((ids, vectors), (new[0] + rows.start, new[1]), strict=True)
-        base.store(*(torch.cat([old[before], own, old[after]]) for old, own in parts))
+        before = ids < rows.start
+        after = ids >= rows.stop
+        base.store(
+            torch.cat([ids[before], new_ids + rows.start, ids[after]]),
+            torch.cat([vectors[before], new_vectors, vectors[after]]),
+        )
 
     @classmethod
-    def through_base(cls, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def through_base(
+        cls, func: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         leaves = internals.tree_leaves((args, kwargs))
-        views: Any = {id(x): x for x in leaves if type(x) is cls}
+        views = {id(x): x for x in leaves if type(x) is cls}
         if func.is_view or not all(is_compact(x.base) and is_rows(x.base) for x in views.values()):
             return NotImplemented
-        if any(
-            type(x) is not cls and dispatch.is_on_dispatcher(x)
-            for x in filter(torch.is_tensor, leaves)
-        ):
+        others = (x for x in leaves if isinstance(x, Tensor) and type(x) is not cls)
+        if any(map(dispatch.is_on_dispatcher, others)):
             return NotImplemented
         copies = {key: view._copy() for key, view in views.items()}  # noqa: SLF001
-        arguments = internals.tree_map(lambda x: copies.get(id(x), x), (args, kwargs))
-        if not any(isinstance(x, RowGradient) for x in copies.values()):
-            result = func(*arguments[0], **arguments[1])
-        elif (result := answer(func, *arguments)) is NotImplemented:
-            return NotImplemented
+        copied_args, copied_kwargs = internals.tree_map(
+            lambda x: copies.get(id(x), x), (args, kwargs)
+        )
+        if any(isinstance(x, RowGradient) for x in copies.values()):
+            result = answer(func, copied_args, copied_kwargs)
+            if result is NotImplemented:
+                return NotImplemented
+        else:
+            result = func(*copied_args, **copied_kwargs)
         for view in dispatch.written_arguments(func, args, kwargs):
             if id(view) in views:
                 view._put_back(copies[id(view)], func)  # noqa: SLF001
@@ -165,7 +190,10 @@ class RowRange(View):
 
 
 @implements(*row_index.SLICING)
-def _rows(func: Any, gradient: Any, *args: Any) -> Any:
-    if not (is_compact(gradient) and (rows := row_index.range_of(func, gradient, *args))):
+def _rows(func: OpOverload, gradient: RowGradient, *args: Any) -> object:
+    if not is_compact(gradient):
+        return NotImplemented
+    rows = row_index.range_of(func, gradient, *args)
+    if not rows:
         return NotImplemented
     return RowRange.of(gradient, lambda dense: func(dense, *args), rows=rows)

@@ -11,7 +11,7 @@ import os
 import pathlib
 import tempfile
 import weakref
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,10 @@ from torch import Tensor
 from dualadam import pages
 from dualadam.torch._private import dispatch, dtensors, unsafe
 
-_PREFIX, _SUFFIX = "dualadam-", ".state"
+Value = TypeVar("Value")
+
+_PREFIX = "dualadam-"
+_SUFFIX = ".state"
 _BYTES_AT_ONCE = 16 << 20
 _folders: "weakref.WeakValueDictionary[str, Folder]" = weakref.WeakValueDictionary()
 _mapped: dict[int, "Folder"] = {}  # by the address of each live mapping
@@ -34,7 +37,8 @@ class Folder:
             raise OSError("`state_dir` needs Linux, where it can reserve disk space. Drop it.")
         import fcntl
 
-        self.path, self.owner = path, os.getpid()
+        self.path = path
+        self.owner = os.getpid()
         os.makedirs(path, exist_ok=True)
         descriptor = os.open(path, os.O_RDONLY)
         self.close = weakref.finalize(self, _close, descriptor, self.owner)
@@ -66,7 +70,8 @@ class Folder:
             ) from error
         finally:
             os.close(descriptor)
-        pages.advise(address := flat.data_ptr(), like.nbytes, pages.NO_READING_AHEAD)
+        address = flat.data_ptr()
+        pages.advise(address, like.nbytes, pages.NO_READING_AHEAD)
         _mapped[address] = self
         weakref.finalize(flat.untyped_storage(), self._forget, address, name)
         _in_files[id(flat)] = flat
@@ -74,7 +79,7 @@ class Folder:
 
     def _forget(self, address: int, name: str) -> None:
         del _mapped[address]
-        if os.getpid() == self.owner:  # and not a forked child
+        if os.getpid() == self.owner:  # A forked child leaves the file to its parent.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(name)
 
@@ -98,7 +103,8 @@ class _Inherited(Tensor):
         )
 
     __torch_function__ = __torch_dispatch__ = classmethod(_refuse)
-    data_ptr = untyped_storage = _refuse  # which a step calls with that first hook switched off
+    # A step calls these two with `__torch_function__` switched off.
+    data_ptr = untyped_storage = _refuse
 
 
 def _leave_to_parent() -> None:
@@ -120,7 +126,9 @@ def folder_at(path: str | None) -> Folder | None:
     """Optimizers of one process may share a folder."""
     if path is None:
         return None
-    if (folder := _folders.get(path := os.path.realpath(path))) is None:
+    path = os.path.realpath(path)
+    folder = _folders.get(path)
+    if folder is None:
         folder = _folders[path] = Folder(path)
     return folder
 
@@ -128,8 +136,9 @@ def folder_at(path: str | None) -> Folder | None:
 def folder_of(tensor: Tensor) -> Folder | None:
     """The folder that holds `tensor`, if it is one of our files."""
     tensor = dtensors.local(tensor)
-    plain = _mapped and tensor.is_cpu and tensor.layout is torch.strided
-    return _mapped.get(tensor.untyped_storage().data_ptr()) if plain else None
+    if not (_mapped and tensor.is_cpu and tensor.layout is torch.strided):
+        return None
+    return _mapped.get(tensor.untyped_storage().data_ptr())
 
 
 def evict(tensor: Tensor) -> None:
@@ -151,13 +160,15 @@ def copy_rows(target: Tensor, source: Tensor, rows: Tensor | None = None) -> Non
         part = source[span if rows is None else rows[span]]
         if not in_a_file or part.count_nonzero():  # a new file holds zeros
             target[span] = part
-        evict(target), evict(source)  # type: ignore[func-returns-value]
+        evict(target)
+        evict(source)
 
 
-def evicted_after_use(tensor: Any) -> Any:
+def evicted_after_use(tensor: Value) -> Value | Tensor:
     """For a state dict: an alias, whose reader does not leave all of the file in memory."""
-    if not (torch.is_tensor(tensor) and folder_of(tensor)):
+    if not (isinstance(tensor, Tensor) and folder_of(tensor)):
         return tensor
-    weakref.finalize(alias := tensor.detach(), evict, tensor.detach())
+    alias = tensor.detach()
+    weakref.finalize(alias, evict, tensor.detach())
     _in_files[id(dtensors.local(alias))] = dtensors.local(alias)
     return alias

@@ -9,27 +9,34 @@ import torch
 from dualadam import spec
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch._private import dtensors
-from dualadam.torch.state.slots import can_start_late, copied, new_state, plan_for
+from dualadam.torch.state.files import Folder
+from dualadam.torch.state.slots import State, can_start_late, copied, new_state, plan_for
 
 
 def convert_state(
-    rule: spec.Rule, param: torch.Tensor, saved: Mapping[str, Any], label: str, folder: Any
-) -> dict[str, Any]:
+    rule: spec.Rule,
+    param: torch.Tensor,
+    saved: Mapping[str, Any],
+    label: str,
+    folder: Folder | None,
+) -> State:
     """A copy of `saved` as `rule` stores it. It may come from one of torch's optimizers."""
     if not rule.unread_moments <= saved.keys():
         rule = rule.without_unread_moments()
     plan = plan_for(rule, param, label)
     stand_ins = {moment.name: moment.starts_from for moment in rule.moments()}
     # torch's SGD keeps no count, but its buffer shows that the first step is past.
-    state: dict[str, Any] = {"step": int(saved.get("step", "momentum_buffer" in saved))}
+    state: State = {"step": int(saved.get("step", "momentum_buffer" in saved))}
     if "row_step" in saved and not plan.debias:
         raise ValueError(
             f"The saved state of the {label} counts steps per row. Load it into an optimizer "
             'with bias_correction="row".'
         )
     for slot in plan.slots:
-        source, shape = saved.get(slot.name), slot.shape(param.shape)
-        if source is None and (stand_in := stand_ins.get(slot.name)):
+        source = saved.get(slot.name)
+        shape = slot.shape(param.shape)
+        stand_in = stand_ins.get(slot.name)
+        if source is None and stand_in:
             source = saved.get(stand_in)
         if source is None and rule.makes_slots_late and saved.keys() <= {"step", slot.name}:
             continue
@@ -52,27 +59,30 @@ def convert_state(
             )
         state[slot.name] = _copy_for(param, slot, source, folder)
     # An option may have switched a slot off for now, and users keep entries of their own.
-    for name in (name for name in saved if name not in state):
-        state[name] = _kept(name, saved[name], param, folder)
+    for name, value in saved.items():
+        if name not in state:
+            state[name] = _kept(name, value, param, folder)
     return state
 
 
-def _copy_for(param: torch.Tensor, slot: spec.Slot, source: Any, folder: Any) -> torch.Tensor:
+def _copy_for(
+    param: torch.Tensor, slot: spec.Slot, source: torch.Tensor, folder: Folder | None
+) -> torch.Tensor:
     """A new slot with the values of `source`, sharded as `param` is."""
     own = copied(slot, dtensors.local(param), dtensors.own_part(source, param), folder)
     return dtensors.split_like(param, own)
 
 
-def _kept(name: str, value: Any, param: torch.Tensor, folder: Any) -> Any:
+def _kept(name: str, value: object, param: torch.Tensor, folder: Folder | None) -> object:
     """A copy of an entry that the rule does not use. One with a slot's shape is kept as a slot."""
     shapes = param.shape, param.shape[:1]
-    if not (torch.is_tensor(value) and value.dim() and value.shape in shapes):
+    if not (isinstance(value, torch.Tensor) and value.dim() and value.shape in shapes):
         return copy.deepcopy(value)
     slot = spec.Slot(name, dtype_name(value.dtype), per_row=value.shape != param.shape)
     return _copy_for(param, slot, value, folder)
 
 
-def initial_state(rule: spec.Rule, param: torch.Tensor, folder: Any) -> dict[str, Any]:
+def initial_state(rule: spec.Rule, param: torch.Tensor, folder: Folder | None) -> State:
     """The state of a parameter that has taken no step."""
     slots = new_state(rule, plan_for(rule, param, "parameter"), dtensors.local(param), folder)
     return {"step": 0} | {name: dtensors.split_like(param, x) for name, x in slots.items()}

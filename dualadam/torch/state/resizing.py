@@ -1,30 +1,30 @@
 """Pruning and growing a parameter in place, with its state, its gradient and its layers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from dualadam import spec, torch_layers
-from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.kernels.eager.bags import bounds_of
 from dualadam.torch._private import internals, memory
 from dualadam.torch.gradients import sparse
-from dualadam.torch.gradients.restricting import ids_of
+from dualadam.torch.gradients.restricting import Rows, ids_of
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state import files
-from dualadam.torch.state.slots import allocate
+from dualadam.torch.state.slots import State, allocate
 
 
 class Resizing:
     """Which rows a parameter is to have. Making this checks the arguments, and changes nothing."""
 
-    def __init__(self, param: Tensor, keep: Any, append: Tensor | None, label: str) -> None:
+    def __init__(self, param: Tensor, keep: Rows | None, append: Tensor | None, label: str) -> None:
         if not param.dim():
             raise ValueError(f"The {label} is a scalar, so it has no rows to resize.")
-        self.param, self.label, height = param, label, len(param)
+        self.param = param
+        self.label = label
+        height = len(param)
         everything = torch.arange(height, device=param.device)
         self.kept = everything if keep is None else ids_of("keep", keep, height, param.device)
         # Each old row's new number, or -1.
@@ -34,7 +34,8 @@ class Resizing:
             raise ValueError("`keep` lists a row twice. To clone a row, pass it in `append`.")
         self.added = param.new_empty((0, *param.shape[1:])) if append is None else append
         form = getattr(self.added, "shape", None)
-        if not isinstance(self.added, Tensor) or not form or form[1:] != param.shape[1:]:
+        has_rows = isinstance(self.added, Tensor) and self.added.dim() > 0
+        if not has_rows or self.added.shape[1:] != param.shape[1:]:
             raise ValueError(
                 f"`append` must be a tensor of new rows for the {label}, with the same shape "
                 f"beyond the first dimension. It is {append if form is None else tuple(form)!r}."
@@ -42,7 +43,9 @@ class Resizing:
         holders = [x for x in torch_layers.embedding_layers() if torch_layers.weight_of(x) is param]
         self.layers = [(layer, self._attributes(layer)) for layer in holders]
 
-    def _attributes(self, layer: Any) -> dict[str, Any]:
+    def _attributes(
+        self, layer: torch.nn.Embedding | torch.nn.EmbeddingBag
+    ) -> Mapping[str, int | tuple[int, ...]]:
         """What must change on a layer whose weight this is."""
         if isinstance(layer.num_embeddings, tuple):  # an `EmbeddingBags`
             bounds = bounds_of(layer.num_embeddings, self.kept.device)
@@ -63,9 +66,13 @@ class Resizing:
         return changes
 
     @torch.no_grad()
-    def prepare(self, rule: spec.Rule, state: dict[str, Any], folder: Any) -> Callable[[], None]:
+    def prepare(
+        self, rule: spec.Rule, state: State, folder: files.Folder | None
+    ) -> Callable[[], None]:
         """Allocate and copy, once all rows are up to date. The result swaps the new tensors in."""
-        param, count, slots = self.param, len(self.kept), {}
+        param = self.param
+        count = len(self.kept)
+        slots = {}
         weight = self._resized(param, self.added)
         for name, old in state.items():
             if torch.is_tensor(old) and old.shape in (param.shape, param.shape[:1]):
@@ -85,7 +92,7 @@ class Resizing:
 
         return commit
 
-    def _resized(self, old: Tensor, added: Any) -> Tensor:
+    def _resized(self, old: Tensor, added: Tensor | float) -> Tensor:
         new = old.new_empty((len(self.kept) + len(self.added), *old.shape[1:]))
         files.copy_rows(new[: len(self.kept)], old, self.kept)
         new[len(self.kept) :] = added
@@ -93,11 +100,12 @@ class Resizing:
 
     def _gradient(self, weight: Tensor) -> Tensor | None:
         """That of the rows that are kept, for a call between `backward()` and `step()`."""
-        if (grad := self.param.grad) is None:
+        grad = self.param.grad
+        if grad is None:
             return None
         if isinstance(grad, RowGradient):
-            ids, *rest = grad.rows().touched()
-            rows = Gradient(self.renumbered[ids], *rest).without(-1)  # type: ignore[arg-type]
+            touched = grad.rows().touched()
+            rows = touched._replace(ids=self.renumbered[touched.ids]).without(-1)
             return RowGradient.of(weight.shape, weight.stride(), rows)
         if not grad.is_sparse:
             return self._resized(grad, 0)

@@ -32,7 +32,9 @@ def plan_for(rule: spec.Rule, param: Tensor, label: str) -> spec.Plan:
     return plan
 
 
-def new_state(rule: spec.Rule, plan: spec.Plan, param: Tensor, folder: Any = None) -> State:
+def new_state(
+    rule: spec.Rule, plan: spec.Plan, param: Tensor, folder: Folder | None = None
+) -> State:
     return {x.name: filled(x, param, rule.initial_value(x), folder) for x in plan.slots}
 
 
@@ -61,7 +63,8 @@ def usable_state(
         )
     converted = {}
     for slot in plan.slots:
-        tensor, shape = state.get(slot.name), slot.shape(param.shape)
+        tensor = state.get(slot.name)
+        shape = slot.shape(param.shape)
         if tensor is None and can_start_late(rule, slot, state, label):
             converted[slot.name] = filled(slot, param, 0, folder)
             continue
@@ -84,8 +87,9 @@ def usable_state(
                 "moving a model, run `optimizer.load_state_dict(optimizer.state_dict())`."
             )
         # `torch.cat` with float32 zeros promotes a slot, and SGD's buffer may be sparse.
-        odd = dtype_name(tensor.dtype) != slot.dtype or tensor.is_sparse or _overlaps_itself(tensor)
-        if odd or (tensor.numel() and folder_of(tensor) is not folder):
+        has_other_dtype = dtype_name(tensor.dtype) != slot.dtype
+        has_other_form = has_other_dtype or tensor.is_sparse or _overlaps_itself(tensor)
+        if has_other_form or (tensor.numel() and folder_of(tensor) is not folder):
             converted[slot.name] = copied(slot, param, tensor, folder)
     return converted
 
@@ -110,7 +114,9 @@ def _overlaps_itself(tensor: Tensor) -> bool:
 
 def allocate(slot: spec.Slot, param: Tensor, folder: Folder | None) -> Tensor:
     """Memory for one slot. It is uninitialised, unless it is in a file."""
-    dtype, device = getattr(torch, slot.dtype), "meta" if folder and param.numel() else param.device
+    dtype = getattr(torch, slot.dtype)
+    # For a slot in a file, torch works out only the shape and the strides.
+    device = "meta" if folder and param.numel() else param.device
     if slot.per_row:
         tensor = torch.empty(slot.shape(param.shape), dtype=dtype, device=device)
     else:
@@ -137,8 +143,9 @@ def filled(slot: spec.Slot, param: Tensor, value: float, folder: Folder | None) 
 
 
 def copied(slot: spec.Slot, param: Tensor, source: Tensor, folder: Folder | None) -> Tensor:
+    tensor = allocate(slot, param, folder)
     # SGD's buffer for a sparse gradient is sparse.
-    copy_rows(tensor := allocate(slot, param, folder), source.detach().to_dense())
+    copy_rows(tensor, source.detach().to_dense())
     return tensor
 
 

@@ -1,0 +1,6 @@
+"""torch's private classes, for annotations. Import this only under `TYPE_CHECKING`."""
+
+from torch._C._distributed_c10d import Reducer, Store
+from torch._ops import OpOverload
+
+__all__ = ["OpOverload", "Reducer", "Store"]
