@@ -24,13 +24,14 @@ except RuntimeError:  # LLVM cannot list them on every system
     FEATURES = set()
 
 
-def compile_function(function: Callable[..., None], *constants: Any) -> Any:
+def compile_function(function: Callable[..., None], *constants: object) -> Any:
     """`function(address, *constants)`, which is `translated`, as a C function of the address."""
     module = ir.Module()
     module.triple = TRIPLE
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
     builder = ir.IRBuilder(entry.append_basic_block())  # this first block holds the variables
-    builder.branch(body := entry.append_basic_block())
+    body = entry.append_basic_block()
+    builder.branch(body)
     builder.position_at_end(body)
     token = BUILDER.set(builder)
     try:
@@ -46,11 +47,11 @@ def compile_function(function: Callable[..., None], *constants: Any) -> Any:
     code.data_layout = str(machine.target_data)
     code.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = False  # `lanes` has done that
+    options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(code, passes)
     engine = llvm.create_mcjit_compiler(code, machine)
     engine.finalize_object()
     result: Any = ctypes.CFUNCTYPE(None, ctypes.c_int64)(engine.get_function_address("kernel"))
-    result.engine = engine  # which owns the machine code
+    result.engine = engine  # The engine owns the machine code, so it must live as long.
     return result

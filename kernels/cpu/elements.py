@@ -7,13 +7,15 @@ is the same along the row, such as a coefficient, is plain `Lanes`, and is compu
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 
 from dualadam.kernels.cpu.lanes import LANES, STORED, Lanes, call, vector
 from dualadam.kernels.cpu.memory import Mask, Row, for_each_vector
 from dualadam.kernels.cpu.scalars import F32, I32, variable
+
+Other = TypeVar("Other", bound=Lanes | float)  # a value that is the same along the row
 
 
 class Span(NamedTuple):
@@ -29,10 +31,11 @@ class Piece:
     """One SIMD vector's worth of a row, with the values that have been computed for it."""
 
     def __init__(self, column: ir.Value, mask: Mask | None) -> None:
-        self.column, self.mask = column, mask
+        self.column = column
+        self.mask = mask
         self._known: dict[int, Lanes] = {}
 
-    def of(self, value: Any) -> Any:
+    def of(self, value: "Elements | Other") -> "Lanes | Other":
         if not isinstance(value, Elements):
             return value
         if id(value) not in self._known:
@@ -40,10 +43,10 @@ class Piece:
         return self._known[id(value)]
 
 
-def _elementwise(function: Callable[..., Any]) -> Any:
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of `Lanes`, extended to `Elements`."""
 
-    def extended(*args: Any) -> Any:
+    def extended(*args: "Elements | Lanes | float") -> object:
         for arg in args:
             if isinstance(arg, Elements):
                 return Elements(arg.span, lambda at: function(*map(at.of, args)))
@@ -52,7 +55,7 @@ def _elementwise(function: Callable[..., Any]) -> Any:
     return extended
 
 
-def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def _both_ways(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return _elementwise(function), _elementwise(lambda right, left: function(left, right))
 
 
@@ -60,7 +63,8 @@ class Elements:
     """A value for each element of a row. `emit` computes it for one piece."""
 
     def __init__(self, span: Span, emit: Callable[[Piece], Lanes]) -> None:
-        self.span, self.emit = span, emit
+        self.span = span
+        self.emit = emit
 
     @classmethod
     def load(cls, span: Span, row: Row) -> "Elements":
@@ -127,16 +131,18 @@ class Namespace:
         return Lanes.splat(x.builder, call(x.builder, name, x.element, x.first()))
 
     @staticmethod
-    def cast(x: Any, dtype: str) -> Any:
+    def cast(x: Elements | Lanes, dtype: str) -> Elements | Lanes:
         """Only a row's step count needs this, since `Row` converts as it loads and stores."""
-        is_count = isinstance(x, Lanes) and x.element == I32
-        return x.convert("sitofp", STORED[dtype]) if is_count else x
+        if isinstance(x, Lanes) and x.element == I32:
+            return x.convert("sitofp", STORED[dtype])
+        return x
 
     @staticmethod
     def row_sum(x: Elements) -> Lanes:
         """The sum of a value that is zero beyond the end of the row, where loads give zeros."""
         builder, width, element, _ = x.span
-        builder.store(vector(element)(None), total := variable(vector(element)))
+        total = variable(vector(element))
+        builder.store(vector(element)(None), total)
 
         def add(column: ir.Value, mask: Mask | None) -> None:
             so_far = Lanes(builder, builder.load(total))

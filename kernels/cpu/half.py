@@ -33,7 +33,8 @@ def narrow(values: Lanes, dtype: str) -> Lanes:
         return bits.shift_right(16).convert("trunc", I16)
     if _IN_HARDWARE:
         return values.convert("fptrunc", ir.HalfType()).convert("bitcast", I16)
-    size, zero = bits & 0x7FFFFFFF, bits & 0
+    size = bits & 0x7FFFFFFF
+    zero = bits & 0
     subnormal = (size.convert("bitcast", F32) * 2**24).convert("fptosi", I32)
     finite = (size < 0x38800000).select(subnormal, (size - _BIAS_GAP).shift_right(13))  # 2^-14
     special = (size < 0x7F800001).select(zero + _INFINITY, zero + 0x7E00)  # infinity or NaN

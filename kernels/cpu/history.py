@@ -1,7 +1,6 @@
 """The function that takes a catch-up history one step on. One thread is enough for it."""
 
 import functools
-from typing import Any
 
 from llvmlite import ir
 
@@ -17,7 +16,9 @@ from dualadam.spec.namespace import Formula
 
 
 @translated
-def _age(address: Int, ageing: Formula, adding: Any, scalar_count: int, step_count: int) -> None:
+def _age(
+    address: Int, ageing: Formula, adding: Formula | None, scalar_count: int, step_count: int
+) -> None:
     """`address` leads to the addresses of both histories, their length, `young`, and the step."""
     old, new, ages, young = Array(address).first(4)
     rest = ages, scalar_count, Array(address + 32, F64).first(step_count)

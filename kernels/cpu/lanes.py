@@ -6,7 +6,7 @@ rows scalar. No fast-math flag is set, so every operation rounds as it does in N
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
@@ -15,6 +15,10 @@ from dualadam.kernels.cpu.scalars import F32, F64, I16, I32
 LANES = 16
 STORED = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "int32": I32}
 ITEM_SIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
+
+
+Operand: TypeAlias = "Lanes | float"
+_Method = Callable[["Lanes", Operand], "Lanes"]
 
 
 def vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
@@ -33,8 +37,8 @@ def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value) ->
     return builder.call(function, args)
 
 
-def _operator(on_floats: str | None, on_ints: str | None) -> Callable[["Lanes", Any], "Lanes"]:
-    def apply(self: "Lanes", other: Any) -> Any:
+def _operator(on_floats: str | None, on_ints: str | None) -> _Method:
+    def apply(self: "Lanes", other: object) -> Any:
         if not isinstance(other, Lanes | int | float):
             return NotImplemented
         name = on_ints if isinstance(self.element, ir.IntType) else on_floats
@@ -44,16 +48,20 @@ def _operator(on_floats: str | None, on_ints: str | None) -> Callable[["Lanes", 
     return apply
 
 
-def _reflected(name: str) -> Callable[["Lanes", Any], "Lanes"]:
+def _reflected(name: str) -> _Method:
     return lambda self, other: getattr(self.new(self.operand(other)), name)(self)
 
 
-def _comparison(symbol: str) -> Callable[["Lanes", Any], "Lanes"]:
-    def apply(self: "Lanes", other: Any) -> Any:
+def _comparison(symbol: str) -> _Method:
+    def apply(self: "Lanes", other: object) -> Any:
         if not isinstance(other, Lanes | int | float):
             return NotImplemented
-        compare = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
-        compare = self.builder.icmp_signed if isinstance(self.element, ir.IntType) else compare
+        if isinstance(self.element, ir.IntType):
+            compare = self.builder.icmp_signed
+        elif symbol == "!=":  # Only this comparison is true of NaN.
+            compare = self.builder.fcmp_unordered
+        else:
+            compare = self.builder.fcmp_ordered
         return self.new(compare(symbol, self.value, self.operand(other)))
 
     return apply
@@ -65,7 +73,8 @@ class Lanes:
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder = builder
         self.value = value
-        self.element, self.lanes = value.type.element, value.type.count
+        self.element = value.type.element
+        self.lanes = value.type.count
 
     @classmethod
     def splat(cls, builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> "Lanes":
@@ -79,7 +88,7 @@ class Lanes:
     def new(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value)
 
-    def operand(self, other: Any) -> ir.Value:
+    def operand(self, other: Operand) -> ir.Value:
         return other.value if isinstance(other, Lanes) else self.value.type([other] * self.lanes)
 
     __add__ = _operator("fadd", "add")
@@ -89,9 +98,10 @@ class Lanes:
     __and__ = _operator(None, "and_")
     __or__ = _operator(None, "or_")
     __xor__ = _operator(None, "xor")
-    __radd__, __rsub__, __rmul__, __rtruediv__ = map(
-        _reflected, ("__add__", "__sub__", "__mul__", "__truediv__")
-    )
+    __radd__ = _reflected("__add__")
+    __rsub__ = _reflected("__sub__")
+    __rmul__ = _reflected("__mul__")
+    __rtruediv__ = _reflected("__truediv__")
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(  # type: ignore[assignment]
         _comparison, ("==", "!=", "<", "<=", ">", ">=")
     )
@@ -102,14 +112,16 @@ class Lanes:
     def convert(self, instruction: str, element: ir.Type) -> "Lanes":
         return self.new(getattr(self.builder, instruction)(self.value, vector(element, self.lanes)))
 
-    def intrinsic(self: Any, name: str, *others: Any) -> "Lanes":
+    def intrinsic(self: Any, name: str, *others: Operand) -> "Lanes":
         """`self` may be a plain number, if one of the others is not."""
         like = next(x for x in (self, *others) if isinstance(x, Lanes))
-        kind, operands = like.value.type, map(like.operand, (self, *others))
+        kind = like.value.type
+        operands = map(like.operand, (self, *others))
         return like.new(call(like.builder, f"llvm.{name}.{mangle(kind)}", kind, *operands))
 
-    def select(self, if_true: Any, if_false: Any) -> "Lanes":
+    def select(self, if_true: Operand, if_false: Operand) -> "Lanes":
         like = if_true if isinstance(if_true, Lanes) else if_false
+        assert isinstance(like, Lanes)
         return self.new(self.builder.select(self.value, *map(like.operand, (if_true, if_false))))
 
     def shift_right(self, bits: int) -> "Lanes":
@@ -120,7 +132,8 @@ class Lanes:
 
     def total(self) -> "Lanes":
         """The sum of all lanes, in every lane, added in a fixed order."""
-        result, distance = self, LANES // 2
+        result = self
+        distance = LANES // 2
         while distance:
             partners = vector(I32)([lane ^ distance for lane in range(LANES)])
             result += self.new(self.builder.shuffle_vector(result.value, result.value, partners))

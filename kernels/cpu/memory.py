@@ -36,7 +36,8 @@ def for_each_vector(
     whole = builder.and_(width, I64(-lanes))
     with counting(I64(0), whole, lanes) as column:
         body(column, None)
-    if lanes == LANES and not (isinstance(width, ir.Constant) and width.constant % LANES == 0):
+    is_known_to_divide = isinstance(width, ir.Constant) and width.constant % LANES == 0
+    if lanes == LANES and not is_known_to_divide:
         with builder.if_then(builder.icmp_signed("<", whole, width)):
             body(whole, Mask(builder, builder.sub(width, whole)))
 
@@ -50,16 +51,19 @@ class Row:
         address: ir.Value,
         dtype: str,
         stride: ir.Value | None = None,
-        lanes: int = LANES,  # only the usual number goes with a stride or a mask
+        lanes: int = LANES,  # With a stride or a mask, this must be the default.
     ) -> None:
-        self.builder, self.dtype, self.stride = builder, dtype, stride
+        self.builder = builder
+        self.dtype = dtype
+        self.stride = stride
         self.pointer = builder.inttoptr(address, STORED[dtype].as_pointer())
         self._kind = vector(STORED[dtype], lanes)
         self._align = ITEM_SIZE[dtype]
 
     def load(self, column: ir.Value, mask: Mask | None, element: ir.Type) -> Lanes:
         """The vector at `column` as floats of type `element`, with zeros outside `mask`."""
-        builder, kind = self.builder, self._kind
+        builder = self.builder
+        kind = self._kind
         if mask is None and self.stride is None:
             raw = builder.load(self._at(column), align=self._align)
         else:
@@ -107,8 +111,10 @@ class Row:
 
     def _store_in_pieces(self, column: ir.Value, count: ir.Value, value: ir.Value) -> None:
         """One store for each set bit of `count`. A masked store is very slow on AMD's AVX2."""
-        builder, size = self.builder, LANES
-        while size := size // 2:
+        builder = self.builder
+        size = LANES
+        while size > 1:
+            size //= 2
             low, high = (
                 builder.shuffle_vector(value, value, ir.VectorType(I32, size)([*part]))
                 for part in (range(size), range(size, 2 * size))
@@ -118,7 +124,8 @@ class Row:
             with builder.if_then(wanted):
                 at = builder.bitcast(builder.gep(self.pointer, [column]), low.type.as_pointer())
                 builder.store(low, at, align=self._align)
-            value, column = builder.select(wanted, high, low), builder.add(column, piece)
+            value = builder.select(wanted, high, low)
+            column = builder.add(column, piece)
 
     def _at(self, column: ir.Value) -> ir.Value:
         builder = self.builder

@@ -5,15 +5,14 @@ idle. So rows are copied side by side into scratch memory that stays in the firs
 take each step together. The oldest start, and each younger one joins at its own age.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from dualadam import spec
 from dualadam.kernels.cpu.catch_up import BATCH, batch_array, claim_rows
 from dualadam.kernels.cpu.compiler import TRIPLE
-from dualadam.kernels.cpu.elements import Namespace
+from dualadam.kernels.cpu.elements import Elements, Namespace
 from dualadam.kernels.cpu.job import Task
 from dualadam.kernels.cpu.lanes import ITEM_SIZE, LANES, call
 from dualadam.kernels.cpu.rows import Rows, TableRow, Variant, scalars_of_age
@@ -25,6 +24,7 @@ from dualadam.kernels.cpu.scalars import (
     I64,
     Array,
     Int,
+    Record,
     Scalar,
     greatest,
     least,
@@ -45,7 +45,8 @@ def scratch_bytes(plan: spec.Plan, width: int) -> int:
 
 
 def _scratch(task: Task, rows: Rows) -> Rows:
-    size, buffers = task.job.row_sum_bytes, rows.plan.buffers
+    size = task.job.row_sum_bytes
+    buffers = rows.plan.buffers
     own = task.job.row_sums + task.thread * size
     addresses = [own + i * (size // len(buffers)) for i in range(len(buffers))]
     strides = [x for buffer in buffers for x in (1 if buffer.per_row else rows.width, 1)]
@@ -55,38 +56,51 @@ def _scratch(task: Task, rows: Rows) -> Rows:
 @translated
 def replay_rows(task: Task, variant: Variant, kind: Replay) -> None:
     job, table, start, stop, _ = task
-    rows, ahead = variant.rows(job, table), job.vectors_ahead
-    scratch, room = _scratch(task, rows), greatest(_SIDE_BY_SIDE // job.width, 1)
-    history, length, noise_key = table.history, table.ages, table.noise_key
-    owned, ages, order, ends = batch_array(), batch_array(), batch_array(), batch_array()
+    rows = variant.rows(job, table)
+    ahead = job.vectors_ahead
+    scratch = _scratch(task, rows)
+    room = greatest(_SIDE_BY_SIDE // job.width, 1)
+    history = table.history
+    length = table.ages
+    noise_key = table.noise_key
+    owned = batch_array()
+    ages = batch_array()
+    order = batch_array()
+    ends = batch_array()
 
     restore_denormals = _flush_denormals(kind)
     for first in range(start, stop, BATCH):
-        claimed, count = claim_rows(table, first, stop, owned, ages), 0
+        claimed = claim_rows(table, first, stop, owned, ages)
+        count = 0
         for age in range(length):
             ends[age] = 0
         for i in range(claimed):
-            row, age = owned[i], ages[i]
+            row = owned[i]
+            age = ages[i]
             if kind.watched:
                 rows.prefetch(owned[least(i + ahead, claimed - 1)])
                 if _has_settled(TableRow(rows, row), kind):
                     scalars = scalars_of_age(history, length, age, kind.scalar_count)
                     rows.catch_up(row, type(kind).formula, scalars, noise_key)
                     continue
-            owned[count], ages[count] = row, age
+            owned[count] = row
+            ages[count] = age
             ends[age] += 1
             count += 1
 
         # A counting sort puts the oldest first. Afterwards, the rows of each age end at `ends`.
         total = 0
         for age in range(length - 1, 0, -1):
-            total, ends[age] = total + ends[age], total
+            rows_of_age = ends[age]
+            ends[age] = total
+            total += rows_of_age
         for i in range(count):
             order[ends[ages[i]]] = i
             ends[ages[i]] += 1
 
         for base in range(0, count, room):
-            end, held = least(base + room, count), 0
+            end = least(base + room, count)
+            held = 0
             for age in range(ages[order[base]], 0, -1):
                 while base + held < least(ends[age], end):
                     _copy(TableRow(rows, owned[order[base + held]]), TableRow(scratch, held))
@@ -110,11 +124,16 @@ def step_and_measure(task: Task, variant: Variant, kind: Replay) -> None:
     The plan rounds nothing, and the buffers are contiguous.
     """
     job, table, start, stop, _ = task
-    rows, last, now = variant.rows(job, table), Array(table.last, I32), table.now
-    totals, step = job.totals + 24 * (start // job.task_size), _step_of_age(table, 1, kind)
-    room, restore_denormals = greatest(_SIDE_BY_SIDE // job.width, 1), _flush_denormals(kind)
+    rows = variant.rows(job, table)
+    last = Array(table.last, I32)
+    now = table.now
+    totals = job.totals + 24 * (start // job.task_size)
+    step = _step_of_age(table, 1, kind)
+    room = greatest(_SIDE_BY_SIDE // job.width, 1)
+    restore_denormals = _flush_denormals(kind)
     for first in range(start, stop, room):
-        row, end = first, least(first + room, stop)
+        row = first
+        end = least(first + room, stop)
         while row < end:
             stale = row
             while (row < end) & (last[least(row, end - 1)] < now):
@@ -126,7 +145,7 @@ def step_and_measure(task: Task, variant: Variant, kind: Replay) -> None:
     restore_denormals()
 
 
-def _step_of_age(table: Any, age: Int, kind: Replay) -> list[ir.Value]:
+def _step_of_age(table: Record, age: Int, kind: Replay) -> list[ir.Value]:
     """The coefficients of the step that an age records."""
     return scalars_of_age(table.history, table.ages, age, kind.scalar_count)[kind.buffer_count :]
 
@@ -140,13 +159,16 @@ def _copy(source: TableRow, target: TableRow, noise_key: Int = None) -> None:
     target.store([None] * len(values), values)
 
 
-def _unchanged(weight: Any, moments: Any, scalars: Any) -> Any:
+def _unchanged(
+    weight: Elements, moments: Sequence[Elements], scalars: object
+) -> tuple[Elements, Sequence[Elements]]:
     return weight, moments
 
 
 def _has_settled(row: TableRow, kind: Replay) -> Int:
     weight, *moments = row.load()
-    builder, size = BUILDER.get(), spec.bind(motion, Namespace)(weight, (*moments,), kind.watched)
+    builder = BUILDER.get()
+    size = spec.bind(motion, Namespace)(weight, (*moments,), kind.watched)
     limit = F64(kind.negligible(row.plan.compute_dtype))
     is_small = builder.fcmp_ordered("<=", builder.fpext(size.first(), F64), limit)
     return Scalar(builder.zext(is_small, I64))
@@ -154,7 +176,8 @@ def _has_settled(row: TableRow, kind: Replay) -> Int:
 
 def _add_powers(row: TableRow, totals: Int) -> None:
     """Add the sums of the weights' magnitudes, to the powers 0, 1 and 2, to three float64s."""
-    builder, weight = BUILDER.get(), row.load()[0]
+    builder = BUILDER.get()
+    weight = row.load()[0]
     powers = Namespace.where(weight == 0, weight, 1), Namespace.abs(weight), weight * weight
     for number, power in enumerate(powers):
         value = builder.fpext(Namespace.row_sum(power).first(), F64)
@@ -173,7 +196,8 @@ def _flush_denormals(kind: Replay) -> Callable[[], None]:
     def control(name: str, word: Array) -> None:
         call(BUILDER.get(), f"llvm.x86.sse.{name}", ir.VoidType(), pointer(word.address, I8))
 
-    old, new = Array(on_the_stack(4), I32), Array(on_the_stack(4), I32)
+    old = Array(on_the_stack(4), I32)
+    new = Array(on_the_stack(4), I32)
     control("stmxcsr", old)
     new[0] = old[0] | _FLUSH_TO_ZERO
     control("ldmxcsr", new)

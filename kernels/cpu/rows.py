@@ -16,6 +16,7 @@ from dualadam.kernels.cpu.scalars import (
     I32,
     Array,
     Int,
+    Record,
     is_true,
     on_the_stack,
     raw,
@@ -44,7 +45,7 @@ class Variant(NamedTuple):
     strided: bool
     width: int  # that of `fixed_width`
 
-    def rows(self, job: Any, table: Any) -> "Rows":
+    def rows(self, job: Record, table: Record) -> "Rows":
         count = len(self.plan.buffers)
         memory = table.buffers.first(count), job.strides.first(2 * count)
         return Rows(self.plan, *memory, self.width or job.width, self.strided)
@@ -67,9 +68,12 @@ class Rows(NamedTuple):
         self, number: Int, formula: Formula, scalars: Sequence[ir.Value], noise_key: Int
     ) -> None:
         # Catch-up is one long chain of divisions. A wider vector compiles to several, side by side.
-        is_fixed = isinstance(self.width, int) and not (self.strided or self.width % LANES)
-        row = TableRow(self, number, lanes=math.gcd(self.width, 4 * LANES) if is_fixed else LANES)
-        old, rest = row.load(), (row.scalars(scalars), *row.noise_inputs(noise_key))
+        lanes = LANES
+        if isinstance(self.width, int) and not self.strided and self.width % LANES == 0:
+            lanes = math.gcd(self.width, 4 * LANES)
+        row = TableRow(self, number, lanes=lanes)
+        old = row.load()
+        rest = row.scalars(scalars), *row.noise_inputs(noise_key)
         row.store(old, spec.catch_up_rows(Namespace, self.plan, formula, old, *rest))
 
 
@@ -82,7 +86,9 @@ class TableRow:
     """One row of each buffer. A `length` other than the width may reach into the next rows."""
 
     def __init__(self, rows: Rows, number: Int, length: Int = None, lanes: int = LANES) -> None:
-        builder, self.plan, self.first_element = BUILDER.get(), rows.plan, number * rows.width
+        builder = BUILDER.get()
+        self.plan = rows.plan
+        self.first_element = number * rows.width
         length = rows.width if length is None else length
         self.span = Span(builder, raw(length), STORED[rows.plan.compute_dtype], lanes)
         self.memory = []
@@ -110,8 +116,11 @@ class TableRow:
         key = Lanes.splat(builder, builder.trunc(raw(noise_key), I32), self.span.lanes)
         return Elements.counting_from(self.span, raw(self.first_element)), key
 
-    def store(self, old: Sequence[Any], new: Sequence[Any]) -> None:
-        rows, values = [], []
+    def store(
+        self, old: Sequence[Elements | Lanes | None], new: Sequence[Elements | Lanes]
+    ) -> None:
+        rows = []
+        values = []
         for row, before, after in zip(self.memory, old, new, strict=True):
             if isinstance(after, Lanes):
                 self.span.builder.store(after.first(), row.pointer)
@@ -123,7 +132,8 @@ class TableRow:
     def step(self, grad: Row | None, coefficients: Sequence[ir.Value], noise_key: Int = 0) -> None:
         """Take one step. No `grad` stands for zeros."""
         builder, length, element, lanes = span = self.span
-        scalars, old = self.scalars(coefficients), self.load()
+        scalars = self.scalars(coefficients)
+        old = self.load()
         new = spec.step_rows(
             Namespace,
             self.plan,
@@ -146,8 +156,10 @@ def prefetch(address: Int, dtype: str, width: Int) -> None:
 
 def scale_of(scales: Int, entry: Int, dtype: str) -> Lanes:
     """An entry's factor, from an array whose address may be zero, which stands for ones."""
-    builder, element = BUILDER.get(), STORED[dtype]
-    builder.store(element(1), one := variable(element))
+    builder = BUILDER.get()
+    element = STORED[dtype]
+    one = variable(element)
+    builder.store(element(1), one)
     own = vector_at(scales + entry * ITEM_SIZE[dtype], dtype).pointer
     return Lanes.splat(builder, builder.load(builder.select(is_true(scales), own, one)))
 
@@ -160,11 +172,13 @@ class Sum:
 
     def __init__(self, dtype: str, width: Int, address: Int, padded: bool) -> None:
         if isinstance(width, int):
-            address, padded = on_the_stack((width + -width % LANES) * ITEM_SIZE[dtype]), True
-        self.dtype, self._span = dtype, Span(BUILDER.get(), raw(width), STORED[dtype])
+            address = on_the_stack((width + -width % LANES) * ITEM_SIZE[dtype])
+            padded = True
+        self.dtype = dtype
+        self._span = Span(BUILDER.get(), raw(width), STORED[dtype])
         self.memory = (PaddedRow if padded else Row)(BUILDER.get(), raw(address), dtype)
 
-    def _load(self, vector: Row, scale: Lanes | None = None) -> Any:
+    def _load(self, vector: Row, scale: Lanes | None = None) -> Elements:
         values = Elements.load(self._span, vector)
         return values if scale is None else values * scale
 

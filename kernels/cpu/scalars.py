@@ -8,9 +8,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+I1 = ir.IntType(1)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 Int = Any  # a `Scalar`, or a Python int where the value is known while compiling
+
+_Method = Callable[[Int, Int], Int]
 
 BUILDER: contextvars.ContextVar[ir.IRBuilder] = contextvars.ContextVar("builder")
 
@@ -23,32 +30,34 @@ def raw(number: Int) -> ir.Value:
     return I64(int(number))
 
 
-def _arithmetic(instruction: str) -> tuple[Any, Any]:
+def _arithmetic(instruction: str) -> tuple[_Method, _Method]:
     def apply(left: Int, right: Int) -> "Scalar":
         return Scalar(getattr(BUILDER.get(), instruction)(raw(left), raw(right)))
 
     return apply, lambda right, left: apply(left, right)
 
 
-def _division(part: int) -> tuple[Any, Any]:
+def _division(part: int) -> tuple[_Method, _Method]:
     """`//` or `%`, which is that part of what `_divmod` gives."""
     return (lambda x, y: _divmod(x, y)[part]), (lambda y, x: _divmod(x, y)[part])
 
 
 def _divmod(dividend: Int, divisor: Int) -> tuple[Int, Int]:
     """The processor rounds a quotient towards zero, and Python rounds it down."""
-    builder, operands = BUILDER.get(), (raw(dividend), raw(divisor))
+    builder = BUILDER.get()
+    operands = (raw(dividend), raw(divisor))
     if not isinstance(divisor, Scalar):
         if not divisor:
             raise ZeroDivisionError("The kernel divides by zero.")
         if divisor > 0 and int(divisor).bit_count() == 1:
             return dividend >> (int(divisor).bit_length() - 1), dividend & (divisor - 1)
-    quotient, remainder = Scalar(builder.sdiv(*operands)), Scalar(builder.srem(*operands))
+    quotient = Scalar(builder.sdiv(*operands))
+    remainder = Scalar(builder.srem(*operands))
     was_rounded_up = (remainder != 0) & ((remainder < 0) != (divisor < 0))
     return quotient - was_rounded_up, remainder + where(was_rounded_up, divisor, 0)
 
 
-def _shift(instruction: str) -> tuple[Any, Any]:
+def _shift(instruction: str) -> tuple[_Method, _Method]:
     shift, _ = _arithmetic(instruction)
 
     def apply(value: Int, bits: Int) -> Int:
@@ -59,7 +68,7 @@ def _shift(instruction: str) -> tuple[Any, Any]:
     return apply, lambda bits, value: apply(value, bits)
 
 
-def _comparison(symbol: str, kind: str = "icmp_signed") -> Callable[[Int, Int], Int]:
+def _comparison(symbol: str, kind: str = "icmp_signed") -> _Method:
     def apply(left: Int, right: Int) -> Int:
         builder = BUILDER.get()
         return Scalar(builder.zext(getattr(builder, kind)(symbol, raw(left), raw(right)), I64))
@@ -128,19 +137,22 @@ def variable(kind: ir.Type) -> ir.Value:
 
 def on_the_stack(size: int) -> Int:
     """The address of so many bytes."""
-    (memory := variable(ir.ArrayType(I8, size))).align = 64
+    memory = variable(ir.ArrayType(I8, size))
+    memory.align = 64
     return Scalar(BUILDER.get().ptrtoint(memory, I64))
 
 
 @contextlib.contextmanager
 def counting(start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
     """The code that is emitted within this runs for each index of that range."""
-    builder, counter = BUILDER.get(), variable(I64)
+    builder = BUILDER.get()
+    counter = variable(I64)
     test, body, end = (builder.append_basic_block() for _ in range(3))
     builder.store(start, counter)
     builder.branch(test)
     builder.position_at_end(test)
-    builder.cbranch(builder.icmp_signed("<", index := builder.load(counter), stop), body, end)
+    index = builder.load(counter)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, end)
     builder.position_at_end(body)
     yield index
     builder.store(builder.add(index, I64(step)), counter)
@@ -152,7 +164,8 @@ class Array:
     """Numbers from an address on. Nothing checks an index."""
 
     def __init__(self, address: Int, element: ir.Type = I64) -> None:
-        self.address, self._element = address, element
+        self.address = address
+        self._element = element
 
     def _at(self, index: Int) -> ir.Value:
         return BUILDER.get().gep(pointer(self.address, self._element), [raw(index)])

@@ -8,10 +8,8 @@ is one task. One with many is first dealt into buckets by the leading bits of it
 threads can then sort a bucket at a time, within the L1 cache.
 """
 
-from typing import Any
-
 from dualadam.kernels.cpu.job import BLOCK, Task
-from dualadam.kernels.cpu.scalars import Array, Int, ceil_div, greatest, is_index, where
+from dualadam.kernels.cpu.scalars import Array, Int, Record, ceil_div, greatest, is_index, where
 from dualadam.kernels.cpu.translation import translated
 
 DIGIT_BITS = 8
@@ -25,39 +23,45 @@ def _sort(source: Int, spare: Int, count: Int, low: Int, bits: Int, starts: Arra
     width = ceil_div(bits, greatest(passes, 1))
     mask = (1 << width) - 1
     for _ in range(passes):
-        keys, total = Array(source), 0
+        keys = Array(source)
+        total = 0
         for digit in range(mask + 1):
             starts[digit] = 0
         for i in range(count):
             starts[keys[i] >> low & mask] += 1
         for digit in range(mask + 1):
-            starts[digit], total = total, total + starts[digit]
+            keys_with_digit = starts[digit]
+            starts[digit] = total
+            total += keys_with_digit
         for i in range(count):
             key = keys[i]
             target = starts[key >> low & mask]
-            starts[key >> low & mask], Array(spare)[target] = target + 1, key
-        source, spare, low = spare, source, low + width
+            starts[key >> low & mask] = target + 1
+            Array(spare)[target] = key
+        source, spare = spare, source
+        low += width
 
 
 @translated
-def _id_bits(table: Any) -> Int:
+def _id_bits(table: Record) -> Int:
     bits = 0
     while 1 << bits < table.rows:
         bits += 1
     return bits
 
 
-def _bits_in_a_bucket(table: Any) -> Int:
+def _bits_in_a_bucket(table: Record) -> Int:
     return greatest(_id_bits(table) - DIGIT_BITS, 0)
 
 
-def sorted_keys(job: Any, table: Any) -> Array:
+def sorted_keys(job: Record, table: Record) -> Array:
     return Array(job.keys + 8 * table.first_entry)
 
 
-def _halves(job: Any, table: Any, bits: Int) -> tuple[Int, Int]:
+def _halves(job: Record, table: Record, bits: Int) -> tuple[Int, Int]:
     """Where keys must start, and the spare room, for `_sort` to end in `sorted_keys`."""
-    front, is_odd = sorted_keys(job, table).address, ceil_div(bits, DIGIT_BITS) % 2
+    front = sorted_keys(job, table).address
+    is_odd = ceil_div(bits, DIGIT_BITS) % 2
     back = front + 8 * job.entries
     return where(is_odd, back, front), where(is_odd, front, back)
 
@@ -65,7 +69,9 @@ def _halves(job: Any, table: Any, bits: Int) -> tuple[Int, Int]:
 @translated
 def _can_sort(task: Task) -> Int:
     job, table, start, stop, _ = task
-    ids, rows, is_good = Array(table.ids), table.rows, job.shift + _id_bits(table) <= 63
+    ids = Array(table.ids)
+    rows = table.rows
+    is_good = job.shift + _id_bits(table) <= 63
     for i in range(start, stop):
         is_good &= is_index(ids[i], rows)
     if is_good == 0:
@@ -77,7 +83,7 @@ def _thread_counters(task: Task) -> Array:
     return Array(task.job.thread_counters + 8 * BUCKETS * task.thread)
 
 
-def _sources(table: Any) -> Array:
+def _sources(table: Record) -> Array:
     """Each entry's payload. Its address is zero if that is the entry's own number."""
     return Array(where(table.scale, 0, table.source))
 
@@ -92,12 +98,17 @@ def _key(row: Int, shift: Int, sources: Array, entry: Int) -> Int:
 @translated
 def sort_table(task: Task) -> None:
     """The whole sort, for a table with few ids."""
-    job, table, count = task.job, task.table, task.stop
+    job = task.job
+    table = task.table
+    count = task.stop
     if table.count >= job.fewest_dealt:
         return
     if _can_sort(task) == 0:
         return
-    ids, bits, shift, sources = Array(table.ids), _id_bits(table), job.shift, _sources(table)
+    ids = Array(table.ids)
+    bits = _id_bits(table)
+    shift = job.shift
+    sources = _sources(table)
     unsorted, spare = _halves(job, table, bits)
     for i in range(count):
         Array(unsorted)[i] = _key(ids[i], shift, sources, i)
@@ -113,7 +124,8 @@ def count_buckets(task: Task) -> None:
     """The first of three launches for one table with many ids."""
     job, table, start, stop, _ = task
     if _can_sort(task):
-        ids, low = Array(table.ids), _bits_in_a_bucket(table)
+        ids = Array(table.ids)
+        low = _bits_in_a_bucket(table)
         sizes = Array(job.bucket_sizes + 8 * BUCKETS * (start // job.task_size))
         for bucket in range(BUCKETS):
             sizes[bucket] = 0
@@ -123,29 +135,40 @@ def count_buckets(task: Task) -> None:
 
 @translated
 def deal(task: Task) -> None:
-    """The second. Within a bucket, each task's keys follow those of the tasks before it."""
+    """The second launch. Within a bucket, each task's keys follow those of the tasks before it."""
     job, table, start, stop, _ = task
-    tasks, own = ceil_div(table.count, job.task_size), start // job.task_size
-    sizes, starts, total = Array(job.bucket_sizes), _thread_counters(task), 0
+    tasks = ceil_div(table.count, job.task_size)
+    own = start // job.task_size
+    sizes = Array(job.bucket_sizes)
+    starts = _thread_counters(task)
+    total = 0
     for bucket in range(BUCKETS):
         for other in range(tasks):
             if other == own:
                 starts[bucket] = total
             total += sizes[other * BUCKETS + bucket]
-    ids, low, shift = Array(table.ids), _bits_in_a_bucket(table), job.shift
-    keys, sources = Array(_halves(job, table, low)[0]), _sources(table)
+    ids = Array(table.ids)
+    low = _bits_in_a_bucket(table)
+    shift = job.shift
+    keys = Array(_halves(job, table, low)[0])
+    sources = _sources(table)
     for i in range(start, stop):
         row = ids[i]
         target = starts[row >> low]
-        starts[row >> low], keys[target] = target + 1, _key(row, shift, sources, i)
+        key = _key(row, shift, sources, i)
+        starts[row >> low] = target + 1
+        keys[target] = key
 
 
 @translated
 def sort_buckets(task: Task) -> None:
-    """The third. A task sorts the buckets that begin within its entries."""
+    """The third launch. A task sorts the buckets that begin within its entries."""
     job, table, start, stop, _ = task
-    tasks, low = ceil_div(table.count, job.task_size), _bits_in_a_bucket(table)
-    sizes, starts, end = Array(job.bucket_sizes), _thread_counters(task), 0
+    tasks = ceil_div(table.count, job.task_size)
+    low = _bits_in_a_bucket(table)
+    sizes = Array(job.bucket_sizes)
+    starts = _thread_counters(task)
+    end = 0
     keys, spare = _halves(job, table, low)
     for bucket in range(BUCKETS):
         begin = end

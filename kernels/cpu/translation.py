@@ -14,7 +14,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 from llvmlite import ir
 
@@ -31,7 +31,7 @@ from dualadam.kernels.cpu.scalars import (
     where,
 )
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 # The names that have a value on every path to some point. None if no path leads there.
 Assigned = frozenset[str] | None
 _INNER_SCOPES = (
@@ -49,7 +49,7 @@ def translated(function: Function) -> Function:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
-    def emit(*args: Any, **kwargs: Any) -> Int:
+    def emit(*args: object, **kwargs: object) -> Int:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return _Translation(function, bound.arguments).run()
@@ -64,7 +64,7 @@ class _Definition(NamedTuple):
 
 
 @functools.cache
-def _definition(function: Callable[..., Any]) -> _Definition:
+def _definition(function: Callable[..., object]) -> _Definition:
     lines, first_line = inspect.getsourcelines(function)
     module = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first_line - 1)
     body = cast(ast.FunctionDef, module.body[0]).body
@@ -78,7 +78,7 @@ def _definition(function: Callable[..., Any]) -> _Definition:
     return _Definition(body, frozenset(counts), variables)
 
 
-def _refuse(function: Callable[..., Any], node: ast.stmt | ast.expr, problem: str) -> NoReturn:
+def _refuse(function: Callable[..., object], node: ast.stmt | ast.expr, problem: str) -> NoReturn:
     place = f"{function.__code__.co_filename}:{node.lineno}"
     raise TranslationError(f"Cannot compile {place}: {problem}.") from None
 
@@ -94,7 +94,7 @@ class _UnassignedError(Exception):
     """A name is read that may have no value. Python would take a KeyError to mean a global."""
 
 
-class _Locals(dict[str, Any]):
+class _Locals(dict[str, object]):
     """A name that is assigned more than once is an integer variable. Any other holds anything."""
 
     def __init__(self, definition: _Definition) -> None:
@@ -102,14 +102,14 @@ class _Locals(dict[str, Any]):
         self._names = definition.names
         self._variables = {name: variable(I64) for name in sorted(definition.variables)}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if name in self._names and self.assigned is not None and name not in self.assigned:
             raise _UnassignedError(name)
         if name in self._variables:
             return Scalar(BUILDER.get().load(self._variables[name]))
         return super().__getitem__(name)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if name in self._variables:
             BUILDER.get().store(raw(value), self._variables[name])
         else:
@@ -128,7 +128,7 @@ class _Loop:
 class _Translation:
     """One call of a translated function."""
 
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., object], arguments: dict[str, object]) -> None:
         self._function = function
         self._definition = _definition(function)
         self._builder = BUILDER.get()
@@ -147,12 +147,14 @@ class _Translation:
         self._builder.position_at_end(self._end)
         return Scalar(self._builder.load(self._result))
 
-    def _evaluate(self, node: ast.expr | ast.stmt) -> Any:
-        file, scope = self._function.__code__.co_filename, self._function.__globals__
+    def _evaluate(self, node: ast.expr | ast.stmt) -> object:
+        file = self._function.__code__.co_filename
+        scope = self._function.__globals__
         try:
             if isinstance(node, ast.expr):
                 return eval(compile(ast.Expression(node), file, "eval"), scope, self._locals)
-            return exec(compile(ast.Module([node], []), file, "exec"), scope, self._locals)
+            exec(compile(ast.Module([node], []), file, "exec"), scope, self._locals)
+            return None
         except _UnassignedError as error:
             _refuse(self._function, node, f"`{error}` has no value on some path. Assign it first")
 
@@ -193,7 +195,9 @@ class _Translation:
 
     def _check_stores(self, statement: ast.stmt) -> None:
         """Python would change an object of its own once, whatever path the compiled code takes."""
-        for node in ast.walk(statement) if self._depth else ():
+        if not self._depth:
+            return
+        for node in ast.walk(statement):
             match node:
                 case ast.Attribute(ast.Name() as owner, ctx=ast.Store()) | ast.Subscript(
                     ast.Name() as owner, ctx=ast.Store()
@@ -201,7 +205,7 @@ class _Translation:
                     problem = f"`{owner.id}` exists only while compiling. Use an `Array`"
                     _refuse(self._function, statement, problem)
 
-    def _if(self, condition: Any, body: list[ast.stmt], orelse: list[ast.stmt]) -> None:
+    def _if(self, condition: object, body: list[ast.stmt], orelse: list[ast.stmt]) -> None:
         if not isinstance(condition, Scalar):
             self._emit(body if condition else orelse)
             return

@@ -32,7 +32,8 @@ _motion = bind(replay.motion, namespace, jit)
 @triton.jit
 def _row_at(record: tl.tensor, own: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The row of each of a table's own entries: from its ids, or else from its range."""
-    ids, in_range = pointer(record + IDS, tl.int64, False), tl.load(record + FIRST_ROW) + own
+    ids = pointer(record + IDS, tl.int64, False)
+    in_range = tl.load(record + FIRST_ROW) + own
     return tl.load(ids + own, mask=if_given(record + IDS, live), other=in_range)
 
 
@@ -42,7 +43,8 @@ def _claim(record: tl.tensor, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor
     # Triton copies a smaller block to several threads, which could each see another `last`.
     thread = tl.arange(0, TILE.threads)
     live = (thread < TILE.rows) & (start + thread < tl.load(record + COUNT))
-    row, now = _row_at(record, start + thread, live), tl.load(record + NOW).to(tl.int32)
+    row = _row_at(record, start + thread, live)
+    now = tl.load(record + NOW).to(tl.int32)
     live &= (row >= 0) & (row < tl.load(record + ROWS))
     last = pointer(record + LAST, tl.int32, False) + row
     # Looking first spares a hot id's entries from queueing for the swap.
@@ -55,7 +57,8 @@ def _claim(record: tl.tensor, start: tl.tensor, TILE: tl.constexpr) -> tl.tensor
 def _scalars(
     record: tl.tensor, age: tl.tensor, SCALARS: tl.constexpr, TILE: tl.constexpr
 ) -> "tl.tuple":
-    history, ages = pointer(record + HISTORY, tl.float64, False) + age, tl.load(record + AGES)
+    history = pointer(record + HISTORY, tl.float64, False) + age
+    ages = tl.load(record + AGES)
     scalars = ()
     for i in tl.static_range(SCALARS):
         scalars = scalars + (tl.load(history + i * ages.to(tl.int32)).to(TILE.compute),)
@@ -79,7 +82,8 @@ def _replay(
     if NEGLIGIBLE is not None:
         negligible = tl.full((), NEGLIGIBLE, TILE.compute)
         left = tl.where(_motion(weight, moments, WATCHED) <= negligible, 0, age)
-    step, zero = tl.max(left), tl.zeros_like(weight)
+    step = tl.max(left)
+    zero = tl.zeros_like(weight)
     while step > 0:
         scalars = _scalars(record, step, SCALARS, TILE)
         weight, moments = STEP(left >= step, weight, zero, moments, TILE.width, scalars)
@@ -103,14 +107,16 @@ def catch_up_rows(
     first_own = first - tl.load(record + FIRST_ENTRY)
     age = _claim(record, first_own, TILE)
     if tl.max(age) > 0:
-        stale, age = age > 0, tl.minimum(age, tl.load(record + AGES).to(tl.int32) - 1)
+        stale = age > 0
+        age = tl.minimum(age, tl.load(record + AGES).to(tl.int32) - 1)
         row = _row_at(record, first_own + tl.arange(0, TILE.rows)[:, None], stale)
 
         # One program takes whole rows, since it alone knows their age.
         start = 0
         while start < TILE.width:
             column = (start + tl.arange(0, TILE.columns)).to(tl.int64)[None, :]
-            mask, elements = stale & (column < TILE.width), row * TILE.width + column
+            mask = stale & (column < TILE.width)
+            elements = row * TILE.width + column
             pointers, masks, weight, moments = open_rows(record, row, column, stale, mask, TILE)
             left = age
             if STEP is not None:

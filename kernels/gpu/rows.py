@@ -4,17 +4,16 @@
 and `mask` which elements.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from dualadam.kernels.gpu import namespace
 from dualadam.kernels.gpu.tables import BUFFERS, COEFFICIENTS, NOISE_KEY, pointer
 from dualadam.spec import bind, rounding
+from dualadam.spec.namespace import Formula
 
 
-def jit(function: Any) -> Any:
+def jit(function: Formula) -> "triton.JITFunction":
     """`triton.jit` for a formula that `bind` has copied."""
     scope = function.__globals__
     scope["tl"] = tl  # the interpreter looks for it
@@ -53,9 +52,11 @@ def open_rows(
     for i in tl.static_range(TILE.buffers):
         at = pointer(record + BUFFERS + i, TILE.dtypes[i], TILE.aligned) + row * TILE.row_strides[i]
         if TILE.per_row[i]:
-            pointers, masks = pointers + (at,), masks + (live,)
+            pointers = pointers + (at,)
+            masks = masks + (live,)
         else:
-            pointers, masks = pointers + (at + column * TILE.column_strides[i],), masks + (mask,)
+            pointers = pointers + (at + column * TILE.column_strides[i],)
+            masks = masks + (mask,)
     moments = ()
     for i in tl.static_range(1, TILE.moments + 1):
         moments = moments + (load_as(pointers[i], masks[i], TILE.compute),)

@@ -6,8 +6,6 @@ an id out of range, which also fails an assertion, as in torch's own kernels.
 One stable sort therefore orders every table's entries, each within its own span.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -15,16 +13,28 @@ from dualadam.kernels.contract import gradient
 from dualadam.kernels.contract.records import RECORD
 
 
-def _offset(field: str) -> Any:
+def _offset(field: str) -> tl.constexpr:
     return tl.constexpr(RECORD.fields[field][1] // 8)  # type: ignore[index]
 
 
 RECORD_WORDS = tl.constexpr(RECORD.itemsize // 8)
-FIRST_ENTRY, COUNT, FIRST_ROW = map(_offset, ("first_entry", "count", "first_row"))
-ROWS_BEFORE, ROWS, SIZE = map(_offset, ("rows_before", "rows", "size"))
-IDS, VECTORS, SOURCE, SCALE = map(_offset, ("ids", "vectors", "source", "scale"))
-LAST, NOW, HISTORY, AGES = map(_offset, ("last", "now", "history", "ages"))
-BUFFERS, COEFFICIENTS, NOISE_KEY = map(_offset, ("buffers", "coefficients", "noise_key"))
+FIRST_ENTRY = _offset("first_entry")
+COUNT = _offset("count")
+FIRST_ROW = _offset("first_row")
+ROWS_BEFORE = _offset("rows_before")
+ROWS = _offset("rows")
+SIZE = _offset("size")
+IDS = _offset("ids")
+VECTORS = _offset("vectors")
+SOURCE = _offset("source")
+SCALE = _offset("scale")
+LAST = _offset("last")
+NOW = _offset("now")
+HISTORY = _offset("history")
+AGES = _offset("ages")
+BUFFERS = _offset("buffers")
+COEFFICIENTS = _offset("coefficients")
+NOISE_KEY = _offset("noise_key")
 NO_ROW = tl.constexpr(gradient.NO_ROW)
 
 # The entries of a sparse gradient are padded to a multiple of this, and no tile has more rows.
@@ -34,11 +44,13 @@ BLOCK = tl.constexpr(128)
 @triton.jit
 def record_of(records: tl.tensor, table_count: tl.tensor, entry: tl.tensor) -> tl.tensor:
     """The record of the table that `entry` belongs to, by bisection."""
-    low, high = table_count * 0, table_count
+    low = table_count * 0
+    high = table_count
     while high - low > 1:
         middle = (low + high) // 2
         reached = tl.load(records + middle * RECORD_WORDS + FIRST_ENTRY) <= entry
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
     return records + low * RECORD_WORDS
 
 
@@ -77,7 +89,8 @@ def make_keys(
     start = tl.program_id(0).to(tl.int64) * BLOCK
     record = record_of(records, table_count, start)
     entry = start + tl.arange(0, BLOCK)
-    own, rows = entry - tl.load(record + FIRST_ENTRY), tl.load(record + ROWS)
+    own = entry - tl.load(record + FIRST_ENTRY)
+    rows = tl.load(record + ROWS)
     touched = own < tl.load(record + COUNT)
     ids = tl.load(pointer(record + IDS, tl.int64, False) + own, mask=touched, other=NO_ROW)
     inside = (ids >= 0) & (ids < rows)

@@ -1,6 +1,6 @@
 """How a table is cut up among programs."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -32,9 +32,9 @@ class Tile(NamedTuple):
     per_row: tuple[bool, ...]
     row_strides: tuple[int, ...]
     column_strides: tuple[int, ...]
-    dtypes: tuple[Any, ...]
-    grad_dtype: Any
-    compute: Any
+    dtypes: tuple[tl.dtype, ...]
+    grad_dtype: tl.dtype
+    compute: tl.dtype
     aligned: bool = True  # whether every buffer and gradient starts at a multiple of 16 bytes
     pooled: bool = False  # whether any gradient has a `source` or a `scale`
 

@@ -140,7 +140,8 @@ def _sum_long_run(
     TILE: tl.constexpr,
 ) -> tl.tensor:
     key = tl.load(keys + start)
-    stop, beyond = start + LONG, entries.to(tl.int64)
+    stop = start + LONG
+    beyond = entries.to(tl.int64)
     while stop < beyond:  # bisect for the end of the run
         middle = (stop + beyond) // 2
         inside = tl.load(keys + middle) == key
@@ -182,7 +183,8 @@ def _update_short_runs(
     STEP_ROW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    key, going = tl.load(keys + entry, mask=live, other=0), live
+    key = tl.load(keys + entry, mask=live, other=0)
+    going = live
     total = tl.zeros((TILE.rows, TILE.columns), TILE.compute)
     while tl.max(going.to(tl.int32)) > 0:
         total += _vectors(record, order, entry, going, TILE)
@@ -237,15 +239,18 @@ def _update_span(
         _update_touched(record, row, row >= 0, total, STEP_ROW, TILE)
         place = _next_long_run(record, keys, first, place, entries, TILE)
 
-    record = record_of(records, table_count, first)  # again, to free its registers above
+    # Finding the record again frees its registers in the loop above.
+    record = record_of(records, table_count, first)
     lane = tl.arange(0, TILE.rows)[:, None]
     short, _ = _run_starts(record, keys, first + tl.arange(0, TILE.span), entries)
     if TILE.span == TILE.rows:
-        entry, live = first + lane, short[:, None]
+        entry = first + lane
+        live = short[:, None]
         _update_short_runs(record, keys, order, entry, live, entries, STEP_ROW, TILE)
     else:
         started = tl.cumsum(short.to(tl.int32), 0)[None, :]
-        done, count = 0, tl.max(started)
+        done = 0
+        count = tl.max(started)
         while done < count:
             # Run number `n` starts after all the entries by which at most `n` have started.
             entry = first + tl.sum((started <= done + lane).to(tl.int32), 1)[:, None]
@@ -284,8 +289,10 @@ def update_dense(
     first = tl.program_id(0).to(tl.int64) * TILE.rows
     record = record_of(records, table_count, first)
     row = first - tl.load(record + FIRST_ENTRY) + tl.arange(0, TILE.rows)[:, None]
-    column, size = _columns(TILE), tl.load(record + SIZE)
-    element, live = row * TILE.width + column, row * TILE.width < size
+    column = _columns(TILE)
+    size = tl.load(record + SIZE)
+    element = row * TILE.width + column
+    live = row * TILE.width < size
     at = pointer(record + VECTORS, TILE.grad_dtype, TILE.aligned) + element
     # A mask that can end anywhere rules out vector loads, and only a short last row needs one.
     if (size % TILE.width == 0) | (tl.max(row) < size // TILE.width):
