@@ -36,7 +36,8 @@ def _check(as_json: bool) -> int:
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # torch shares the GPU
-    versions, executors = check.versions(), check.executors()
+    versions = check.versions()
+    executors = check.executors()
     say(", ".join(f"{name} {version or 'not installed'}" for name, version in versions.items()))
     say()
     for name, obstacle in executors.items():
@@ -59,7 +60,10 @@ def _check(as_json: bool) -> int:
     for failure in failures:
         say(f"\n{failure}")
     ok = bool(names) and not failures
-    say("\nAll agree." if ok else f"\n{len(failures)} mismatches." if names else "\nNothing ran.")
+    if ok:
+        say("\nAll agree.")
+    else:
+        say(f"\n{len(failures)} mismatches." if names else "\nNothing ran.")
     if as_json:
         status = {name: {"available": not why, "reason": why} for name, why in executors.items()}
         found = {"ok": ok, "versions": versions, "executors": status}

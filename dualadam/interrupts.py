@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from types import FrameType
 
 # Those on which programs stop or save: Ctrl-C, and the notices of schedulers and of preemption.
 _NAMES = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGXCPU SIGBREAK"
@@ -21,18 +21,16 @@ _sigaction = (lambda *_: 0) if sys.platform == "win32" else ctypes.PyDLL(None).s
 _Action = ctypes.c_uint64 * 32  # room for a `struct sigaction`, which is only saved and restored
 
 
-def run_as_one(calls: Iterable[Callable[[], Any]]) -> None:
+def run_as_one(calls: Iterable[Callable[[], object]]) -> None:
     """Make calls that run no Python. Handlers run between bytecodes, so none can come between."""
     collections.deque(map(operator.call, calls), 0)
 
 
-def _set_python_handler(number: int, handler: Any) -> None:
+def _set_python_handler(number: int, handler: Callable[..., object]) -> None:
     """`signal.signal` alone would also drop a native handler, and the flags of `siginterrupt`."""
     native = _Action()
-    save, restore = (
-        partial(_sigaction, number, None, native),
-        partial(_sigaction, number, native, None),
-    )
+    save = partial(_sigaction, number, None, native)
+    restore = partial(_sigaction, number, native, None)
     run_as_one((save, partial(_signal.signal, number, handler), restore))
 
 
@@ -46,14 +44,13 @@ class Deferred:
     __slots__ = ("_handlers", "_noted")
 
     def __enter__(self) -> None:
-        self._handlers: dict[int, Any] = {}
-        self._noted: dict[int, Any] = {}  # the frame that each signal arrived in
+        self._handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+        self._noted: dict[int, FrameType | None] = {}  # the frame that each signal arrived in
         if threading.get_ident() != threading.main_thread().ident:
-            return  # handlers run on no other
+            return  # Python runs handlers only on the main thread.
         try:
-            for number in itertools.compress(
-                _SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))
-            ):
+            has_python_handler = map(callable, map(_signal.getsignal, _SIGNALS))
+            for number in itertools.compress(_SIGNALS, has_python_handler):
                 self._handlers[number] = _signal.getsignal(number)
                 _set_python_handler(number, self._noted.setdefault)
         except BaseException:  # from a handler that was still in place

@@ -7,15 +7,17 @@ failed to load. The backend is reached only through a function that loads it.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from dualadam import notices, patching, switch
 from dualadam.patches import for_keras
 from dualadam.text_table import TextTable
 
 KNOWN = "Adam", "AdamW", "Adamax", "Adagrad", "RMSprop", "SGD"  # the steps that we can match
+
+Optimizer = TypeVar("Optimizer")
 
 _CHOICE = "_dualadam_choice"  # the attribute of an optimizer that holds its `_Choice`
 _OFF = "the environment variable DUALADAM is off"
@@ -25,10 +27,20 @@ _WRAPPER = "this optimizer only wraps others, so ask those"
 uninstalls = 0  # how often `uninstall()` has been called
 
 
+class Model(Protocol):
+    """A model or a layer, of either version of Keras."""
+
+    @property
+    def built(self) -> bool: ...
+
+    @property
+    def trainable_variables(self) -> Sequence[object]: ...
+
+
 class Takeover(Protocol):
     """What steps the tables of one stock optimizer."""
 
-    def attach(self, model: Any) -> None: ...
+    def attach(self, model: Model) -> None: ...
 
     def detach(self) -> None: ...
 
@@ -43,8 +55,8 @@ class Backend(Protocol):
     def hook(self) -> None:
         """Apply its patches, or raise."""
 
-    def take_over(self, optimizer: Any) -> Takeover:
-        """The same one at each call."""
+    def take_over(self, optimizer: object) -> Takeover:
+        """This optimizer's takeover, which is the same object at each call."""
 
     def summarise_at_exit(self) -> None: ...
 
@@ -62,7 +74,7 @@ class Lazified:
 
     _dualadam_version: "Version"
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Model) -> None:
         """Get ready for a training loop of your own, and build the optimizer for `model`."""
         if takeover := takeover_of(self):
             takeover.attach(model)
@@ -87,7 +99,7 @@ class Lazified:
         return TextTable(f"Every variable takes the stock step: {cause}.")
 
 
-def _build(optimizer: Any, variables: list[Any]) -> None:
+def _build(optimizer: object, variables: Sequence[object]) -> None:
     """A loop may count on `attach` for this, whether or not its steps are lazy."""
     from dualadam.tf._private.strategies import own_strategy
 
@@ -133,7 +145,7 @@ class Version:
         methods = {**vars(Lazified), "_dualadam_version": self}
         for addition in for_keras.of(self.package, for_keras.OPTIMIZER_METHODS):
             addition.apply(methods)
-        if switch.is_off() or self.backend:  # then no import has to wait
+        if switch.is_off() or self.backend:  # There is then no import to put off.
             self._start_for_all(load)
             return
         self._for_all = _Choice("no optimizer has been made since `install()`", uninstalls)
@@ -176,12 +188,12 @@ class Subclasses:
     ) -> None:
         for name in names:
             stock = getattr(optimizers, name)
-            members = {
+            attributes = {
                 "__module__": f"{__package__}.tf",  # saved files name this
                 "__init__": self._choosing(stock.__init__),
                 "_dualadam_version": self._version,
             }
-            self._by_stock[stock] = type(name, (stock, Lazified), members)
+            self._by_stock[stock] = type(name, (stock, Lazified), attributes)
             register(self._by_stock[stock])
 
     def _choosing(self, initialise: Callable[..., None]) -> Callable[..., None]:
@@ -194,8 +206,8 @@ class Subclasses:
 
         return wrapper
 
-    def lazify(self, optimizer: Any, model: Any) -> Any:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+    def lazify(self, optimizer: Optimizer, model: Model | None) -> Optimizer:
+        inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
         kind = type(inner)
         if kind not in self._by_stock and not (_version_of(inner) and _steps_by_itself(inner)):
             raise TypeError(

@@ -5,14 +5,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 Lock = contextlib.AbstractContextManager[object]
 
 
 def new_lock() -> Lock:
     """Reading a table can write to it, so reads and steps take turns. An optimizer has one lock."""
-    _locks.add(lock := threading.RLock())
+    lock = threading.RLock()
+    _locks.add(lock)
     return lock
 
 
@@ -39,7 +39,7 @@ def _unlock_all() -> None:
         _held_for_fork.pop().release()
 
 
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_held_for_fork: list[Any] = []
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+_held_for_fork: "list[threading.RLock]" = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)

@@ -6,7 +6,8 @@ import sys
 
 NO_READING_AHEAD = 1  # MADV_RANDOM
 NOT_NEEDED = 4  # MADV_DONTNEED. Only for a shared mapping of a file, whose pages come back from it
-BEFORE_FIRST_WRITE, AFTER_WRITING = 14, 25  # MADV_HUGEPAGE and MADV_COLLAPSE
+BEFORE_FIRST_WRITE = 14  # MADV_HUGEPAGE
+AFTER_WRITING = 25  # MADV_COLLAPSE
 FEWEST_FOR_HUGE = 4 << 20  # bytes
 
 

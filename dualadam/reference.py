@@ -42,7 +42,8 @@ class Reference:
 
         `squares` takes the place of the gradient's square, for each distinct id in ascending order.
         """
-        plan, lr = self._plan, spec.check_learning_rate(lr)
+        plan = self._plan
+        lr = spec.check_learning_rate(lr)
         height = len(self.table) if self.table.ndim else 1
         width = math.prod(self.table.shape[1:])
         touched = np.arange(height) if ids is None else np.asarray(ids, np.int64)
@@ -55,6 +56,8 @@ class Reference:
         self.steps += 1
         coefficients = self.rule.coefficients(plan, lr, self.steps)
         buffers = [x.reshape(height, -1) for x in (self.table, *self.slots.values())]
+        if squares is not None:
+            squares = np.asarray(squares, grad.dtype).reshape(grad.shape)
         with np.errstate(all="ignore"):
             results = spec.step_rows(
                 NumPy,
@@ -65,9 +68,7 @@ class Reference:
                 self.rule.at_first_step(coefficients) if self.steps == 1 else coefficients,
                 (rows[:, None] * width + np.arange(width)).astype(np.int32),
                 np.array([host_noise_key(self.rule.seed, 0, self.steps)], np.int32),
-                squares=None
-                if squares is None
-                else np.asarray(squares, grad.dtype).reshape(grad.shape),
+                squares=squares,
             )
         for buffer, result in zip(buffers, results, strict=True):
             buffer[rows] = result

@@ -42,7 +42,9 @@ def weight_of(layer: nn.Module) -> Any:
 
 def names(params: Sequence[torch.Tensor]) -> dict[int, str]:
     """By id, what `named_parameters()` of the outermost module calls each parameter, if any."""
-    wanted, owners, parents = set(map(id, params)), {}, {}
+    wanted = set(map(id, params))
+    owners = {}
+    parents = {}
     for module in reversed(list(_modules.values())):  # so that the earliest holder counts
         for name, param in _own(module, "_parameters").items():
             if id(param) in wanted:

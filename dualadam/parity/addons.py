@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dualadam import spec
 from dualadam._frameworks import require
@@ -18,7 +19,7 @@ _SLOT = "/.OPTIMIZER_SLOT/"
 
 
 def import_addons(
-    optimizer: Any,
+    optimizer: object,
     params: transfer.Named,
     checkpoint: Path,
     config: Mapping[str, Any],
@@ -76,7 +77,7 @@ def import_addons(
         glue_for(param).assign(param, np.array(changes.get(name, np.asarray)(weights[name])))
 
 
-def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, TableState], dict[str, Any]]:
+def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, TableState], dict[str, NDArray[Any]]]:
     keys = {key.removesuffix(_VALUE) for key in reader.get_variable_to_shape_map()}
     pairs = [key[:-2].split(_SLOT) for key in keys if _SLOT in key and key.endswith("/v")]
     owners = sorted({owner for _, owner in pairs})
@@ -91,7 +92,8 @@ def _read(reader: Any, rule: spec.Adam) -> tuple[dict[str, TableState], dict[str
 
     owner = owners[0]
     lr = float(value(f"{owner}/learning_rate")) if f"{owner}/learning_rate" in keys else None
-    states, weights = {}, {}
+    states = {}
+    weights = {}
     for name, _ in pairs:
         prefix = f"{name}{_SLOT}{owner}"
         slots = {"exp_avg": value(f"{prefix}/m"), "exp_avg_sq": value(f"{prefix}/v")}

@@ -51,13 +51,15 @@ def backend(
     """
     spec.checks.choice("name", name, BACKENDS)
     if isinstance(rule, type):
-        spec.check_rule_type(rule_type := rule, taken=())
+        rule_type = rule
+        spec.check_rule_type(rule_type, taken=())
     else:
         rule_type = spec.RULES[spec.checks.choice("rule", rule, tuple(spec.RULES))]
     known = [field.name for field in dataclasses.fields(rule_type)]
     if unknown := sorted(set(options) - set(known)):
         raise TypeError(f"The rule {rule_type.name!r} has no option {unknown}. It has {known}.")
-    made, lr = rule_type(**options), spec.check_learning_rate(lr)
+    made = rule_type(**options)
+    lr = spec.check_learning_rate(lr)
     if name == "reference":
         return Backend(name, functools.partial(_start_reference, made, lr))
     if name.startswith("keras"):
@@ -106,7 +108,11 @@ def torch_optimizer(
 
 
 def keras_optimizer(
-    factory: Callable[[], Any], *, dense: bool = False, mode: str = "eager", name: str | None = None
+    factory: Callable[[], object],
+    *,
+    dense: bool = False,
+    mode: str = "eager",
+    name: str | None = None,
 ) -> Backend:
     """Any optimizer of either version of Keras, Addons' included.
 
@@ -164,10 +170,13 @@ def _start_reference(rule: spec.Rule, lr: float, table: NDArray[Any]) -> Run:
     reference = Reference(dataclasses.replace(rule, catch_up=False), table)
 
     def step(step: Step) -> float:
-        ids, values = step.ids, step.values
+        ids = step.ids
+        values = step.values
         if rule.catch_up and ids is not None:
-            ids, values = np.r_[: len(table), ids], np.concatenate([np.zeros_like(table), values])
-        reference.step(ids, values, rate := lr * step.lr_scale)
+            ids = np.r_[: len(table), ids]
+            values = np.concatenate([np.zeros_like(table), values])
+        rate = lr * step.lr_scale
+        reference.step(ids, values, rate)
         return rate
 
     return Run(step, reference.table.copy, dataclasses.asdict(rule) | {"rule_type": type(rule)})

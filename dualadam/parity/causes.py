@@ -23,7 +23,7 @@ from dualadam.reference import Reference
 from dualadam.spec.rules.keras import KerasAdagrad, KerasAdamax, KerasMomentum
 
 Settings = dict[str, Any]
-_GUESSES: dict[str, tuple[Any, ...]] = {
+_GUESSES: dict[str, tuple[object, ...]] = {
     "lazy": (True, False),
     "sums_first": (True, False),
     "eps_mode": ("tensorflow", "torch"),
@@ -47,9 +47,11 @@ def explain(trace: Trace, first: Backend, second: Backend, tolerance: float) -> 
     """The differences that together close the gap between two backends. None can be left out."""
     tolerance = max(tolerance, _STOCK_ROUNDING)
     pairs = itertools.product(*(_descriptions(trace, x, tolerance) for x in (first, second)))
-    if not (closest := min(pairs, key=lambda pair: len(_differences(*pair)), default=None)):
+    closest = min(pairs, key=lambda pair: len(_differences(*pair)), default=None)
+    if closest is None:
         return []
-    (ours, theirs), causes = closest, []
+    ours, theirs = closest
+    causes = []
     changed = theirs
     for name in _differences(ours, theirs):
         trial = changed | {name: ours[name]}
@@ -77,32 +79,38 @@ def _in_words(setting: str, *sides: Mapping[str, Any]) -> str:
 
 
 def _descriptions(trace: Trace, backend: Backend, tolerance: float) -> list[Settings]:
-    run, rates, gauge = backend.start(trace.table), [], Gauge(trace.table)
+    run = backend.start(trace.table)
+    rates = []
+    gauge = Gauge(trace.table)
     alive = []
     for settings in _candidates(run.options):
         with contextlib.suppress(ValueError):  # the options do not suit that rule
             alive.append(_Simulation(settings, trace.table))
     for step in trace.steps:
-        rates.append(rate := run.step(step))
+        rate = run.step(step)
+        rates.append(rate)
         table = run.table()
         alive = [x for x in alive if gauge.error(table, x.step(step, rate)) <= tolerance]
     return [x.settings | {"rates": tuple(map(_rounded, rates))} for x in alive]
 
 
-def _rounded(value: Any) -> Any:
+def _rounded(value: object) -> object:
     """Keras keeps some options in float32, which is no difference worth naming."""
     return float(str(np.float32(value))) if isinstance(value, float) else value
 
 
 def _candidates(declared: Mapping[str, Any]) -> Iterator[Settings]:
     rule_type = declared.get("rule_type")
-    for kind in [rule_type] if rule_type else spec.RULES.values():
+    kinds = [rule_type] if rule_type else list(spec.RULES.values())
+    for kind in kinds:
         kind = spec.Momentum if kind is spec.SGD else kind
         own = {x.name: 0.0 if x.name == "momentum" else x.default for x in dataclasses.fields(kind)}
         own = {name: _rounded(declared.get(name, x)) for name, x in own.items()}
         own |= {"catch_up": False, "weight_decay": own["weight_decay"] or 0.0}
-        own |= {"eps_mode": "torch"} if kind is spec.Adagrad else {}
-        own |= {"velocity_holds_rate": False} if kind is spec.Momentum else {}
+        if kind is spec.Adagrad:
+            own["eps_mode"] = "torch"
+        if kind is spec.Momentum:
+            own["velocity_holds_rate"] = False
         limits = {name: declared.get(name) for name in ("clipvalue", "clipnorm")}
         settings = {"lazy": True, "sums_first": True, **limits, "rule": kind, **own}
         guessed = {name: values for name, values in _GUESSES.items() if name in settings}
@@ -112,7 +120,8 @@ def _candidates(declared: Mapping[str, Any]) -> Iterator[Settings]:
 
 def _agree(trace: Trace, first: Settings, second: Settings, tolerance: float) -> bool:
     try:
-        runs, gauge = [_Simulation(x, trace.table) for x in (second, first)], Gauge(trace.table)
+        runs = [_Simulation(x, trace.table) for x in (second, first)]
+        gauge = Gauge(trace.table)
     except ValueError:
         return False
     return all(
@@ -131,17 +140,21 @@ class _Simulation:
         elif kind is spec.Adamax and not settings["sums_first"]:
             kind = KerasAdamax
         rule = kind(**{x.name: settings[x.name] for x in dataclasses.fields(kind)})
-        self.settings, self._reference = settings, Reference(rule, table)
+        self.settings = settings
+        self._reference = Reference(rule, table)
 
     def step(self, step: Step, rate: float) -> NDArray[Any]:
-        settings, table = self.settings, self._reference.table
+        settings = self.settings
+        table = self._reference.table
         ids = np.arange(len(table)) if step.ids is None else step.ids
         rows, places = np.unique(ids, return_inverse=True)
         if not settings["lazy"]:
-            rows, places = np.arange(len(table)), ids
+            rows = np.arange(len(table))
+            places = ids
 
         def summed(values: NDArray[Any]) -> NDArray[Any]:
-            np.add.at(total := np.zeros((len(rows), *table.shape[1:])), places, values)
+            total = np.zeros((len(rows), *table.shape[1:]))
+            np.add.at(total, places, values)
             return total
 
         values = step.values.astype(np.float64)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dualadam import spec
 from dualadam.parity.records import TableState
 
-Rearrange = Callable[[NDArray[Any]], Any]
+Rearrange = Callable[[NDArray[Any]], NDArray[Any]]
 _WITHOUT_EFFECT = "catch_up", "seed", "state_dtype", "initial_accumulator_value"
 
 
@@ -48,11 +48,11 @@ def rate_in_velocity(state: TableState) -> float:
 
 def of_kind(state: TableState, kind: type[spec.Rule], receiver: str) -> TableState:
     """Plain SGD and a momentum of zero are one rule under two names."""
-    rule: Any = state.rule
-    if (type(rule), kind) == (spec.SGD, spec.Momentum):
+    rule = state.rule
+    if type(rule) is spec.SGD and kind is spec.Momentum:
         slots = {"momentum_buffer": np.broadcast_to(np.float32(0), state.shape)}
         return state._replace(rule=as_rule(rule, kind, momentum=0.0), slots=slots)
-    if (type(rule), kind) == (spec.Momentum, spec.SGD) and not rule.momentum:
+    if type(rule) is spec.Momentum and kind is spec.SGD and not rule.momentum:
         return state._replace(rule=as_rule(rule, kind), slots={})
     if type(rule) is not kind:
         raise ValueError(
@@ -64,12 +64,13 @@ def of_kind(state: TableState, kind: type[spec.Rule], receiver: str) -> TableSta
 
 def for_stock(state: TableState, own: spec.Rule, settable: Collection[str]) -> TableState:
     """For a stock optimizer, whose rule is `own`, and which has only the `settable` options."""
-    rule: Any = state.rule
+    rule = state.rule
     kept = {k: x for k, x in dataclasses.asdict(own).items() if k not in settable}
     differing = {k for k, x in kept.items() if x != getattr(rule, k)} - {*_WITHOUT_EFFECT}
     if not rule.weight_decay or (isinstance(rule, spec.Momentum) and not rule.momentum):
         differing.discard("decoupled_weight_decay")  # the two kinds are then the same
-    if lacking := {name: getattr(rule, name) for name in sorted(differing - {"eps_mode"})}:
+    lacking = {name: getattr(rule, name) for name in sorted(differing - {"eps_mode"})}
+    if lacking:
         raise ValueError(
             f"The saved optimizer has {lacking}, which this stock one cannot take. Use dualadam's "
             "optimizer of the same rule, with catch_up=True for a dense optimizer's result."
@@ -94,7 +95,7 @@ def warn_of_epsilon() -> None:
 def transposer(is_for_torch: bool) -> Rearrange:
     """Between Keras's kernels, of shape (*window, in, out), and torch's, of (out, in, *window)."""
 
-    def transposed(x: NDArray[Any]) -> Any:
+    def transposed(x: NDArray[Any]) -> NDArray[Any]:
         ends = (-1, -2), (0, 1)
         return np.moveaxis(x, *(ends if is_for_torch else ends[::-1])) if x.ndim > 1 else x
 

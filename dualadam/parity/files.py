@@ -16,15 +16,18 @@ from dualadam._frameworks import require
 
 Path = str | os.PathLike[str]
 VERSIONS = {"dualadam.optimizer": 1, "dualadam.trace": 1}
-FLOATS, INTEGERS = ("F16", "BF16", "F32", "F64"), ("I32", "I64")  # as safetensors names them
+# These are safetensors' names for the dtypes.
+FLOATS = "F16", "BF16", "F32", "F64"
+INTEGERS = "I32", "I64"
 _LARGEST_HEADER = 100_000_000  # bytes; safetensors' own limit
 _CONTENT = ""  # the name under which the document's checksum is listed
 
 
-def save(path: Path, kind: str, content: Any, arrays: Mapping[str, NDArray[Any]]) -> None:
+def save(path: Path, kind: str, content: object, arrays: Mapping[str, NDArray[Any]]) -> None:
     """Write atomically: `path` holds the old file or the new one, whatever happens."""
     library = require("safetensors.numpy", extra="torch")
-    arrays, document = {k: np.asarray(x, order="C") for k, x in arrays.items()}, json.dumps(content)
+    arrays = {k: np.asarray(x, order="C") for k, x in arrays.items()}
+    document = json.dumps(content)
     checksums = {k: _checksum(x) for k, x in arrays.items()}
     metadata = {
         "format": kind,
@@ -57,7 +60,8 @@ class File:
     """
 
     def __init__(self, path: Path, kind: str) -> None:
-        self.name, self.kind = os.fspath(path), kind
+        self.name = os.fspath(path)
+        self.kind = kind
         if os.path.isdir(self.name):
             raise ValueError(f"{self.name} is a folder. Pass the path of a {kind} file.")
         with open(self.name, "rb") as file, self.reporting_damage():
@@ -105,7 +109,8 @@ class File:
 
     def expect(self, name: str, dtypes: Collection[str]) -> tuple[int, ...]:
         """Note that the content calls for the tensor `name`, and return its shape."""
-        if (dtype := self._tensors[name]["dtype"]) not in dtypes:
+        dtype = self._tensors[name]["dtype"]
+        if dtype not in dtypes:
             raise ValueError(f"{name!r} has dtype {dtype}, not one of {', '.join(dtypes)}")
         self._expected.add(name)
         return tuple(self._tensors[name]["shape"])

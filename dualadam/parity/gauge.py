@@ -10,11 +10,13 @@ class Gauge:
     """The largest difference, over the largest distance that an expected weight has moved yet."""
 
     def __init__(self, initial: NDArray[Any]) -> None:
-        self._initial, self._distance = initial.astype(np.float64), 0.0
+        self._initial = initial.astype(np.float64)
+        self._distance = 0.0
         self.gaps = np.zeros_like(self._initial)  # of each weight, as last measured
 
     def error(self, expected: NDArray[Any], actual: NDArray[Any]) -> float:
-        want, got = expected.astype(np.float64), actual.astype(np.float64)
+        want = expected.astype(np.float64)
+        got = actual.astype(np.float64)
         finite = np.isfinite(want), np.isfinite(got)
         with np.errstate(invalid="ignore", divide="ignore"):
             self.gaps = np.where(finite[0] & finite[1], np.abs(want - got), 0)

@@ -16,12 +16,12 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.parity.records import Run, Step, class_for
 from dualadam.spec.namespace import numpy_dtype
-from dualadam.tf._private.internals import has_settable_rate
+from dualadam.tf._private.internals import Optimizer, has_settable_rate
 from dualadam.tf.core import arguments
 from dualadam.tf.core.variables import Variable, dtype_name
 
 
-def read_gradient(grad: Any) -> tuple[NDArray[Any] | None, NDArray[Any]]:
+def read_gradient(grad: tf.Tensor | tf.IndexedSlices) -> tuple[NDArray[Any] | None, NDArray[Any]]:
     if isinstance(grad, tf.IndexedSlices):
         return np.asarray(grad.indices), np.asarray(grad.values)
     return None, grad.numpy()
@@ -31,14 +31,15 @@ def assign(variable: Variable, value: NDArray[Any]) -> None:
     variable.assign(value.astype(numpy_dtype(dtype_name(variable))))
 
 
-def make_optimizer(rule: spec.Rule, lr: float, legacy: bool) -> Any:
+def make_optimizer(rule: spec.Rule, lr: float, legacy: bool) -> Optimizer:
     package = importlib.import_module("dualadam.tf.legacy" if legacy else "dualadam.tf")
     return class_for(rule, package)(lr, **arguments.to_options(rule))
 
 
-def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any]) -> Run:
+def start(factory: Callable[[], Optimizer], dense: bool, mode: str, table: NDArray[Any]) -> Run:
     variable = keras.Variable(table.copy(), dtype=table.dtype.name, name="table")
-    optimizer, scale = factory(), 1.0
+    optimizer = factory()
+    scale = 1.0
     if isinstance(optimizer, keras.optimizers.Optimizer):
         optimizer.build([variable])
     else:
@@ -70,7 +71,7 @@ def start(factory: Callable[[], Any], dense: bool, mode: str, table: NDArray[Any
     return Run(step, variable.numpy, _declared(optimizer))
 
 
-def _declared(optimizer: Any) -> dict[str, Any]:
+def _declared(optimizer: Optimizer) -> dict[str, Any]:
     own = getattr(type(optimizer), "rule_type", None)
     kinds = [own] if own else spec.RULES.values()
     names = {x: name for kind in kinds for x, name in arguments.option_names(kind).items()}

@@ -32,8 +32,10 @@ _NEUTRAL = {KerasAdagrad: spec.Adagrad, KerasAdamax: spec.Adamax, KerasMomentum:
 class _Ours:
     """One of our classes for Keras 3."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer, self.rule, self.calls = optimizer, optimizer._rule(), optimizer._calls
+    def __init__(self, optimizer: LazyOptimizer) -> None:
+        self.optimizer = optimizer
+        self.rule = optimizer._rule()
+        self.calls = optimizer._calls
         self.rule_type = type(self.rule)
         optimizer._running_rule()  # It raises if the state does not suit the options.
         self._tables = {id(table.variable): table for table in optimizer._tables}
@@ -63,7 +65,8 @@ class _Ours:
         return arguments.to_options(rule)
 
     def can_change_to(self, rule: spec.Rule) -> bool:
-        return not (catch_up := self.optimizer._engine().catch_up) or catch_up.suits(rule)
+        catch_up = self.optimizer._engine().catch_up
+        return not catch_up or catch_up.suits(rule)
 
     def set_exclusions(self, decays: list[tuple[Variable, bool]]) -> None:
         for variable, value in decays:
@@ -79,12 +82,15 @@ class _Ours:
 class _Stock:
     """A stock optimizer of either Keras, lazified or not."""
 
-    def __init__(self, stock: Any) -> None:
-        self.optimizer, self._stock, self.rule = stock.optimizer, stock, stock_rules.rule_of(stock)
+    def __init__(self, stock: internals.Stock) -> None:
+        self.optimizer = stock.optimizer
+        self._stock = stock
+        self.rule = stock_rules.rule_of(stock)
         self.calls = stock.optimizer._iterations
         self.rule_type = spec.Momentum if stock.kind == "SGD" else type(self.rule)
         self.rule_type = _NEUTRAL.get(self.rule_type, self.rule_type)
-        self.trains, self.decays = stock.trains, stock.decays
+        self.trains = stock.trains
+        self.decays = stock.decays
 
     def slots(self, variable: Variable) -> dict[str, Variable]:
         plan = self.rule.plan(dtype_name(variable), len(variable.shape))
@@ -106,7 +112,8 @@ class _Stock:
         return state._replace(rule=as_rule(rule, _NEUTRAL.get(type(rule), type(rule)), **changes))
 
     def from_file(self, state: TableState) -> TableState:
-        own, kind = as_rule(self.rule, self.rule_type), type(self.rule)
+        own = as_rule(self.rule, self.rule_type)
+        kind = type(self.rule)
         state = conversion.for_stock(state, own, stock_rules.option_names(self._stock))
         rule: Any = state.rule
         if kind is spec.SGD:  # it was built with no momentum, and so without that slot
@@ -135,7 +142,7 @@ class _Stock:
             takeover.start_again()
 
 
-def _side(optimizer: Any) -> _Ours | _Stock:
+def _side(optimizer: internals.Optimizer) -> _Ours | _Stock:
     if isinstance(optimizer, LazyOptimizer):
         return _Ours(optimizer)
     if hasattr(optimizer, "rule_type"):
@@ -143,7 +150,7 @@ def _side(optimizer: Any) -> _Ours | _Stock:
             "Our optimizers for Keras 2 have no neutral file. To move a LazyAdam's run, save a "
             "`tf.train.Checkpoint`, and read that with `parity.import_addons`."
         )
-    stocks: list[Any] = [keras3.Stock]
+    stocks: list[type[internals.Stock]] = [keras3.Stock]
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         keras2 = importlib.import_module("dualadam.tf._private.keras2")
         stocks = [keras2.Stock, keras2.LegacyStock]
@@ -155,22 +162,23 @@ def _side(optimizer: Any) -> _Ours | _Stock:
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.") from None
 
 
-def rule_type(optimizer: Any) -> type[spec.Rule]:
+def rule_type(optimizer: internals.Optimizer) -> type[spec.Rule]:
     return _side(optimizer).rule_type
 
 
-def strangers(optimizer: Any, named: dict[str, Variable]) -> list[str]:
+def strangers(optimizer: internals.Optimizer, named: dict[str, Variable]) -> list[str]:
     """The names of those that it has no state for."""
     side = _side(optimizer)
     return [name for name, x in named.items() if not (internals.is_variable(x) and side.trains(x))]
 
 
-def _calls_in_a_step(optimizer: Any) -> int:
+def _calls_in_a_step(optimizer: internals.Optimizer) -> int:
     return getattr(optimizer, "gradient_accumulation_steps", None) or 1
 
 
-def snapshot(optimizer: Any, named: dict[str, Variable]) -> dict[str, TableState]:
-    side, states = _side(optimizer), {}
+def snapshot(optimizer: internals.Optimizer, named: dict[str, Variable]) -> dict[str, TableState]:
+    side = _side(optimizer)
+    states = {}
     step, extra = divmod(int(side.calls), _calls_in_a_step(optimizer))
     if extra:
         raise ValueError("Accumulated gradients would be lost. Export right after an update.")
@@ -185,7 +193,9 @@ def snapshot(optimizer: Any, named: dict[str, Variable]) -> dict[str, TableState
     return states
 
 
-def restore(optimizer: Any, named: dict[str, Variable], states: dict[str, TableState]) -> None:
+def restore(
+    optimizer: internals.Optimizer, named: dict[str, Variable], states: dict[str, TableState]
+) -> None:
     side = _side(optimizer)
     states = {name: side.from_file(state) for name, state in states.items()}
     rule, lr, step = _shared_settings(states)
@@ -232,7 +242,8 @@ def restore(optimizer: Any, named: dict[str, Variable], states: dict[str, TableS
 
 def _is_traced(count: Variable) -> bool:
     """Whether a training step that can still run holds the optimizer's count of steps."""
-    graphs.release(copies := internals.copies_of(internals.unwrap(count)))
+    copies = internals.copies_of(internals.unwrap(count))
+    graphs.release(copies)
     return any(map(listening.is_held, copies))
 
 

@@ -62,7 +62,8 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        pair, count = " and ".join(self.names), len(self.errors)
+        pair = " and ".join(self.names)
+        count = len(self.errors)
         worst = f"{self.max_error:.1e} of the distance moved (tolerance {self.tolerance:.0e})"
         if self.first_step is None:
             return f"{pair} agree over {count} steps: the error is at most {worst}."
@@ -118,7 +119,8 @@ def compare(
         tolerance = max(_HALF_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes)
     tolerance = checks.number("tolerance", tolerance, "[0, inf)")
 
-    gauge, errors = Gauge(trace.table), np.zeros(len(trace.steps))
+    gauge = Gauge(trace.table)
+    errors = np.zeros(len(trace.steps))
     first_step = first_row = None
     causes: list[str] = []
     for number, step in enumerate(trace.steps, 1):
@@ -130,7 +132,8 @@ def compare(
             error = max(error, gauge.error(replay(trace, expected), replay(trace, actual)))
         errors[number - 1] = error
         if first_step is None and error > tolerance:
-            first_step, first_row = number, int(gauge.gaps.argmax() // gauge.gaps[0].size)
+            first_step = number
+            first_row = int(gauge.gaps.argmax() // gauge.gaps[0].size)
     if first_step is not None:
         causes = explain(trace, expected, actual, tolerance)
         if not causes and gauge.gaps.max() <= 4 * np.spacing(np.abs(trace.table).max()):

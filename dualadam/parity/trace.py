@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dualadam.parity import files
 from dualadam.parity.records import Step
@@ -13,7 +13,7 @@ from dualadam.spec import check_learning_rate
 from dualadam.spec.namespace import numpy_dtype
 
 
-def glue_for(thing: Any, part: str = "glue") -> Any:
+def glue_for(thing: object, part: str = "glue") -> Any:
     """The module `torch_{part}` or `keras_{part}`, by the framework of `thing`, or None."""
     packages = {kind.__module__.partition(".")[0] for kind in type(thing).__mro__}
     if "torch" in packages:
@@ -23,7 +23,7 @@ def glue_for(thing: Any, part: str = "glue") -> Any:
     return None
 
 
-def _read(tensor: Any) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
+def _read(tensor: object) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
     glue = glue_for(tensor)
     return glue.read_gradient(tensor) if glue else (None, np.asarray(tensor))
 
@@ -41,7 +41,7 @@ class Trace:
         steps: Gradients to start with. `record` adds more.
     """
 
-    def __init__(self, table: Any, steps: Iterable[Step] = ()) -> None:
+    def __init__(self, table: object, steps: Iterable[Step] = ()) -> None:
         self.table = np.array(_read(table)[1])
         if not self.table.ndim or not self.table.size:
             raise ValueError(f"A table needs rows, but this one has shape {self.table.shape}.")
@@ -49,14 +49,15 @@ class Trace:
         for step in steps:
             self._append(*step)
 
-    def record(self, gradient: Any, lr_scale: float = 1.0) -> None:
+    def record(self, gradient: object, lr_scale: float = 1.0) -> None:
         """Add a copy of a gradient: a sparse or dense tensor, `tf.IndexedSlices` or an array."""
         if gradient is None:
             raise ValueError("The gradient is None. Record it after the backward pass.")
         self._append(*_read(gradient), lr_scale)
 
-    def _append(self, ids: Any, values: Any, lr_scale: float = 1.0) -> None:
-        where, height = f"Step {len(self.steps) + 1}", len(self.table)
+    def _append(self, ids: ArrayLike | None, values: ArrayLike, lr_scale: float = 1.0) -> None:
+        where = f"Step {len(self.steps) + 1}"
+        height = len(self.table)
         if ids is not None:
             ids = np.array(ids)
             if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):

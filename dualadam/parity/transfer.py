@@ -16,12 +16,15 @@ from dualadam.parity.trace import glue_for
 
 _KIND = "dualadam.optimizer"
 # Earlier releases lack these options, as 0.1 does `catch_up` for Adagrad.
-_OPTIONAL: dict[type, Any] = {spec.Momentum: {"dampening": 0.0}, spec.Adagrad: {"lr_decay": 0.0}}
+_OPTIONAL: dict[type, dict[str, float]] = {
+    spec.Momentum: {"dampening": 0.0},
+    spec.Adagrad: {"lr_decay": 0.0},
+}
 Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
 Transpose = Collection[str] | Mapping[str, Rearrange | None]
 
 
-def export_state(optimizer: Any, params: Named, path: files.Path) -> None:
+def export_state(optimizer: object, params: Named, path: files.Path) -> None:
     """Save an optimizer's hyperparameters, step counts and slots, atomically.
 
     >>> import torch
@@ -52,7 +55,7 @@ def export_state(optimizer: Any, params: Named, path: files.Path) -> None:
 
 
 def import_state(
-    optimizer: Any, params: Named, path: files.Path, *, transpose: Transpose = ()
+    optimizer: object, params: Named, path: files.Path, *, transpose: Transpose = ()
 ) -> None:
     """Load what `export_state` saved from either framework. If this raises, nothing has changed.
 
@@ -73,9 +76,11 @@ def import_state(
             which orders their axes differently. For any other layout, pass a dict that gives each
             name a function from the saved array to this one's, or None for that usual order.
     """
-    params, file = dict(params), files.File(path, _KIND)
+    params = dict(params)
+    file = files.File(path, _KIND)
     glue, inner, _ = resolve(optimizer, params)
-    rules = {(own := glue.rule_type(inner)).name: own} | spec.RULES  # it may be the user's own
+    own = glue.rule_type(inner)  # It may be a rule that the user wrote.
+    rules = {own.name: own} | spec.RULES
     with file.reporting_damage():
         if not file.content:
             raise ValueError("it lists no parameter")
@@ -97,13 +102,17 @@ def _described(
     saved = {"catch_up": False, **_OPTIONAL.get(rule_type, {}), **entry["options"]}
     if odd := {field.name for field in dataclasses.fields(rule_type)} ^ set(saved):
         raise ValueError(f"the options of {name!r} lack or add {sorted(odd)}")
-    rule, lr, step, shape = rule_type(**saved), entry["lr"], entry["step"], tuple(entry["shape"])
+    rule = rule_type(**saved)
+    lr = entry["lr"]
+    step = entry["step"]
+    shape = tuple(entry["shape"])
     if type(step) is not int or not 0 <= step < 2**53:
         raise ValueError(f"the step of {name!r} is {step!r}, which is no count")
     is_complete = all(name in entry["slots"] for name in rule.unread_moments)
     stored = rule if is_complete else rule.without_unread_moments()
     plan = stored.plan("float64" if rule.state_dtype == "float64" else "float32", len(shape))
-    if entry["slots"] != (names := [slot.name for slot in plan.slots]):
+    names = [slot.name for slot in plan.slots]
+    if entry["slots"] != names:
         raise ValueError(f"{name!r} has the slots {entry['slots']}, and its rule has {names}")
     slots = {}
     for slot in plan.slots:
@@ -125,7 +134,7 @@ def _check_signs(name: str, state: TableState) -> None:
 
 
 def restore(
-    optimizer: Any, params: Named, states: dict[str, TableState], transpose: Transpose
+    optimizer: object, params: Named, states: dict[str, TableState], transpose: Transpose
 ) -> None:
     glue, optimizer, named = resolve(optimizer, params)
     glue.restore(optimizer, named, _matched(optimizer, named, states, transpose))
@@ -137,7 +146,7 @@ def rearrangers(glue: ModuleType, transpose: Transpose) -> dict[str, Rearrange]:
 
 
 def _matched(
-    optimizer: Any, params: Named, states: dict[str, TableState], transpose: Transpose
+    optimizer: object, params: Named, states: dict[str, TableState], transpose: Transpose
 ) -> dict[str, TableState]:
     """The states of `params`, transposed as asked, if their rule and shapes are the optimizer's."""
     glue, optimizer, named = resolve(optimizer, params)
@@ -146,12 +155,14 @@ def _matched(
             f"The saved parameters are {sorted(states)}, but the names given are {sorted(named)}, "
             f"with {sorted(transpose)} to transpose. Use the saved names."
         )
-    matched, changes = {}, rearrangers(glue, transpose)
+    matched = {}
+    changes = rearrangers(glue, transpose)
     for name, param in named.items():
         state = conversion.of_kind(
             states[name], glue.rule_type(optimizer), type(optimizer).__name__
         )
-        shape, saved_shape = tuple(param.shape), state.shape
+        shape = tuple(param.shape)
+        saved_shape = state.shape
         if name in changes:
             state = conversion.rearranged(name, state, changes[name], math.prod(shape))
         if state.shape != shape:
@@ -165,12 +176,14 @@ def _matched(
     return matched
 
 
-def resolve(optimizer: Any, params: Named) -> tuple[ModuleType, Any, dict[str, Any]]:
+def resolve(optimizer: object, params: Named) -> tuple[ModuleType, object, dict[str, Any]]:
     """The framework's glue, the optimizer without a loss-scaling wrapper, and the names."""
-    optimizer, named = getattr(optimizer, "inner_optimizer", optimizer), dict(params)
-    if (glue := glue_for(optimizer, "state")) is None:
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    named = dict(params)
+    glue = glue_for(optimizer, "state")
+    if glue is None:
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-    glue.rule_type(optimizer)  # which raises if there is none
+    glue.rule_type(optimizer)  # This raises if no rule matches the optimizer.
     if strangers := glue.strangers(optimizer, named):
         build = "" if glue.IS_TORCH else ", or call `optimizer.build(model.trainable_variables)`"
         raise ValueError(f"The optimizer does not train {strangers}. Leave them out{build}.")

@@ -40,19 +40,22 @@ OPTIMIZER_METHODS = tuple(
 
 # The optimizers' steps.
 
+_STEP_REASON = (
+    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step."
+)
 STEP_OF_KERAS_3 = Replacement(
     "keras:optimizers.Optimizer._backend_apply_gradients",
-    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    _STEP_REASON,
     parameters=("grads", "trainable_variables"),
 )
 STEP_OF_KERAS_2 = Replacement(
     "tf_keras:optimizers.Optimizer._internal_apply_gradients",
-    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    _STEP_REASON,
     parameters=("grads_and_vars",),
 )
 STEP_OF_LEGACY = Replacement(
     "tf_keras:optimizers.legacy.Optimizer._distributed_apply",
-    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step.",
+    _STEP_REASON,
     parameters=("distribution", "grads_and_vars"),
 )
 DECAY_OF_KERAS_2 = Replacement(
@@ -91,7 +94,7 @@ WRAPPER_METHODS = tuple(
 REGULARIZERS = tuple(
     Replacement(
         f"{package}:regularizers.{name}.__call__",
-        "The regularizer of a large variable marks its share of the gradient, so that a step can "
+        "The regularizer of a large variable marks its part of the gradient, so that a step can "
         "apply it without a dense gradient.",
         parameters=("x",),
     )

@@ -55,7 +55,7 @@ class IdleSteps:
     def young(self) -> int:
         return 0
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         """What the formulas need to know of a step. The first is its rate of decay."""
         return (coefficients.decay[1],)
 
@@ -67,7 +67,7 @@ class IdleSteps:
         """Whether a history of this kind is accurate enough where `other` is asked for."""
         return self == other
 
-    def follows(self, rate: Any) -> Any:
+    def follows(self, rate: float) -> bool:
         """Whether rows may stay behind through a step whose decay takes that share of the weight.
 
         If not, that step needs replay.
@@ -78,13 +78,14 @@ class IdleSteps:
         """A history in which every age changes nothing."""
         return np.repeat(np.array(self.blank)[:, None], ages or self.period + 1, axis=1)
 
-    def advance(self, arrays: Any, history: Array, step: tuple[Any, ...]) -> Array:
+    def advance(self, arrays: Any, history: Array, step: tuple[float, ...]) -> Array:
         """`history` after one more step: what was age `a` is now age `a + 1`.
 
         `arrays` is an `xp` that also has `concatenate`, `stack` and `unstack`. The fused kernels
         run the same formulas in loops of their own.
         """
-        kind, young = type(self), self.young
+        kind = type(self)
+        young = self.young
         aged = arrays.stack(bind(kind.ageing, arrays)(arrays.unstack(history[:, :-1]), step))
         if kind.adding is None:
             return arrays.concatenate([history[:, :1], aged], 1)
@@ -104,7 +105,8 @@ def age_by_decay(scalars: "Array", step: "Array") -> "Array":
 class DecayOnly(IdleSteps):
     """For a rule whose state does not change without a gradient, so that only weight decay acts."""
 
-    formula, ageing = catch_up_by_decay, age_by_decay
+    formula = catch_up_by_decay
+    ageing = age_by_decay
 
 
 def sweep(step: Array, rows: int, period: int) -> tuple[Array, int]:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+Option = TypeVar("Option")
 
 
 class HyperparameterError(ValueError):
@@ -42,33 +44,33 @@ def number(name: str, value: Any, interval: str) -> float:
     return result
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise HyperparameterError(name, f"must be True or False, but is {value!r}.")
     return bool(value)
 
 
-def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+def choice(name: str, value: Option, options: tuple[object, ...]) -> Option:
     if value not in options:
         listed = ", ".join(map(repr, options))
         raise HyperparameterError(name, f"must be one of {listed}, but is {value!r}.")
     return value
 
 
-def seed(name: str, value: Any) -> int:
+def seed(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 <= value < 2**31:
         raise HyperparameterError(name, f"must be an integer in [0, 2**31), but is {value!r}.")
     return int(value)
 
 
-def check_learning_rate(value: Any, name: str = "lr") -> float:
+def check_learning_rate(value: object, name: str = "lr") -> float:
     """Zero is allowed, since schedules start and end there."""
     if type(value) is float and 0 <= value < math.inf:  # the usual case, at every step
         return value
     return number(name, value, "[0, inf)")
 
 
-def has_momentum(momentum: Any, **others: Any) -> bool:
+def has_momentum(momentum: object, **others: object) -> bool:
     """For `LazySGD`, whose `others` mean nothing without a momentum."""
     is_on = not isinstance(momentum, int | float) or bool(momentum)
     for name, value in others.items():

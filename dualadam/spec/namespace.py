@@ -43,7 +43,9 @@ class NumPy:
     where = np.where
     static_range = range
     # Not for formulas, but for `IdleSteps.advance`.
-    concatenate, stack, unstack = staticmethod(np.concatenate), staticmethod(np.stack), tuple
+    concatenate = staticmethod(np.concatenate)
+    stack = staticmethod(np.stack)
+    unstack = tuple
 
     @staticmethod
     def to_bits(x: Array) -> Array:
@@ -90,7 +92,10 @@ def sign(x: "Array") -> "Array":
 
 @functools.cache
 def bind(
-    formula: Formula, namespace: Any, wrap: Callable[[Any], Any] | None = None, **helpers: Formula
+    formula: Formula,
+    namespace: object,
+    wrap: Callable[[Formula], Formula] | None = None,
+    **helpers: Formula,
 ) -> Formula:
     """Return `formula`, and the formulas that it calls, with `namespace` as their `xp`.
 

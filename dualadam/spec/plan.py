@@ -20,12 +20,18 @@ class Slot(NamedTuple):
         return tuple(table_shape[:1] if self.per_row else table_shape)
 
 
-MOST_BUFFERS, MOST_COEFFICIENTS = 6, 16  # that a fused kernel has room for
+# A fused kernel has room for so many.
+MOST_BUFFERS = 6
+MOST_COEFFICIENTS = 16
 ROW_STEP = Slot("row_step", "int32", per_row=True)
 
 
 class Coefficients(NamedTuple):
-    """The scalars of one step. `update` goes through the plan's `debias` first, if it has one."""
+    """The scalars of one step. `update` goes through the plan's `debias` first, if it has one.
+
+    Rules compute them as floats. In a graph of either framework, float64 tensors stand in for those
+    floats, and an executor may turn them into values of its own kind.
+    """
 
     decay: tuple[Any, ...]  # the gradient's sign, and the rate of weight decay
     update: tuple[Any, ...]

@@ -23,7 +23,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -46,10 +46,12 @@ def gauss_sum(u: "Array", scalars: "Array") -> "Array":
 
     That overflows where `u` is huge or epsilon is tiny, and there the sum is just `W / u`.
     """
-    one, root_weight = scalars[3], scalars[4]
+    one = scalars[3]
+    root_weight = scalars[4]
     t = scalars[len(scalars) - 1]
     for k in xp.static_range(len(scalars) - 2, 4, -2):
-        d, e = scalars[k - 1], scalars[k]
+        d = scalars[k - 1]
+        e = scalars[k]
         t = d - e * (e * u / (one + u * t))
     denominator = one + u * t
     in_range = is_finite(denominator)
@@ -66,14 +68,17 @@ def add_point(jacobi: "Array", x: "Array", weight: "Array", negligible: "Array")
     """
     result = ()
     # The extra node's link to the node before, its diagonal entry, and its link to node `k`.
-    link, diagonal, cross = xp.sqrt(weight), x, negligible * 0
+    link = xp.sqrt(weight)
+    diagonal = x
+    cross = negligible * 0
     coupling = jacobi[0]  # between the node before and node `k`
     for k in xp.static_range(1, len(jacobi), 2):
         # The rotation that gathers both links in one:  e = sqrt(link^2 + coupling^2).
         norm = xp.sqrt(link * link + coupling * coupling)
         unlinked = norm < negligible  # then rotate by zero
         safe = xp.where(unlinked, norm + 1, norm)
-        cos, sin = xp.where(unlinked, safe, link) / safe, coupling / safe
+        cos = xp.where(unlinked, safe, link) / safe
+        sin = coupling / safe
         # It turns the block [[diagonal, cross], [cross, d]] into one with `shift` moved from its
         # second diagonal entry to its first:  shift = sin^2 (d - diagonal) + 2 sin cos cross.
         gap = jacobi[k] - diagonal
@@ -82,21 +87,29 @@ def add_point(jacobi: "Array", x: "Array", weight: "Array", negligible: "Array")
         if k + 1 < len(jacobi):
             link = cos * sin * gap + (cos - sin) * (cos + sin) * cross
             diagonal = jacobi[k] - shift
-            coupling, cross = sin * jacobi[k + 1], cos * jacobi[k + 1]
+            coupling = sin * jacobi[k + 1]
+            cross = cos * jacobi[k + 1]
     return result
 
 
 def fade(scalars: "Array", step: "Array") -> "Array":
-    root_kept, beta1, beta2 = step[1], step[2], step[3]
-    keep_m, keep_v = scalars[1] * beta1, scalars[2] * beta2
+    root_kept = step[1]
+    beta1 = step[2]
+    beta2 = step[3]
+    keep_m = scalars[1] * beta1
+    keep_v = scalars[2] * beta2
     root_weight = scalars[4] * root_kept  # decay scales every weight so far
     return (decayed(scalars[0], step), keep_m, keep_v, scalars[3], root_weight) + scalars[5:]
 
 
 def add_term(scalars: "Array", keep_u: "Array", step: "Array") -> "Array":
     """Add this step's point. `keep_u` is the factor that `u` has faded by."""
-    eps, step_size, tiny, negligible = step[4], step[5], step[6], step[7]
-    left, push = keep_u + tiny, step_size * scalars[1]  # U_j, and a_j M_j
+    eps = step[4]
+    step_size = step[5]
+    tiny = step[6]
+    negligible = step[7]
+    left = keep_u + tiny  # U_j
+    push = step_size * scalars[1]  # a_j M_j
     return scalars[:4] + add_point(scalars[4:], left / eps, push / left, negligible)
 
 
@@ -120,7 +133,7 @@ class Quadrature(IdleSteps):
     window: int
 
     @staticmethod
-    def fading(update: tuple[Any, ...]) -> Fading:
+    def fading(update: tuple[float, ...]) -> Fading:
         """What matters here of the rule's coefficients."""
         raise NotImplementedError
 
@@ -142,13 +155,13 @@ class Quadrature(IdleSteps):
             return False
         return self.nodes >= other.nodes and self.window >= other.window
 
-    def follows(self, rate: Any) -> Any:
+    def follows(self, rate: float) -> bool:
         return rate <= 1  # or earlier moves change sign, and a Gauss rule needs positive weights
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         return self.pack(coefficients.decay[1], self.fading(coefficients.update))
 
-    def pack(self, rate: Any, fading: Fading) -> tuple[Any, ...]:
+    def pack(self, rate: float, fading: Fading) -> tuple[float, ...]:
         """`step_scalars` for a step with this rate of decay."""
         return rate, abs(1 - rate) ** 0.5, *fading, TINY, TINY**4
 
@@ -158,7 +171,8 @@ class Quadrature(IdleSteps):
         They take `window` idle steps with a step size and an epsilon of one. `fall` is the
         factor on `u` in each.
         """
-        ages, u = np.arange(1, self.window + 1)[:, None], np.geomspace(1e-3, 1e9, 200)
+        ages = np.arange(1, self.window + 1)[:, None]
+        u = np.geomspace(1e-3, 1e9, 200)
         exact = u * (beta1**ages / (u * fall**ages + 1)).sum(0)
         return u, u, exact, exact
 
@@ -180,7 +194,9 @@ class Quadrature(IdleSteps):
             return None  # the weights (beta1 / fall)^j outlast the history
         needed = math.log(_NEGLIGIBLE) / math.log(max(beta1 / fall, 0.1))
         window = min(2 ** math.ceil(math.log2(needed)), AGES - 1)
-        for nodes in (count for count in _NODE_COUNTS if count >= fewest_nodes):
+        for nodes in _NODE_COUNTS:
+            if nodes < fewest_nodes:
+                continue
             idle_steps = cls(nodes, window)
             history = idle_steps.new_history(window + 1)
             step = idle_steps.pack(0.0, Fading(beta1, beta2, 1, 1))

@@ -1,6 +1,6 @@
 """Replay: catching a row up by taking the steps that it missed, one by one.
 
-A row outside the batch has a gradient that depends on that row alone: zero, or its share of L2
+A row outside the batch has a gradient that depends on that row alone: zero, or its part of L2
 decay or of a penalty. So it can take the rule's ordinary step later, given only the coefficients
 of each step. That works for any rule, and costs the dense optimizer's arithmetic without its
 traffic to memory.
@@ -11,7 +11,7 @@ each step only scales its weight and its state, so it needs no more steps.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.namespace import Array, Formula, bind, faded, xp
@@ -46,7 +46,8 @@ def record(scalars: "Array", age: "Array", step: "Array") -> "Array":
 
 def motion(weight: "Array", moments: "Array", watched: "Array") -> "Array":
     """The sum of each row's magnitudes, in the buffers whose flag in `watched` is set."""
-    buffers, total = (weight,) + moments, weight - weight
+    buffers = (weight,) + moments
+    total = weight - weight
     for i in xp.static_range(len(buffers)):
         if watched[i]:
             total = total + xp.abs(buffers[i])
@@ -65,7 +66,9 @@ def step_if_due(
     return xp.where(due, moved, weight), result
 
 
-def step_formula(plan: Plan, namespace: Any, wrap: Callable[[Any], Any] | None = None) -> Formula:
+def step_formula(
+    plan: Plan, namespace: object, wrap: Callable[[Formula], Formula] | None = None
+) -> Formula:
     """`step_if_due` for `plan`. The other arguments are those of `bind`."""
     return bind(step_if_due, namespace, wrap, step_row=row_formula(plan, namespace, wrap))
 
@@ -78,9 +81,12 @@ class Replay(IdleSteps):
     through all of them at once, by `formula`. A rule whose rows can settle has a subclass.
     """
 
-    formula, ageing, adding = scale, multiply, record
+    formula = scale
+    ageing = multiply
+    adding = record
     # A longer period visits memory less often, and lets a lookup or a flush wait longer.
-    period, unfused_period = 256, 32
+    period = 256
+    unfused_period = 32
 
     decay: Formula  # the steps of one history must share it
     buffer_count: int
@@ -88,7 +94,7 @@ class Replay(IdleSteps):
     watched: tuple[bool, ...]  # the buffers that are negligible in a settled row, if any
     exact: bool  # whether only zero is negligible
 
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         """The factor on each moment of a settled row, in a step with these coefficients."""
         raise NotImplementedError
 
@@ -103,9 +109,10 @@ class Replay(IdleSteps):
     def young(self) -> int:
         return 1
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         """What all ages are multiplied by, and then what the youngest is multiplied by too."""
-        (decay, update), count = coefficients, self.buffer_count
+        decay, update = coefficients
+        count = self.buffer_count
         factors = ones = (1.0,) * count
         if self.watched:
             factors = (0.0 if self.watched[0] else 1 - decay[1], *self.fading(update))[:count]

@@ -72,15 +72,17 @@ def _given_square(grad: "Array", squares: "Array") -> "Array":
 
 def row_formula(
     plan: Plan,
-    namespace: Any,
-    wrap: Callable[[Any], Any] | None = None,
+    namespace: object,
+    wrap: Callable[[Formula], Formula] | None = None,
     takes_squares: bool = False,
 ) -> Formula:
     """`step_row` with the stages of `plan`. `namespace` and `wrap` are those of `bind`.
 
     With `takes_squares`, it takes the gradient's squares in the place of the width.
     """
-    square = _given_square if takes_squares else mean_square if plan.rowwise else element_square
+    square: Formula = mean_square if plan.rowwise else element_square
+    if takes_squares:
+        square = _given_square
     return bind(
         step_row,
         namespace,

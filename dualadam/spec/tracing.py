@@ -70,7 +70,8 @@ class _Trace:
         self.formula = formula
         self.is_debias = is_debias
         self.operations: list[Operation] = []
-        code = getattr(getattr(formula, "func", formula), "__code__", None)  # it may be a partial
+        function = getattr(formula, "func", formula)  # The formula may be a `functools.partial`.
+        code = getattr(function, "__code__", None)
         self.place = (
             Place(code.co_filename, code.co_firstlineno) if code else Place(f"{formula}", 0)
         )

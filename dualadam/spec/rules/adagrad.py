@@ -6,7 +6,6 @@ w -= lr / (1 + (t - 1) lr_decay) * g / (sqrt(s) + eps)
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import DecayOnly, IdleSteps
@@ -30,7 +29,7 @@ def decay_rate(step: "Array", coefficients: "Array") -> "Array":
 
 
 class AdagradReplay(Replay):
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return (1.0,)
 
 
@@ -61,7 +60,7 @@ class Adagrad(Rule):
             ),
         )
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return self.eps, lr, self.lr_decay
 
     def _closed_form(self) -> IdleSteps:

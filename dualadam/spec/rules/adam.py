@@ -10,7 +10,7 @@ With b1 = 0, `m` is the gradient, so it need not be stored.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import IdleSteps, decayed
@@ -112,7 +112,9 @@ def debias_adam(step: "Array", coefficients: "Array") -> "Array":
 
 def catch_up_adam(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, v = moments
-    lost, keep_m, keep_v = scalars[0], scalars[1], scalars[2]
+    lost = scalars[0]
+    keep_m = scalars[1]
+    keep_v = scalars[2]
     moved = share(lost, weight) + m * gauss_sum(xp.sqrt(v), scalars)
     return weight - moved, (keep_m * m, faded(keep_v, v))
 
@@ -149,13 +151,14 @@ def age_without_momentum(scalars: "Array", step: "Array") -> "Array":
 class IdleStepsWithoutMomentum(IdleSteps):
     """Only weight decay moves an idle row, while its second moment fades."""
 
-    formula, ageing = catch_up_without_momentum, age_without_momentum
+    formula = catch_up_without_momentum
+    ageing = age_without_momentum
 
     @property
     def blank(self) -> Sequence[float]:
         return 0.0, 1.0
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Array, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         return coefficients.decay[1], 1 - coefficients.update[1]
 
 
@@ -164,11 +167,12 @@ class AmsgradIdleStepsWithoutMomentum(IdleStepsWithoutMomentum):
 
 
 class AdamIdleSteps(Quadrature):
-    formula, adding = catch_up_adam, add_adam_term
+    formula = catch_up_adam
+    adding = add_adam_term
     power = 0.5
 
     @staticmethod
-    def fading(update: tuple[Any, ...]) -> Fading:
+    def fading(update: tuple[float, ...]) -> Fading:
         rate1, rate2, eps, step_size = update
         return Fading(1 - rate1, 1 - rate2, eps, step_size)
 
@@ -178,7 +182,8 @@ class AdamIdleSteps(Quadrature):
 
 
 class AmsgradIdleSteps(AdamIdleSteps):
-    formula, adding = catch_up_amsgrad, add_amsgrad_term
+    formula = catch_up_amsgrad
+    adding = add_amsgrad_term
     power = 0.0  # the largest `v` so far does not fade
 
     @staticmethod
@@ -187,12 +192,12 @@ class AmsgradIdleSteps(AdamIdleSteps):
 
 
 class AdamReplay(Replay):
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return 0.0, 1 - update[1], 1.0
 
 
 class ReplayWithoutMomentum(Replay):
-    def fading(self, update: tuple[Array, ...]) -> Sequence[Array]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return 1 - update[1], 1.0
 
 
@@ -220,10 +225,10 @@ class Adam(TwoMoments):
         )
         return (*both, largest) if self.amsgrad else both
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return 1 - self.beta1, 1 - self.beta2, *self.log_betas, *self.placed_eps, lr
 
-    def undoing(self, update: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def undoing(self, update: tuple[float, ...]) -> tuple[float, ...] | None:
         _, _, eps, step_size = update
         return 0.0, 0.0, eps, -step_size
 
@@ -251,7 +256,7 @@ class AdamWithoutMomentum(Adam):
     def moments(self) -> tuple[Moment, ...]:
         return super().moments()[1:]
 
-    def undoing(self, update: tuple[Array, ...]) -> None:
+    def undoing(self, update: tuple[float, ...]) -> None:
         return None  # The last move followed from the gradient, which is not kept.
 
     def _closed_form(self) -> IdleSteps:

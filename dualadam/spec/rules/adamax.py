@@ -10,7 +10,6 @@ torch adds `eps` to `|g|`, and not to `u`.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -39,13 +38,18 @@ def debias_adamax(step: "Array", coefficients: "Array") -> "Array":
 
 def catch_up_adamax(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, u = moments
-    lost, keep_m, keep_u = scalars[0], scalars[1], scalars[2]
+    lost = scalars[0]
+    keep_m = scalars[1]
+    keep_u = scalars[2]
     return weight - (share(lost, weight) + m * gauss_sum(u, scalars)), (keep_m * m, keep_u * u)
 
 
 def catch_up_floored_adamax(weight: "Array", moments: "Array", scalars: "Array") -> "Array":
     m, u = moments
-    lost, keep_m, keep_u, floor = scalars[0], scalars[1], scalars[2], scalars[3]
+    lost = scalars[0]
+    keep_m = scalars[1]
+    keep_u = scalars[2]
+    floor = scalars[3]
     u = xp.maximum(u, floor)
     negated = -(scalars[4] / u + scalars[5])  # the least line is the greatest negated one
     for k in xp.static_range(6, len(scalars), 2):
@@ -65,7 +69,10 @@ def add_adamax_term(scalars: "Array", age: "Array", step: "Array") -> "Array":
 
 
 def fade_lines(scalars: "Array", step: "Array") -> "Array":
-    kept, beta1, beta2, eps = step[1], step[2], step[3], step[4]
+    kept = step[1]
+    beta1 = step[2]
+    beta2 = step[3]
+    eps = step[4]
     floor = xp.maximum(beta2 * scalars[3], eps)
     result = (decayed(scalars[0], step), scalars[1] * beta1, scalars[2] * beta2, floor)
     for k in xp.static_range(4, len(scalars)):
@@ -74,23 +81,30 @@ def fade_lines(scalars: "Array", step: "Array") -> "Array":
 
 
 def add_to_lines(scalars: "Array", age: "Array", step: "Array") -> "Array":
-    step_size, tiny, switches = step[5], step[6], step[7:]
-    push, floor = step_size * scalars[1], scalars[3]
-    falling, floored = push / (scalars[2] + tiny), push / floor
+    step_size = step[5]
+    tiny = step[6]
+    switches = step[7:]
+    push = step_size * scalars[1]
+    floor = scalars[3]
+    falling = push / (scalars[2] + tiny)
+    floored = push / floor
     result = scalars[:4]
     for k in xp.static_range(len(switches)):
-        slope, intercept, early = scalars[4 + 2 * k], scalars[5 + 2 * k], age < switches[k]
+        slope = scalars[4 + 2 * k]
+        intercept = scalars[5 + 2 * k]
+        early = age < switches[k]
         result = result + (xp.where(early, slope + falling, slope),)
         result = result + (xp.where(early, intercept, intercept + floored),)
     return result
 
 
 class AdamaxIdleSteps(Quadrature):
-    formula, adding = catch_up_adamax, add_adamax_term
+    formula = catch_up_adamax
+    adding = add_adamax_term
     power = 1.0
 
     @staticmethod
-    def fading(update: tuple[Any, ...]) -> Fading:
+    def fading(update: tuple[float, ...]) -> Fading:
         rate1, beta2, inner_eps, outer_eps, step_size = update
         return Fading(1 - rate1, beta2, inner_eps + outer_eps, step_size)
 
@@ -111,13 +125,15 @@ class FlooredAdamaxIdleSteps(AdamaxIdleSteps):
     the intercept for one `s`. The fourth scalar is the floor.
     """
 
-    formula, ageing, adding = catch_up_floored_adamax, fade_lines, add_to_lines
+    formula = catch_up_floored_adamax
+    ageing = fade_lines
+    adding = add_to_lines
 
     @property
     def blank(self) -> Sequence[float]:
         return [0.0, 1.0, 1.0, TINY] + [0.0] * 2 * self.nodes
 
-    def pack(self, rate: Any, fading: Fading) -> tuple[Any, ...]:
+    def pack(self, rate: float, fading: Fading) -> tuple[float, ...]:
         # The lines' values of `s` lie closest where the momentum is still large.
         shares = (k / (self.nodes - 1) for k in range(self.nodes - 1))
         switches = (-self.window / 8 * math.log1p(-share) for share in shares)
@@ -134,7 +150,7 @@ class FlooredAdamaxIdleSteps(AdamaxIdleSteps):
 class AdamaxReplay(Replay):
     formula = scale_adamax
 
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return 0.0, update[1]
 
 
@@ -152,11 +168,11 @@ class Adamax(TwoMoments):
     def moments(self) -> tuple[Moment, ...]:
         return Moment("exp_avg"), Moment("exp_inf", signed=False)
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         outer, inner = self.placed_eps
         return 1 - self.beta1, self.beta2, self.log_betas[0], inner, outer, lr
 
-    def undoing(self, update: tuple[Any, ...]) -> tuple[Any, ...]:
+    def undoing(self, update: tuple[float, ...]) -> tuple[float, ...]:
         *_, outer_eps, step_size = update
         return 0.0, 1.0, 0.0, outer_eps, -step_size
 

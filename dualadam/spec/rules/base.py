@@ -30,7 +30,7 @@ TABLE_DTYPES = ("float32", "float64", "bfloat16", "float16")
 STORAGE_OPTIONS = ("state_dtype", "rowwise", "bias_correction", "catch_up")
 
 
-def option(default: Any, check: Callable[..., Any], *limits: Any) -> Any:
+def option(default: object, check: Callable[..., object], *limits: object) -> Any:
     """A field of a rule, which `check(name, value, *limits)` validates."""
     return field(default=default, metadata={"check": check, "limits": limits})
 
@@ -104,8 +104,8 @@ class Rule:
         """The class for one optimizer, whose formulas keep the constants that they first read."""
         if cls._is_ours():
             return cls
-        members = {"name": cls.name, "__module__": cls.__module__, "_readings": Readings()}
-        return type(cls.__name__, (cls,), members)
+        attributes = {"name": cls.name, "__module__": cls.__module__, "_readings": Readings()}
+        return type(cls.__name__, (cls,), attributes)
 
     @classmethod
     def _is_ours(cls) -> bool:
@@ -135,7 +135,7 @@ class Rule:
         """The state that the update takes and returns, in order."""
         raise NotImplementedError
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         """The update's coefficients at this learning rate, or those of `debias` if there is one.
 
         For `capturable=True`, each must be either constant or proportional to `lr`.
@@ -148,18 +148,21 @@ class Rule:
 
     def idle_steps(self) -> IdleSteps:
         """How rows are caught up."""
-        return (not self.has_l2_decay and self._closed_form()) or self.replay()
+        closed_form = None if self.has_l2_decay else self._closed_form()
+        return closed_form or self.replay()
 
     def replay(self, penalized: bool = False) -> Replay:
         """Catch-up by replay, for steps with or without a penalty in the loss."""
-        counts = 1 + len(self.moments()), 2 + self._coefficient_count + 2 * penalized
+        # Weight decay takes two coefficients, and so does a penalty.
+        coefficient_count = self._coefficient_count + (4 if penalized else 2)
+        counts = 1 + len(self.moments()), coefficient_count
         exact = self.replay_type is Replay or getattr(self, "eps", 0) < SMALLEST_EPSILON
         if penalized or self.replay_type is Replay:
             return Replay(self._decay, *counts, (), exact)
         watched = self.has_l2_decay, *(moment.signed for moment in self.moments())
         return self.replay_type(self._decay, *counts, watched, exact)
 
-    def undoing(self, update: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def undoing(self, update: tuple[float, ...]) -> tuple[float, ...] | None:
         """The coefficients with which the update, on a zero gradient, takes its last move back.
 
         There are such only if that move follows from the new state alone.
@@ -171,7 +174,7 @@ class Rule:
         return coefficients
 
     @property
-    def history_key(self) -> Any:
+    def history_key(self) -> object:
         """The options that all the steps of one catch-up history must share."""
         return None
 
@@ -194,7 +197,8 @@ class Rule:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            value, default = getattr(self, each.name), each.default
+            value = getattr(self, each.name)
+            default = each.default
             if check := each.metadata.get("check"):
                 value = check(each.name, value, *each.metadata["limits"])
             elif isinstance(default, bool):
@@ -226,7 +230,8 @@ class Rule:
     def _coefficient_count(self) -> int:
         if self._reading:
             return self._reading.coefficient_count
-        debias, scalars = type(self).debias, self.scalars(1.0)
+        debias = type(self).debias
+        scalars = self.scalars(1.0)
         return len(debias(1, scalars) if debias else scalars)
 
     @property
@@ -237,10 +242,10 @@ class Rule:
     def _counts_rows(self) -> bool:
         return getattr(self, "bias_correction", None) == "row"
 
-    def with_arrays(self, log: Callable[[Any], Any], options: Mapping[str, Any]) -> "Rule":
+    def with_arrays(self, log: Callable[..., object], options: Mapping[str, object]) -> "Rule":
         """For `coefficients`: a copy with float64 arrays for some options, and their `log`."""
         rule = copy.copy(self)
-        vars(rule).clear()  # of cached properties
+        vars(rule).clear()  # This drops the cached properties.
         vars(rule).update({x.name: getattr(self, x.name) for x in fields(self)}, **options, log=log)
         return rule
 
@@ -277,7 +282,8 @@ class Rule:
         debias = None
         count = self._coefficient_count
         if self._counts_rows and rank >= 1:
-            debias, count = self._debias, len(self.scalars(1.0))
+            debias = self._debias
+            count = len(self.scalars(1.0))
         # The weight is a buffer too, and weight decay and a penalty take two coefficients each.
         if len(moments) >= MOST_BUFFERS or count > MOST_COEFFICIENTS - 4:
             raise TypeError(
@@ -288,16 +294,17 @@ class Rule:
             self._reading.check_extents(tuple(x.per_row for x in moments), debias is not None)
         return make_plan(self._decay, update, debias, dtype, moments, count)
 
-    def biased_coefficients(self, lr: Any) -> Coefficients:
+    def biased_coefficients(self, lr: float) -> Coefficients:
         """The scalars of any step, before `debias_for` has been applied to those of the update."""
         rate = lr * self.weight_decay if self.decoupled_weight_decay else self.weight_decay
         return Coefficients((-1.0 if self.maximize else 1.0, rate), self.scalars(lr))
 
     def debias_for(self, plan: Plan) -> Formula:
         """The bias correction that all rows share. If they count their own steps, there is none."""
-        return (not plan.debias and self._debias) or stages.already_debiased
+        shared = None if plan.debias else self._debias
+        return shared or stages.already_debiased
 
-    def coefficients(self, plan: Plan, lr: Any, step: Any, xp: Any = math) -> Coefficients:
+    def coefficients(self, plan: Plan, lr: Any, step: Any, xp: object = math) -> Coefficients:
         """The scalars of step number `step`, from floats or from float64 scalars of `xp`."""
         decay, scalars = self.biased_coefficients(lr)
         debias = self.debias_for(plan)
@@ -309,7 +316,7 @@ class Rule:
         return Coefficients(decay, tuple(map(float, debiased)))
 
 
-def check_rule_type(rule_type: Any, taken: Collection[str]) -> None:
+def check_rule_type(rule_type: object, taken: Collection[str]) -> None:
     """Raise unless an optimizer can be made of it. `taken` holds the backend's own option names."""
     if not (isinstance(rule_type, type) and issubclass(rule_type, Rule)):
         raise TypeError(f"Expected a subclass of `dualadam.Rule`, not {rule_type!r}.")
@@ -356,7 +363,7 @@ class TwoMoments(Rule):
         return (0.0, self.eps) if self.eps_mode == "torch" else (self.eps, 0.0)
 
     @property
-    def history_key(self) -> Any:
+    def history_key(self) -> object:
         return self.placed_eps  # a few nodes cannot span two epsilons
 
     @property

@@ -8,7 +8,6 @@ That has no value at a rate of zero, where schedules start. There `w` and `z` st
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.namespace import Array, Formula, xp
@@ -22,13 +21,15 @@ def ftrl(
     l1, twice_l2, twice_shrinkage, beta, lr = coefficients
     root = xp.sqrt(total + square)
     z = linear + (grad + twice_shrinkage * weight - (root - xp.sqrt(total)) / lr * weight)
-    excess, zero = xp.abs(z) - l1, root - root
+    excess = xp.abs(z) - l1
+    zero = root - root
     pulled = xp.where(z < 0, excess, -excess) * lr / (root + (beta + twice_l2 * lr))
-    moved, halted = xp.where((excess < 0) | (excess == 0), zero, pulled), zero + lr == 0
+    moved = xp.where((excess < 0) | (excess == 0), zero, pulled)
+    halted = zero + lr == 0
     return xp.where(halted, weight, moved), (total + square, xp.where(halted, linear, z))
 
 
-def _the_usual_power(name: str, value: Any) -> float:
+def _the_usual_power(name: str, value: object) -> float:
     if value != -0.5:
         problem = (
             f"must be -0.5, since the kernels have a root but no other power. It is {value!r}."
@@ -56,5 +57,5 @@ class Ftrl(Rule):
     def moments(self) -> tuple[Moment, ...]:
         return Moment("sum", signed=False, initial=self.initial_accumulator_value), Moment("linear")
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return self.l1, 2 * self.l2, 2 * self.l2_shrinkage, self.beta, lr

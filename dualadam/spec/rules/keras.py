@@ -4,7 +4,6 @@
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.namespace import Array, Formula, xp
@@ -27,7 +26,8 @@ def keras_adamax(
     weight: "Array", grad: "Array", square: "Array", moments: "Array", coefficients: "Array"
 ) -> "Array":
     rate1, beta2, _, eps, step_size = coefficients
-    m, u = average(moments[0], grad, rate1), xp.maximum(beta2 * moments[1], xp.sqrt(square))
+    m = average(moments[0], grad, rate1)
+    u = xp.maximum(beta2 * moments[1], xp.sqrt(square))
     return weight - step_size * (m / (u + eps)), (m, u)
 
 
@@ -56,6 +56,6 @@ class KerasMomentum(VelocityRule):
     def formula(self) -> Formula:
         return dampened_momentum
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         mu = self.momentum
         return (mu, lr, -mu, -lr) if self.nesterov else (mu, 0.0, -1.0, -lr)

@@ -6,7 +6,6 @@ m = b2 m + (1 - b2) g
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.namespace import Array, Formula, sign
@@ -26,7 +25,7 @@ def lion(
 class LionReplay(Replay):
     """However small its momentum is, a row moves at full speed. So only zeros settle."""
 
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return (0.0,)
 
 
@@ -46,5 +45,5 @@ class Lion(Rule):
     def moments(self) -> tuple[Moment, ...]:
         return (Moment("exp_avg"),)
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return 1 - self.beta1, 1 - self.beta2, lr

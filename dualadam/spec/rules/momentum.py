@@ -8,7 +8,6 @@ As in torch, the first step has no dampening.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import IdleSteps, decayed
@@ -56,13 +55,14 @@ def age_momentum(scalars: "Array", step: "Array") -> "Array":
 class MomentumIdleSteps(IdleSteps):
     """The move is linear in the velocity, so one number for each age gives it exactly."""
 
-    formula, ageing = catch_up_momentum, age_momentum
+    formula = catch_up_momentum
+    ageing = age_momentum
 
     @property
     def blank(self) -> Sequence[float]:
         return 0.0, 1.0, 1.0, 0.0  # the third is unused, but Keras checkpoints hold it
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         (_, rate), (mu, _, velocity_rate, *_) = coefficients
         return rate, 1 - rate, mu, velocity_rate
 
@@ -115,13 +115,13 @@ class Momentum(VelocityRule):
             return paused_momentum
         return dampened_momentum if self._is_dampened else momentum
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         if self.paused:
             return 1.0, lr, 0.0
         mu = self.momentum
         mix = (mu, lr, lr * mu) if self.nesterov else (mu, 0.0, lr)
         return (*mix, 1 - self.dampening) if self._is_dampened else mix
 
-    def undoing(self, update: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def undoing(self, update: tuple[float, ...]) -> tuple[float, ...] | None:
         _, grad_rate, velocity_rate, *rest = update
         return None if grad_rate else (1.0, 0.0, -velocity_rate, *rest)

@@ -5,7 +5,6 @@ w -= lr ((1 - nu) g + nu (1 - momentum) a)
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.rules.base import option
@@ -21,5 +20,5 @@ class QHM(VelocityRule):
     momentum: float = option(0.999, checks.number, "[0, 1)")
     nu: float = option(0.7, checks.number, "[0, 1]")
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return self.momentum, lr * (1 - self.nu), lr * (self.nu * (1 - self.momentum))

@@ -10,7 +10,6 @@ TensorFlow puts `eps` under the root, and `lr` into `a`. `eps_mode` chooses both
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec import checks
 from dualadam.spec.catch_up import IdleSteps, decayed
@@ -115,13 +114,14 @@ def age_rmsprop(scalars: "Array", step: "Array") -> "Array":
 class RMSpropIdleSteps(IdleSteps):
     """The averages fade, and do not move the weight. The velocity moves it as momentum's does."""
 
-    formula, ageing = catch_up_rmsprop, age_rmsprop
+    formula = catch_up_rmsprop
+    ageing = age_rmsprop
 
     @property
     def blank(self) -> Sequence[float]:
         return 0.0, 1.0, 1.0, 0.0
 
-    def step_scalars(self, coefficients: Coefficients) -> tuple[Any, ...]:
+    def step_scalars(self, coefficients: Coefficients) -> tuple[float, ...]:
         (_, rate), (fade, mu, *_, outer_lr) = coefficients
         return rate, 1 - rate, 1 - fade, mu, outer_lr
 
@@ -131,7 +131,7 @@ class RMSpropWithMomentumIdleSteps(RMSpropIdleSteps):
 
 
 class RMSpropReplay(Replay):
-    def fading(self, update: tuple[Any, ...]) -> Sequence[Any]:
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return 1 - update[0], 0.0, 0.0
 
 
@@ -165,13 +165,14 @@ class RMSprop(Rule):
         return centered_rmsprop if self.centered else rmsprop
 
     def moments(self) -> tuple[Moment, ...]:
-        return (
-            Moment("square_avg", signed=False, can_be_rowwise=True),
-            *[Moment("grad_avg")] * self.centered,
-            *[Moment("momentum_buffer")] * bool(self.momentum),
-        )
+        moments = [Moment("square_avg", signed=False, can_be_rowwise=True)]
+        if self.centered:
+            moments.append(Moment("grad_avg"))
+        if self.momentum:
+            moments.append(Moment("momentum_buffer"))
+        return tuple(moments)
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         placed = (0.0, self.eps, 1.0, lr) if self.eps_mode == "torch" else (self.eps, 0.0, lr, 1.0)
         return 1 - self.alpha, self.momentum, *placed
 

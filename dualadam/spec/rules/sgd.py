@@ -4,7 +4,6 @@ w -= lr g
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from dualadam.spec.catch_up import DecayOnly, IdleSteps
 from dualadam.spec.namespace import Array, Formula
@@ -29,7 +28,7 @@ class SGD(Rule):
     def moments(self) -> tuple[Moment, ...]:
         return ()
 
-    def scalars(self, lr: Any) -> tuple[Any, ...]:
+    def scalars(self, lr: float) -> tuple[float, ...]:
         return (lr,)
 
     def _closed_form(self) -> IdleSteps:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -14,7 +14,15 @@ from tensorflow.python.saved_model import save_context
 from dualadam.tf._private import graphs
 from dualadam.tf._private.listening import Context, can_be_heard, unheard
 
-Variable = Any  # a keras.Variable or a tf.Variable, distributed or not
+if TYPE_CHECKING:
+    import keras
+    import tf_keras
+
+# A process may have either version of Keras alone, so these are only for the type checker.
+Variable: TypeAlias = "keras.Variable | tf.Variable"  # It may be distributed.
+Optimizer: TypeAlias = (
+    "keras.Optimizer | tf_keras.optimizers.Optimizer | tf_keras.optimizers.legacy.Optimizer"
+)
 
 exporting = Context()  # within it, Keras traces a model for serving
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
