@@ -54,7 +54,7 @@ FAULTS = {
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],
     ("tests/tf/test_catch_up.py", "large_table and qhm"): [
-        ("dualadam/tf/tables/follower.py", "return (start + size,)", "return (start + size + 1,)"),
+        ("dualadam/tf/tables/table.py", "return (start + size,)", "return (start + size + 1,)"),
         (
             "dualadam/tf/tables/catch_up.py",
             "(first + tf.range(count",

@@ -26,7 +26,8 @@ def _require_keras_3() -> None:
     keras = require("keras", extra="tf")
     if int(keras.__version__.partition(".")[0]) < 3:
         raise ImportError(f"dualadam.tf needs Keras 3, not {keras.__version__}. Upgrade `keras`.")
-    if (backend := keras.backend.backend()) != "tensorflow":
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
         raise ImportError(
             f"dualadam.tf needs Keras on TensorFlow, but its backend is {backend!r}, for which "
             "dualadam has no optimizer: `fit` takes only Keras's own kind, so dualadam.torch "

@@ -10,15 +10,17 @@ import tensorflow as tf
 from dualadam import lazified_keras, spec
 from dualadam.spec.rules.adam import KEEP_FIRST_MOMENT
 from dualadam.tf._private import internals
+from dualadam.tf._private.internals import Raw, Scalar
 from dualadam.tf._private.keras3 import KerasOptimizer, Placeholder
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator
+from dualadam.tf.core.gradients import Limits
 from dualadam.tf.core.step import ENGINE, Engine, Options
 from dualadam.tf.core.tables import Table
 from dualadam.tf.core.variables import Variable, constrain, dtype_name, on_each_copy, path
 from dualadam.tf.hooks import BACKEND
-from dualadam.tf.keywords import check_keras_options, check_learning_rate
+from dualadam.tf.keywords import LearningRate, check_keras_options, check_learning_rate
 from dualadam.tf.methods import LazyMethods
 from dualadam.tf.tables.catch_up import CatchUp, Stored, check_can_catch_up
 
@@ -32,7 +34,11 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     _is_lean = False  # Whether it was built without the moments that its rule never reads.
 
     def __init__(
-        self, learning_rate: Any, name: str | None, kwargs: dict[str, Any], **options: Any
+        self,
+        learning_rate: LearningRate,
+        name: str | None,
+        kwargs: dict[str, Any],
+        **options: object,
     ) -> None:
         rule = arguments.make_rule(self.rule_type, options)
         super().__init__(
@@ -63,13 +69,13 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     def _catches_up(self) -> bool:
         return bool(vars(self).get("catch_up"))
 
-    def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
+    def _find_tables(self, variables: Sequence[Variable], build: bool = False) -> None:
         self._take_up()
         if build:
             with own_strategy(self):
                 self.build(variables)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in arguments.option_names(self.rule_type)}
 
     def _rule(self) -> spec.Rule:
@@ -95,7 +101,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if self.built:
             return
         self._take_up()
-        variables, rule = list(variables), self._rule()
+        variables = list(variables)
+        rule = self._rule()
         # Under catch-up, a checkpoint holds histories, which would not suit the leaner rule.
         unread = [] if rule.catch_up else sorted(rule.unread_moments)
         self._is_lean = bool(unread)
@@ -140,7 +147,13 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         self._engine().raise_if_ids_were_bad()
 
     def _add_state(
-        self, position: int, owner: Variable, name: str, shape: Any, dtype: str, value: float = 0
+        self,
+        position: int,
+        owner: Variable,
+        name: str,
+        shape: Sequence[int],
+        dtype: str,
+        value: float = 0,
     ) -> Variable:
         label = path(owner).replace("/", "_").replace(":", "_")
         with tf.init_scope(), self._beside(owner):
@@ -157,35 +170,38 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
+        self, grads: Sequence[Raw], trainable_variables: Sequence[Variable] | None = None
     ) -> None:
         """Update the rows that the gradients touch."""
         if not len(grads):
             return
         self._take_up()
         grads, variables = self._pair_up(grads, trainable_variables)
-        engine, tables = self._engine(), [self._tables[self._position(x)] for x in variables]
+        engine = self._engine()
+        tables = [self._tables[self._position(x)] for x in variables]
         changes = self.gradient_accumulation_steps, self.loss_scale_factor, *self._clipping()
-        shares = [engine.share(*pair, any(changes)) for pair in zip(tables, grads, strict=True)]
-        for share in shares:
-            if self.use_ema and share.table.step == "lazy":
-                share.table.warn_not_lazy(
+        updates = [
+            engine.update_for(*pair, any(changes)) for pair in zip(tables, grads, strict=True)
+        ]
+        for update in updates:
+            if self.use_ema and update.table.step == "lazy":
+                update.table.warn_not_lazy(
                     "`use_ema` averages it whole. Average checkpoints instead"
                 )
             if self.loss_scale_factor:
-                share.grad = gradients.divide(share.grad, self.loss_scale_factor)
+                update.grad = gradients.divide(update.grad, self.loss_scale_factor)
         if engine.catch_up:
             engine.catch_up.refuse_unless_suited(self._rule())
-            engine.catch_up.choose(shares, engine.is_waiting)
+            engine.catch_up.choose(updates, engine.is_waiting)
 
         def finish() -> None:
             self._finish_densely(tables)
             self._calls.assign_add(1)
 
         with tf.name_scope("lazy_update"):
-            engine.step_on_all_replicas(shares, self._step_options, finish)
+            engine.step_on_all_replicas(updates, self._step_options, finish)
 
-    def _clipping(self) -> tuple[Any, Any, Any]:
+    def _clipping(self) -> Limits:
         return self.clipvalue, self.clipnorm, self.global_clipnorm
 
     def _step_options(self) -> Options:
@@ -195,14 +211,14 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         return options._replace(accumulation=(steps, self._calls)) if steps else options
 
     @tf.autograph.experimental.do_not_convert
-    def update_step(self, gradient: Any, variable: Variable, learning_rate: Any) -> None:
+    def update_step(self, gradient: Raw, variable: Variable, learning_rate: Scalar) -> None:
         """Update one variable, without clipping and without counting a step."""
         if self.catch_up:
             raise ValueError("With catch_up=True, every update must go through `apply`.")
         self._take_up()
-        share = self._engine().share(self._tables[self._position(variable)], gradient)
+        update = self._engine().update_for(self._tables[self._position(variable)], gradient)
         rule = self._running_rule()
-        self._engine().step([share], lambda: Options(rule, learning_rate, self.iterations))
+        self._engine().step([update], lambda: Options(rule, learning_rate, self.iterations))
 
     def _finish_densely(self, tables: list[Table]) -> None:
         """The features that visit whole variables, in Keras's order."""
@@ -212,7 +228,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
             if variable.constraint:
                 on_each_copy(variable, functools.partial(constrain, variable))
 
-    def set_weights(self, weights: Sequence[Any]) -> None:
+    def set_weights(self, weights: Sequence[object]) -> None:
         """Replace the state."""
         self.flush()
         pairs = zip(self.variables, weights, strict=False)
@@ -264,8 +280,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         placeholders = sum(isinstance(variable, Placeholder) for variable in self.variables)
         free = placeholders // len(self._tables)
         count = free + len(self._tables[0].slots)
-        slots = shapes[
-            len(self.variables) - placeholders - sum(len(x.slots) for x in self._tables) :
-        ]
+        state_count = placeholders + sum(len(x.slots) for x in self._tables)
+        slots = shapes[len(self.variables) - state_count :]
         each = [slots[start : start + count] for start in range(0, len(slots), count or 1)]
         return all(len(x) == count and len({shape[:1] for shape in x[free:]}) == 1 for x in each)

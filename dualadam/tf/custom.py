@@ -10,6 +10,7 @@ from dualadam import spec
 from dualadam.tf.base import LazyOptimizer
 from dualadam.tf.core import arguments
 from dualadam.tf.core.executor import without_and_with_decay
+from dualadam.tf.keywords import LearningRate
 
 # An option becomes an attribute of the optimizer.
 _TAKEN = {*dir(LazyOptimizer), *inspect.signature(keras.optimizers.Adam).parameters, "built"}
@@ -17,7 +18,9 @@ _TAKEN -= {"beta_1", "beta_2", "epsilon", "amsgrad", "weight_decay"}
 
 
 class _OfRule(LazyOptimizer):
-    def __init__(self, learning_rate: Any = 0.001, name: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, learning_rate: LearningRate = 0.001, name: str | None = None, **kwargs: Any
+    ) -> None:
         # Keras allows no attribute before its own constructor has run.
         object.__setattr__(self, "rule_type", type(self).rule_type.pinned())
         defaults = arguments.to_options(self.rule_type())
@@ -27,7 +30,7 @@ class _OfRule(LazyOptimizer):
             rule.read_formulas()
 
 
-def optimizer_for(rule: Any) -> type[Any]:
+def optimizer_for(rule: type) -> type[Any]:
     """The optimizer class that runs a rule of your own, in the same way as `LazyAdam`.
 
     It takes `learning_rate`, `name`, the rule's fields with their defaults, and the arguments of
@@ -55,6 +58,6 @@ def optimizer_for(rule: Any) -> type[Any]:
 
 
 @functools.cache
-def _class_of(rule: Any) -> type:
-    members = {"rule_type": rule, "__doc__": rule.__doc__, "__module__": __name__}
-    return type(f"Lazy{rule.__name__}", (_OfRule,), members)
+def _class_of(rule: type) -> type:
+    attributes = {"rule_type": rule, "__doc__": rule.__doc__, "__module__": __name__}
+    return type(f"Lazy{rule.__name__}", (_OfRule,), attributes)

@@ -1,7 +1,7 @@
 """Validation of the arguments that every Keras 3 optimizer has."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -9,8 +9,12 @@ import tensorflow as tf
 from dualadam import spec
 from dualadam.spec import checks
 
+LearningRate: TypeAlias = (
+    float | keras.optimizers.schedules.LearningRateSchedule | Callable[[], float]
+)
 
-def check_learning_rate(value: Any) -> Any:
+
+def check_learning_rate(value: LearningRate) -> LearningRate:
     if isinstance(value, tf.Variable | keras.Variable):
         raise TypeError(
             "`learning_rate` is a variable, and would be read only once. Pass "

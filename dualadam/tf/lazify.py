@@ -1,10 +1,12 @@
 """`lazify` for Keras 3, which makes the tables of a stock optimizer lazy in place."""
 
-from typing import Any
+from typing import TypeVar
 
 import keras
 
 from dualadam.lazified_keras import KNOWN, Backend, Subclasses
+
+Optimizer = TypeVar("Optimizer", bound=keras.Optimizer)
 
 
 def load_backend() -> Backend:
@@ -19,7 +21,7 @@ _SUBCLASSES = Subclasses("keras", load_backend)
 _SUBCLASSES.add(keras.optimizers, KNOWN, _register("dualadam.lazified"))
 
 
-def lazify(optimizer: Any, model: keras.Layer | None = None) -> Any:
+def lazify(optimizer: Optimizer, model: keras.Layer | None = None) -> Optimizer:
     """Make an optimizer's steps on large tables follow the batch, with the same result.
 
     It returns the object that it was given, and may be called at any point of a run. Options,

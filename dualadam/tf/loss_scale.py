@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,7 +12,7 @@ from dualadam.tf.core import gradients
 
 
 @tf.autograph.experimental.do_not_convert
-def all_finite(grads: Sequence[Any]) -> tf.Tensor:
+def all_finite(grads: Sequence[gradients.Raw | None]) -> tf.Tensor:
     """Whether every gradient is finite on every replica."""
     values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in grads if g is not None]
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in values])
@@ -41,7 +40,7 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):  # type: ignore[m
     flush = passed_on("flush")
     report = passed_on("report")
 
-    def check_finite(self, grads: Sequence[Any]) -> tf.Tensor:
+    def check_finite(self, grads: Sequence[gradients.Raw | None]) -> tf.Tensor:
         """Whether every gradient is finite on every replica."""
         return all_finite(grads)
 
@@ -55,10 +54,12 @@ def mend_stock_wrapper() -> None:
     for_keras.OVERFLOW_CHECK.apply(_checking_by_rows)
 
 
-def _checking_by_rows(stock: Callable[..., tf.Tensor]) -> Any:
+def _checking_by_rows(stock: Callable[..., tf.Tensor]) -> object:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock)
-    def check_finite(wrapper: Any, grads: Sequence[Any]) -> tf.Tensor:
+    def check_finite(
+        wrapper: keras.optimizers.LossScaleOptimizer, grads: Sequence[gradients.Raw | None]
+    ) -> tf.Tensor:
         inner = wrapper.inner_optimizer
         is_lazy = hasattr(inner, "_catches_up") or is_lazified(inner)
         return all_finite(grads) if is_lazy else stock(wrapper, grads)

@@ -1,11 +1,11 @@
 """The methods that our optimizers, and lazified ones, have in either Keras."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dualadam.tf._private import internals, models
-from dualadam.tf.core.step import ENGINE
+from dualadam.tf.core.step import ENGINE, Engine
 from dualadam.tf.core.tables import report
+from dualadam.tf.tables.catch_up import CatchUp
 
 
 class LazyMethods:
@@ -15,15 +15,16 @@ class LazyMethods:
         """Whether rows may fall behind. Afterwards the optimizer has an engine."""
         raise NotImplementedError
 
-    def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
+    def _find_tables(self, variables: Sequence[internals.Variable], build: bool = False) -> None:
         """Give the engine those that the optimizer has state for. `build` makes it, if need be."""
         raise NotImplementedError
 
-    def _engine(self) -> Any:
+    def _engine(self) -> Engine[CatchUp]:
         self._catches_up()
-        return vars(self)[ENGINE]
+        engine: Engine[CatchUp] = vars(self)[ENGINE]
+        return engine
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: internals.Layer) -> None:
         """Under catch-up: get ready for a training loop of your own. `fit` does this by itself.
 
         Call it before any `tf.function` uses the model. It builds the optimizer for the model's
@@ -40,7 +41,8 @@ class LazyMethods:
         """
         if not self._catches_up():
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
-        engine, variables = self._engine(), models.weights_of(model)
+        engine = self._engine()
+        variables = models.weights_of(model)
         if variables:
             self._find_tables(variables if engine.tables else model.trainable_variables, True)
         own = {id(internals.unwrap(table.variable)) for table in engine.tables}
@@ -60,8 +62,9 @@ class LazyMethods:
         >>> from dualadam.tf import LazyAdam
         >>> LazyAdam(catch_up=True).detach()
         """
-        if catch_up := (engine := self._engine()).catch_up:
-            catch_up.detach()
+        engine = self._engine()
+        if engine.catch_up:
+            engine.catch_up.detach()
         for table in engine.tables:
             internals.set_looked_up(table.variable, False)
 
@@ -86,7 +89,8 @@ class LazyMethods:
         variable  shape      step  cause
         words     (1000, 8)  lazy
         """
-        (engine := self._engine()).raise_if_ids_were_bad()
+        engine = self._engine()
+        engine.raise_if_ids_were_bad()
         if engine.catch_up:
             engine.catch_up.note_retired_steps()
         return report(engine.tables)

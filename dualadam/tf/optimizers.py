@@ -7,6 +7,7 @@ import keras
 from dualadam import spec
 from dualadam.spec import checks
 from dualadam.tf.base import LazyOptimizer
+from dualadam.tf.keywords import LearningRate
 
 
 def _options(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +56,7 @@ class LazyAdam(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -95,7 +96,7 @@ class LazyAdamW(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -137,7 +138,7 @@ class LazyAdamax(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
@@ -178,7 +179,7 @@ class LazyMomentum(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: float = 0.9,
         nesterov: bool = False,
         name: str | None = None,
@@ -215,7 +216,7 @@ class LazyQHM(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: float = 0.999,
         nu: float = 0.7,
         name: str | None = None,
@@ -253,7 +254,7 @@ class LazyAdagrad(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         initial_accumulator_value: float = 0.0,
         epsilon: float = 1e-7,
         name: str | None = None,
@@ -288,7 +289,7 @@ class LazySGD(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: float = 0.0,
         nesterov: bool = False,
         *,
@@ -335,7 +336,7 @@ class LazyRMSprop(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         rho: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-7,
@@ -382,7 +383,7 @@ class LazyFtrl(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         learning_rate_power: float = -0.5,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: float = 0.0,
@@ -419,7 +420,7 @@ class LazyLion(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         beta_1: float = 0.9,
         beta_2: float = 0.99,
         *,

@@ -9,7 +9,6 @@ import functools
 import multiprocessing.util
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,10 +16,11 @@ from dualadam import lazified_keras, patching, spec, text_table
 from dualadam.patches import for_keras
 from dualadam.spec.rules.keras import KerasAdamax
 from dualadam.tf._private import graphs, internals, listening
-from dualadam.tf._private.internals import Variable, unwrap
+from dualadam.tf._private.internals import Pair, Variable, unwrap
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import penalties
-from dualadam.tf.core.step import ENGINE, Engine, Options, Share
+from dualadam.tf.core.gradients import Repeats
+from dualadam.tf.core.step import ENGINE, Engine, Options, Update
 from dualadam.tf.core.tables import Table, is_large
 from dualadam.tf.core.variables import dtype_name, path
 from dualadam.tf.methods import LazyMethods
@@ -31,10 +31,10 @@ from dualadam.tf.tables.catch_up import CatchUp, detach_all
 _SMALL = "it is small, so a dense step is faster"
 
 
-class Takeover(Engine, LazyMethods):
-    """The engine behind a stock optimizer. `stock` is its `_private.internals.Stock`."""
+class Takeover(Engine[CatchUp], LazyMethods):
+    """The engine behind a stock optimizer."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: internals.Stock) -> None:
         super().__init__()
         self.stock = stock
         self._known: dict[int, Table] = {}
@@ -78,7 +78,8 @@ class Takeover(Engine, LazyMethods):
             if isinstance(rule, str) or _unsuitable(variable):
                 continue
             plan = rule.plan(dtype_name(variable), len(variable.shape))
-            table.slots, table.state = plan.slots, self.stock.slots(variable)
+            table.slots = plan.slots
+            table.state = self.stock.slots(variable)
             with tf.init_scope(), own_strategy(self.stock.optimizer):
                 self.catch_up = self.catch_up or CatchUp(rule)
                 self.catch_up.add(table)
@@ -87,52 +88,62 @@ class Takeover(Engine, LazyMethods):
         """After the optimizer's state, options or exclusions from decay have been replaced."""
         for table in self.tables:
             table.decays = self.stock.decays(table.variable)
-        if not (catch_up := self.catch_up):
+        catch_up = self.catch_up
+        if not catch_up:
             return
         catch_up.mark_current()
         if isinstance(self.match(), str):  # then no graph uses the old histories
-            variables, was_training = [x.variable for x in self.tables], catch_up.is_training
+            variables = [x.variable for x in self.tables]
+            was_training = catch_up.is_training
             catch_up.detach()
-            self.catch_up, self.tables, self._known = None, [], {}
+            self.catch_up = None
+            self.tables = []
+            self._known = {}
             self.find_tables(variables)
             if was_training and self.catch_up:
                 self.catch_up.attach()
 
-    def take(
-        self, pairs: Sequence[tuple[Any, Variable]], repeats: bool, is_reduced: bool = False
-    ) -> list[Any]:
+    def take(self, pairs: Sequence[Pair], repeats: bool, is_reduced: bool = False) -> list[Pair]:
         """Step the tables, and return the other pairs of a gradient and its variable.
 
         `repeats` says that the stock step squares a repeated id's vectors before it sums them.
         `is_reduced` says that the gradients have been summed over the replicas.
         """
         self.find_tables([variable for _, variable in pairs])
-        rule, shares, ours = self.match(), [], []
+        rule = self.match()
+        updates = []
+        ours = []
         for grad, variable in pairs:
             table = self._known[id(unwrap(variable))]
             cause = _unsuitable(variable) or (rule if isinstance(rule, str) else None)
-            if not cause and self.catch_up and table in self.catch_up.followers:
-                shares.append(self.share(table, grad))
+            if not cause and self.catch_up and table in self.catch_up.tracked:
+                updates.append(self.update_for(table, grad))
                 continue
-            table.step, table.cause = "dense", cause or ""
+            table.step = "dense"
+            table.cause = cause or ""
             table.had_sparse_gradient |= isinstance(grad, tf.IndexedSlices)
             if table.had_sparse_gradient and cause is not _SMALL:
                 table.warn_not_lazy(cause or "its first step could not be matched")
         if self.catch_up:
-            self.catch_up.choose(shares, self.is_waiting)
-            ours = [x for x in shares if x.falls_behind or x.is_penalized]
+            self.catch_up.choose(updates, self.is_waiting)
+            ours = [x for x in updates if x.falls_behind or x.is_penalized]
             options = functools.partial(self._options, rule, ours, repeats)
             self.step_on_all_replicas(ours, options, is_reduced=is_reduced)
         _summary().note(self)
-        taken = {share.table for share in ours}
+        taken = {update.table for update in ours}
         return [pair for pair in pairs if self._known[id(unwrap(pair[1]))] not in taken]
 
-    def _options(self, rule: Any, shares: list[Share], repeats: bool) -> Options:
-        rule, stock = rule if shares else self.catch_up.rules[1], self.stock
-        squared = "magnitudes" if isinstance(rule, KerasAdamax) else "squares"
-        is_squared = repeats and any(not moment.signed for moment in rule.moments())
-        checks = stock.checks(rule) if shares else ()
-        repeated: Any = squared if is_squared else None
+    def _options(self, rule: spec.Rule | str, updates: list[Update], repeats: bool) -> Options:
+        """`rule` is what `match` gave, so it is a rule if any table takes our step."""
+        assert self.catch_up
+        stock = self.stock
+        if not updates:
+            rule = self.catch_up.rules[1]
+        assert isinstance(rule, spec.Rule)
+        repeated: Repeats = None
+        if repeats and any(not moment.signed for moment in rule.moments()):
+            repeated = "magnitudes" if isinstance(rule, KerasAdamax) else "squares"
+        checks = stock.checks(rule) if updates else ()
         return Options(rule, stock.rate(), stock.taken(), repeats=repeated, checks=checks)
 
 
@@ -141,7 +152,7 @@ def _unsuitable(variable: Variable) -> str | None:
         return _SMALL
     if dtype_name(variable) not in ("float32", "float64"):
         return f"it is {dtype_name(variable)}, and catch-up cannot round as the stock step does"
-    if not all(map(listening.can_be_heard, internals.copies_of(unwrap(variable)))):
+    if not all(map(listening.can_have_listener, internals.copies_of(unwrap(variable)))):
         return f"its reads cannot be followed through its class, {type(variable).__name__}"
     return None
 
@@ -172,7 +183,7 @@ class Backend:
         patching.before_undoing(_release)
         self._hook_keras()
         for patch in for_keras.of(self._package, for_keras.VARIABLE_KEY):
-            patch.apply(listening.unheard.around)
+            patch.apply(listening.as_plain.around)
         lazified_keras.add_methods_to_wrappers(self._package)
         graphs.hook()
         penalties.hook(self._package)
@@ -193,11 +204,11 @@ class Backend:
 
 def _release() -> None:
     """Make every variable and model plain, so that none needs a patch."""
-    followed = detach_all()
+    released = detach_all()
     looked_up = internals.all_looked_up()
     for variable in looked_up:
         internals.set_looked_up(variable, False)
-    fitting.release([*followed, *looked_up])
+    fitting.release([*released, *looked_up])
     _summary().is_wanted = False
 
 
@@ -217,7 +228,9 @@ class _Summary:
 
     def _print(self) -> None:
         parts = []
-        for kind, lines in ((kind, lines) for kind, lines in self._lines.items() if lines):
+        for kind, lines in self._lines.items():
+            if not lines:
+                continue
             lazy = sum(line[2] == "lazy" for line in lines.values())
             parts.append(f"dualadam: {lazy} of {len(lines)} tables of {kind} were lazy.")
             parts.append(text_table.lay_out([Table.HEADING, *lines.values()], "<<<<"))

@@ -8,13 +8,15 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import tensorflow as tf
 
 from dualadam.patches import for_keras
 
-_functions: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
+# For each graph, the functions that can run it.
+_functions: "weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[object]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def hook() -> None:
@@ -35,21 +37,24 @@ def _noting(stock: Callable[..., object]) -> Callable[..., object]:
 def note_traces(function: object) -> None:
     """Before dropping a `tf.function`: take note of its graphs, which may predate `hook`."""
     cache = getattr(function, "_function_cache", None)
-    for concrete in cache.values() if cache else ():
+    if not cache:
+        return
+    for concrete in cache.values():
         _functions.setdefault(concrete.graph, weakref.WeakSet()).add(concrete.inference_fn)
 
 
-def being_traced() -> list[Any]:
+def being_traced() -> list[tf.Graph]:
     """The current graph, and those that it is traced within."""
-    graph, graphs = tf.compat.v1.get_default_graph(), []
+    graph = tf.compat.v1.get_default_graph()
+    graphs = []
     while hasattr(graph, "outer_graph"):
         graphs.append(graph)
         graph = graph.outer_graph
     return graphs
 
 
-def can_run(graph: Any) -> bool:
-    """A graph that no function is known of counts too."""
+def can_run(graph: tf.Graph) -> bool:
+    """Whether one of its functions is alive. If we never saw one made, assume that it is."""
     return graph not in _functions or bool(_functions[graph])
 
 
@@ -57,12 +62,12 @@ def release(copies: Iterable[tf.Variable]) -> None:
     """Make the graphs that cannot run let go of these variables."""
     handles = {id(vars(copy).get("_handle")) for copy in copies}
 
-    def holds_in_vain(graph: Any) -> bool:
+    def holds_in_vain(graph: tf.Graph) -> bool:
         return not can_run(graph) and any(id(x) in handles for x in graph.external_captures)
 
-    gc.collect()  # a function is full of cycles
+    gc.collect()  # A function is full of reference cycles, so only this frees it.
     while dead := list(filter(holds_in_vain, list(_functions))):
         for graph in dead:
             graph._function_captures = type(graph._function_captures)()
-            graph._functions.clear()  # its branches and loops, for the next round
+            graph._functions.clear()  # This frees its branches and loops for the next round.
         gc.collect()

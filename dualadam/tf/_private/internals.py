@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -11,8 +12,9 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
+from dualadam import spec
 from dualadam.tf._private import graphs
-from dualadam.tf._private.listening import Context, can_be_heard, unheard
+from dualadam.tf._private.listening import Context, as_plain, can_have_listener
 
 if TYPE_CHECKING:
     import keras
@@ -23,6 +25,13 @@ Variable: TypeAlias = "keras.Variable | tf.Variable"  # It may be distributed.
 Optimizer: TypeAlias = (
     "keras.Optimizer | tf_keras.optimizers.Optimizer | tf_keras.optimizers.legacy.Optimizer"
 )
+
+Model: TypeAlias = "keras.Model | tf_keras.Model"
+Layer: TypeAlias = "keras.Layer | tf_keras.layers.Layer"  # A model is a layer too.
+
+Raw: TypeAlias = tf.Tensor | tf.IndexedSlices  # a gradient whose repeated ids are not yet summed
+Pair: TypeAlias = tuple[Raw, Variable]
+Scalar: TypeAlias = "float | tf.Tensor | Variable"
 
 exporting = Context()  # within it, Keras traces a model for serving
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
@@ -38,29 +47,32 @@ def unwrap(variable: Variable) -> tf.Variable:
     return variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", None)
 
 
-def is_variable(x: Any) -> bool:
+def is_variable(x: object) -> bool:
     return isinstance(unwrap(x), tf.Variable)
 
 
 def is_plain(variable: Variable) -> bool:
     """Whether reading it gives its own memory, and no cast or stand-in."""
     own = unwrap(variable)
-    return can_be_heard(own) and (variable is own or variable.value is own)
+    return can_have_listener(own) and (variable is own or variable.value is own)
 
 
-def depend_on(value: tf.Tensor, variable: tf.Variable, gradient: Callable[..., Any]) -> None:
+def depend_on(
+    value: tf.Tensor, variable: tf.Variable, gradient: Callable[[tf.Tensor], list[tf.Tensor]]
+) -> None:
     """Tell the tapes that `value` was computed from `variable`, and how to differentiate it."""
-    with unheard:
+    with as_plain:
         resource_variable_ops.variable_accessed(variable)
         record.record_operation("Penalty", [value], [variable.handle], gradient)
 
 
-def without_colocation() -> Any:
+def without_colocation() -> AbstractContextManager[None]:
     """A scope in which ops are not tied to the device of a variable."""
-    return ops.colocate_with(None, ignore_existing=True)
+    scope: AbstractContextManager[None] = ops.colocate_with(None, ignore_existing=True)
+    return scope
 
 
-def has_settable_rate(optimizer: Any) -> bool:
+def has_settable_rate(optimizer: Optimizer) -> bool:
     """Whether its learning rate is a number, and no schedule."""
     rate = getattr(optimizer, "_hyper", {}).get("learning_rate")
     return not callable(getattr(optimizer, "_learning_rate", rate))
@@ -90,7 +102,7 @@ def under_gradient_tape() -> bool:
     return bool(record.could_possibly_record())
 
 
-def across_replicas(function: Callable[..., None], *arguments: Any) -> None:
+def across_replicas(function: Callable[..., None], *arguments: object) -> None:
     """From a replica, run `function(strategy, *arguments)` as Keras's optimizers run an update."""
     strategy = tf.distribute.get_strategy()
     tf.__internal__.distribute.interim.maybe_merge_call(function, strategy, *arguments)
@@ -102,7 +114,7 @@ def copies_of(variable: tf.Variable) -> tuple[tf.Variable, ...]:
     return tuple(variable._values) if is_distributed else (variable,)
 
 
-def local_copy(variable: Any) -> tf.Variable:
+def local_copy(variable: tf.distribute.DistributedValues) -> tf.Variable:
     """The copy of a distributed variable that a read would use here."""
     return variable._get_on_device_or_primary()
 
@@ -112,9 +124,11 @@ def was_looked_up(variable: Variable) -> bool:
     if not isinstance(variable, tf.Variable):
         # LoRA multiplies its two matrices first, and looks the product up.
         return getattr(variable, "was_looked_up", False) or variable.name == "lora_embeddings_a"
-    with unheard:
+    with as_plain:
         handles = {id(getattr(x, "_variable", x).handle) for x in copies_of(variable)}
-    for graph in () if tf.executing_eagerly() else graphs.being_traced():
+    if tf.executing_eagerly():
+        return False
+    for graph in graphs.being_traced():
         inside = (inner for outer, inner in graph.captures if id(outer) in handles)
         if any(op.type == "ResourceGather" for handle in inside for op in handle.consumers()):
             return True
@@ -149,7 +163,7 @@ class Stock:
     step_methods: ClassVar[Sequence[str]]  # all that shape that step
     has_weight_decay = True
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
 
         def steps_as(kind: type) -> bool:
@@ -162,16 +176,16 @@ class Stock:
     def option(self, name: str) -> Any:
         return getattr(self.optimizer, name, None)
 
-    def strategy(self) -> Any:
+    def strategy(self) -> tf.distribute.Strategy:
         return self.optimizer._distribution_strategy
 
-    def rate(self) -> Any:
+    def rate(self) -> Scalar:
         return self.optimizer.learning_rate
 
-    def taken(self) -> Any:
+    def taken(self) -> Scalar:
         return self.optimizer.iterations
 
-    def checks(self, rule: Any) -> list[tf.Operation]:
+    def checks(self, rule: spec.Rule) -> list[tf.Operation]:
         """Assertions that the options are still those of `rule`, if they are variables."""
         return []
 
@@ -202,3 +216,18 @@ class Stock:
 
     def build(self, variables: Sequence[Variable]) -> None:
         self.optimizer.build(list(variables))
+
+
+class Takeover(Protocol):
+    """What the patched step of a stock optimizer needs of `dualadam.tf.takeover.Takeover`."""
+
+    stock: Stock
+
+    def match(self) -> spec.Rule | str: ...
+
+    def take(
+        self, pairs: Sequence[Pair], repeats: bool, is_reduced: bool = False
+    ) -> list[Pair]: ...
+
+
+FindTakeover = Callable[[Optimizer], Takeover | None]

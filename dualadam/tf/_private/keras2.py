@@ -8,15 +8,19 @@ from typing import Any, ClassVar
 import tensorflow as tf
 import tf_keras
 
+from dualadam import spec
 from dualadam.lazified_keras import KNOWN
 from dualadam.patches import for_keras
 from dualadam.tf._private import internals
-from dualadam.tf._private.internals import Variable
-from dualadam.tf._private.listening import Context, unheard
+from dualadam.tf._private.internals import FindTakeover, Pair, Raw, Scalar, Variable
+from dualadam.tf._private.listening import Context, as_plain
 
 _LEGACY = tf_keras.optimizers.legacy.Optimizer
-_HOOKS = "_resource_apply_dense", "_resource_apply_sparse"
-_HOOKS += ("_resource_apply_sparse_duplicate_indices",)  # type: ignore[assignment]
+_HOOKS = (
+    "_resource_apply_dense",
+    "_resource_apply_sparse",
+    "_resource_apply_sparse_duplicate_indices",
+)
 ADVICE = "For Keras 3, import it from `dualadam.tf`"
 
 _tables_taken = Context()  # within it, weight decay is given only the variables that are no tables
@@ -56,24 +60,25 @@ class LegacyStock(internals.Stock):
     def option(self, name: str) -> Any:
         if name not in self.optimizer._hyper:
             return vars(self.optimizer).get(name)
-        if not callable(value := self.optimizer._hyper[name]):
+        value = self.optimizer._hyper[name]
+        if not callable(value):
             with tf.init_scope():
                 return float(value)
         return value
 
-    def checks(self, rule: Any) -> list[tf.Operation]:
+    def checks(self, rule: spec.Rule) -> list[tf.Operation]:
+        assert isinstance(rule, spec.Adam)
         return constant_betas(self.optimizer, {"beta_1": rule.beta1, "beta_2": rule.beta2})
 
-    def rate(self) -> Any:
+    def rate(self) -> Scalar:
         return self.optimizer._decayed_lr(tf.float32)
 
     def decays(self, variable: Variable) -> bool:
         return False
 
     def trains(self, variable: Variable) -> bool:
-        return bool(self.optimizer._slots) and (
-            not self.kind or _key(variable) in self.optimizer._slots
-        )
+        slots = self.optimizer._slots
+        return bool(slots) and (not self.kind or _key(variable) in slots)
 
     def slots(self, variable: Variable) -> list[Variable]:
         return [self.optimizer.get_slot(variable, x) for x in self.optimizer.get_slot_names()]
@@ -82,11 +87,13 @@ class LegacyStock(internals.Stock):
         self.optimizer._create_all_weights(variables)
 
 
-def _key(variable: Variable) -> Any:
+def _key(variable: Variable) -> object:
     return sys.modules[_LEGACY.__module__]._var_key(variable)
 
 
-def constant_betas(optimizer: Any, values: dict[str, float]) -> list[tf.Operation]:
+def constant_betas(
+    optimizer: tf_keras.optimizers.legacy.Optimizer, values: dict[str, float]
+) -> list[tf.Operation]:
     """Assertions that these hyperparameters, which are variables, have kept their values."""
     message = "Under catch-up, `{}` cannot change once a step is traced. Compile the model again."
     return [
@@ -98,33 +105,34 @@ def constant_betas(optimizer: Any, values: dict[str, float]) -> list[tf.Operatio
     ]
 
 
-def hook_optimizers(takeover_of: Callable[[Any], Any]) -> None:
+def hook_optimizers(takeover_of: FindTakeover) -> None:
     """Let an optimizer's takeover, if it has one, step its tables once they are clipped."""
     for_keras.DECAY_OF_KERAS_2.apply(functools.partial(_decaying_later, takeover_of))
     for_keras.STEP_OF_KERAS_2.apply(functools.partial(_taking_over, takeover_of))
     for_keras.STEP_OF_LEGACY.apply(functools.partial(_taking_over_legacy, takeover_of))
 
 
-def _decaying_later(takeover_of: Callable[[Any], Any], stock_decay: Callable[..., None]) -> Any:
+def _decaying_later(takeover_of: FindTakeover, stock_decay: Callable[..., None]) -> object:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock_decay)
-    def decay(optimizer: Any, variables: Any) -> None:
+    def decay(optimizer: tf_keras.optimizers.Optimizer, variables: Sequence[tf.Variable]) -> None:
         takeover = takeover_of(optimizer)
-        is_matched = takeover and takeover.stock.kind
+        is_matched = takeover is not None and takeover.stock.kind is not None
         if _tables_taken or not is_matched:
             stock_decay(optimizer, variables)
 
     return decay
 
 
-def _taking_over(takeover_of: Callable[[Any], Any], stock_step: Callable[..., Any]) -> Any:
+def _taking_over(takeover_of: FindTakeover, stock_step: Callable[..., object]) -> object:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock_step)
-    def step(optimizer: Any, grads_and_vars: Any) -> Any:
-        if not (takeover := takeover_of(optimizer)):
+    def step(optimizer: tf_keras.optimizers.Optimizer, grads_and_vars: Sequence[Pair]) -> object:
+        takeover = takeover_of(optimizer)
+        if not takeover:
             return stock_step(optimizer, grads_and_vars)
         others = takeover.take(grads_and_vars, repeats=False, is_reduced=True)
-        with unheard:
+        with as_plain:
             if takeover.stock.kind:
                 with _tables_taken:
                     optimizer._apply_weight_decay([variable for _, variable in others])
@@ -133,16 +141,22 @@ def _taking_over(takeover_of: Callable[[Any], Any], stock_step: Callable[..., An
     return step
 
 
-def _taking_over_legacy(takeover_of: Callable[[Any], Any], stock_step: Callable[..., Any]) -> Any:
+def _taking_over_legacy(takeover_of: FindTakeover, stock_step: Callable[..., object]) -> object:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock_step)
-    def step(optimizer: Any, distribution: Any, grads_and_vars: Any, **rest: Any) -> Any:
-        if not ((takeover := takeover_of(optimizer)) and takeover.stock.kind):
+    def step(
+        optimizer: tf_keras.optimizers.legacy.Optimizer,
+        distribution: tf.distribute.Strategy,
+        grads_and_vars: Sequence[Pair],
+        **rest: object,
+    ) -> object:
+        takeover = takeover_of(optimizer)
+        if not (takeover and takeover.stock.kind):
             return stock_step(optimizer, distribution, grads_and_vars, **rest)
         pairs = [(distribution.experimental_local_results(x)[0], y) for x, y in grads_and_vars]
         left = {id(x) for _, x in takeover.take(pairs, repeats=False, is_reduced=True)}
         others = [pair for pair in grads_and_vars if id(pair[1]) in left]
-        with unheard:
+        with as_plain:
             return stock_step(optimizer, distribution, others, **rest)
 
     return step
@@ -167,26 +181,28 @@ class KerasOptimizer(_LEGACY):  # type: ignore[misc, valid-type]
     def _add_state(self, variables: Sequence[tf.Variable]) -> None:
         raise NotImplementedError
 
-    def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
+    def _update(self, grads: list[Raw], variables: list[tf.Variable]) -> None:
         """Take a step, once the replicas' gradients have been summed."""
         raise NotImplementedError
 
-    def _update_one(self, grad: Any, variable: tf.Variable) -> None:
+    def _update_one(self, grad: Raw, variable: tf.Variable) -> None:
         """Update one replica's copy of a variable, without clipping and without counting a step."""
         raise NotImplementedError
 
-    def _clipped(self, grads: list[Any], variables: list[tf.Variable]) -> list[Any]:
+    def _clipped(self, grads: list[Raw], variables: list[tf.Variable]) -> list[Raw]:
         raise NotImplementedError
 
     # Wrappers, such as Addons' `Lookahead`, call these two, and subclasses extend them.
 
-    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
+    def _resource_apply_dense(
+        self, grad: tf.Tensor, var: tf.Variable, apply_state: object = None
+    ) -> tf.Operation:
         self._update_one(grad, var)
         return tf.no_op()
 
     def _resource_apply_sparse(
-        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
-    ) -> Any:
+        self, grad: tf.Tensor, var: tf.Variable, indices: tf.Tensor, apply_state: object = None
+    ) -> tf.Operation:
         self._update_one(tf.IndexedSlices(grad, indices), var)
         return tf.no_op()
 
@@ -197,14 +213,18 @@ class KerasOptimizer(_LEGACY):  # type: ignore[misc, valid-type]
     def _create_slots(self, var_list: Sequence[tf.Variable]) -> None:
         self._add_state(var_list)
 
-    def _prepare(self, var_list: Sequence[tf.Variable]) -> dict[Any, Any]:
+    def _prepare(self, var_list: Sequence[tf.Variable]) -> dict[object, object]:
         return super()._prepare(var_list) if self._is_extended else {}
 
-    def _transform_gradients(self, grads_and_vars: Any) -> Any:
+    def _transform_gradients(self, grads_and_vars: list[Pair]) -> list[Pair]:
         """Without the stock clipping, which comes before repeated ids are summed."""
-        return functools.reduce(lambda x, f: f(x), self.gradient_transformers, grads_and_vars)
+        for transform in self.gradient_transformers:
+            grads_and_vars = transform(grads_and_vars)
+        return grads_and_vars
 
-    def _distributed_apply(self, distribution: Any, grads_and_vars: Any, **rest: Any) -> Any:
+    def _distributed_apply(
+        self, distribution: tf.distribute.Strategy, grads_and_vars: Sequence[Pair], **rest: object
+    ) -> object:
         # Every replica holds the same sums, so the first one's serve all.
         grads = [distribution.experimental_local_results(grad)[0] for grad, _ in grads_and_vars]
         variables = [variable for _, variable in grads_and_vars]
@@ -214,14 +234,14 @@ class KerasOptimizer(_LEGACY):  # type: ignore[misc, valid-type]
         self._update(grads, variables)
         return self.iterations if tf.executing_eagerly() else tf.no_op()
 
-    def _make_live(self, name: str, value: Any) -> None:
+    def _make_live(self, name: str, value: object) -> None:
         """Hold a hyperparameter in a variable, which can be set at any time and is saved."""
         self._set_hyper(name, value)
 
     def _live_value(self, name: str) -> tf.Tensor:
         return self._get_hyper(name, tf.float64)
 
-    def _stored_value(self, name: str) -> Any:
+    def _stored_value(self, name: str) -> object:
         return self._serialize_hyperparameter(name)
 
     def _current_rate(self) -> tf.Tensor:

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from contextlib import AbstractContextManager
+from typing import ClassVar
 
 import keras
 import tensorflow as tf
@@ -10,8 +11,8 @@ import tensorflow as tf
 from dualadam.lazified_keras import KNOWN
 from dualadam.patches import for_keras
 from dualadam.tf._private import internals
-from dualadam.tf._private.internals import Variable, copies_of, unwrap
-from dualadam.tf._private.listening import listener_of, unheard
+from dualadam.tf._private.internals import FindTakeover, Raw, Variable, copies_of, unwrap
+from dualadam.tf._private.listening import as_plain, listener_of
 
 _ADVICE = "For tf_keras, import it from `dualadam.tf.legacy`"
 
@@ -34,35 +35,39 @@ class Stock(internals.Stock):
             getattr(self.optimizer, cache, {}).update(known)
 
 
-def hook_optimizers(takeover_of: Callable[[Any], Any]) -> None:
+def hook_optimizers(takeover_of: FindTakeover) -> None:
     """Let an optimizer's takeover, if it has one, step its tables between clipping and decay."""
     for_keras.STEP_OF_KERAS_3.apply(functools.partial(_taking_over, takeover_of))
 
 
-def _taking_over(takeover_of: Callable[[Any], Any], stock_step: Callable[..., None]) -> Any:
+def _taking_over(takeover_of: FindTakeover, stock_step: Callable[..., None]) -> object:
     @tf.autograph.experimental.do_not_convert
     @functools.wraps(stock_step)
-    def step(optimizer: Any, grads: Any, trainable_variables: Any) -> None:
-        if not (takeover := takeover_of(optimizer)):
+    def step(
+        optimizer: keras.Optimizer, grads: Sequence[Raw], trainable_variables: Sequence[Variable]
+    ) -> None:
+        takeover = takeover_of(optimizer)
+        if not takeover:
             return stock_step(optimizer, grads, trainable_variables)
         if isinstance(takeover.match(), str):
             takeover.take(list(zip(grads, trainable_variables, strict=True)), repeats=True)
-            with unheard:
+            with as_plain:
                 return stock_step(optimizer, grads, trainable_variables)
         # Clipping by the global norm makes every gradient dense, which sums repeated ids.
         is_summed = bool(optimizer.global_clipnorm and optimizer.global_clipnorm > 0)
         pairs = list(zip(_clipped(optimizer, grads), trainable_variables, strict=True))
         others = takeover.take(pairs, repeats=not is_summed)
         grads = [tf.convert_to_tensor(grad) if is_summed else grad for grad, _ in others]
-        if variables := [variable for _, variable in others]:
-            with unheard:
+        variables = [variable for _, variable in others]
+        if variables:
+            with as_plain:
                 optimizer._apply_weight_decay(variables)
                 optimizer._backend_update_step(grads, variables, optimizer.learning_rate)
 
     return step
 
 
-def _clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
+def _clipped(optimizer: keras.Optimizer, grads: Sequence[Raw]) -> list[Raw]:
     """By the stock code, which treats a sparse gradient's values as if no id were repeated."""
     values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in grads]
     return [
@@ -74,10 +79,10 @@ def _clipped(optimizer: Any, grads: Sequence[Any]) -> list[Any]:
 class SavesItself(keras.Variable):  # type: ignore[misc]
     """A variable that tells its listener of a checkpoint, as a distributed one's copies do not."""
 
-    def _serialize_to_tensors(self) -> Any:
+    def _serialize_to_tensors(self) -> object:
         for copy in copies_of(unwrap(self)):
             if listener := listener_of(copy):
-                with unheard:
+                with as_plain:
                     listener.before_direct_use(copy)
         return super()._serialize_to_tensors()
 
@@ -99,7 +104,7 @@ class Placeholder(keras.Variable):  # type: ignore[misc]
 class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     """`keras.optimizers.Optimizer`, with names for the parts that its `apply` is made of."""
 
-    gradient_accumulation_steps: Any
+    gradient_accumulation_steps: int | None
 
     def __repr__(self) -> str:
         """Keras 2 prints an optimizer that it refuses, so this names the one that it takes."""
@@ -120,12 +125,15 @@ class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
     def _decays(self, variable: Variable) -> bool:
         return bool(self._use_weight_decay(variable))
 
-    def _beside(self, variable: Variable) -> Any:
+    def _beside(self, variable: Variable) -> AbstractContextManager[None]:
         """A scope in which new variables live where `variable` does, and are not sharded."""
-        return self._distribution_strategy.extended.colocate_vars_with(unwrap(variable))
+        extended = self._distribution_strategy.extended
+        scope: AbstractContextManager[None] = extended.colocate_vars_with(unwrap(variable))
+        return scope
 
     def _build_without_accumulators(self, variables: Sequence[Variable]) -> None:
-        steps, self.gradient_accumulation_steps = self.gradient_accumulation_steps, None
+        steps = self.gradient_accumulation_steps
+        self.gradient_accumulation_steps = None
         try:
             super().build(variables)
         finally:
@@ -142,8 +150,8 @@ class KerasOptimizer(keras.optimizers.Optimizer):  # type: ignore[misc]
         object.__setattr__(self, "_accumulated_gradients", totals)
 
     def _pair_up(
-        self, grads: Sequence[Any], variables: Sequence[Variable] | None
-    ) -> tuple[list[Any], list[Variable]]:
+        self, grads: Sequence[Raw], variables: Sequence[Variable] | None
+    ) -> tuple[list[Raw], list[Variable]]:
         """Build if need be, and return the gradients to apply, with their variables."""
         if variables is None and not self.built:
             raise ValueError("Pass the variables too, or call `optimizer.build(variables)` first.")

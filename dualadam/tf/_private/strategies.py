@@ -1,13 +1,12 @@
 """An optimizer's distribution strategy. This must load even where the rest of the backend fails."""
 
 import contextlib
-from typing import Any
 
 import tensorflow as tf
 
 
-def own_strategy(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+def own_strategy(optimizer: object) -> contextlib.AbstractContextManager[object]:
     """The scope that an optimizer was made in, unless some scope is open."""
-    strategy: Any = getattr(optimizer, "_distribution_strategy", None)
+    strategy: tf.distribute.Strategy = getattr(optimizer, "_distribution_strategy", None)
     is_open = tf.distribute.has_strategy() or strategy in (None, tf.distribute.get_strategy())
     return contextlib.nullcontext() if is_open else strategy.scope()

@@ -1,7 +1,7 @@
 """Gradient accumulation whose cost follows the rows touched, with state of a fixed shape."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -67,7 +67,9 @@ class Mean(NamedTuple):
 
         self._fold(call, tf.zeros(()))
 
-    def _fold(self, function: Callable[[Any, Summed], Any], result: tf.Tensor) -> tf.Tensor:
+    def _fold(
+        self, function: Callable[[tf.Tensor, Summed], tf.Tensor], result: tf.Tensor
+    ) -> tf.Tensor:
         total, touched, _, count = self.accumulator
         count = read(count) * tf.cast(self.due, tf.int64)
         if self.dense:

@@ -45,7 +45,8 @@ class IdCheck:
 
     def raise_if_flagged(self) -> None:
         """Raise once for the ids that compiled steps have skipped. Steps can then go on."""
-        if tf.executing_eagerly() and any(copies := copies_of(self._flag)):
+        copies = copies_of(self._flag)
+        if tf.executing_eagerly() and any(copies):
             for copy in copies:
                 copy.assign(0)
             message = f"Under XLA, a gradient had an id out of range for its table. {_FIX}"
@@ -54,7 +55,8 @@ class IdCheck:
 
 def _assertion(variable: Variable, ids: tf.Tensor) -> tf.Operation:
     height = variable.shape[0]
-    low, high = -1 - tf.reduce_max(-1 - ids), tf.reduce_max(ids)  # a GPU has no least of int64
+    low = -1 - tf.reduce_max(-1 - ids)  # On a GPU, TensorFlow has no `reduce_min` for int64.
+    high = tf.reduce_max(ids)
     message = (
         f"The gradient of {path(variable)!r} has an id out of range for its {height} rows. "
         f"{_FIX} Nothing was updated. The ids span"

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dualadam import interrupts, spec
 from dualadam.spec.rounding import noise_key
+from dualadam.tf._private.internals import Scalar
 from dualadam.tf.core.fusing import can_fuse
 from dualadam.tf.core.gradients import Summed
 from dualadam.tf.core.namespace import Namespace, for_rounding
@@ -24,12 +25,18 @@ class Step:
     """One step of one rule, which can be applied to any of an optimizer's tables."""
 
     def __init__(
-        self, rule: spec.Rule, lr: Any, number: tf.Tensor, live: Mapping[str, Any] | None = None
+        self,
+        rule: spec.Rule,
+        lr: Scalar,
+        number: tf.Tensor,
+        live: Mapping[str, tf.Tensor] | None = None,
     ) -> None:
         """`live` holds float64 tensors that take the place of some of the rule's options."""
-        self.lr, self.number, self._live = lr, number, live
+        self.lr = lr
+        self.number = number
+        self._live = live
         self._rules = without_and_with_decay(rule)
-        self._coefficients: dict[Any, spec.Coefficients] = {}
+        self._coefficients: dict[tuple[spec.Rule, spec.Plan], spec.Coefficients] = {}
 
     def plan(self, table: Table) -> spec.Plan:
         variable = table.variable
@@ -43,7 +50,8 @@ class Step:
 
     def coefficients(self, decays: bool, plan: spec.Plan) -> spec.Coefficients:
         """This step's scalars, computed in float64 and then cast."""
-        if (key := (self._rules[decays], plan)) not in self._coefficients:
+        key = self._rules[decays], plan
+        if key not in self._coefficients:
             self._coefficients[key] = self._compute(*key)
         return self._coefficients[key]
 
@@ -55,7 +63,7 @@ class Step:
         if tf.executing_eagerly():  # Python is much faster than a dozen scalar ops
             return rule.coefficients(plan, float(self.lr), int(self.number))
 
-        def cast(scalars: tuple[Any, ...]) -> tuple[Any, ...]:
+        def cast(scalars: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
             return tuple(tf.cast(x, plan.compute_dtype) if tf.is_tensor(x) else x for x in scalars)
 
         lr = tf.cast(self.lr, tf.float64) if tf.is_tensor(self.lr) else self.lr
@@ -71,11 +79,14 @@ class Step:
         Several tables share one run of the arithmetic. They must then have sparse gradients, one
         width and one plan, which rounds nothing.
         """
-        first, (rows, _, due, squares, penalty) = tables[0], grads[0]
-        shape, plan = tuple(first.variable.shape), self.plan(first)
+        first = tables[0]
+        rows, _, due, squares, penalty = grads[0]
+        shape = tuple(first.variable.shape)
+        plan = self.plan(first)
         if not math.prod(shape):
             return
-        width, scalars = math.prod(shape[1:]), self.coefficients(first.decays, plan)
+        width = math.prod(shape[1:])
+        scalars = self.coefficients(first.decays, plan)
         if rows is None and due is None and can_fuse(first):
             return _step_all_rows(first, plan, scalars, grad=grads[0].values)
         if penalty:
@@ -102,14 +113,18 @@ class Step:
             parts = [new] if sizes is None else tf.split(new, sizes, num=len(grads))
             for table, grad, part in zip(tables, grads, parts, strict=True):
                 write(table.buffers[number], grad.rows, part)
-        for table in tables if rows is not None else ():
-            allow_plain_reads(table.variable)
+        if rows is not None:
+            for table in tables:
+                allow_plain_reads(table.variable)
 
-    def _noise(self, table: Table, rows: tf.Tensor | None) -> tuple[Any, tf.Tensor, tf.Tensor]:
+    def _noise(
+        self, table: Table, rows: tf.Tensor | None
+    ) -> tuple[type[Namespace], tf.Tensor, tf.Tensor]:
         """For stochastic rounding: the namespace, each element's flat index, and the key."""
         namespace: Any = for_rounding()
         shape = tuple(table.variable.shape)
-        dtype, width = namespace.bits_dtype, math.prod(shape[1:])
+        dtype = namespace.bits_dtype
+        width = math.prod(shape[1:])
         index = (
             tf.range(math.prod(shape[:1]), dtype=dtype) if rows is None else tf.cast(rows, dtype)
         )
@@ -124,9 +139,12 @@ def stored_rows(tables: Sequence[Table], rows: Sequence[tf.Tensor | None]) -> li
     return [joined(parts) for parts in zip(*each, strict=True)]
 
 
-def _step_all_rows(table: Table, plan: spec.Plan, scalars: spec.Coefficients, **grad: Any) -> None:
+def _step_all_rows(
+    table: Table, plan: spec.Plan, scalars: spec.Coefficients, **grad: tf.Tensor
+) -> None:
     """In one pass and in place, where each op of the formula would make a table-sized temporary."""
-    width, variables = math.prod(table.variable.shape[1:]), table.buffers
+    width = math.prod(table.variable.shape[1:])
+    variables = table.buffers
 
     def step(coefficients: tf.Tensor, grad: tf.Tensor | None = None) -> None:
         rows = _as_matrices([read(x) for x in variables], plan, width)

@@ -5,13 +5,15 @@ compiles anew for every shape, so lists of rows are padded to one of a few lengt
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
 from dualadam.tf._private.internals import in_xla, without_colocation
 from dualadam.tf.core.tables import Table, is_large
 from dualadam.tf.core.variables import dtype_name
+
+Result = TypeVar("Result")
 
 _LENGTHS = [x << shift for shift in range(6, 29) for x in (4, 5, 6, 7)]
 
@@ -29,13 +31,13 @@ def padded(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return tf.pad(rows, [[0, extra], *[[0, 0]] * (rows.shape.rank - 1)])  # free if it adds none
 
 
-def shared(function: Callable[..., Any], is_fused: bool) -> Callable[..., Any]:
+def shared(function: Callable[..., Result], is_fused: bool) -> Callable[..., Result]:
     """A function of tensors that is traced once, however many tables and graphs call it."""
-    traced = tf.function(
+    traced: Callable[..., Result] = tf.function(
         function, autograph=False, reduce_retracing=True, jit_compile=is_fused or None
     )
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: tf.Tensor) -> Result:
         # Within `embedding_lookup`, the cached graph would keep its first caller's variables alive.
         with without_colocation():
             return traced(*arguments)

@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 from dualadam.spec.plan import compute_dtype
+from dualadam.tf._private.internals import Raw as Raw
 from dualadam.tf._private.internals import at_its_bound, in_xla
 from dualadam.tf.core.variables import Variable, dtype_name, path
 
-Raw = Any  # a tf.Tensor or tf.IndexedSlices
+Limits = tuple[float | None, float | None, float | None]  # by value, by norm and by the global norm
 # What Keras 3's own optimizers add up over a repeated id, to take it for the gradient's square.
 Repeats = Literal["squares", "magnitudes", None]
 
@@ -28,7 +29,7 @@ class Summed(NamedTuple):
         return tf.reduce_sum(tf.square(self.values))
 
 
-def prepare(grad: Any, variable: Variable) -> Raw:
+def prepare(grad: Raw, variable: Variable) -> Raw:
     """`grad` in the compute dtype, with its shape checked and with one dimension of int64 ids."""
     dtype = compute_dtype(dtype_name(variable))
     if isinstance(grad, tf.SparseTensor | tf.RaggedTensor):
@@ -76,20 +77,27 @@ def all_reduce(grads: list[Raw]) -> list[Raw]:
 def sum_duplicates(grad: Raw, variable: Variable, repeats: Repeats = None) -> Summed:
     if not isinstance(grad, tf.IndexedSlices):
         return Summed(None, grad)
-    ids, values = grad.indices, grad.values
+    ids = grad.indices
+    values = grad.values
     if not in_xla():
         rows, segments = tf.unique(ids)
         return _by_segment(rows, values, segments, tf.size(rows), repeats)
 
     # Under XLA, `tf.unique` is silently wrong on dynamically sized input. This sorts instead.
     # Bad ids join the padding, whose sum is zero and whose rows are never written.
-    height, count = variable.shape[0], tf.size(ids)
+    height = variable.shape[0]
+    count = tf.size(ids)
     if ids.shape[0] == 0:
         return Summed(ids, values)
     if ids.shape[0] is None:  # in TensorFlow 2.19, `tf.cumsum` is wrong on that too
-        ids, values, shape = at_its_bound(ids), at_its_bound(values), values.shape
-        ids, count = tf.where(tf.range(tf.size(ids)) < count, ids, height), tf.size(ids)
-        ids.set_shape([None]), values.set_shape(shape)
+        shape = values.shape
+        ids = at_its_bound(ids)
+        values = at_its_bound(values)
+        bound = tf.size(ids)
+        ids = tf.where(tf.range(bound) < count, ids, height)
+        count = bound
+        ids.set_shape([None])
+        values.set_shape(shape)
     ids = tf.where((ids >= 0) & (ids < height), ids, height)
     if height < 2**31:
         ids = tf.cast(ids, tf.int32)
@@ -101,7 +109,9 @@ def sum_duplicates(grad: Raw, variable: Variable, repeats: Repeats = None) -> Su
     return _by_segment(tf.cast(rows, tf.int64), tf.gather(values, order), segments, count, repeats)
 
 
-def _by_segment(rows: Any, values: Any, segments: Any, count: Any, repeats: Repeats) -> Summed:
+def _by_segment(
+    rows: tf.Tensor, values: tf.Tensor, segments: tf.Tensor, count: tf.Tensor, repeats: Repeats
+) -> Summed:
     add_up = functools.partial(
         tf.math.unsorted_segment_sum, segment_ids=segments, num_segments=count
     )
@@ -122,9 +132,10 @@ def clippers(
 ) -> list[Callable[[tf.Tensor], tf.Tensor]]:
     """For each gradient, the function that clips its summed values to the limit that is given."""
     value, norm, global_norm = limits
-    if limit := value:
-        return [lambda values: tf.clip_by_value(values, -limit, limit)] * len(squared_norms)
-    if limit := norm or global_norm:
+    if value:
+        return [lambda values: tf.clip_by_value(values, -value, value)] * len(squared_norms)
+    limit = norm or global_norm
+    if limit:
         squares = [tf.cast(squared_norm(), tf.float64) for squared_norm in squared_norms]
         if global_norm:
             squares = [tf.add_n(squares)] * len(squares)

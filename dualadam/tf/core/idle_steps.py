@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -21,7 +21,7 @@ def catch_up_function(
     row_shape: tuple[int, ...],
     weight_only: bool,
     is_fused: bool,
-) -> Any:
+) -> Callable[..., list[tf.Tensor]]:
     """`catch_up(ages, history, weight, *slots)`, which gives the same rows as they are now."""
     within_row = (..., *[None] * len(row_shape))
 
@@ -73,7 +73,8 @@ def _replay(
 def _take_steps(
     plan: spec.Plan, width: int, history: tf.Tensor, ages: tf.Tensor, rows: list[tf.Tensor]
 ) -> list[tf.Tensor]:
-    formula, zero = replay.step_formula(plan, Namespace), tf.zeros_like(rows[0])
+    formula = replay.step_formula(plan, Namespace)
+    zero = tf.zeros_like(rows[0])
 
     def step(age: tf.Tensor, weight: tf.Tensor, *moments: tf.Tensor) -> tuple[tf.Tensor, ...]:
         scalars = Namespace.unstack(tf.gather(history, age, axis=1))

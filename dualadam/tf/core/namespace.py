@@ -1,13 +1,15 @@
 """The formulas' functions, on TensorFlow tensors."""
 
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from dualadam.tf._private.internals import in_xla
 
+Operand: TypeAlias = tf.Tensor | float
 
-def _alike(x: Any, y: Any) -> tuple[tf.Tensor, Any]:
+
+def _alike(x: Operand, y: tf.Tensor) -> tuple[tf.Tensor, Operand]:
     """TensorFlow takes the dtype from the first operand, even if that is a Python number."""
     return x if tf.is_tensor(x) else tf.constant(x, y.dtype), y
 
@@ -20,19 +22,20 @@ class Namespace:
     sqrt = tf.sqrt
     cast = tf.cast
     static_range = range
-    concatenate, stack = tf.concat, tf.stack
+    concatenate = tf.concat
+    stack = tf.stack
     bits_dtype = tf.int32
 
     @staticmethod
-    def maximum(x: Any, y: Any) -> tf.Tensor:
+    def maximum(x: Operand, y: Operand) -> tf.Tensor:
         return tf.maximum(*_alike(x, y))
 
     @staticmethod
-    def minimum(x: Any, y: Any) -> tf.Tensor:
+    def minimum(x: Operand, y: Operand) -> tf.Tensor:
         return tf.minimum(*_alike(x, y))
 
     @staticmethod
-    def where(condition: tf.Tensor, x: Any, y: Any) -> tf.Tensor:
+    def where(condition: tf.Tensor, x: Operand, y: Operand) -> tf.Tensor:
         return tf.where(condition, *_alike(x, y))
 
     @staticmethod

@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
 from dualadam import spec
 from dualadam.tf._private import internals
+from dualadam.tf._private.internals import Scalar
 from dualadam.tf.core import gradients, penalties
 from dualadam.tf.core.accumulation import Mean
 from dualadam.tf.core.bad_ids import IdCheck
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.fusing import can_fuse
-from dualadam.tf.core.gradients import Raw, Summed
+from dualadam.tf.core.gradients import Limits, Raw, Summed
 from dualadam.tf.core.penalties import Penalty
 from dualadam.tf.core.tables import CONSTRAINED, DENSE, PENALIZED, Table
 from dualadam.tf.core.variables import on_each_copy, writes_last
@@ -23,13 +24,13 @@ ENGINE = "_dualadam"  # the attribute of an optimizer that holds its `Engine`
 
 
 @dataclasses.dataclass(eq=False)
-class Share:
+class Update:
     """One variable's part in a step."""
 
     table: Table
     grad: Raw
     penalty: Penalty | None = None  # which was split off `grad`
-    falls_behind: bool = False  # whether its other rows do, under catch-up
+    falls_behind: bool = False  # whether catch-up lets the rows outside `grad` fall behind
 
     @property
     def is_penalized(self) -> bool:
@@ -40,25 +41,48 @@ class Options(NamedTuple):
     """What a front end has to say of a step."""
 
     rule: spec.Rule
-    rate: Any
-    taken: Any  # the number of steps so far
-    live: Mapping[str, Any] | None = None  # see `Step`
-    clipping: tuple[Any, Any, Any] = None, None, None  # by value, by norm and by the global norm
-    accumulation: tuple[int, Any] | None = None  # the calls in a step, and the calls so far
+    rate: Scalar
+    taken: Scalar  # the number of steps so far
+    live: Mapping[str, tf.Tensor] | None = None  # see `Step`
+    clipping: Limits = None, None, None
+    accumulation: tuple[int, tf.Variable] | None = None  # the calls in a step, and the calls so far
     repeats: gradients.Repeats = None
     checks: Iterable[tf.Operation] = ()  # which must pass before anything is written
 
 
-class Engine:
-    """An optimizer's tables, and their `tables.CatchUp` if it has any."""
+class CatchingUp(Protocol):
+    """What a step needs of `tables.catch_up.CatchUp`, which describes these methods."""
+
+    def now(self) -> tf.Tensor: ...
+
+    def flush(self) -> None: ...
+
+    def with_sweep(
+        self, table: Table, grad: tf.IndexedSlices, now: tf.Tensor
+    ) -> tf.IndexedSlices: ...
+
+    def prepare(self, lazy: dict[Table, Summed], options: Options) -> None: ...
+
+    def refresh(self, tables: Sequence[Table], grads: Sequence[Summed]) -> list[tf.Tensor]: ...
+
+    def advance(self, step: Step, lazy: set[Table], due: tf.Tensor | None) -> None: ...
+
+    def finish(self, lazy: set[Table]) -> None: ...
+
+
+CatchUpType = TypeVar("CatchUpType", bound=CatchingUp)
+
+
+class Engine(Generic[CatchUpType]):
+    """An optimizer's tables, and their catch-up if it has any."""
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
-        self.catch_up: Any = None
+        self.catch_up: CatchUpType | None = None
         self.is_waiting = False  # whether catch-up is to begin after this step
         self._check_ids: IdCheck | None = None
 
-    def __deepcopy__(self, memo: Any) -> None:
+    def __deepcopy__(self, memo: object) -> None:
         return None  # a copy of an optimizer makes its own
 
     def add(self, table: Table) -> None:
@@ -73,69 +97,82 @@ class Engine:
         if self._check_ids:
             self._check_ids.raise_if_flagged()
 
-    def share(self, table: Table, grad: Any, needs_whole_gradient: bool = False) -> Share:
+    def update_for(self, table: Table, grad: Raw, needs_whole_gradient: bool = False) -> Update:
         """Check a gradient, and note whether its step can be lazy."""
         variable = table.variable
         rows, penalty = penalties.split(grad, variable)
         if penalty and penalty.factors and (needs_whole_gradient or not can_fuse(table)):
-            rows, penalty = grad, None
-        share = Share(table, gradients.prepare(rows, variable), penalty)
-        table.note_gradient(is_sparse := isinstance(rows, tf.IndexedSlices))
+            rows = grad
+            penalty = None
+        update = Update(table, gradients.prepare(rows, variable), penalty)
+        is_sparse = isinstance(rows, tf.IndexedSlices)
+        table.note_gradient(is_sparse)
         if is_sparse and variable.constraint:
             table.warn_not_lazy(CONSTRAINED)
-        elif share.is_penalized:
+        elif update.is_penalized:
             table.cause = PENALIZED
         elif not is_sparse and (table.had_sparse_gradient or internals.was_looked_up(variable)):
             table.warn_not_lazy(DENSE)
-        return share
+        return update
 
     def step_on_all_replicas(
-        self, shares: list[Share], *rest: Any, is_reduced: bool = False
+        self,
+        updates: list[Update],
+        read_options: Callable[[], Options],
+        finish: Callable[[], object] = lambda: None,
+        *,
+        is_reduced: bool = False,
     ) -> None:
         """`step`, from one replica. Its gradients are its own, unless `is_reduced`."""
         if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
-            return self.step(shares, *rest)
+            return self.step(updates, read_options, finish)
 
-        def merged(strategy: tf.distribute.Strategy, *grads: Any) -> None:
-            for share, grad in zip(shares, grads, strict=True):
-                share.grad = strategy.experimental_local_results(grad)[0]  # all are the same
-            self.step(shares, *rest)
+        def merged(strategy: tf.distribute.Strategy, *grads: object) -> None:
+            for update, grad in zip(updates, grads, strict=True):
+                update.grad = strategy.experimental_local_results(grad)[0]  # all are the same
+            self.step(updates, read_options, finish)
 
-        grads = [share.grad for share in shares]
-        grads = grads if is_reduced or not grads else gradients.all_reduce(grads)
+        grads = [update.grad for update in updates]
+        if grads and not is_reduced:
+            grads = gradients.all_reduce(grads)
         internals.across_replicas(merged, *grads)
 
     def step(
         self,
-        shares: list[Share],
+        updates: list[Update],
         read_options: Callable[[], Options],
-        finish: Callable[[], Any] = lambda: None,
+        finish: Callable[[], object] = lambda: None,
     ) -> None:
         """`finish` is called once the variables have been written, to count the step."""
-        options, catch_up, summed = read_options(), self.catch_up, {}
+        options = read_options()
+        catch_up = self.catch_up
+        summed = {}
         assert self._check_ids
-        checks = [*options.checks, *self._check_ids((x.table.variable, x.grad) for x in shares)]
+        checks = [*options.checks, *self._check_ids((x.table.variable, x.grad) for x in updates)]
         # Our gathers need only the ids, so they could overtake the forward pass. Where that reads
         # a table plainly, it would then have to copy the table.
-        checks += [x.grad.values for x in shares if isinstance(x.grad, tf.IndexedSlices)]
-        checks += [x.penalty.value for x in shares if x.penalty and x.penalty.factors]
-        lazy = {share.table for share in shares if share.falls_behind}
-        now = catch_up.now() if lazy else None
-        for share in shares:
-            table, penalty = share.table, share.penalty
-            grad = catch_up.with_sweep(table, share.grad, now) if table in lazy else share.grad
+        checks += [x.grad.values for x in updates if isinstance(x.grad, tf.IndexedSlices)]
+        checks += [x.penalty.value for x in updates if x.penalty and x.penalty.factors]
+        lazy = {update.table for update in updates if update.falls_behind}
+        now = catch_up.now() if catch_up and lazy else None
+        for update in updates:
+            table = update.table
+            penalty = update.penalty
+            grad = update.grad
+            if catch_up and table in lazy:
+                grad = catch_up.with_sweep(table, grad, now)
             # With a penalty, the stock gradient is dense, so repeated ids have been summed.
             total = gradients.sum_duplicates(
                 grad, table.variable, None if penalty else options.repeats
             )
-            if catch_up and not (table in lazy or share.is_penalized):
+            if catch_up and not (table in lazy or update.is_penalized):
                 total = gradients.densified(total, table.variable)
             summed[table] = total._replace(penalty=penalty.factors) if penalty else total
         with uninterrupted(), tf.control_dependencies(checks):
             if catch_up:
                 catch_up.prepare({table: summed[table] for table in lazy}, options)
-            update = self._accumulate if options.accumulation else self._clip_and_update
-            with tf.control_dependencies(update(summed, lazy, options)):
+            apply = self._accumulate if options.accumulation else self._clip_and_update
+            with tf.control_dependencies(apply(summed, lazy, options)):
                 finish()
                 if catch_up:
                     catch_up.finish(lazy)
@@ -157,18 +194,24 @@ class Engine:
             for x in (summed if self.catch_up else self.tables)
             if x.accumulator
         }
-        with tf.control_dependencies(computed := self._clip_and_update(means, lazy, options, due)):
+        computed = self._clip_and_update(means, lazy, options, due)
+        with tf.control_dependencies(computed):
             for table, mean in means.items():
                 on_each_copy(table.variable, functools.partial(mean.accumulator.clear_if, due))
         return computed
 
     def _clip_and_update(
-        self, grads: dict[Table, Any], lazy: set[Table], options: Options, due: Any = None
+        self,
+        grads: dict[Table, Any],
+        lazy: set[Table],
+        options: Options,
+        due: tf.Tensor | None = None,
     ) -> list[tf.Operation]:
         """Returns what other writes must wait for, if a step that fails is to change nothing."""
         by_value, *by_norm = options.clipping
         if by_value and any(by_norm):  # Keras 2 allows both, in this order
-            (clip,), by_value = gradients.clippers((by_value, None, None), [tf.zeros]), None
+            (clip,) = gradients.clippers((by_value, None, None), [tf.zeros])
+            by_value = None
             grads = {table: x._replace(values=clip(x.values)) for table, x in grads.items()}
         norms = [
             functools.partial(on_each_copy, t.variable, g.squared_norm) for t, g in grads.items()
@@ -181,15 +224,17 @@ class Engine:
         def update(tables: list[Table], *parts: Summed) -> None:
             pairs = zip(tables, parts, strict=True)
             clipped = [x._replace(values=clippers[table](x.values)) for table, x in pairs]
-            step.apply(tables, clipped, catch_up.refresh if tables[0] in lazy else None)
+            refresh = catch_up.refresh if catch_up and tables[0] in lazy else None
+            step.apply(tables, clipped, refresh)
 
         # Catching up takes many small ops, so like tables share them. XLA fuses them anyway.
-        alike: dict[Any, list[Table]] = {}
+        alike: dict[object, list[Table]] = {}
         for table, grad in grads.items():
-            step.coefficients(table.decays, plan := step.plan(table))  # outside any loop
-            kind = table
+            plan = step.plan(table)
+            step.coefficients(table.decays, plan)  # This computes them now, outside any loop.
+            kind: object = table
             if table in lazy and due is None and not internals.in_xla():
-                kind = plan, table.decays, tuple(table.variable.shape[1:]), grad.squares is None  # type: ignore[assignment]
+                kind = plan, table.decays, tuple(table.variable.shape[1:]), grad.squares is None
             alike.setdefault(kind, []).append(table)
         with writes_last() as computed:
             for tables in alike.values():

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 from dualadam import notices, spec, switch, text_table
 from dualadam.tf.core.accumulation import Accumulator
@@ -42,7 +42,8 @@ class Table:
     had_sparse_gradient: bool = False
     step: str = "-"  # "lazy" or "dense", as last run or traced
     cause: str = ""  # why a table that is looked up takes dense steps
-    fused: dict[spec.Plan, Any] = dataclasses.field(default_factory=dict)  # see `executor`
+    # For each plan, the compiled function that steps all rows: see `executor`.
+    fused: dict[spec.Plan, Callable[..., None]] = dataclasses.field(default_factory=dict)
 
     @property
     def buffers(self) -> list[Variable]:
@@ -57,7 +58,8 @@ class Table:
         return path(self.variable), str(tuple(self.variable.shape)), self.step, self.cause
 
     def note_gradient(self, sparse: bool) -> None:
-        self.step, self.cause = "lazy" if sparse else "dense", ""
+        self.step = "lazy" if sparse else "dense"
+        self.cause = ""
         if sparse and not self.had_sparse_gradient:
             self.had_sparse_gradient = True
             for buffer in self.buffers:
@@ -68,7 +70,8 @@ class Table:
 
         `report` names the cause at any size. The warning comes once, and only for a large table.
         """
-        self.step, self.cause = "dense", cause
+        self.step = "dense"
+        self.cause = cause
         if not self.warned and is_large(self.variable):
             self.warned = True
             notices.warn(f"Each step visits all of {path(self.variable)!r}: {cause}.")

@@ -10,7 +10,7 @@ clamps and a scatter drops.
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -18,9 +18,10 @@ import tensorflow as tf
 from dualadam import pages
 from dualadam.tf._private.internals import Variable as Variable
 from dualadam.tf._private.internals import copies_of, in_xla, under_gradient_tape, unwrap
-from dualadam.tf._private.listening import listener_of, unheard
+from dualadam.tf._private.listening import as_plain, listener_of
 
-_Write = tuple[Callable[..., Any], dict[str, tf.Tensor]]  # an op and its inputs
+Result = TypeVar("Result")
+_Write = tuple[Callable[..., object], dict[str, tf.Tensor]]  # an op and its inputs
 _held_writes = contextvars.ContextVar[list[_Write] | None]("held_writes", default=None)
 
 
@@ -32,7 +33,7 @@ def dtype_name(variable: Variable) -> str:
     return str(tf.as_dtype(variable.dtype).name)
 
 
-@unheard.around
+@as_plain.around
 def read(variable: Variable, rows: tf.Tensor | None = None) -> tf.Tensor:
     """Some rows, or the whole value."""
     if rows is None:
@@ -40,7 +41,7 @@ def read(variable: Variable, rows: tf.Tensor | None = None) -> tf.Tensor:
     return tf.raw_ops.ResourceGather(resource=variable.handle, indices=rows, dtype=variable.dtype)
 
 
-@unheard.around
+@as_plain.around
 def write(variable: Variable, rows: tf.Tensor | None, value: tf.Tensor) -> None:
     """Replace some distinct rows, or the whole value."""
     if rows is None:
@@ -51,15 +52,16 @@ def write(variable: Variable, rows: tf.Tensor | None, value: tf.Tensor) -> None:
         )
 
 
-@unheard.around
+@as_plain.around
 def allow_plain_reads(variable: Variable) -> None:
     if not in_xla():  # XLA has no such mode, and no kernel for this op
         run_last(tf.raw_ops.DisableCopyOnRead, resource=variable.handle)
 
 
-def run_last(op: Callable[..., Any], **inputs: tf.Tensor) -> None:
+def run_last(op: Callable[..., object], **inputs: tf.Tensor) -> None:
     """Call an op that writes: now, or at the end of `writes_last`."""
-    if (held := _held_writes.get()) is None:
+    held = _held_writes.get()
+    if held is None:
         op(**inputs)
     else:
         held.append((op, inputs))
@@ -82,7 +84,7 @@ def writes_last() -> Iterator[list[tf.Operation]]:
     computed = [x for _, inputs in held for name, x in inputs.items() if name != "resource"]
     if computed and not tf.executing_eagerly():
         ready.append(tf.group(computed))
-    with tf.control_dependencies(ready), unheard:
+    with tf.control_dependencies(ready), as_plain:
         for op, inputs in held:
             op(**inputs)
 
@@ -91,13 +93,13 @@ def look_up(variable: tf.Variable, indices: tf.Tensor, name: str | None = None) 
     """`tf.gather` on a variable, with a sparse gradient."""
     # In a training graph, a plain read could still be alive at the scatter, which would then
     # copy the table. Elsewhere a plain read is free, and leaves copy-on-read mode off.
-    is_heard = not unheard and listener_of(copies_of(variable)[0])
-    if is_heard or (not tf.executing_eagerly() and under_gradient_tape()):
+    has_listener = not as_plain and listener_of(copies_of(variable)[0]) is not None
+    if has_listener or (not tf.executing_eagerly() and under_gradient_tape()):
         return variable.sparse_read(indices, name=name)
     return tf.raw_ops.GatherV2(params=variable, indices=indices, axis=0, name=name)
 
 
-@unheard.around
+@as_plain.around
 def move_to_huge_pages(variable: Variable) -> None:
     """For a variable in this process's own memory. Its address and its values stay."""
     with tf.init_scope():
@@ -111,7 +113,7 @@ def move_to_huge_pages(variable: Variable) -> None:
                 pages.make_huge(memory.ctypes.data, memory.nbytes, pages.AFTER_WRITING)
 
 
-def on_each_copy(variable: Variable, function: Callable[[], Any]) -> Any:
+def on_each_copy(variable: Variable, function: Callable[[], Result]) -> Result | None:
     """Call `function` beside each replica's copy of `variable`, and return the first result.
 
     Within it, the `handle` of a distributed variable is that of the local copy.

@@ -2,22 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import tensorflow as tf
+import tf_keras
 
 from dualadam import spec
 from dualadam.spec import checks
+from dualadam.tf._private.internals import Pair, Raw
 from dualadam.tf._private.keras2 import ADVICE, KerasOptimizer, constant_betas
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
+from dualadam.tf.core.gradients import Limits
 from dualadam.tf.core.step import ENGINE, Engine, Options
 from dualadam.tf.core.tables import Table
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy
 from dualadam.tf.legacy.hooks import BACKEND
 from dualadam.tf.methods import LazyMethods
 from dualadam.tf.tables.catch_up import CatchUp, check_can_catch_up
+
+# The value of an option that may change as training goes on.
+Live: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float]
+LearningRate: TypeAlias = Live | tf_keras.optimizers.schedules.LearningRateSchedule
 
 _LIVE = "beta_1", "beta_2", "momentum", "nu", "rho"
 _ONLY_IN_KERAS_3 = "use_ema", "gradient_accumulation_steps", "loss_scale_factor"
@@ -29,7 +36,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     rule_type: type[spec.Rule]
     slot_names: ClassVar[Mapping[str, str]] = {}  # Keras 2's, where it has a slot of that meaning
 
-    def __init__(self, learning_rate: Any, name: str, kwargs: dict[str, Any], **options: Any):
+    def __init__(
+        self, learning_rate: LearningRate, name: str, kwargs: dict[str, Any], **options: Any
+    ):
         for option in _ONLY_IN_KERAS_3:
             if kwargs.pop(option, None):
                 raise TypeError(
@@ -44,7 +53,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         numbers = {x: value for x, value in live.items() if _is_fixed(value)}
         stand_ins = dict.fromkeys(live, 0.5) | numbers
         options["catch_up"] = kwargs.pop("catch_up", False)
-        if options["catch_up"] and (changing := sorted(live.keys() - numbers.keys())):
+        changing = sorted(live.keys() - numbers.keys())
+        if options["catch_up"] and changing:
             raise ValueError(
                 f"With catch_up=True, {changing} must be numbers. Drop one or the other."
             )
@@ -71,7 +81,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
             self.__dict__.update({ENGINE: Engine(), "_tables": {}})
         return bool(self.catch_up)
 
-    def _find_tables(self, variables: Sequence[Any], build: bool = False) -> None:
+    def _find_tables(self, variables: Sequence[tf.Variable], build: bool = False) -> None:
         self._take_up()
         if build and not self._engine().tables:
             with own_strategy(self):
@@ -88,7 +98,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         fixed = {x: getattr(self, x) for x in self._fixed}
         return arguments.make_rule(self.rule_type, fixed | self._stand_ins)
 
-    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Pair], *args: object, **kwargs: object
+    ) -> tf.Variable | tf.Operation:
         """Update the rows that the gradients touch."""
         grads_and_vars = list(grads_and_vars)
         if not all(isinstance(variable, tf.Variable) for _, variable in grads_and_vars):
@@ -105,13 +117,15 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         engine = self._engine()
         new = {self._key(x): x for x in variables if self._key(x) not in self._tables}
         slots = {key: self._slots_of(x) for key, x in new.items()}
-        if new and (rule := self._rule()).catch_up:
+        if new and self.catch_up:
+            rule = self._rule()
             check_can_catch_up(rule, [rule.plan(dtype_name(x), len(x.shape)) for x in new.values()])
             engine.catch_up = engine.catch_up or CatchUp(rule)
         # An .h5 file stores by position: each variable's first slot, then each one's second.
         for name in dict.fromkeys(name for each in slots.values() for name in each):
-            for key in (key for key in new if name in slots[key]):
-                self.add_slot(new[key], name)
+            for key, variable in new.items():
+                if name in slots[key]:
+                    self.add_slot(variable, name)
         for key, variable in new.items():
             state = [self.get_slot(variable, name) for name in slots[key]]
             own = tuple(slots[key].values())
@@ -121,10 +135,15 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                 engine.catch_up.add(engine.tables[-1])
 
     def add_slot(
-        self, var: tf.Variable, slot_name: str, initializer: Any = None, shape: Any = None
+        self,
+        var: tf.Variable,
+        slot_name: str,
+        initializer: Callable[..., tf.Tensor] | None = None,
+        shape: Sequence[int] | None = None,
     ) -> tf.Variable:
         """Make a slot, in the dtype and the shape that the rule keeps it in."""
-        if (slot := self._slots_of(var).get(slot_name)) is None:
+        slot = self._slots_of(var).get(slot_name)
+        if slot is None:
             raise ValueError(
                 f"The saved optimizer has a slot {slot_name!r}, which this one lacks. Make it of "
                 "the class, and with the options, that saved it."
@@ -135,12 +154,13 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                 f"The saved slot {slot_name!r} has shape {tuple(shape)}, and not {wanted}. Make "
                 "the optimizer with the `rowwise` that saved it."
             )
-        dtype, value = arguments.storage_dtype(slot.dtype), self._rule().initial_value(slot)
+        dtype = arguments.storage_dtype(slot.dtype)
+        value = self._rule().initial_value(slot)
 
-        def filled(shape: Any, dtype: Any) -> tf.Tensor:
+        def filled(shape: Sequence[int], dtype: tf.DType) -> tf.Tensor:
             return tf.fill(shape, tf.constant(value, dtype))
 
-        def in_our_dtype(create: Any, **options: Any) -> Any:
+        def in_our_dtype(create: Callable[..., tf.Variable], **options: object) -> tf.Variable:
             start = functools.partial(initializer or filled, shape=wanted, dtype=tf.as_dtype(dtype))
             return create(**options | {"dtype": dtype, "initial_value": start})
 
@@ -148,40 +168,44 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
             return super().add_slot(var, slot_name)
 
     @tf.autograph.experimental.do_not_convert
-    def _update(self, grads: list[Any], variables: list[tf.Variable]) -> None:
+    def _update(self, grads: list[Raw], variables: list[tf.Variable]) -> None:
         self._take_up()
-        engine, tables = self._engine(), [self._tables[self._key(x)] for x in variables]
+        engine = self._engine()
+        tables = [self._tables[self._key(x)] for x in variables]
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")
         is_clipped = any(self._clipping())
-        shares = [engine.share(*pair, is_clipped) for pair in zip(tables, grads, strict=True)]
+        updates = [engine.update_for(*pair, is_clipped) for pair in zip(tables, grads, strict=True)]
         if engine.catch_up:
             engine.catch_up.refuse_unless_suited(self._rule())
-            engine.catch_up.choose(shares, engine.is_waiting)
+            engine.catch_up.choose(updates, engine.is_waiting)
 
         def finish() -> None:
-            for variable in (x for x in variables if x.constraint):
-                on_each_copy(variable, functools.partial(constrain, variable))
+            for variable in variables:
+                if variable.constraint:
+                    on_each_copy(variable, functools.partial(constrain, variable))
             self.iterations.assign_add(1, read_value=False)
 
         engine.step(
-            shares, lambda: self._step_options()._replace(clipping=self._clipping()), finish
+            updates, lambda: self._step_options()._replace(clipping=self._clipping()), finish
         )
 
     @tf.autograph.experimental.do_not_convert
-    def _update_one(self, grad: Any, variable: tf.Variable) -> None:
+    def _update_one(self, grad: Raw, variable: tf.Variable) -> None:
         if self.catch_up:
             raise ValueError(
                 "A wrapper or a subclass that updates each variable by itself cannot have "
                 "catch_up=True. Drop that."
             )
         engine = self._engine()
-        engine.step([engine.share(self._tables[self._key(variable)], grad)], self._step_options)
+        engine.step(
+            [engine.update_for(self._tables[self._key(variable)], grad)], self._step_options
+        )
 
-    def _clipping(self) -> tuple[Any, Any, Any]:
+    def _clipping(self) -> Limits:
         return self.clipvalue, self.clipnorm, self.global_clipnorm
 
-    def _clipped(self, grads: list[Any], variables: list[tf.Variable]) -> list[Any]:
+    def _clipped(self, grads: list[Raw], variables: list[tf.Variable]) -> list[Raw]:
         if not any(self._clipping()):
             return grads
         pairs = zip(grads, variables, strict=True)
@@ -197,7 +221,8 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         return []
 
     def _step_options(self) -> Options:
-        rule, checks = self._rule(), self._option_checks()
+        rule = self._rule()
+        checks = self._option_checks()
         options = Options(rule, self._current_rate(), self.iterations, checks=checks)
         if self.catch_up:
             return options._replace(checks=checks + constant_betas(self, self._stand_ins))
@@ -209,5 +234,5 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         return options._replace(rule=dataclasses.replace(rule, **numbers))
 
 
-def _is_fixed(value: Any) -> bool:
+def _is_fixed(value: object) -> bool:
     return not (callable(value) or tf.is_tensor(value))

@@ -1,10 +1,12 @@
 """`lazify` for Keras 2, which makes the tables of a stock optimizer lazy in place."""
 
-from typing import Any
+from typing import TypeVar
 
 import tf_keras
 
 from dualadam.lazified_keras import KNOWN, Backend, Subclasses
+
+Optimizer = TypeVar("Optimizer")  # Keras 2 has two base classes.
 
 
 def load_backend() -> Backend:
@@ -20,7 +22,7 @@ _SUBCLASSES.add(tf_keras.optimizers, KNOWN, _register("dualadam.lazified"))
 _SUBCLASSES.add(tf_keras.optimizers.legacy, ("Adam",), _register("dualadam.lazified.legacy"))
 
 
-def lazify(optimizer: Any, model: tf_keras.layers.Layer | None = None) -> Any:
+def lazify(optimizer: Optimizer, model: tf_keras.layers.Layer | None = None) -> Optimizer:
     """`dualadam.tf.lazify`, for Keras 2.
 
     >>> model = tf_keras.Sequential([tf_keras.layers.Embedding(100_000, 8)])

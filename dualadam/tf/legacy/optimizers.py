@@ -7,7 +7,7 @@ import tf_keras
 
 from dualadam import spec
 from dualadam.spec import checks
-from dualadam.tf.legacy.base import LazyOptimizer
+from dualadam.tf.legacy.base import LazyOptimizer, LearningRate, Live
 
 _ADAM_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
 
@@ -35,9 +35,9 @@ class LazyAdam(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
+        learning_rate: LearningRate = 0.001,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str = "LazyAdam",
@@ -69,9 +69,9 @@ class LazyAdamW(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
+        learning_rate: LearningRate = 0.001,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str = "LazyAdamW",
@@ -103,9 +103,9 @@ class LazyAdamax(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.999,
+        learning_rate: LearningRate = 0.001,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
         epsilon: float = 1e-7,
         name: str = "LazyAdamax",
         *,
@@ -134,8 +134,8 @@ class LazyMomentum(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
-        momentum: Any = 0.9,
+        learning_rate: LearningRate = 0.01,
+        momentum: Live = 0.9,
         nesterov: bool = False,
         name: str = "LazyMomentum",
         *,
@@ -162,9 +162,9 @@ class LazyQHM(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
-        momentum: Any = 0.999,
-        nu: Any = 0.7,
+        learning_rate: LearningRate = 0.01,
+        momentum: Live = 0.999,
+        nu: Live = 0.7,
         name: str = "LazyQHM",
         *,
         weight_decay: float | None = None,
@@ -191,7 +191,7 @@ class LazyAdagrad(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         initial_accumulator_value: float = 0.1,
         epsilon: float = 1e-7,
         name: str = "LazyAdagrad",
@@ -220,7 +220,7 @@ class LazySGD(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: float = 0.0,
         nesterov: bool = False,
         name: str = "LazySGD",
@@ -257,9 +257,9 @@ class LazyRMSprop(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        rho: Any = 0.9,
-        momentum: Any = 0.0,
+        learning_rate: LearningRate = 0.001,
+        rho: Live = 0.9,
+        momentum: Live = 0.0,
         epsilon: float = 1e-7,
         centered: bool = False,
         name: str = "LazyRMSprop",
@@ -297,7 +297,7 @@ class LazyFtrl(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
+        learning_rate: LearningRate = 0.001,
         learning_rate_power: float = -0.5,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: float = 0.0,
@@ -329,9 +329,9 @@ class LazyLion(LazyOptimizer):
 
     def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta_1: Any = 0.9,
-        beta_2: Any = 0.99,
+        learning_rate: LearningRate = 0.001,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.99,
         name: str = "LazyLion",
         *,
         weight_decay: float | None = None,

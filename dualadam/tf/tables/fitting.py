@@ -1,27 +1,39 @@
 """Starting and ending catch-up around `Model.fit`, in either Keras, so that users need not.
 
-A table's lookups can be followed only once the optimizer has state for it. So if the optimizer is
+A table can be tracked only once the optimizer has state for it. So if the optimizer is
 not built, the first step is a dense one, and the training function is then traced again.
-`follower` explains following and blind graphs, and `catch_up` explains generations.
+`catch_up` explains plain graphs and generations.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Protocol
 
 from dualadam import lazified_keras
 from dualadam.patches import for_keras
 from dualadam.patching import Replacement
-from dualadam.tf._private import internals, listening, models
+from dualadam.tf._private import internals, models
+from dualadam.tf._private.internals import Model, Optimizer
+from dualadam.tf.core.step import Engine
+from dualadam.tf.tables.catch_up import CatchUp
+from dualadam.tf.tables.table import tracking
 
 # For each model, the engines and generations that its training function was traced for.
-_traced_for: "weakref.WeakKeyDictionary[Any, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
+_traced_for: "weakref.WeakKeyDictionary[Model, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
+
+
+class _Lazy(Protocol):
+    """One of our optimizers, or the takeover of a lazified one: see `LazyMethods`."""
+
+    def _engine(self) -> Engine[CatchUp]: ...
+
+    def _find_tables(self, variables: Sequence[internals.Variable]) -> None: ...
 
 
 def hook(package: str) -> None:
     """`package` is "keras" or "tf_keras"."""
-    wrappers: dict[tuple[Replacement, ...], Callable[..., Any]] = {
+    wrappers: dict[tuple[Replacement, ...], Callable[..., object]] = {
         for_keras.FIT: _fit,
         for_keras.MAKE_TRAIN_FUNCTION: _make_train_function,
         for_keras.MAKE_INFERENCE_FUNCTION: _remembering,
@@ -51,7 +63,7 @@ def release(variables: Collection[internals.Variable]) -> None:
     _traced_for.clear()
 
 
-def _first_step_after_release(model: Any, optimizers: list[Any], *args: Any) -> Any:
+def _first_step_after_release(model: Model, optimizers: list[Optimizer], *args: object) -> object:
     """Our own optimizers need their patches again before the step is traced."""
     for optimizer in optimizers:
         optimizer._take_up()
@@ -59,22 +71,26 @@ def _first_step_after_release(model: Any, optimizers: list[Any], *args: Any) -> 
     return model.make_train_function()(*args)
 
 
-def _as_method(wrapper: Callable[..., Any], stock: Callable[..., Any]) -> Any:
+def _as_method(
+    wrapper: Callable[..., object], stock: Callable[..., object]
+) -> Callable[..., object]:
     return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
-def _within(optimizer: Any) -> Iterator[Any]:
+def _within(optimizer: Optimizer) -> Iterator[Optimizer]:
     """The optimizers that this one wraps, or else itself."""
-    if inner := getattr(optimizer, "inner_optimizer", None):
+    inner = getattr(optimizer, "inner_optimizer", None)
+    several = getattr(optimizer, "optimizers", None)
+    if inner:
         yield from _within(inner)
-    elif isinstance(several := getattr(optimizer, "optimizers", None), list | tuple):
+    elif isinstance(several, list | tuple):
         for inner in several:
             yield from _within(inner)
     else:
         yield optimizer
 
 
-def _catching_up(optimizer: Any) -> Iterator[Any]:
+def _catching_up(optimizer: Optimizer) -> Iterator[Optimizer]:
     """Those of them that have catch-up. A lazified one's takeover stands in for it."""
     for inner in _within(optimizer):
         if hasattr(inner, "_catches_up") and inner._catches_up():
@@ -83,12 +99,14 @@ def _catching_up(optimizer: Any) -> Iterator[Any]:
             yield takeover
 
 
-def _remembering(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _remembering(
+    stock: Callable[..., object], model: Model, *args: object, **kwargs: object
+) -> object:
     models.remember(model)
     return stock(model, *args, **kwargs)
 
 
-def _fit(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _fit(stock: Callable[..., object], model: Model, *args: object, **kwargs: object) -> object:
     try:
         return stock(model, *args, **kwargs)
     finally:
@@ -97,12 +115,15 @@ def _fit(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
                 catch_up.pause()
 
 
-def _make_train_function(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_train_function(
+    stock: Callable[..., object], model: Model, *args: object, **kwargs: object
+) -> object:
     """`train_on_batch` calls this for every batch."""
     optimizers = list(_catching_up(getattr(model, "optimizer", None)))
     engines = [optimizer._engine() for optimizer in optimizers]
     is_paused = not all(x.catch_up.is_training for x in engines if x.catch_up)
-    if model.train_function is None or is_paused or _traced_for.get(model, []) != _key(engines):
+    is_outdated = _traced_for.get(model, []) != _key(engines)
+    if model.train_function is None or is_paused or is_outdated:
         _begin(model, optimizers, engines)
     is_new = model.train_function is None
     stock(model, *args, **kwargs)
@@ -112,8 +133,8 @@ def _make_train_function(stock: Any, model: Any, *args: Any, **kwargs: Any) -> A
     return model.train_function
 
 
-def _begin(model: Any, optimizers: list[Any], engines: list[Any]) -> None:
-    """Let these optimizers follow the model's tables, and drop a step traced for anything else."""
+def _begin(model: Model, optimizers: list[_Lazy], engines: list[Engine[CatchUp]]) -> None:
+    """Let these optimizers track the model's tables, and drop a step traced for anything else."""
     models.remember(model)
     if model.train_function is None:  # after `compile`, TensorFlow still tracks the old one
         models.forget_training(model)
@@ -122,26 +143,29 @@ def _begin(model: Any, optimizers: list[Any], engines: list[Any]) -> None:
         optimizer._find_tables(variables)
     ours = [engine.catch_up for engine in engines if engine.catch_up]
     for variable in variables:  # an earlier optimizer would only slow this one down
-        follower = listening.listener_of(internals.copies_of(internals.unwrap(variable))[0])
-        if follower and follower.shared not in ours:
-            follower.shared.detach()
-    _forget_if_outdated(model, engines)  # or it would count as a blind graph
+        tracked = tracking(variable)
+        if tracked and tracked.catch_up not in ours:
+            tracked.catch_up.detach()
+    _forget_if_outdated(model, engines)  # The old step would otherwise count as a plain graph.
     for catch_up in ours:
         catch_up.attach()
     _forget_if_outdated(model, engines)
 
 
-def _forget_if_outdated(model: Any, engines: list[Any]) -> None:
-    if _traced_for.get(model, []) != (key := _key(engines)):
+def _forget_if_outdated(model: Model, engines: list[Engine[CatchUp]]) -> None:
+    key = _key(engines)
+    if _traced_for.get(model, []) != key:
         models.forget_training(model)
     _traced_for[model] = key
 
 
-def _key(engines: list[Any]) -> list[tuple[int, int]]:
+def _key(engines: list[Engine[CatchUp]]) -> list[tuple[int, int]]:
     return [(id(x), x.catch_up.generation if x.catch_up else 0) for x in engines]
 
 
-def _first_step(model: Any, engines: list[Any], held: list[Any], *args: Any) -> Any:
+def _first_step(
+    model: Model, engines: list[Engine[CatchUp]], held: list[Callable[..., object]], *args: object
+) -> object:
     for engine in engines:
         engine.is_waiting = True
     try:

@@ -10,7 +10,7 @@ So the optimizer changes the class of its variables, in place, to one that those
 
 import functools
 from collections.abc import Callable
-from typing import Any, Union
+from typing import SupportsIndex, Union
 
 import keras
 import numpy as np
@@ -35,21 +35,25 @@ class LookedUp(SavesItself):
     was_looked_up = False
 
     @tf.autograph.experimental.do_not_convert
-    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+    def sparse_read(
+        self, indices: tf.types.experimental.TensorLike, name: str | None = None
+    ) -> tf.Tensor:
         """`tf.gather` calls this."""
         self.was_looked_up = True
-        if not isinstance(value := self.value, tf.Variable):  # as when mixed precision has cast it
+        value = self.value
+        if not isinstance(value, tf.Variable):  # as when mixed precision has cast it
             return tf.gather(value, indices, name=name)
         return look_up(value, indices, name)
 
-    def as_tensorflows(self) -> Any:
+    def as_tensorflows(self) -> tf.Variable:
         """For a lookup: this replica's plain `tf.Variable`."""
         self.was_looked_up = True
-        if not isinstance(value := self.value, tf.distribute.DistributedValues):
+        value = self.value
+        if not isinstance(value, tf.distribute.DistributedValues):
             return value
         return internals.local_copy(value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         state = {name: x for name, x in vars(self).items() if name != "was_looked_up"}
         return object.__new__, (keras.Variable,), state
 
@@ -57,31 +61,36 @@ class LookedUp(SavesItself):
 internals.looked_up_class[keras.Variable] = LookedUp
 
 
-def _shape(input: LookedUp, out_type: Any = None, name: str | None = None) -> tf.Tensor:
+def _shape(input: LookedUp, out_type: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
     return tf.constant(tuple(input.shape), out_type or tf.int32, name=name)
 
 
-def _convert(value: LookedUp, dtype: Any = None, dtype_hint: Any = None, name: Any = None) -> Any:
+def _convert(
+    value: LookedUp,
+    dtype: tf.DType | None = None,
+    dtype_hint: tf.DType | None = None,
+    name: str | None = None,
+) -> tf.Tensor | tf.Variable:
     if keeping_variables:
         return value.as_tensorflows()
     return tf.convert_to_tensor(value.value, dtype, dtype_hint, name)
 
 
 def _embedding_lookup(
-    params: Any,
-    ids: Any,
+    params: LookedUp | list[LookedUp],
+    ids: tf.types.experimental.TensorLike,
     partition_strategy: str = "mod",
     name: str | None = None,
     validate_indices: bool = True,
-    max_norm: Any = None,
-) -> Any:
+    max_norm: float | None = None,
+) -> tf.Tensor:
     """The sampled losses and `tf.nn.embedding_lookup` both come through this older function."""
     shards = [x.as_tensorflows() for x in (params if isinstance(params, list) else [params])]
     return tf.compat.v1.nn.embedding_lookup(shards, ids, partition_strategy, name, True, max_norm)
 
 
 # TensorFlow takes ragged ids apart by itself, and then comes back with the flat ones.
-_FLAT: Any = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
+_FLAT: object = Union[tf.Tensor, tf.Variable, np.ndarray, list, tuple, int]  # noqa: UP007 (it needs Union)
 
 
 def hook() -> None:
@@ -104,7 +113,7 @@ def _allow_dispatch(register: Callable[[type], object]) -> Undo:
 
 
 def _dispatch(
-    ours: Callable[..., object], signatures: list[dict[str, Any]], api: Callable[..., object]
+    ours: Callable[..., object], signatures: list[dict[str, object]], api: Callable[..., object]
 ) -> Undo:
     registered = tf.experimental.dispatch_for_api(api, *signatures)(ours)
     return functools.partial(tf.experimental.unregister_dispatch_for, registered)
