@@ -14,7 +14,6 @@ from dualadam.torch import migrations
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.core import groups
 from dualadam.torch.core.report import labels
-from dualadam.torch.core.step import Work
 from dualadam.torch.engine import stock
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.methods import LazyMethods
@@ -131,15 +130,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
 
     def _step(self) -> None:
         engine = self._dualadam
-        engine.update(self.param_groups, at_step=True)
-        work = []
-        for group, tables in zip(self.param_groups, engine.by_group, strict=True):
-            settings = groups.read(self.rule_type, group)
-            if settings.lean is None:
-                work.append(Work(group, settings, tables))
-            else:
-                by_settings = groups.by_state(settings, tables, self.state)
-                work += (Work(group, *each) for each in by_settings.items())
+        work = engine.work_of(self.param_groups, self.state)
         if not self.state and self._is_empty_step():
             self.state.update(self._missing_state())
         else:

@@ -57,18 +57,29 @@ class CpuExecutor(Executor):
         self._is_sparse = layout.sparse
         self._sorter = Sorter(layout.width, plan.compute_dtype, strides)
         self._blank_job = Job.from_buffer_copy(self._sorter.job)
+        # Most steps have batches of the last step's sizes, and so divide the work in the same way.
+        self._sizes: tuple[list[int], int, int] | None = None
+        self._team = self._task_size = 0
 
     def prepare(self, launch: Launch) -> Commit:
         described = records.of_launch(launch)
         job = self._sorter.job
-        team, task_size = assign(job, described)
+        sizes = described.counts, described.most_vectors, torch.get_num_threads()
+        if sizes != self._sizes:
+            self._sizes = None
+            self._team, self._task_size = assign(job, described)
+            if self._is_sparse:
+                self._sorter.expect(described, self._team)
+            self._sizes = sizes
+        job.records = described.memory.buffer_info()[0]
         if self._is_sparse and described.entries:
-            refused = self._sorter.sort(described, team)
+            refused = self._sorter.sort(described)
             if refused is not None:
                 raise _refusal(job, launch.updates[refused].operand)
             if job.has_blocks:
-                on_threads(worker(update.sum_blocks, *self._summing), job, task_size, team)()
-        commit = on_threads(self._update, job, task_size, team)
+                summing = worker(update.sum_blocks, *self._summing)
+                on_threads(summing, job, self._task_size, self._team)()
+        commit = on_threads(self._update, job, self._task_size, self._team)
         commit.inputs = described
         return commit
 

@@ -7,7 +7,7 @@ from dualadam.kernels.cpu import sort
 from dualadam.kernels.cpu.job import BLOCK, Job, worker
 from dualadam.kernels.cpu.lanes import ITEM_SIZE, LANES
 from dualadam.kernels.cpu.rows import entries_ahead
-from dualadam.kernels.cpu.threads import on_threads
+from dualadam.kernels.cpu.threads import Worker, on_threads
 
 _IDS_PER_THREAD = 2048
 _TASKS_PER_THREAD = 4
@@ -35,30 +35,41 @@ class Sorter:
         self._scratch: torch.Tensor | None = None
         self._room = 0  # the entries that the scratch memory serves
         self._threads = 0  # and the threads
+        # What `expect` has worked out.
+        self._team = 1
+        self._dealt: list[int] = []  # the tables that several threads sort, one after another
+        self._of_undealt: tuple[Worker, int, int] | None = None  # the launch for all others
 
-    def sort(self, described: Records, team: int) -> int | None:
-        """Sort the entries of the job's records. Returns the number of one that it refuses."""
-        job = self.job
+    def expect(self, described: Records, team: int) -> None:
+        """Get ready to sort records with these numbers of entries, on so many threads."""
         counts = described.counts
         entries = described.entries
         if entries > self._room or team > self._threads:
             self._reserve(entries, team)
         # Where there are enough tables for the threads, each sorts whole ones that fit its cache.
-        dealt = min(max(entries // (2 * team), _FEWEST_DEALT), _MOST_UNDEALT)
-        most = max(counts)
-        job.fewest_dealt = dealt
-        job.shift = max(most, described.most_vectors).bit_length()
-        job.refused = 0
-        job.has_blocks = most >= dealt
-        if min(counts) < dealt:
+        fewest_dealt = min(max(entries // (2 * team), _FEWEST_DEALT), _MOST_UNDEALT)
+        self.job.fewest_dealt = fewest_dealt
+        self.job.shift = max(*counts, described.most_vectors).bit_length()
+        self._team = team
+        self._dealt = [number for number, count in enumerate(counts) if count >= fewest_dealt]
+        self._of_undealt = None
+        if len(self._dealt) < len(counts):
             small_team = min(team, len(counts), entries // _IDS_PER_THREAD)
-            on_threads(worker(sort.sort_table), job, most, small_team)()
+            self._of_undealt = worker(sort.sort_table), max(counts), small_team
+
+    def sort(self, described: Records) -> int | None:
+        """Sort the entries of the job's records. Returns the number of one that it refuses."""
+        job = self.job
+        job.refused = 0
+        job.has_blocks = len(self._dealt)
+        if self._of_undealt:
+            sort_table, task_size, team = self._of_undealt
+            on_threads(sort_table, job, task_size, team)()
             if job.refused:
                 return described.number_at(job.refused - 1)
-        if most >= dealt:
-            for number, count in enumerate(counts):
-                if count >= dealt and not self._deal_and_sort(number, count, team):
-                    return number
+        for number in self._dealt:
+            if not self._deal_and_sort(number, described.counts[number], self._team):
+                return number
         return None
 
     def _deal_and_sort(self, number: int, count: int, team: int) -> bool:

@@ -31,7 +31,8 @@ def summed(gradients: Sequence[Gradient], heights: Sequence[int]) -> list[Gradie
     sorter = Sorter(width, sum_dtype)
     job = sorter.job
     team, _ = assign(job, described)
-    if described.entries and sorter.sort(described, team) is not None:
+    sorter.expect(described, team)
+    if described.entries and sorter.sort(described) is not None:
         raise IndexError("A gradient has an id that is out of range for its table.")
 
     # A task is a whole table. Its `size` becomes its number of distinct ids.

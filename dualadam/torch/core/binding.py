@@ -36,7 +36,6 @@ class Subject(NamedTuple):
     whole: Tensor
     param: Tensor
     label: str
-    is_looked_up_by_us: bool
 
     def plan(self, rule: spec.Rule, form: Form) -> spec.Plan:
         plan = slots.plan_for(rule, self.whole, self.label)
@@ -91,8 +90,10 @@ def signature(param: Tensor, state: Mapping[str, Tensor], names: tuple[str, ...]
     """All that a binding rests on. Users replace tensors, and assign to their `.data`."""
     found: list[object] = []
     try:
-        for x in (param, *map(state.__getitem__, names)):
-            found += x.data_ptr(), x.shape, x.stride(), x.dtype
+        found += param.data_ptr(), param.shape, param.stride(), param.dtype
+        for name in names:
+            slot = state[name]
+            found += slot.data_ptr(), slot.shape, slot.stride(), slot.dtype
     except (KeyError, AttributeError, RuntimeError):
         pass  # a slot is missing, or is no dense tensor, so this matches no binding
     return found
@@ -130,7 +131,7 @@ def bind(
                 now = torch.zeros((), dtype=torch.int64, device=param.device)
                 history = executor.blank_history(settings.idle_steps, grows=False)
             operand.lag.on_device = OnDevice(now, history)
-    gather = executor.prepare_gather(operand) if subject.is_looked_up_by_us else None
+    gather = executor.prepare_gather(operand) if settings.auto_sparse or operand.lag else None
     checked = signature(param, state, names)
     return Binding(operand, executor, gather, settings, form, names, checked, new_state)
 

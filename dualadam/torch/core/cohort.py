@@ -4,7 +4,6 @@ They have one executor, one param group, one step count and, under catch-up, one
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
@@ -46,11 +45,11 @@ class Clocks(Protocol):
 class Writes:
     """All that a step changes, gathered so that it can be done with no Python in between."""
 
-    commits: list[Commit] = dataclasses.field(default_factory=list)
-    counts: list[Tensor] = dataclasses.field(default_factory=list)  # each gains one
+    commits: list[Commit]
+    counts: list[Tensor]  # each gains one
     # Each target is updated with the change of the same index.
-    targets: list[Mapping[str, object]] = dataclasses.field(default_factory=list)
-    changes: list[Mapping[str, object]] = dataclasses.field(default_factory=list)
+    targets: list[Mapping[str, object]]
+    changes: list[Mapping[str, object]]
 
     def update(self, target: Mapping[str, object], change: Mapping[str, object]) -> None:
         self.targets.append(target)
@@ -60,7 +59,7 @@ class Writes:
         self, targets: Sequence[Mapping[str, object]], change: Mapping[str, object]
     ) -> None:
         self.targets += targets
-        self.changes += itertools.repeat(change, len(targets))
+        self.changes += [change] * len(targets)
 
 
 def key_of(update: TableUpdate, state: ParamState, has_count: bool) -> tuple[int, bool, Hashable]:
@@ -104,6 +103,11 @@ class Cohort:
         self.states: list[ParamState] = []  # of each, while a step is under way
         self.sweeps: tuple[int, list[tuple[int, int]]] | None = None  # see `catch_up`
         self._new_count = new_count
+        self._is_refilled = False
+        self._type_of_count: type | None = None  # as the last step left it
+        self._counts: list[
+            Tensor
+        ] = []  # those that are tensors, while a refilled step is under way
 
     def refill(self, states: Mapping[int, ParamState]) -> bool:
         """Get ready for the next step. False if a table needs a new decision, or another cohort.
@@ -111,28 +115,28 @@ class Cohort:
         `states` goes by the id of the parameter.
         """
         found = []
+        counts = []
         for update in self.updates:
             state = states.get(id(update.table.param)) or {}
             if not update.refill(state):
                 return False
             found.append(state)
+            if self._new_count:
+                count = state.get("step")
+                if type(count) is not self._type_of_count:
+                    return False
+                if isinstance(count, Tensor):
+                    counts.append(count)
+                    count = count.item() if count.is_cpu else _steps_taken(count)
+                if count != self.number:
+                    return False
         self.states = found
-        if self._new_count and not self._are_all_counted(self.number):
-            return False
+        self._counts = counts
+        self._is_refilled = True
         if self._new_count or self.updates[0].operand.lag:  # or else nothing numbers the steps
             self.number += 1
             self.is_first = False
         return True
-
-    def _are_all_counted(self, steps: int) -> bool:
-        counts = list(map(dict.get, self.states, itertools.repeat("step")))
-        kinds = set(map(type, counts))
-        if kinds == {Tensor}:
-            are_on_host = all(map(internals.is_on_cpu, counts))
-            counts = list(map(Tensor.item if are_on_host else _steps_taken, counts))  # type: ignore[arg-type]
-        elif kinds != {int}:
-            return False
-        return counts.count(steps) == len(counts)
 
     def set_coefficients(self, writes: Writes) -> None:
         rule = self.settings.rule
@@ -158,16 +162,19 @@ class Cohort:
 
     def count_step(self, states: States, writes: Writes) -> None:
         """Add each table's new slots and its new step count to `writes`."""
-        first = self.updates[0]
-        count = self.states[0].get("step")
-        is_counted_in_place = isinstance(count, Tensor) and not first.operand.clock
+        if self._is_refilled:  # then no slot is new, and the counts are of one kind
+            if self._counts:
+                writes.counts += self._counts
+            elif self._new_count:
+                writes.update_all(self.states, {"step": self.number})
+            return
         for update, state in zip(self.updates, self.states, strict=True):
             change = update.binding.new_state
             clock = update.operand.clock
             if clock:
                 writes.counts.append(clock.steps)
                 change = change | {"step": clock.steps}
-            elif self._new_count and is_counted_in_place:
+            elif self._new_count and isinstance(state.get("step"), Tensor):
                 writes.counts.append(state["step"])
             elif self._new_count:
                 new = self._new_count(self.number, self.group, update.table.param)
@@ -177,10 +184,12 @@ class Cohort:
                 if not state:  # until the writes it is empty, as if there were none
                     states[update.table.param] = state
 
-    def remember_counts(self) -> None:
-        """After the step."""
+    def finish(self) -> None:
+        """After the step: note what the counts are, and let go of the state."""
         count = self.states[0].get("step")
+        self._type_of_count = type(count)
         if self.number and isinstance(count, Tensor) and not count.is_cpu:
             for state in self.states:
-                count = state["step"]
-                _counts_on_device[count] = internals.version(count), self.number
+                _counts_on_device[state["step"]] = internals.version(state["step"]), self.number
+        self.states = []
+        self._counts = []

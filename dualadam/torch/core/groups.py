@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -111,6 +111,40 @@ def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
         return _cached_settings(rule_type, *values)
     except TypeError:  # an option cannot be a key of the cache
         return _make_settings(rule_type, values)
+
+
+class Reader:
+    """Reads an optimizer's groups at each step. That takes a while, so it keeps the results."""
+
+    def __init__(self, names: Iterable[str], read_group: Callable[[Group], Settings]) -> None:
+        """`names` are all the options that `read_group` depends on."""
+        self._names = tuple(names)
+        self._read_group = read_group
+        self._known: dict[int, tuple[list[object], Settings]] = {}  # by the id of the group
+
+    def read(self, group: Group) -> Settings:
+        options = list(map(group.get, self._names))
+        known = self._known.get(id(group))
+        if known and all(map(is_, options, known[0])):
+            return known[1]
+        settings = self._read_group(group)
+        if all(map(_cannot_change, options)):
+            self._known[id(group)] = options, settings
+        return settings
+
+    def forget(self) -> None:
+        self._known.clear()
+
+
+def _cannot_change(option: object) -> bool:
+    if isinstance(option, tuple):
+        return all(map(_cannot_change, option))
+    return isinstance(option, float | int | str | torch.dtype | None)
+
+
+def reader_for(rule_type: RuleType) -> Reader:
+    names = "capturable", *FRONT_END, *option_names(rule_type)
+    return Reader(names, functools.partial(read, rule_type))
 
 
 @functools.cache

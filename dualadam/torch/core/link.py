@@ -158,5 +158,24 @@ def _before_graph_walk(node: Any) -> None:
         table.note_observers(True)
 
 
+class _WithSparseGradient(torch.autograd.Function):
+    """The node of `functional.embedding` under `sparse=True`, for a result that is at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, found: tuple[Tensor, int | None]) -> Tensor:
+        result, padding = found
+        ctx.options = len(weight), -1 if padding is None else padding
+        ctx.save_for_backward(ids)
+        return result
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (ids,) = ctx.saved_tensors
+        return _embedding_backward(grad, ids, *ctx.options, False, True), None, None
+
+
+_embedding_backward = torch.ops.aten.embedding_backward.default
+link_sparsely = internals.plain_apply(_WithSparseGradient)
 link = internals.plain_apply(_WithRowGradient)
 internals.shape_node(_WithRowGradient, _backward, _before_graph_walk)

@@ -19,7 +19,7 @@ from dualadam.kernels.eager.gradients import Entries, entries_of_bags, flat_copy
 from dualadam.torch._private import dtensors
 from dualadam.torch.core import request
 from dualadam.torch.core.aliases import LINK, plain
-from dualadam.torch.core.link import link, linked
+from dualadam.torch.core.link import link, link_sparsely, linked
 from dualadam.torch.core.request import EMBEDDING, INDEX, ROW_MODES, SELECT, Lookup
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import row_index
@@ -44,7 +44,9 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return None
     if lookup.max_norm is not None or lookup.scale_grad_by_freq:
         return None
-    if not weight.requires_grad or (lookup.sparse and table.shared.is_stock):
+    # A layer with `sparse=True` keeps torch's sparse gradient, unless `auto_sparse` replaces that.
+    stays_sparse = lookup.sparse and not table.replaces_sparse_gradients
+    if not (lookup.mode == EMBEDDING if stays_sparse else table.wants_row_gradients):
         return None
     if ids.dtype is torch.int32:
         ids = ids.long()
@@ -52,7 +54,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return None
 
     mode = lookup.mode
-    padding = lookup.padding
+    padding = lookup.padding_idx
     pooling = None
     if mode == EMBEDDING:
         is_common = weight.dim() == 2 and (padding is None or 0 <= padding < len(weight))
@@ -71,8 +73,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     if gathered is None:
         return None  # if an id is bad, torch will say so
     result, rows, source = gathered
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and weight.requires_grad):
         return result
+    if stays_sparse:
+        return link_sparsely(weight, lookup.ids, (result, padding))
     entries: Entries | Tensor
     if pooling is None:
         entries = rows if padding is None else Entries(rows, padding)
@@ -89,7 +93,7 @@ def _pooling_of(lookup: Lookup[Tensor]) -> Pooling | None:
     offsets = lookup.offsets
     mean = lookup.mode == "mean"
     # With sample weights, torch fuses each multiplication and addition, so its bits differ.
-    if lookup.mode == "max" or lookup.padding is not None or lookup.sample_weights is not None:
+    if lookup.mode == "max" or lookup.padding_idx is not None or lookup.sample_weights is not None:
         return None
     if lookup.heights or lookup.weight.dim() != 2:
         return None
@@ -123,7 +127,7 @@ def recognize(
         lookup.ids = _as_index(lookup.ids, weight.device)
     if not (are_ids(lookup.ids) and weight.dim() and lookup.ids.device == weight.device):
         return None
-    if lookup.padding is not None and not -len(weight) <= lookup.padding < len(weight):
+    if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
         return None  # torch's own functions differ in what they make of this
     return lookup
 
@@ -174,7 +178,7 @@ def _rows_of(lookup: Lookup[Tensor]) -> Tensor:
 
 
 def _padding_of(lookup: Lookup[Tensor]) -> int | None:
-    padding = lookup.padding
+    padding = lookup.padding_idx
     return padding + len(lookup.weight) if padding is not None and padding < 0 else padding
 
 
@@ -197,7 +201,9 @@ def on_torch(lookup: Lookup[Tensor]) -> Tensor:
         return weight.index_select(0, ids)
     norm = lookup.max_norm, lookup.norm_type
     if lookup.mode == EMBEDDING:
-        return functional.embedding(ids, weight, lookup.padding, *norm, lookup.scale_grad_by_freq)
+        return functional.embedding(
+            ids, weight, lookup.padding_idx, *norm, lookup.scale_grad_by_freq
+        )
     return functional.embedding_bag(
         ids,
         weight,
@@ -207,7 +213,7 @@ def on_torch(lookup: Lookup[Tensor]) -> Tensor:
         lookup.mode,
         per_sample_weights=lookup.sample_weights,
         include_last_offset=lookup.include_last_offset,
-        padding_idx=lookup.padding,
+        padding_idx=lookup.padding_idx,
     )
 
 
@@ -233,7 +239,7 @@ def _through_distinct_rows(lookup: Lookup[Tensor]) -> Tensor:
     padding = _padding_of(lookup)
     rows, positions = lookup.ids.unique(return_inverse=True)
     norm = lookup.max_norm, lookup.norm_type
-    small = _with_row_gradient(Lookup(lookup.weight, rows, EMBEDDING, padding, False, *norm))
+    small = _with_row_gradient(Lookup(rows, lookup.weight, padding, *norm))
     if padding is not None:
         found = (rows == padding).nonzero().view(-1).tolist()
         if found:
@@ -243,7 +249,7 @@ def _through_distinct_rows(lookup: Lookup[Tensor]) -> Tensor:
             padding = len(small)
             small = torch.cat([small, small.new_zeros((1, *small.shape[1:]))])
     return on_torch(
-        dataclasses.replace(lookup, weight=small, ids=positions, padding=padding, max_norm=None)
+        dataclasses.replace(lookup, weight=small, ids=positions, padding_idx=padding, max_norm=None)
     )
 
 

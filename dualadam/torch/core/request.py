@@ -24,16 +24,19 @@ ROW_MODES = EMBEDDING, INDEX, SELECT
 
 @dataclasses.dataclass(slots=True)
 class Lookup(Generic[Value]):
-    """One call that touches only the rows `ids` of `weight`. The options are those of torch."""
+    """One call that touches only the rows `ids` of `weight`. The options are those of torch.
 
-    weight: Value
+    The fields begin as the arguments of `functional.embedding` do, so this class is its reader.
+    """
+
     ids: Value
-    mode: str
-    padding: int | None = None
-    sparse: bool = False
+    weight: Value
+    padding_idx: int | None = None
     max_norm: float | None = None
     norm_type: float = 2.0
     scale_grad_by_freq: bool = False
+    sparse: bool = False
+    mode: str = EMBEDDING
     offsets: Value | None = None
     sample_weights: Value | None = None
     include_last_offset: bool = False
@@ -43,6 +46,8 @@ class Lookup(Generic[Value]):
 def read(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Lookup[Any] | None:
     """The lookup that this call is, if it is one. Its ids may yet turn out to be no ids."""
     reader = READERS.get(func)
+    if reader is Lookup:
+        kwargs = {"ids" if name == "input" else name: x for name, x in kwargs.items()}
     try:
         return reader(*args, **kwargs) if reader else None
     except TypeError:
@@ -58,24 +63,10 @@ def of_merged(
     heights: Sequence[int],
 ) -> Lookup[Value]:
     """The lookup of an `EmbeddingBags`. Without offsets, `ids` has a row for each bag."""
-    return Lookup(weight, ids, mode, offsets=offsets, sample_weights=scale, heights=heights)
+    return Lookup(ids, weight, mode=mode, offsets=offsets, sample_weights=scale, heights=heights)
 
 
 # Each reader has the signature of its function.
-
-
-def _embedding(
-    input: Value,
-    weight: Value,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Lookup[Value]:
-    return Lookup(
-        weight, input, EMBEDDING, padding_idx, sparse, max_norm, norm_type, scale_grad_by_freq
-    )
 
 
 def _raw_embedding(
@@ -86,7 +77,7 @@ def _raw_embedding(
     sparse: bool = False,
 ) -> Lookup[Value]:
     padding = padding_idx if padding_idx >= 0 else None
-    return _embedding(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
+    return Lookup(indices, weight, padding, None, 2.0, scale_grad_by_freq, sparse)
 
 
 def _embedding_bag(
@@ -105,14 +96,14 @@ def _embedding_bag(
     if mode not in ("sum", "mean", "max"):
         return None
     return Lookup(
-        weight,
         input,
-        mode,
+        weight,
         padding_idx,
-        sparse,
         max_norm,
         norm_type,
         scale_grad_by_freq,
+        sparse,
+        mode,
         offsets,
         per_sample_weights,
         include_last_offset,
@@ -121,18 +112,18 @@ def _embedding_bag(
 
 def _index_select(input: Value, dim: int, index: Value) -> Lookup[Value] | None:
     first_dims = (0, -input.dim()) if isinstance(input, Tensor) else (0,)
-    return Lookup(input, index, SELECT) if dim in first_dims else None
+    return Lookup(index, input, mode=SELECT) if dim in first_dims else None
 
 
 def _getitem(weight: Value, index: Value) -> Lookup[Value] | None:
     if not isinstance(index, tuple):
-        return Lookup(weight, index, INDEX)
+        return Lookup(index, weight, mode=INDEX)
     if not index or not all(map(_takes_all, index[1:])):
         return None
     slices = sum(part is not ... for part in index[1:])
     if isinstance(weight, Tensor) and slices >= weight.dim():
         return None  # torch will say that there are too many
-    return Lookup(weight, index[0], INDEX)
+    return Lookup(index[0], weight, mode=INDEX)
 
 
 def _takes_all(part: object) -> bool:
@@ -142,7 +133,7 @@ def _takes_all(part: object) -> bool:
 
 
 READERS: dict[object, Callable[..., Lookup[Any] | None]] = {
-    functional.embedding: _embedding,
+    functional.embedding: Lookup,
     functional.embedding_bag: _embedding_bag,
     torch.embedding: _raw_embedding,
     torch.ops.aten.embedding.default: _raw_embedding,  # as an exported program calls it

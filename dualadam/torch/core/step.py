@@ -10,7 +10,6 @@ While all its tables are steady, a `Step` is kept, and the next one only refills
 import collections
 import itertools
 from collections.abc import Hashable
-from typing import NamedTuple
 
 import torch
 
@@ -25,13 +24,7 @@ from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.table import Shared, Table
 from dualadam.torch.core.update import NO_GRADIENT, TableUpdate
 
-
-class Work(NamedTuple):
-    """Tables of one param group, and the options that they step with."""
-
-    group: Group
-    settings: Settings
-    tables: list[Table]
+Work = tuple[Group, Settings, list[Table]]  # tables of one param group, and their options
 
 
 class Stepper:
@@ -52,8 +45,7 @@ class Stepper:
             step = None
         if not (isinstance(step, Step) and step.refill(work, states)):
             step = Step(work, states, self._new_count)
-        writes = Writes()
-        writes.update(vars(self), {"steps": self.steps + 1})
+        writes = Writes([], [], [vars(self)], [{"steps": self.steps + 1}])
         step.prepare(states, self._clocks, writes)
         step.commit(writes)
         if step.record():
@@ -102,9 +94,9 @@ class Step:
         """Get ready to be taken again. False if the next step is not like the last."""
         if len(work) != len(self._work):
             return False
-        for new, old in zip(work, self._work, strict=True):
-            is_same_group = new.group is old.group and new.settings is old.settings
-            if not is_same_group or new.tables != old.tables:
+        for number, (group, settings, tables) in enumerate(work):
+            old_group, old_settings, old_tables = self._work[number]
+            if group is not old_group or settings is not old_settings or tables != old_tables:
                 return False
         for table in self._idle:
             if internals.get_grad(table.param) is not None:
@@ -113,8 +105,13 @@ class Step:
         for device, stream in self._streams.items():
             if cuda.current_stream(device) != stream:
                 return False
-        by_id = dict(zip(map(id, states), states.values(), strict=True))  # hashing a tensor is slow
-        return all(map(Cohort.refill, self._cohorts, itertools.repeat(by_id)))
+        by_id = {}  # hashing a tensor is a call of Python
+        for param, state in states.items():
+            by_id[id(param)] = state
+        for cohort in self._cohorts:  # noqa: SIM110
+            if not cohort.refill(by_id):
+                return False
+        return True
 
     def prepare(self, states: States, clocks: Clocks, writes: Writes) -> None:
         known: dict[object, object] = {}
@@ -166,6 +163,5 @@ class Step:
                 each.record()
                 is_reusable = False  # it holds slots, and perhaps new ones
         for cohort in self._cohorts:
-            cohort.remember_counts()
-            cohort.states = []
+            cohort.finish()
         return is_reusable

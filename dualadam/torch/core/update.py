@@ -295,7 +295,7 @@ def _warn_if_it_recurs(table: Table, decision: Dense) -> None:
 
 
 def _binding(table: Table, settings: Settings, state: ParamState, form: Form) -> Binding:
-    subject = Subject(table.whole, table.param, table.label, table.gives_row_gradients)
+    subject = Subject(table.whole, table.param, table.label)
     binding = table.binding
     if binding and binding.form == form and _still_fits(table, binding, state, settings.rule):
         if binding.settings is not settings:

@@ -25,6 +25,7 @@ from dualadam.torch.engine import local_step
 from dualadam.torch.features import borders, capture
 from dualadam.torch.features.wiring import CLOCKS, FEATURES
 from dualadam.torch.gradients import guard
+from dualadam.torch.gradients.restricting import Rows
 from dualadam.torch.state import files
 from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
@@ -55,6 +56,7 @@ class Engine:
         self.on_departure: Callable[[Tally], None] = lambda tally: None  # of each table
         self.folders: set[files.Folder | None] = set()  # each `state_dir` is locked while held
         self._stepper = Stepper(self.shared, new_count, CLOCKS)
+        self._reader: groups.Reader | None = None
         self._has_duplicates = False
         self._sharded: set[Table] = set()
         # As of the last `update`: the ids of each group's parameters, and which were on a GPU.
@@ -134,8 +136,25 @@ class Engine:
 
     def regroup(self) -> None:
         """Work out what depends on the tables and their groups."""
+        self._reader = None
         self._has_duplicates = sum(map(len, self.by_group)) != len(self.tables)
         self._sharded = {x for x in self.tables.values() if x.param is not x.whole}
+
+    def work_of(self, param_groups: list[Group], states: States) -> list[Work]:
+        """What one of our own classes is to step."""
+        self.update(param_groups, at_step=True)
+        reader = self._reader
+        if reader is None:
+            reader = self._reader = groups.reader_for(self.rule_type)
+        work = []
+        for number, group in enumerate(param_groups):
+            settings = reader.read(group)
+            tables = self.by_group[number]
+            if settings.lean is None:
+                work.append((group, settings, tables))
+            else:
+                work += ((group, *x) for x in groups.by_state(settings, tables, states).items())
+        return work
 
     def step(self, work: list[Work], states: States) -> None:
         if self._has_duplicates:
@@ -144,7 +163,7 @@ class Engine:
             if not self._sharded:
                 self._stepper.take(work, states)
                 return
-            sharded = [x for each in work for x in each.tables if x in self._sharded]
+            sharded = [x for _, _, tables in work for x in tables if x in self._sharded]
             with local_step.view(sharded, states) as local_states:
                 self._stepper.take(work, local_states)
 
@@ -194,7 +213,12 @@ class Engine:
         self._ids = None
 
     def resize(
-        self, optimizer: Optimizer, group: Group, param: Tensor, keep: object, append: Tensor | None
+        self,
+        optimizer: Optimizer,
+        group: Group,
+        param: Tensor,
+        keep: Rows | None,
+        append: Tensor | None,
     ) -> None:
         table = self.tables.get(id(param))
         label = table.label if table else "parameter"

@@ -1,6 +1,6 @@
 """Under `lazify`: whether our step equals the stock one, for an optimizer, a group and a table."""
 
-import operator
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,15 +22,17 @@ class Matcher:
     """For one stock optimizer. `kind` is None if its step is not one that we know."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.kind: type | None = stock_code.class_with_step_of(type(optimizer))
+        self.kind = stock_code.class_with_step_of(type(optimizer))
         self.unknown_step = (
             f"the step of {type(optimizer).__name__} is not one of torch's that dualadam can "
             "match. Give the tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD, and do not "
             "patch their step"
         )
         self._defaults = optimizer.defaults
-        # By the id of a group: the options that it last had, and their settings.
-        self._matched: dict[int, tuple[list[object], Settings]] = {}
+        names = stock.option_names(self.kind) if self.kind else ()
+        self.reader = groups.Reader(
+            names, functools.partial(_settings_for, self.kind, self._defaults)
+        )
         self._parts_of_step: list[object] = []  # as they were when last found to be torch's
 
     def options(self, group: Group) -> Mapping[str, Any]:
@@ -44,28 +46,13 @@ class Matcher:
         if self.kind is None:
             return self.unknown_step
         try:
-            values = list(map(group.get, stock.option_names(self.kind)))
-            known, settings = self._matched.get(id(group), ([], None))
-            if settings is None or not all(map(operator.is_, values, known)):
-                settings = self._settings_for(self.kind, group)
-                if _cannot_change(tuple(values)):
-                    self._matched[id(group)] = values, settings
+            settings = self.reader.read(group)
             # A capturable rate may be on the GPU, and checking it would wait for the device.
             if not settings.kernel.capturable:
                 spec.check_learning_rate(group["lr"])
         except (ValueError, KeyError, TypeError) as error:
             return str(error).rstrip(".")
         return settings
-
-    def forget_groups(self) -> None:
-        self._matched.clear()
-
-    def _settings_for(self, kind: type, group: Group) -> Settings:
-        options = self.options(group)
-        for name in stock.option_names(kind):
-            if name not in options and group.get(name):
-                raise ValueError(f"its group has {name}={group[name]!r}, which catch-up lacks")
-        return groups.read(stock.MATCHES[kind].rule_type, options)
 
     def obstacle(self, optimizer: Optimizer) -> str | None:
         """Why no table can take our step this time, if none can."""
@@ -84,10 +71,13 @@ class Matcher:
         return None
 
 
-def _cannot_change(option: object) -> bool:
-    if isinstance(option, tuple):
-        return all(map(_cannot_change, option))
-    return isinstance(option, float | int | None)
+def _settings_for(kind: type | None, defaults: Mapping[str, Any], group: Group) -> Settings:
+    assert kind
+    options = stock.as_our_options(kind, defaults, group)
+    for name in stock.option_names(kind):
+        if name not in options and group.get(name):
+            raise ValueError(f"its group has {name}={group[name]!r}, which catch-up lacks")
+    return groups.read(stock.MATCHES[kind].rule_type, options)
 
 
 def objection_to(table: Table, group: Group) -> str | None:

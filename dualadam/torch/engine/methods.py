@@ -30,7 +30,7 @@ class _Engine(Protocol):
         optimizer: Optimizer,
         group: dict[str, Any],
         param: torch.Tensor,
-        keep: object,
+        keep: Any,
         append: torch.Tensor | None,
     ) -> None: ...
 

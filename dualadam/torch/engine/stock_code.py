@@ -23,7 +23,7 @@ def torch_class(name: str) -> type[Optimizer] | None:
     )
 
 
-def class_with_step_of(kind: type) -> type[Optimizer] | None:
+def class_with_step_of(kind: type) -> type | None:
     """The known class whose very code `kind` steps with, if there is one."""
     for name in KNOWN:
         methods = "step", GATHERING

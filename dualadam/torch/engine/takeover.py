@@ -99,7 +99,7 @@ class Takeover(Engine):
 
     def regroup(self) -> None:
         super().regroup()
-        self._matcher.forget_groups()
+        self._matcher.reader.forget()
         stock_ddp.follow(self)
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
         if self.kind is None or self.stopped or not any(self._candidates):
@@ -185,7 +185,7 @@ class Takeover(Engine):
         loss = None if closure is None else closure()
         with self.lock, dispatch.no_torch_function():
             self._without_harm(self._choose_tables, optimizer)
-            params = [table.whole for each in self._work for table in each.tables]
+            params = [table.whole for _, _, tables in self._work for table in tables]
             taken = set(map(id, params))
             self._ready_for_stock_step(optimizer, taken)
             self._had_state = set(map(id, optimizer.state))
@@ -216,7 +216,7 @@ class Takeover(Engine):
                 if is_as_before or self._takes(optimizer, table, group, settings):
                     tables.append(table)
             if tables and isinstance(settings, Settings):
-                self._work.append(Work(group, settings, tables))
+                self._work.append((group, settings, tables))
 
     @torch.no_grad()
     def _takes(
@@ -329,7 +329,7 @@ class Takeover(Engine):
         steps = self._stepper.steps
         self._without_harm(self._try_our_step, optimizer)
         if self._stepper.steps == steps:
-            self._take_stock_step(optimizer, [table for each in work for table in each.tables])
+            self._take_stock_step(optimizer, [table for _, _, tables in work for table in tables])
 
     def _try_our_step(self, optimizer: Optimizer) -> None:
         work = self._work
@@ -337,7 +337,7 @@ class Takeover(Engine):
         scale: Tensor | None = getattr(optimizer, "grad_scale", None)
         scaled = []
         if scale is not None:
-            grads = (table.whole.grad for each in work for table in each.tables)
+            grads = (table.whole.grad for _, _, tables in work for table in tables)
             scaled = [(grad.detach(), scale.to(grad.device)) for grad in grads if grad is not None]
         for grad, factor in scaled:
             grad.div_(factor)
@@ -367,8 +367,8 @@ class Takeover(Engine):
             self._restore_gradients()
 
     def _state_names(self, work: list[Work]) -> dict[Tensor, tuple[str, ...]]:
-        tables = (table for each in work for table in each.tables if table in self._tested)
-        return {table.whole: self._tested[table].verdict.state_names for table in tables}
+        tested = (table for _, _, tables in work for table in tables if table in self._tested)
+        return {table.whole: self._tested[table].verdict.state_names for table in tested}
 
     def _follow_again(self, optimizer: Optimizer) -> None:
         while self._handed_back:

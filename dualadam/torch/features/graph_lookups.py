@@ -31,7 +31,7 @@ def read(node: fx.Node, table: fx.Node) -> Lookup[fx.Node] | None:
         return None
     if not all(type(size) is int for size in weight.shape):
         return None  # the compiler has been told to treat a parameter's shape as dynamic
-    options = lookup.mode, lookup.include_last_offset, lookup.padding, lookup.sparse
+    options = lookup.mode, lookup.include_last_offset, lookup.padding_idx, lookup.sparse
     if any(isinstance(option, fx.Node) for option in options):
         return None
     if ids.dtype not in (torch.int64, torch.int32) or not _has_form(lookup, ids.dim()):
@@ -68,7 +68,7 @@ def replace(node: fx.Node, table: fx.Node, token: fx.Node) -> None:
     node.args = (
         *(token, lookup.ids, lookup.offsets, lookup.sample_weights),
         *(list(weight.shape[1:]), weight.dtype),
-        *(lookup.mode, lookup.include_last_offset, lookup.padding),
+        *(lookup.mode, lookup.include_last_offset, lookup.padding_idx),
         *(list(lookup.heights), lookup.sparse),
     )
 

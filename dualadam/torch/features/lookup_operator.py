@@ -115,10 +115,10 @@ class _Call(NamedTuple):
     @property
     def request(self) -> Lookup[Tensor]:
         return Lookup(
-            self.anchor.table,
             self.ids,
-            self.mode,
+            self.anchor.table,
             self.padding,
+            mode=self.mode,
             offsets=self.offsets,
             sample_weights=self.weights,
             include_last_offset=self.include_last_offset,
