@@ -12,7 +12,6 @@ from dualadam.spec.namespace import Formula
 
 BATCH = 512  # entries
 _AGES_AHEAD = 32  # entries
-_SCALARS_AHEAD = 4  # rows
 
 
 def batch_array() -> Array:
@@ -66,8 +65,5 @@ def catch_up_rows(task: Task, variant: Variant, formula: Formula, scalar_count: 
             rows.prefetch(owned[early])
         for i in range(count):
             rows.prefetch(owned[least(i + ahead, count - 1)])
-            coming = ages[least(i + _SCALARS_AHEAD, count - 1)]
-            for scalar in range(scalar_count):
-                prefetch(history + 8 * (coming + length * scalar), "float64", 1)
             scalars = scalars_of_age(history, length, ages[i], scalar_count)
             rows.catch_up(owned[i], formula, scalars, noise_key)

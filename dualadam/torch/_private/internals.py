@@ -33,7 +33,7 @@ assert_on_device = torch._assert_async
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # modes that come before autograd have this key
 _GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
-_profiling = torch._C._autograd._profiler_enabled
+is_profiling = torch._C._autograd._profiler_enabled
 
 # The foreach forms that clipping calls, and GradScaler's one operation.
 _aten = torch.ops.aten
@@ -196,10 +196,11 @@ def is_tracing() -> bool:
 
 
 def is_plain_call() -> bool:
-    """Whether no tracer, transform or dispatch mode of any kind is looking on."""
+    """Whether no tracer, transform, dispatch mode or profiler is looking on."""
     return not (
         torch.compiler._is_exporting_flag
         or _is_jit_tracing()
+        or is_profiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
@@ -208,7 +209,7 @@ def is_plain_call() -> bool:
 
 def _is_making_a_program() -> bool:
     # In torch 2.8, the public `is_exporting` says yes under `torch.compile` too.
-    return bool(torch.jit.is_tracing() or torch.compiler._is_exporting_flag)  # type: ignore[attr-defined]
+    return bool(_is_jit_tracing() or torch.compiler._is_exporting_flag)  # type: ignore[attr-defined]
 
 
 # The modules whose dispatch modes are known to keep no operator's arguments: selective activation
@@ -253,7 +254,7 @@ def forget_compiled_code() -> None:
 
 def is_observed() -> bool:
     """Whether a profiler or the compiler is looking on."""
-    return torch.compiler.is_compiling() or _profiling()
+    return torch.compiler.is_compiling() or is_profiling()
 
 
 def call_uncompiled(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:
@@ -324,7 +325,7 @@ def observed_on_demand(step: Function) -> Function:
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         hooks = before or after or self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         # A subclass's own `step` has been wrapped already.
-        if (hooks or _profiling()) and type(self).step is wrapper:
+        if (hooks or is_profiling()) and type(self).step is wrapper:
             return observed(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 

@@ -4,9 +4,10 @@ Their layout differs between releases, so each field is found by its value. It i
 trial object and read back through torch's own interface, before any real tensor is touched.
 """
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, cast
 
@@ -119,6 +120,24 @@ def without_memory(cls: type, shape: Any, strides: Any, like: Tensor) -> Any:
     # Reading its address stays allowed, since DDP compares that of a gradient with its bucket's.
     torch._C._set_throw_on_mutable_data_ptr(result)
     return result
+
+
+@contextlib.contextmanager
+def with_readable_addresses(blanks: Iterable[Tensor]) -> Iterator[None]:
+    """Within this, tensors from `blank_like` give a null address to whoever only reads.
+
+    A profiler notes the address of each operator's inputs, and loses its records if that raises.
+    """
+    storages = [x.untyped_storage() for x in blanks]  # a flush may take them from their tensors
+    flags = [ctypes.c_bool.from_address(x._cdata + _offset_of_read_guard()) for x in storages]
+    before = [flag.value for flag in flags]
+    try:
+        for flag in flags:
+            flag.value = False
+        yield
+    finally:
+        for flag, value in zip(flags, before, strict=True):
+            flag.value = value
 
 
 def _flag_of(tensor: Tensor, offset: int) -> ctypes.c_bool:

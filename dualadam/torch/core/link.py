@@ -104,7 +104,7 @@ def _leave_with(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
     if isinstance(entries, Entries):
         gradient = entries.gradient(vectors)
     else:
-        gradient = Gradient(entries, vectors)
+        gradient = tuple.__new__(Gradient, (entries, vectors, None, None))  # with no call of Python
     with table.lock:
         earlier = internals.get_grad(param)
         if earlier is not None:

@@ -6,6 +6,7 @@ and the list only buys speed. `__torch_function__` adds what the dispatcher cann
 gradients, penalties, aliases that stay tracked, and the methods that hand out memory.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from dualadam import locks, notices
 from dualadam.kernels.contract import cuda
-from dualadam.torch._private import dispatch, internals
+from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core import lookup, operators, request
 from dualadam.torch.core.aliases import State, plain_attributes, plain_class
@@ -205,8 +206,12 @@ def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> 
     """The general way, for any function of torch."""
     if func is torch.autograd.grad or func is torch.autograd.backward:
         return _run_backward(func, *args, **kwargs)
-    with dispatch.no_torch_function():
+    with dispatch.no_torch_function(), contextlib.ExitStack() as stack:
         tensors = _tracked_among((*args, *kwargs.values()))
+        if internals.is_profiling():
+            stack.enter_context(_locked(tensors))
+            behind = [x for x in tensors if isinstance(x, BehindTensor)]
+            stack.enter_context(unsafe.with_readable_addresses(behind))
         if internals.is_recording():
             for table in _tables_of(tensors):
                 table.step_aside(func)
