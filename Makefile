@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python -m pytest -q -n 2
 MAIN := not (slow or interpreter or ptx or stacks or distributed)
-CORE := tests/torch/harm tests/torch/tables tests/torch/gradients tests/torch/test_lazify.py
+CORE := tests/torch/harm tests/torch/core tests/torch/features tests/torch/gradients tests/torch/test_lazify.py
 ON_THE_GPU := -m ptx tests/gpu -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed

@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 "${PYTHON:-python}" -m pytest -q -n 2 \
-    tests/torch/test_rules.py tests/torch/tables/test_{reads,sharing}.py \
+    tests/torch/test_rules.py tests/torch/core/test_{reads,sharing}.py \
     tests/torch/gradients/test_row_gradients.py \
     tests/tf/test_rules.py::test_matches_the_textbook \
     -k "not (numba or graph or xla or export or torchscript or forked or any_mix)"

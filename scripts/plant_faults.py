@@ -9,7 +9,7 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parent.parent
 TORCH, KERAS = "tests/torch/test_rules.py", "tests/tf/test_rules.py"
-CATCH_UP, ROWS = "tests/torch/step/test_catch_up.py", "tests/torch/gradients/test_row_gradients.py"
+CATCH_UP, ROWS = "tests/torch/core/test_catch_up.py", "tests/torch/gradients/test_row_gradients.py"
 
 # Which tests to run, and under each: the file, the right text and the wrong one.
 FAULTS = {
@@ -24,7 +24,7 @@ FAULTS = {
         ("dualadam/spec/stages.py", "buffers[-1] + 1", "buffers[-1] + 2"),
         ("kernels/contract/gradient.py", "sums.index_add_(", "sums.index_copy_("),
         ("dualadam/torch/gradients/sparse.py", "ids * size + index", "ids + index * size"),
-        ("dualadam/torch/step/step.py", "step = 1 + (taken", "step = 1 + 0 * (taken"),
+        ("dualadam/torch/core/cohort.py", "self.number += 1", "self.number += 2"),
     ],
     ("tests/torch/state/test_memory.py", "without_bias or share_their"): [
         ("dualadam/spec/rounding.py", "bits & 0xFFFF", "bits & 0x7FFF"),
@@ -34,16 +34,26 @@ FAULTS = {
         ("dualadam/spec/quadrature.py", "scalars[4] * root_kept", "scalars[4]"),
         ("kernels/cpu/catch_up.py", "least(age, table.ages - 1)", "least(age, 1)"),
     ],
-    ("tests/torch/step/test_replay.py", "(dense_result or died_out) and adam and not adamax"): [
+    ("tests/torch/core/test_replay.py", "(dense_result or died_out) and adam and not adamax"): [
         ("dualadam/spec/replay.py", "xp.where(due, moved, weight)", "moved"),
         ("dualadam/spec/rules/adam.py", "0.0, 1 - update[1], 1.0", "0.0, 1.0, 1.0"),
         ("kernels/cpu/replay.py", "_step_of_age(table, age, kind)", "_step_of_age(table, 1, kind)"),
     ],
-    ("tests/torch/tables/test_penalties.py", "loops_do or table_changes or (still and adamw)"): [
+    ("tests/torch/features/test_penalties.py", "loops_do or table_changes or (still and adamw)"): [
         ("dualadam/torch/gradients/penalty.py", "2 * of_weight * norm(1)", "of_weight * norm(1)"),
-        ("dualadam/torch/tables/snapshot.py", " / undo.kept", ""),
-        ("dualadam/torch/tables/tensor.py", "if writes:", "if False:"),
-        ("dualadam/torch/tables/tensor.py", "tracker.state is State.CURRENT and", "False and"),
+        ("dualadam/torch/features/snapshot.py", " / undo.kept", ""),
+        ("dualadam/torch/core/tensor.py", "if found.max_norm is not None:", "if False:"),
+        ("dualadam/torch/core/tensor.py", "table.state is State.CURRENT and", "False and"),
+    ],
+    ("tests/torch/core/test_short_path.py", "not profiler"): [
+        ("dualadam/torch/_private/internals.py", "        _runs_whole_graph()\n", "        True\n"),
+        ("dualadam/torch/_private/internals.py", "not param._backward_hooks", "True"),
+        ("dualadam/torch/_private/internals.py", "hooks_dict_ref()) > 1", "hooks_dict_ref()) > 9"),
+        ("dualadam/torch/core/link.py", "table.note_observers(True)", "pass"),
+        ("dualadam/torch/core/link.py", "vectors = grad.clone(", "vectors = grad.contiguous("),
+        ("dualadam/torch/core/cohort.py", "if count != self.number:", "if False:"),
+        ("kernels/cpu/gather.py", "catch_up = self._catch_up_worker", "pass"),
+        ("kernels/cpu/sums.py", "place = task.table.first_row", "place = 0"),
     ],
     # Only large tables and long gaps reach these.
     (CATCH_UP, "large_table and (qhm or (every and eager))"): [
@@ -67,7 +77,11 @@ FAULTS = {
         ("kernels/cpu/rows.py", "number * rows.strides[2 * i] *", "number * rows.width *"),
     ],
     ("tests/kernels/test_groups.py", "own_rates and numba"): [
-        ("kernels/contract/records.py", "update.coefficients is not shared", "shared is None"),
+        (
+            "kernels/contract/records.py",
+            "update.coefficients is not packed_for",
+            "packed_for is None",
+        ),
         ("kernels/cpu/sort.py", "job.keys + 8 * table.first_entry", "job.keys"),
     ],
     (ROWS, "hot_ids and numba or padding_row"): [
@@ -83,7 +97,7 @@ FAULTS = {
     ("tests/gpu/test_capture.py", "emulated and (step_count or noise)"): [
         ("kernels/gpu/clocks.py", "narrow.to(tl.float64) + 1", "narrow.to(tl.float64) + 2"),
         ("kernels/gpu/clocks.py", "_noise_key(seed, position,", "_noise_key(seed, seed,"),
-        ("dualadam/torch/step/capture.py", "rate.fill_(lr)", "rate.fill_(self['lr'])"),
+        ("dualadam/torch/features/capture.py", "rate.fill_(lr)", "rate.fill_(self['lr'])"),
     ],
     (KERAS, "textbook and adamw"): [
         ("dualadam/tf/core/gradients.py", "segment_sum, segment_ids", "segment_max, segment_ids"),

@@ -123,7 +123,8 @@ def _converted(optimizer: Any, group: Group, state: TableState) -> tuple[Group, 
         state = conversion.with_unread_moments(state, wanted=state.rule.unread_moments)
         counts_steps = stock.MATCHES[kind].counts_steps
         state = state._replace(slots={}) if _is_plain_sgd(state.rule) else state
-    entry: dict[str, Any] = {name: from_numpy(x.copy()) for name, x in state.slots.items()}
+    # In NumPy's memory, a slot could be read unseen, and its table would take dense steps.
+    entry: dict[str, Any] = {name: from_numpy(x.copy()).clone() for name, x in state.slots.items()}
     entry |= {"step": state.step} if counts_steps else {}
     return options | ({} if state.lr is None else {"lr": state.lr}), entry
 

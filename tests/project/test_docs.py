@@ -52,7 +52,7 @@ def test_every_public_name_has_an_example():
     assert [x for x in public_objects() if ">>>" not in x.__doc__] == []
 
 
-BASES = [f"dualadam.{x}" for x in ("torch.step.methods", "tf.methods", "reference")]
+BASES = [f"dualadam.{x}" for x in ("torch.engine.methods", "tf.methods", "reference")]
 
 
 @pytest.mark.parametrize("name", sorted({*BASES, *(x.__module__ for x in public_objects())}))

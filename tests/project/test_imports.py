@@ -59,7 +59,16 @@ def test_imports_run_one_way(package):
     assert [name for name in imported if within(name, FORBIDDEN[package])] == []
 
 
-TORCH_FOLDERS = "_private", "gradients", "state", "core", "features", "distributed", "engine"
+TORCH_FOLDERS = (
+    "_private",
+    "gradients",
+    "state",
+    "core",
+    "features",
+    "bags",
+    "distributed",
+    "engine",
+)
 LAYERS = [
     [f"dualadam.torch.{name}" for name in TORCH_FOLDERS],
     [f"dualadam.kernels.{name}" for name in ("contract", "eager", "cpu", "gpu")],
@@ -151,3 +160,17 @@ def test_triton_loads_after_tensorflow():
         dualadam.torch.LazyAdam([torch.ones(1)])
         import dualadam.kernels.gpu
     """)
+
+
+def test_only_a_table_writes_its_own_attributes():
+    """The backend calls a `Table` "table" or "owner". Its `tally` is the report, and no state."""
+    written = set()
+    for name, file in source_files().items():
+        if not within(name, ["dualadam.torch"]):
+            continue
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                holder = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
+                if holder in ("table", "owner"):
+                    written.add(node.attr)
+    assert written == {"grad"}  # the exchange between ranks calls a parameter "table"

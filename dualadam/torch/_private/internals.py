@@ -209,7 +209,7 @@ def is_plain_call() -> bool:
 
 def _is_making_a_program() -> bool:
     # In torch 2.8, the public `is_exporting` says yes under `torch.compile` too.
-    return bool(_is_jit_tracing() or torch.compiler._is_exporting_flag)  # type: ignore[attr-defined]
+    return bool(_is_jit_tracing() or torch.compiler._is_exporting_flag)
 
 
 # The modules whose dispatch modes are known to keep no operator's arguments: selective activation

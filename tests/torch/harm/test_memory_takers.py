@@ -1,6 +1,7 @@
 """Whatever takes a table's memory for keeps gets a current, ordinary table."""
 
 import copy
+import gc
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -67,9 +68,10 @@ def test_a_frozen_module_is_current_and_training_is_lazy_again_without_it():
         frozen = torch.jit.freeze(torch.jit.script(run.train().model.eval()))
         result = frozen(ALL)
         del frozen
+        gc.collect()
         return result, run.train(4).steps
 
-    both_ways(WITH_A_HEAD, program, counts=(AtLeast(3),))
+    both_ways(WITH_A_HEAD, program, counts=(AtLeast(4),))
 
 
 def test_the_onnx_exporter_serializes_current_weights():

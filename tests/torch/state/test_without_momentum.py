@@ -68,8 +68,9 @@ def test_capturable_gives_the_stock_result(gpu):
     assert_as_stock(run, [0.0] * 12)
 
 
-def test_a_penalty_gives_the_stock_result():
-    run = follow(new_run(penalty=0.01), [0.0] * 12)
+def test_a_penalty_gives_the_stock_result(any_size):
+    run = follow(new_run(penalty=0.01, way="our class", auto_sparse=True), [0.0] * 12)
+    assert run.counts[:2] == (12, 0)
     assert_as_stock(run, [0.0] * 12, penalty=0.01)
 
 
@@ -147,6 +148,7 @@ def test_state_moves_through_a_neutral_file(sender, receiver, tmp_path, any_size
     parity.import_state(second.optimizer, second.model.named_parameters(), tmp_path / "state")
     second.steps = 4
     assert_as_stock(follow(second, [0.0] * 4), [0.0] * 8)
+    assert second.counts[:2] == (4, 0)
     assert ("exp_avg" not in second.state) == (sender == receiver == "sparse")
 
 

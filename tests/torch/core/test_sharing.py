@@ -18,7 +18,7 @@ from tests.conftest import run_python
 from tests.support.harness import AtLeast, Run, both_ways, squared_error, trained_pair
 from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import assigned, error
-from tests.torch.tables.test_reads import evaluate
+from tests.torch.core.test_reads import evaluate
 
 ALL = torch.arange(len(SMALL_WEIGHTS))
 pytestmark = pytest.mark.usefixtures("any_size")
