@@ -1,7 +1,6 @@
 """Whatever takes a table's memory for keeps gets a current, ordinary table."""
 
 import copy
-import gc
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -63,15 +62,15 @@ def test_a_torchscript_file_holds_the_table_as_it_is_when_saved(script):
     both_ways(WITH_A_HEAD, program, counts=(3, 3))
 
 
-def test_a_frozen_module_is_current_and_training_is_lazy_again_without_it():
+def test_a_frozen_module_is_current_and_later_steps_are_dense():
     def program(run):
         frozen = torch.jit.freeze(torch.jit.script(run.train().model.eval()))
         result = frozen(ALL)
         del frozen
-        gc.collect()
         return result, run.train(4).steps
 
-    both_ways(WITH_A_HEAD, program, counts=(AtLeast(4),))
+    # torch keeps a frozen module's constants, and with them the table's memory, for good.
+    both_ways(WITH_A_HEAD, program, counts=(3, 4))
 
 
 def test_the_onnx_exporter_serializes_current_weights():

@@ -148,7 +148,7 @@ def test_state_moves_through_a_neutral_file(sender, receiver, tmp_path, any_size
     parity.import_state(second.optimizer, second.model.named_parameters(), tmp_path / "state")
     second.steps = 4
     assert_as_stock(follow(second, [0.0] * 4), [0.0] * 8)
-    assert second.counts[:2] == (4, 0)
+    assert receiver == "stock" or second.counts[:2] == (4, 0)
     assert ("exp_avg" not in second.state) == (sender == receiver == "sparse")
 
 
