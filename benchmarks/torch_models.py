@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.harness import Record, alternate
-from benchmarks.models import MODELS, Contender, Fbgemm, Leaves, Merged, Stock
-from benchmarks.torch_training import peak_megabytes
+from benchmarks.models import MODELS, Contender, Fbgemm, Leaves, Merged, Model, Stock
+from benchmarks.torch_training import copy_bandwidth, peak_megabytes
 from dualadam.torch import LazyAdagrad, LazyAdam, lazify
 
 
@@ -26,9 +26,26 @@ def _race(**contenders: Contender) -> tuple[Record, Callable[[str, str], float]]
     return record, lambda ours, theirs: times[theirs].median / times[ours].median
 
 
+def _moved_bytes(model: Model, rowwise: bool) -> int:
+    """The ids, the pooled vectors and their gradient, and each distinct row with its state.
+
+    A lookup reads a row. A step reads it and its state, and writes both.
+    """
+    total = 0
+    for tables in model.groups:
+        ids, lengths = tables.draw()
+        row = 4 * tables.width
+        state = 4 if rowwise else row
+        distinct = sum(len(set(x)) for x in ids)
+        total += 8 * int(lengths.sum()) + 2 * row * lengths.size + distinct * (3 * row + 2 * state)
+    return total
+
+
 def fbgemm() -> Iterator[Record]:
     """A whole step of LazyAdagrad against FBGEMM: on `EmbeddingBags`, and on a stock layer for each
-    table under `auto_sparse`. The bound is the speedup of lookups and steps that took no time."""
+    table under `auto_sparse`. The bound is the speedup of lookups and steps that took no time.
+    The floor is the dense part's time, and that of copying the bytes that must move."""
+    bandwidth = copy_bandwidth()
     for rowwise in (True, False):
         adagrad = functools.partial(LazyAdagrad, rowwise=rowwise)
         for name, model in MODELS.items():
@@ -38,10 +55,12 @@ def fbgemm() -> Iterator[Record]:
                 layers=Contender(model, Stock, functools.partial(adagrad, auto_sparse=True)),
             )
             (alone,) = alternate({"dense part": Contender(model, Leaves)}, 0.3)["dense part"]
+            floor = alone.median + _moved_bytes(model, rowwise) / bandwidth
             ratios = {
                 "speedup": speedup("bags", "FBGEMM"),
                 "of layers": speedup("layers", "FBGEMM"),
                 "bound": record["FBGEMM ms"].median / alone.median,
+                "times the floor": record["bags ms"].median / floor,
             }
             yield {"Adagrad": "row-wise" if rowwise else "plain", "model": name, **record, **ratios}
 
