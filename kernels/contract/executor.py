@@ -34,7 +34,7 @@ class Lag:
     now: int = 0  # counts the steps that left rows behind
     history: History | None = None  # None while every row is up to date
     noise_key: int = 0  # of the latest step
-    next_step: object = None  # what the caller requires of that, for the history to go on
+    next_step: object = None  # the number and options that the next step needs, to keep the history
     on_device: OnDevice | None = None  # for the Triton executor alone
     fresh_ids: torch.Tensor | None = None  # those of the latest lookup, if it came after that step
     compiled: set[object] = dataclasses.field(default_factory=set)  # see `Executor.compile_flush`

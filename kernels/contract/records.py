@@ -17,34 +17,34 @@ from dualadam.kernels.contract.gradient import Gradient
 from dualadam.spec.plan import MOST_BUFFERS, MOST_COEFFICIENTS
 
 # An address of zero stands for None.
-_OF_THE_LAUNCH = (
+_OF_THE_WORK = (
     "first_entry",
     "count",  # of entries: ids, or rows where there are no ids
     "rows_before",  # the rows of the earlier tables, and one more for each
-    "first_row",  # of a range that is caught up
+    "first_row",  # of a range that is caught up, or of a table's results in `cpu.sums`
     "noise_key",
     *("ids", "vectors", "source", "scale"),  # the addresses of a `Gradient`
     *("last", "now", "history", "ages"),  # a `Lag`, and the length of its history
 )
 RECORD = np.dtype(
     [
-        *((name, np.int64) for name in _OF_THE_LAUNCH),
+        *((name, np.int64) for name in _OF_THE_WORK),
         ("rows", np.int64),
         ("size", np.int64),  # elements in all; a flat layout's last row may be short
         ("buffers", np.int64, (MOST_BUFFERS,)),  # addresses
         ("coefficients", np.float64, (MOST_COEFFICIENTS,)),  # decay's two, then the update's
     ]
 )
-_OF_A_STEP = _OF_THE_LAUNCH[: _OF_THE_LAUNCH.index("history")]
+_OF_A_STEP = _OF_THE_WORK[: _OF_THE_WORK.index("history")]
 _SIZE = RECORD.itemsize
 _COEFFICIENTS_AT = _SIZE - 8 * MOST_COEFFICIENTS
-_NO_LAUNCH = bytes(8 * len(_OF_THE_LAUNCH))
+_NO_WORK = bytes(8 * len(_OF_THE_WORK))
 _NO_COEFFICIENTS = bytes(8 * MOST_COEFFICIENTS)
 _ZEROS = (0.0,) * MOST_COEFFICIENTS
 
-_pack_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack
+_pack_work = struct.Struct(f"{len(_OF_THE_WORK)}q").pack
 _pack_coefficients = struct.Struct(f"{MOST_COEFFICIENTS}d").pack
-write_launch = struct.Struct(f"{len(_OF_THE_LAUNCH)}q").pack_into
+write_work = struct.Struct(f"{len(_OF_THE_WORK)}q").pack_into
 _write_step = struct.Struct(f"{len(_OF_A_STEP)}q").pack_into
 _write_coefficients = struct.Struct(f"{len(_NO_COEFFICIENTS)}s").pack_into
 
@@ -69,7 +69,7 @@ class Records:
 
 def blank(operands: Iterable[Operand]) -> "array[int]":
     """Records that describe the tables, and no work on them."""
-    parts = (_NO_LAUNCH + _own_part(operand) + _NO_COEFFICIENTS for operand in operands)
+    parts = (_NO_WORK + _own_part(operand) + _NO_COEFFICIENTS for operand in operands)
     return array("q", b"".join(parts))
 
 
@@ -167,7 +167,7 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
             count = rows.numel()
             first_row = 0
             ids = rows.data_ptr()
-        work = _pack_launch(
+        work = _pack_work(
             first_entry, count, 0, first_row, lag.noise_key,
             ids, 0, 0, 0,
             lag.address, lag.now, history.address, history.ages,

@@ -51,7 +51,7 @@ class CpuGather:
 
     def __call__(self, weight: Tensor, ids: Tensor, pooling: Pooling | None, /) -> Gathered | None:
         lag = self._operand.lag
-        # With a lag, the table is behind, and nothing can replace its memory unheard.
+        # A table under catch-up drops this object if its memory changes. Any other may not know.
         if (
             not lag
             and (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype) != self._form
@@ -80,10 +80,10 @@ class CpuGather:
             if history.idle_steps is not self._idle_steps:
                 self._find_catch_up_worker(history.idle_steps)
             if is_one_call and self._catch_up_worker:
-                records.write_launch(
+                records.write_work(
                     self._record, 0,
-                    0, count, 0, 0, lag.noise_key,
-                    address, 0, 0, 0,
+                    0, count, 0, 0, lag.noise_key,  # from `first_entry` to `noise_key`
+                    address, 0, 0, 0,  # a gradient with only its ids
                     lag.address, lag.now, history.address, history.ages,
                 )  # fmt: skip
                 catch_up = self._catch_up_worker
@@ -91,9 +91,9 @@ class CpuGather:
                 self._executor.catch_up(history.idle_steps, [(self._operand, ids)])
         bags.write_job(
             self._job, 0,
-            0, 0, number, 0,
+            0, 0, number, 0,  # from `next_task` to `refused`: one task has all the bags
             address, count, number, 0 if offsets is None else offsets.data_ptr(), length,
-            self._bounds_address, 1,
+            self._bounds_address, 1,  # there is one table
             rows.data_ptr(), 0 if source is None else source.data_ptr(),
             vectors.data_ptr(), self._form[0], self._pitch, self._width, 0, mean, self._ahead,
             catch_up, self._catch_up_job_address,

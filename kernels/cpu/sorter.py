@@ -11,7 +11,7 @@ from dualadam.kernels.cpu.threads import Worker, on_threads
 
 _IDS_PER_THREAD = 2048
 _TASKS_PER_THREAD = 4
-# A table with many ids is dealt into buckets first. These bound the number at which that begins.
+# A table is dealt into buckets first if it has more ids than some limit, which lies between these.
 _FEWEST_DEALT = 2**14
 _MOST_UNDEALT = 2**16
 _CACHE_LINE = 64
@@ -61,7 +61,7 @@ class Sorter:
         """Sort the entries of the job's records. Returns the number of one that it refuses."""
         job = self.job
         job.refused = 0
-        job.has_blocks = len(self._dealt)
+        job.has_blocks = bool(self._dealt)
         if self._of_undealt:
             sort_table, task_size, team = self._of_undealt
             on_threads(sort_table, job, task_size, team)()

@@ -33,7 +33,7 @@ def summed(gradients: Sequence[Gradient], heights: Sequence[int]) -> list[Gradie
     team, _ = assign(job, described)
     sorter.expect(described, team)
     if described.entries and sorter.sort(described) is not None:
-        raise IndexError("A gradient has an id that is out of range for its table.")
+        raise IndexError("A gradient has an id that is out of range, or too many ids to sort.")
 
     # A task is a whole table. Its `size` becomes its number of distinct ids.
     task_size = max(*described.counts, 1)

@@ -27,7 +27,7 @@ class State(enum.Enum):
 
     PLAIN = 0  # ordinary tensors
     CURRENT = 1  # tracked, with every row up to date, so that torch works on them as usual
-    BEHIND = 2  # tracked and on the dispatcher, with their memory set aside
+    BEHIND = 2  # tracked and on the dispatcher, with their memory set aside, so rows may be behind
 
 
 ClassFor = Callable[[type[Tensor], State], type[Tensor]]  # from a tensor's own class to ours
@@ -183,6 +183,13 @@ def link_of(tensor: object) -> Link | None:
 def can_track(tensor: Tensor) -> bool:
     """False for a subclass that has hooks of its own."""
     return type(tensor) is Tensor or is_tracked(tensor) or not dispatch.has_hooks(type(tensor))
+
+
+def why_untrackable(tensors: Sequence[Tensor]) -> str | None:
+    """For a parameter and its slots."""
+    if all(map(can_track, tensors)):
+        return None
+    return f"its class, {type(tensors[0]).__name__}, has hooks of its own"
 
 
 def plain(tensor: Tensor) -> Tensor:

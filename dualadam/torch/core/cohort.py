@@ -72,8 +72,8 @@ def key_of(update: TableUpdate, state: ParamState, has_count: bool) -> tuple[int
     if binding.settings.kernel.capturable:
         return 0, False, id(update)
     count = state.get("step", 0)
-    steps_behind = lag.now if lag else 0
-    number = 1 + (_steps_taken(count) if has_count else steps_behind)
+    lazy_steps = lag.now if lag else 0
+    number = 1 + (_steps_taken(count) if has_count else lazy_steps)
     is_first = False
     if number == 1 or binding.new_state:  # it is the first if no step has shaped the slots yet
         lacks_slots = state.keys().isdisjoint(binding.slot_names)
@@ -105,9 +105,8 @@ class Cohort:
         self._new_count = new_count
         self._is_refilled = False
         self._type_of_count: type | None = None  # as the last step left it
-        self._counts: list[
-            Tensor
-        ] = []  # those that are tensors, while a refilled step is under way
+        # While a refilled step is under way: the counts, if they are tensors.
+        self._counts: list[Tensor] = []
 
     def refill(self, states: Mapping[int, ParamState]) -> bool:
         """Get ready for the next step. False if a table needs a new decision, or another cohort.

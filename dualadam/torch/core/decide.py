@@ -1,4 +1,4 @@
-"""Which step a table takes. `decide` is the only place that chooses, and it changes nothing.
+"""Which step a table takes. Only this module chooses, and it changes nothing.
 
 A *lazy* step updates the rows of the batch. A *dense* step updates all rows, on our kernel. Under
 catch-up both give the same result, so a table takes a dense one whenever that is faster, or
@@ -91,6 +91,15 @@ class Facts(NamedTuple):
 def decide(facts: Facts) -> Decision:
     stock = _why_stock(facts, facts.stock) if facts.stock else None
     return stock or _why_dense(facts) or LAZY
+
+
+def why_ruled_out(uses: Uses, is_small: bool) -> str | None:
+    """Why no gradient could get the table a lazy step under catch-up, if none could."""
+    if uses.given_up:
+        return uses.given_up
+    if is_small:
+        return SMALL.cause
+    return NOT_LOOKED_UP.cause if uses.looked_up is False else None
 
 
 def _why_stock(facts: Facts, stock: StockFacts) -> Stock | None:

@@ -113,7 +113,7 @@ def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
         return _make_settings(rule_type, values)
 
 
-class Reader:
+class SettingsCache:
     """Reads an optimizer's groups at each step. That takes a while, so it keeps the results."""
 
     def __init__(self, names: Iterable[str], read_group: Callable[[Group], Settings]) -> None:
@@ -142,9 +142,9 @@ def _cannot_change(option: object) -> bool:
     return isinstance(option, float | int | str | torch.dtype | None)
 
 
-def reader_for(rule_type: RuleType) -> Reader:
+def cache_for(rule_type: RuleType) -> SettingsCache:
     names = "capturable", *FRONT_END, *option_names(rule_type)
-    return Reader(names, functools.partial(read, rule_type))
+    return SettingsCache(names, functools.partial(read, rule_type))
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from dualadam.kernels.eager.gradients import Entries, entries_of_bags, flat_copy
 from dualadam.torch._private import dtensors
 from dualadam.torch.core import request
 from dualadam.torch.core.aliases import LINK, plain
-from dualadam.torch.core.link import link, link_sparsely, linked
+from dualadam.torch.core.backward import link, link_sparsely, linked
 from dualadam.torch.core.request import EMBEDDING, INDEX, ROW_MODES, SELECT, Lookup
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import row_index
@@ -34,10 +34,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     """
     weight = lookup.weight
     ids = lookup.ids
-    tracking = getattr(weight, LINK, None)
-    if not tracking:
+    tracked = getattr(weight, LINK, None)
+    if not tracked:
         return None
-    table: Table = tracking.owner
+    table: Table = tracked.owner
     if weight is not table.param or table.trainer_id != threading.get_ident():
         return None
     if type(ids) is not Tensor or not ids.is_cpu or ids.is_nested or ids.is_sparse:
@@ -68,7 +68,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
 
     with table.lock:
         gather = table.gather
-        memory = weight if tracking.memory is None else tracking.memory
+        memory = weight if tracked.memory is None else tracked.memory
         gathered = gather(memory, ids.contiguous(), pooling) if gather else None
     if gathered is None:
         return None  # if an id is bad, torch will say so

@@ -27,8 +27,15 @@ class Tally:
         self.dense_steps += 1
         self.cause = cause
 
-    def count_flush(self, cause: str) -> None:
+    def count_stock_step(self) -> None:
+        self.dense_steps += 1
+        self.kernel = "torch"
+
+    def count_flush(self, cause: str | None) -> None:
         self.flushes += 1
+        self.cause = cause or self.cause
+
+    def explain(self, cause: str | None) -> None:
         self.cause = cause
 
     def warn_once(self) -> bool:

@@ -21,7 +21,8 @@ from dualadam.torch.core import catch_up, update
 from dualadam.torch.core.cohort import Clocks, Cohort, NewCount, States, Writes, key_of
 from dualadam.torch.core.decide import Dense
 from dualadam.torch.core.groups import Group, Settings
-from dualadam.torch.core.table import Shared, Table
+from dualadam.torch.core.shared import Shared
+from dualadam.torch.core.table import Table
 from dualadam.torch.core.update import NO_GRADIENT, TableUpdate
 
 Work = tuple[Group, Settings, list[Table]]  # tables of one param group, and their options
@@ -30,7 +31,7 @@ Work = tuple[Group, Settings, list[Table]]  # tables of one param group, and the
 class Stepper:
     """Takes the steps of one optimizer."""
 
-    def __init__(self, shared: Shared, new_count: NewCount, clocks: Clocks) -> None:
+    def __init__(self, shared: Shared[Table], new_count: NewCount, clocks: Clocks) -> None:
         self._shared = shared
         self._new_count = new_count
         self._clocks = clocks
@@ -38,7 +39,7 @@ class Stepper:
 
     def take(self, work: list[Work], states: States) -> None:
         step = self._shared.step
-        self._shared.step = None  # a step that fails is not kept
+        self._shared.drop_step()  # a step that fails is not kept
         if cuda.is_capturing():
             for each in work:
                 self._clocks.check_group(*each)
@@ -48,7 +49,7 @@ class Stepper:
         writes = Writes([], [], [vars(self)], [{"steps": self.steps + 1}])
         step.prepare(states, self._clocks, writes)
         step.commit(writes)
-        if step.record():
+        if step.finish():
             self._shared.step = step
 
 
@@ -149,7 +150,7 @@ class Step:
             with interrupts.Deferred():
                 interrupts.run_as_one(commits)
 
-    def record(self) -> bool:
+    def finish(self) -> bool:
         """Returns whether the step can be refilled. If this is cut short, it is made anew."""
         is_reusable = True
         for each in self._updates:
@@ -160,7 +161,7 @@ class Step:
                 table.tally.lazy_steps += 1
             each.gradient = NO_GRADIENT
             if not table.is_steady:
-                each.record()
+                each.finish()
                 is_reusable = False  # it holds slots, and perhaps new ones
         for cohort in self._cohorts:
             cohort.finish()

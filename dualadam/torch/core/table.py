@@ -4,6 +4,8 @@ A lazy step updates the rows in the batch. Under catch-up it leaves the others *
 *catches up* its own rows, by applying the steps that they missed. Any other use *flushes* the
 table, which catches up all of them.
 
+Its `state` says what its tensors are: PLAIN, CURRENT or BEHIND. `aliases.State` explains these.
+
 A table is *steady* from the end of an ordinary step until it hears of anything new. While it is,
 its decision holds, and its lookups, its gradient and its step take the *short path*.
 """
@@ -12,9 +14,9 @@ import dataclasses
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -22,88 +24,41 @@ from torch.utils.hooks import RemovableHandle
 
 from dualadam.kernels.contract import cuda, records
 from dualadam.kernels.contract.executor import Executor, Gather, Operand
-from dualadam.locks import Lock
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import (
     LINK,
     Aliases,
-    ClassFor,
     State,
     can_track,
     link_of,
     make_plain,
     plain,
 )
-from dualadam.torch.core.binding import Binding, Executors
+from dualadam.torch.core.binding import Binding
 from dualadam.torch.core.decide import LASTING, Dense, Lazy, Uses
 from dualadam.torch.core.groups import Settings
+from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.core.report import Tally
+from dualadam.torch.core.shared import Place, Shared, Watcher
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
 
 Result = TypeVar("Result")
-
-
-class Features(NamedTuple):
-    """Where the features plug into a table. `features.wiring` has the functions."""
-
-    # Called before a table is tracked. It raises if this release of torch does not fit.
-    guard_borders: Callable[[], None]
-    # Given a function of torch and its arguments: a result that needs no flush, or None.
-    defer: Callable[[object, Sequence[object], Mapping[str, object]], Tensor | None]
-    watch_graphs: Callable[["Table"], None]  # called for each tracked table on a GPU
-    note_captured_use: Callable[["Table"], None]  # and for each use that a CUDA graph records
-
-
-class Watcher(Protocol):
-    """Something that relies on a table's present values."""
-
-    def before_write(self) -> None: ...
-
-    def after_flush(self) -> None:
-        """From now on, the table does not hear of every write."""
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Shared:
-    """What the tables of one optimizer have in common."""
-
-    lock: Lock
-    features: Features
-    class_for: ClassFor
-    is_stock: bool  # whether the optimizer is torch's, so that `sparse=True` holds
-    ignores_costs: bool  # whether tables are to be lazy even where that is slower
-    may_be_compiled: bool = True  # whether the program's compiled code can meet the tables
-    executors: Executors = dataclasses.field(default_factory=dict)
-    step: object = None  # the prepared step, which is dropped once a table is no longer steady
-
-
-class Place(NamedTuple):
-    """Where a parameter stands in its optimizer and in its model."""
-
-    name: str = ""  # with its shape
-    position: int = 0  # among the optimizer's parameters. It keys the rounding noise
-    in_embedding_layer: bool = False
-    is_small: bool = False  # whether catch-up would cost more than a dense step
-
-
-class LastStep(NamedTuple):
-    """What catch-up needs of the latest step. It is never saved, since saving flushes."""
-
-    operand: Operand
-    executor: Executor
-    tensors: Sequence[Tensor]  # the parameter and its slots, as the user holds them
+_ALL_ROWS = -1  # stands for a flush in the hash of reads
 
 
 class Table:
-    """One parameter of an optimizer. Its methods need `lock`, and `dispatch.no_torch_function`.
+    """One parameter of an optimizer.
+
+    Callers hold `lock`, within `dispatch.no_torch_function`. They need not for the `note` methods,
+    or for those that make the table plain.
 
     `whole` is the user's tensor, and `param` the one to update. They are the same, unless `whole`
     is a DTensor and `param` its local tensor.
     """
 
-    def __init__(self, whole: Tensor, shared: Shared) -> None:
+    def __init__(self, whole: Tensor, shared: "Shared[Table]") -> None:
         self.whole = whole
         self.shared = shared
         self.lock = shared.lock
@@ -120,7 +75,7 @@ class Table:
         # The short path.
         self.is_steady = False
         self.decision: Lazy | Dense | None = None  # of the latest step
-        self.link: object = None  # the parameter's at that step. `swap_tensors` can replace it
+        self.link: object = None  # the parameter's `Link` then, which `swap_tensors` can replace
         self.gather: Gather | None = None
         self.is_unobserved = False  # whether no hook on its autograd node expects its gradient
         self.trainer_id: int | None = None  # of the thread of the latest forward pass
@@ -140,8 +95,9 @@ class Table:
         self.aliases = Aliases(param, self.shared.class_for)
         self.state = State.PLAIN
         self.binding: Binding | None = None
-        self.last: LastStep | None = None
-        self.for_graphs: LastStep | None = None  # the same under `capturable`, even once flushed
+        self.last_step: LastStep | None = None
+        # Under `capturable`, the step that a CUDA graph would repeat. It outlasts a flush.
+        self.for_graphs: LastStep | None = None
         self.stream: torch.cuda.Stream | None = None  # the last one to work on the table
         self._is_viewed = False  # whether a view of some rows was made since the last step
         # Where `param` begins in `whole`.
@@ -156,7 +112,7 @@ class Table:
 
     @property
     def gives_row_gradients(self) -> bool:
-        """In half precision, a row gradient's sums are closer than a stock optimizer's would be."""
+        """A row gradient is summed in float32, so in half precision it would not match torch's."""
         is_matched = not self.shared.is_stock or self.param.dtype in (torch.float32, torch.float64)
         return self.wants_row_gradients and is_matched
 
@@ -231,12 +187,12 @@ class Table:
         make_current(self.param, "another rank")
         self.history_of_reads = 0
 
-    # What it hears of the program. These take the lock themselves.
+    # What it hears of the program.
 
     def unsettle(self) -> None:
         """Leave the short path, so that the next step decides anew."""
         if self.is_steady:
-            self.shared.step = None
+            self.shared.drop_step()
         self.is_steady = False
         self.is_unobserved = False
         self.gather = self.link = None
@@ -305,42 +261,25 @@ class Table:
         if trains and not in_backward:
             self._trainer = thread
             self.trainer_id = thread.ident
-        if not self._has_rows_behind():
+        last_step = self._with_rows_behind()
+        if not last_step:
             return read()
         ids = ids.long().contiguous()
         trainer = self._trainer or threading.main_thread()
         is_bystander = not (trains or in_backward or thread is trainer or not trainer.is_alive())
         if (is_bystander or self.is_replicated) and not writes:
-            return self._read_without_a_trace(ids, read)
-        self._catch_up(ids)
+            # Catching a row up in two legs changes its last bits. Neither the timing of a thread
+            # that only reads nor one rank's batch may do that to the training.
+            return last_step.read_without_a_trace(ids, read)
+        last_step.catch_up(ids)
         if self.is_replicated:
             self._note_read(int(ids.sum()))
         return read()
 
-    def _read_without_a_trace(self, ids: Tensor, read: Callable[[], Result]) -> Result:
-        """Catching a row up in two legs changes its last bits.
-
-        Neither another thread's timing nor one rank's batch may do that to the training, so the
-        rows are put back as they were.
-        """
-        assert self.last
-        operand = self.last.operand
-        assert operand.lag
-        ids = ids.clamp(0, operand.rows - 1)
-        stored = [x.data for x in (*operand.buffers, operand.lag.last)]
-        before = [x[ids] for x in stored]
-        try:
-            self._catch_up(ids)
-            return read()
-        finally:
-            for tensor, values in zip(stored, before, strict=True):
-                tensor[ids] = values
-            operand.lag.fresh_ids = None
-
     def note_fresh(self, rows: Tensor) -> None:
         """Within `read_rows`: the gradient will have these ids, so the step need not catch up."""
-        if self.last and self.last.operand.lag:
-            self.last.operand.lag.fresh_ids = rows
+        if self.last_step and self.last_step.operand.lag:
+            self.last_step.operand.lag.fresh_ids = rows
 
     def catch_up_all(self) -> dict[float, float] | None:
         """Catch up every row, and stay on the dispatcher.
@@ -348,16 +287,14 @@ class Table:
         Returns those norms of the weight that came for free, or None if no row was behind.
         """
         self.take_turn()
-        last = self.last
-        if not (last and last.operand.lag and last.operand.lag.history):
+        last_step = self._with_rows_behind()
+        if not last_step:
             return None
         self.unsettle()
-        with torch.inference_mode(False), internals.outside_transforms():
-            norms = last.executor.measure(last.operand)
-        last.operand.lag.history = None
-        self._note_read(-1)
-        if not last.operand.plan.penalized:
-            self.tally.flushes += 1
+        norms = last_step.measure()
+        self._note_read(_ALL_ROWS)
+        if not last_step.operand.plan.penalized:  # a penalty's pass is part of its step
+            self.tally.count_flush(None)
         return norms
 
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
@@ -383,7 +320,7 @@ class Table:
         if self.state is State.BEHIND:
             cause = f"{blame(self._call or operation)} uses it whole"
             self.note(flushed_by=cause)
-            if self._has_rows_behind():
+            if self._with_rows_behind():
                 self.tally.count_flush(cause)
             self.forget_last_step()
         if may_write:
@@ -410,22 +347,12 @@ class Table:
         self.unsettle()
         if self.stream is not None:
             stream.wait_stream(self.stream)
-        if self.state is State.BEHIND and self.last and self.last.operand.lag:
-            # These may be freed while this stream still works on them.
-            lag = self.last.operand.lag
-            history = [lag.history.scalars] if lag.history else []
-            cuda.record_use((*self.last.operand.buffers, lag.last, *history))
+        if self.state is State.BEHIND and self.last_step:
+            self.last_step.keep_for_stream()
         self.stream = stream
 
-    def _has_rows_behind(self) -> bool:
-        return bool(self.last and self.last.operand.lag and self.last.operand.lag.history)
-
-    def _catch_up(self, rows: Tensor | range) -> None:
-        assert self.last
-        operand, executor, _ = self.last
-        if operand.lag and operand.lag.history:
-            idle_steps = operand.lag.history.idle_steps
-            internals.call_plainly(executor.catch_up, idle_steps, [(operand, rows)])
+    def _with_rows_behind(self) -> LastStep | None:
+        return self.last_step if self.last_step and self.last_step.has_rows_behind else None
 
     def _note_read(self, rows: int) -> None:
         self.history_of_reads = hash((self.history_of_reads, rows))
@@ -433,7 +360,11 @@ class Table:
     # Steps.
 
     def flush_if_viewed(self) -> None:
-        if self._is_viewed and self.last and self.aliases.is_view_alive(self.last.operand.buffers):
+        if (
+            self._is_viewed
+            and self.last_step
+            and self.aliases.is_view_alive(self.last_step.operand.buffers)
+        ):
             self.forget_last_step()
         self._is_viewed = False
 
@@ -447,11 +378,11 @@ class Table:
         return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
 
     def fall_behind(self, operand: Operand, executor: Executor) -> None:
-        """Before a step that may leave rows behind."""
-        if not self.last or self.last.operand is not operand:
+        """Set the memory aside: before a lazy step, or after a dense one, to hear of each use."""
+        if not self.last_step or self.last_step.operand is not operand:
             self.forget_last_step()
-            self.last = LastStep(operand, executor, operand.buffers)
-        self.for_graphs = self.last if operand.lag and operand.lag.on_device else None
+            self.last_step = LastStep(operand, executor, operand.buffers)
+        self.for_graphs = self.last_step if operand.lag and operand.lag.on_device else None
         self._move_to(State.BEHIND)
 
     def after_step(self, decision: Lazy | Dense, binding: Binding, operand: Operand) -> None:
@@ -483,37 +414,45 @@ class Table:
 
     def resume_for_graph(self, last: LastStep) -> bool:
         """Before a graph that may leave rows behind, as `last` did. False if none may be left."""
-        operand = last.operand
-        lag = operand.lag
-        assert lag
-        assert lag.on_device
         self.flush_if_viewed()
-        if not (self.last and self.last.operand.lag is lag):
+        if not (self.last_step and self.last_step.operand.lag is last.lag):
             self.forget_last_step()
             if self.state is State.PLAIN or self.find_exposure(last.tensors):
                 return False
-            if records.pack_table(last.tensors, operand.rows) != operand.record:
+            if records.pack_table(last.tensors, last.operand.rows) != last.operand.record:
                 return False  # one of them has other memory now
-            self.last = self.for_graphs = last
+            self.last_step = self.for_graphs = last
             self._move_to(State.BEHIND)
-        lag.history = lag.on_device.history
+        last.follow_graph()
         return True
 
-    # Letting go, by degrees.
+    def flush_after_replay(self, last: LastStep) -> None:
+        """After a graph that has left rows behind, although `resume_for_graph` said no."""
+        last.follow_graph()
+        last.catch_up_all()
+        self.tally.count_flush("it could be read unseen between the replays of a CUDA graph")
+
+    # Letting go. All of these flush, and they differ in what goes and for how long.
+    #
+    #   forget_last_step, forget_graphs, forget_state    stay tracked, and let go of the slots
+    #   step_aside, give_way, stop_tracking              plain until the next step
+    #   pause                                            the same, with a dense gradient
+    #   release, make_ordinary                           plain until the optimizer follows it again
+    #   give_up                                          plain for good
 
     def forget_last_step(self) -> None:
         """Flush, and let go of the slots."""
         if self.state is State.BEHIND:
             self._move_to(State.CURRENT)
-        self.last = None
+        self.last_step = None
 
     def forget_graphs(self) -> None:
-        """The same, so that no CUDA graph can be captured on those slots either."""
+        """Flush, and let go of the slots even for CUDA graphs that are yet to be captured."""
         self.forget_last_step()
         self.for_graphs = None
 
     def forget_state(self) -> None:
-        """The same, before the slots are replaced."""
+        """Flush, and forget all about the slots, which are about to be replaced."""
         self.forget_graphs()
         self.unsettle()
         self.binding = None
@@ -530,7 +469,7 @@ class Table:
             self._move_to(State.PLAIN)
 
     def stop_tracking(self) -> None:
-        """Flush, and leave no trace on any tensor. This takes the lock itself."""
+        """Flush, and leave no trace on any tensor."""
         if self.state is not State.PLAIN:
             with self.lock, dispatch.no_torch_function():
                 self._move_to(State.PLAIN)
@@ -545,7 +484,7 @@ class Table:
     def give_up(self, cause: str) -> None:
         """Leave the parameter plain for good, with dense steps."""
         self.note(given_up=cause)
-        self.tally.cause = cause
+        self.tally.explain(cause)
         self.wants_row_gradients = self.may_fall_behind = False
         self.stop_tracking()
 
@@ -607,36 +546,35 @@ class Table:
             internals.forget_compiled_code()
 
     def _take_memory(self) -> None:
-        assert self.last
-        for tensor in self.last.tensors:
+        assert self.last_step
+        for tensor in self.last_step.tensors:
             self._adopt(tensor)
-        self._switch(State.BEHIND, [x.detach() for x in self.last.tensors])
+        self._switch(State.BEHIND, [x.detach() for x in self.last_step.tensors])
 
     def _give_memory_back(self) -> None:
-        assert self.last
-        operand = self.last.operand
-        if operand.lag and operand.lag.history:
+        assert self.last_step
+        last_step = self.last_step
+        if last_step.has_rows_behind:
             self.take_turn()
-            self._catch_up(range(operand.rows))
-            self._note_read(-1)
-            operand.lag.history = None
+            last_step.catch_up_all()
+            self._note_read(_ALL_ROWS)
         self._is_viewed = False
         if self.watcher:
             self.watcher.after_flush()
-        self._switch(State.CURRENT, self.last.tensors)
+        self._switch(State.CURRENT, self.last_step.tensors)
 
     def _switch(self, state: State, buffers: Sequence[Tensor]) -> None:
         """Change the tensors and the state together, with no signal handler in between."""
-        assert self.last
+        assert self.last_step
         dispatch.unheard(
             *self.aliases.switching(self.aliases.tracked(), state),
-            partial(setattr, self.last.operand, "buffers", buffers),
+            partial(setattr, self.last_step.operand, "buffers", buffers),
             partial(setattr, self, "state", state),
         )
 
     def _end_tracking(self) -> None:
         self.before_write()
-        self.last = self.for_graphs = self.stream = self.watcher = None
+        self.last_step = self.for_graphs = self.stream = self.watcher = None
         self.aliases.handed_out_to.clear()
         self.state = State.PLAIN
         _tracked.pop(id(self), None)

@@ -246,7 +246,7 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
         return None
     trains = weight.requires_grad and torch.is_grad_enabled()
     table.note_lookup(trains)
-    stays_sparse = found.sparse and table.shared.is_stock
+    stays_sparse = found.sparse and not table.replaces_sparse_gradients
     if not trains or not table.gives_row_gradients or stays_sparse:
         return None
     try:

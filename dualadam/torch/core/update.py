@@ -13,9 +13,18 @@ from dualadam.kernels.contract.executor import Update
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import internals, memory
 from dualadam.torch.core import costs
-from dualadam.torch.core.aliases import LINK, State, can_track, is_tracked
+from dualadam.torch.core.aliases import LINK, State, is_tracked, why_untrackable
 from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
-from dualadam.torch.core.decide import UNSEEN, Dense, Facts, Lazy, Stock, StockFacts, decide
+from dualadam.torch.core.decide import (
+    UNSEEN,
+    Dense,
+    Facts,
+    Lazy,
+    Stock,
+    StockFacts,
+    decide,
+    why_ruled_out,
+)
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.table import Table, make_current, table_of
 from dualadam.torch.gradients import guard, sparse
@@ -66,7 +75,7 @@ class TableUpdate(Update):
 
         if param.__dict__.get(LINK) is not table.link:
             return False
-        last = table.last
+        last = table.last_step
         if last:  # it is behind, so any change within a tensor would have flushed it
             if not all(map(operator.is_, map(state.get, binding.slot_names), last.tensors[1:])):
                 return False
@@ -77,15 +86,18 @@ class TableUpdate(Update):
         self.gradient = gradient
         return table.is_steady
 
-    def record(self) -> None:
+    def finish(self) -> None:
         """After a step that was decided anew."""
         table = self.table
         decision = self.decision
         if self.penalty:
-            table.tally.cause = _PENALIZED
+            table.tally.explain(_PENALIZED)
         if isinstance(decision, Dense) and decision.cause is UNSEEN:
             _let_gradient_shrink(table)
+        streak = table.uses.streak
         table.after_step(decision, self.binding, self.operand)
+        if table.shared.is_stock:
+            _warn_if_it_recurs(table, decision, streak)
 
 
 def _if_of_form(grad: Tensor | None, form: Form, is_on_stream: bool) -> Gradient | None:
@@ -119,7 +131,7 @@ def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdat
         return None
     if cuda.is_capturing() or ("step" not in state and settings.rule.needs_step_count):
         return None
-    operand = table.last.operand if table.last else binding.operand
+    operand = table.last_step.operand if table.last_step else binding.operand
     most_ids = _most_ids(table, settings)
     update = TableUpdate(
         operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_ids
@@ -137,17 +149,21 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
         _bring_up_to_date(table, settings, state, has_rows=index_dims is not None)
     decision = decide(facts_of(table, settings, state))
     assert not isinstance(decision, Stock)
-    if isinstance(decision, Dense):
-        _warn_if_it_recurs(table, decision)
-        if catch_up and index_dims is not None:
-            gradient = Gradient(None, _dense(table, gradient))
-            index_dims = penalty = None
+    # A program may make a warning an error, which must not leave a step half taken. The stock step
+    # of the other parameters has been taken by now, so beside that one the warning comes last.
+    if not table.shared.is_stock:
+        _warn_if_it_recurs(table, decision, table.uses.streak)
+    if isinstance(decision, Dense) and catch_up and index_dims is not None:
+        gradient = Gradient(None, _dense(table, gradient))
+        index_dims = penalty = None
 
     grad = _grad_of(table)
     form = Form(index_dims, gradient.vectors.dtype, grad.shape, grad.device, penalty is not None)
     binding = _binding(table, settings, state, form)
     is_behind = table.state is State.BEHIND
-    operand = table.last.operand if is_behind and table.last else binding.with_slots(state)
+    operand = (
+        table.last_step.operand if is_behind and table.last_step else binding.with_slots(state)
+    )
     if not penalty:  # a penalty's snapshot may be able to undo the step, and then needs no copy
         table.before_write()
     if operand.lag:
@@ -168,6 +184,7 @@ def facts_of(
 
     With `stock`, the only question is whether the stock step is to take the table. So the search
     for other readers of its memory is left out, since that only chooses between our two steps.
+    That search also brings the table's list of aliases up to date.
     """
     grad = _grad_of(table)
     catch_up = bool(settings and settings.rule.catch_up)
@@ -184,7 +201,7 @@ def facts_of(
         ids = internals.entry_count(grad)
     most_ids = _most_ids(table, settings) if settings else None
     auto_sparse = bool(settings and settings.auto_sparse)
-    is_ruled_out = table.uses.given_up or (auto_sparse and table.place.is_small)
+    is_ruled_out = why_ruled_out(table.uses, is_small=auto_sparse and table.place.is_small)
     may_fall_behind = catch_up and index_dims == 1 and not (stock or is_ruled_out)
     return Facts(
         uses=table.uses,
@@ -229,16 +246,14 @@ def _lacks_warm_up(table: Table, grad: Tensor) -> bool:
     if not (cuda.is_capturing() or (guard.was_captured(grad) and not table.is_capturable)):
         return False
     lag = table.binding.operand.lag if table.binding else None
-    return not (lag and lag.on_device and table.last and table.last.operand.lag is lag)
+    return not (lag and lag.on_device and table.last_step and table.last_step.operand.lag is lag)
 
 
 def _exposure(table: Table, state: ParamState) -> str | None:
     if table.state is State.BEHIND:
         return None
     tensors = [table.param, *(x for x in state.values() if torch.is_tensor(x) and x.dim())]
-    if not all(map(can_track, tensors)):
-        return f"its class, {type(table.param).__name__}, has hooks of its own"
-    return table.find_exposure([x for x in tensors if not x.is_sparse])
+    return why_untrackable(tensors) or table.find_exposure([x for x in tensors if not x.is_sparse])
 
 
 # Before and after the decision.
@@ -274,20 +289,22 @@ def _bring_up_to_date(table: Table, settings: Settings, state: ParamState, has_r
     uses = table.uses
     if uses.read_by and not _penalty_of(table, catch_up):
         table.note(flushed_by=uses.flushed_by or uses.read_by)
-        table.tally.cause = table.uses.flushed_by
+        table.tally.explain(table.uses.flushed_by)
     table.follow(settings)
 
 
 def _has_new_slots(table: Table, state: ParamState) -> bool:
     """Whether the user has replaced a slot since the last step."""
-    if not (table.binding and table.last):
+    if not (table.binding and table.last_step):
         return True
     slots = map(state.get, table.binding.slot_names)
-    return not all(map(operator.is_, slots, table.last.tensors[1:]))
+    return not all(map(operator.is_, slots, table.last_step.tensors[1:]))
 
 
-def _warn_if_it_recurs(table: Table, decision: Dense) -> None:
-    if decision.is_avoidable and table.uses.streak + 1 >= _PATIENCE and table.tally.warn_once():
+def _warn_if_it_recurs(table: Table, decision: Lazy | Dense, streak: int) -> None:
+    if not (isinstance(decision, Dense) and decision.is_avoidable):
+        return
+    if streak + 1 >= _PATIENCE and table.tally.warn_once():
         notices.warn(
             f"dualadam visits all of the {table.label} at every step: {decision.cause}. The result "
             "is right, but its cost follows the table, not the batch. See `optimizer.report()`."
@@ -314,7 +331,7 @@ def _still_fits(table: Table, binding: Binding, state: ParamState, rule: spec.Ru
     if "step" not in state and rule.needs_step_count:
         return False
     if table.state is State.BEHIND:  # then any change to a tensor would have flushed it
-        return bool(table.last and table.last.operand.layout is binding.operand.layout)
+        return bool(table.last_step and table.last_step.operand.layout is binding.operand.layout)
     return binding.signature == signature(table.param, state, binding.slot_names)
 
 
@@ -351,9 +368,10 @@ def id_error(table: Table) -> BadIdError:
     grad = _grad_of(table)
     index = _bad_index(grad) if grad.is_sparse else None
     which = f"id {', '.join(map(str, index))}, which" if index else "an id that"
+    unchanged = "No table" if table.shared.is_stock else "Nothing"
     return BadIdError(
         f"The gradient of the {table.label} has {which} is out of range. Check the ids against "
-        "the table's size. Nothing was updated."
+        f"the table's size. {unchanged} was updated."
     )
 
 

@@ -18,8 +18,9 @@ from dualadam.torch.core import costs, groups
 from dualadam.torch.core.cohort import NewCount, States
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.report import Tally, labels
+from dualadam.torch.core.shared import Place, Shared
 from dualadam.torch.core.step import Stepper, Work
-from dualadam.torch.core.table import Place, Shared, Table, make_current
+from dualadam.torch.core.table import Table, make_current
 from dualadam.torch.core.tensor import class_for
 from dualadam.torch.engine import local_step
 from dualadam.torch.features import borders, capture
@@ -56,7 +57,7 @@ class Engine:
         self.on_departure: Callable[[Tally], None] = lambda tally: None  # of each table
         self.folders: set[files.Folder | None] = set()  # each `state_dir` is locked while held
         self._stepper = Stepper(self.shared, new_count, CLOCKS)
-        self._reader: groups.Reader | None = None
+        self._settings: groups.SettingsCache | None = None
         self._has_duplicates = False
         self._sharded: set[Table] = set()
         # As of the last `update`: the ids of each group's parameters, and which were on a GPU.
@@ -81,7 +82,8 @@ class Engine:
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
         """Follow the user's edits to the lists of parameters, and their moves to or from a GPU."""
         ids = [list(map(id, group["params"])) for group in param_groups]
-        # A move gives a parameter other memory, so no prepared step outlasts it.
+        # A move gives a parameter other memory. The next step finds that and is not kept, so this
+        # need not look at the devices while a step is kept.
         if ids == self._ids and (self.shared.step or self._were_on_gpu == self._are_on_gpu()):
             return
         self.join_process()
@@ -91,7 +93,7 @@ class Engine:
             params = {id(x): x for x in listed if not torch.nn.parameter.is_lazy(x)}
             if at_step and self.tables:
                 guard.check_newcomers(params.values())
-            self.shared.step = None
+            self.shared.drop_step()
             for gone in self.tables.keys() - params.keys():
                 self._drop(gone)
             self.tables = {
@@ -136,19 +138,19 @@ class Engine:
 
     def regroup(self) -> None:
         """Work out what depends on the tables and their groups."""
-        self._reader = None
+        self._settings = None
         self._has_duplicates = sum(map(len, self.by_group)) != len(self.tables)
         self._sharded = {x for x in self.tables.values() if x.param is not x.whole}
 
     def work_of(self, param_groups: list[Group], states: States) -> list[Work]:
         """What one of our own classes is to step."""
         self.update(param_groups, at_step=True)
-        reader = self._reader
-        if reader is None:
-            reader = self._reader = groups.reader_for(self.rule_type)
+        cache = self._settings
+        if cache is None:
+            cache = self._settings = groups.cache_for(self.rule_type)
         work = []
         for number, group in enumerate(param_groups):
-            settings = reader.read(group)
+            settings = cache.read(group)
             tables = self.by_group[number]
             if settings.lean is None:
                 work.append((group, settings, tables))
@@ -188,7 +190,7 @@ class Engine:
         self._ids = None
         self.by_group = []
         self._sharded = set()
-        self.shared.step = None
+        self.shared.drop_step()
         for key in list(self.tables):
             self._drop(key)
         self.shared.executors.clear()

@@ -12,7 +12,7 @@ from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import internals
 from dualadam.torch.core import groups
-from dualadam.torch.core.aliases import can_track
+from dualadam.torch.core.aliases import why_untrackable
 from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.table import Table
 from dualadam.torch.engine import stock, stock_code
@@ -30,7 +30,7 @@ class Matcher:
         )
         self._defaults = optimizer.defaults
         names = stock.option_names(self.kind) if self.kind else ()
-        self.reader = groups.Reader(
+        self.cache = groups.SettingsCache(
             names, functools.partial(_settings_for, self.kind, self._defaults)
         )
         self._parts_of_step: list[object] = []  # as they were when last found to be torch's
@@ -46,7 +46,7 @@ class Matcher:
         if self.kind is None:
             return self.unknown_step
         try:
-            settings = self.reader.read(group)
+            settings = self.cache.read(group)
             # A capturable rate may be on the GPU, and checking it would wait for the device.
             if not settings.kernel.capturable:
                 spec.check_learning_rate(group["lr"])
@@ -89,4 +89,4 @@ def objection_to(table: Table, group: Group) -> str | None:
         return f"there is no fused kernel for a {param.layout} tensor on {param.device}"
     if group.get("capturable") and not choice.can_load("triton", param.device):
         return "capturable=True needs the Triton kernel, which cannot run on its device"
-    return None if can_track(param) else f"its class, {type(param).__name__}, has hooks of its own"
+    return why_untrackable([param])

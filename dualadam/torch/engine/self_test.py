@@ -21,7 +21,8 @@ from dualadam.torch.core.decide import NOT_WARMED_UP
 from dualadam.torch.core.groups import Group
 from dualadam.torch.engine import stock, stock_code
 from dualadam.torch.engine.methods import ENGINE
-from dualadam.torch.engine.takeover import Takeover, Verdict
+from dualadam.torch.engine.takeover import Takeover
+from dualadam.torch.engine.verdicts import Verdict
 
 _ROWS = 5
 # Row 0 is caught up by a lookup, and rows 1 to 3 by the flush. Row 4 never has a gradient.

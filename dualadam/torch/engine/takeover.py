@@ -9,7 +9,7 @@ gradient as usual. After any failure of ours, all are handed back for good.
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,29 +29,12 @@ from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.matching import Matcher, objection_to
+from dualadam.torch.engine.verdicts import SelfTest, Verdicts
 from dualadam.torch.features import compiling
 from dualadam.torch.gradients.row_gradient import RowGradient, check_same_side
 from dualadam.torch.state.slots import UnfitStateError
 
-
-class Verdict(NamedTuple):
-    """What the self-test has learnt of the stock step, for one table and its group's options."""
-
-    objection: str | None  # why our step cannot take its place, if it cannot
-    state_names: tuple[str, ...]  # in the order in which the stock step makes them
-
-
-# Takes the optimizer, a group and one of its tables. It raises if our step gives another result.
-# An engine is given it, since the self-test itself needs an engine that has none.
-SelfTest = Callable[[Optimizer, Group, Tensor], Verdict]
 Closure = Callable[[], object] | None
-
-
-class _Tested(NamedTuple):
-    """A table's latest self-test."""
-
-    case: tuple[object, ...]  # the options, dtype and device that it was for
-    verdict: Verdict
 
 
 class Takeover(Engine):
@@ -67,8 +50,7 @@ class Takeover(Engine):
         self.has_left = False  # whether `uninstall()` has been called
         self.is_stepping = False  # whether `after_step` is due. A step that raises leaves it set
         self._optimizer = weakref.ref(optimizer)
-        self._self_test = self_test
-        self._tested: weakref.WeakKeyDictionary[Table, _Tested] = weakref.WeakKeyDictionary()
+        self._verdicts = Verdicts(self_test)
         self._may_warn = warns
         self._candidates: list[list[Table]] = []  # of each group, those that may be looked up
         # These describe the step that is under way.
@@ -99,33 +81,30 @@ class Takeover(Engine):
 
     def regroup(self) -> None:
         super().regroup()
-        self._matcher.reader.forget()
+        self._matcher.cache.forget()
         stock_ddp.follow(self)
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
         if self.kind is None or self.stopped or not any(self._candidates):
             self._candidates = []
 
     def follow(self, table: Table, group: Group) -> None:
-        given_up = table.uses.given_up or self.stopped
-        is_ruled_out = given_up or table.place.is_small or table.uses.looked_up is False
-        if self.shared.may_be_compiled and not is_ruled_out:
-            given_up = compiling.why_it_would_be_given_back(table)
-        table.note(given_up=given_up)
+        table.note(given_up=table.uses.given_up or self.stopped)
+        if self.shared.may_be_compiled and not _why_ruled_out(table):
+            table.note(given_up=compiling.why_it_would_be_given_back(table))
         if not _is_candidate(table) or self.stopped:
             table.make_ordinary()
-            dense = decide.SMALL if table.place.is_small else decide.NOT_LOOKED_UP
-            table.tally.cause = given_up or dense.cause
+            table.tally.explain(_why_ruled_out(table))
             return
         if self.kind is None:
-            table.tally.cause = self._matcher.unknown_step
+            table.tally.explain(self._matcher.unknown_step)
             if table.place.in_embedding_layer:  # nothing else tells that it is looked up
                 self._note_fallback(table, self._matcher.unknown_step)
             return
-        settings = given_up or objection_to(table, group) or self._matcher.match(group)
-        if isinstance(settings, Settings):
-            table.follow(settings)
+        match = self._matcher.match(group)
+        if isinstance(match, Settings) and not (table.uses.given_up or objection_to(table, group)):
+            table.follow(match)
         elif table.uses.looked_up is None:
-            table.track()  # only to learn whether the user should hear of it
+            table.track()  # only to learn whether it is looked up, and so deserves a warning
 
     def stop(self, cause: str) -> None:
         """Leave every parameter to the stock step, for good."""
@@ -167,9 +146,10 @@ class Takeover(Engine):
         """Choose the tables within the closure, so that this follows all hooks and any backward."""
         if self.is_stepping and self.kind:  # the last step has raised
             self._work = []
-            self._replaced = []
+            self._replaced = []  # the program may have cleared those gradients since, unheard
             self.after_step(optimizer)
-        if not (self.shared.step and self._candidates):  # or the closure will do this
+        # The closure looks at the groups too, so while a step is kept, once is enough.
+        if not (self.shared.step and self._candidates):
             self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self.is_stepping = bool(self._candidates or closure or not self.kind)
@@ -206,21 +186,21 @@ class Takeover(Engine):
         for group, candidates in zip(optimizer.param_groups, self._candidates, strict=False):
             if not candidates:
                 continue
-            settings = obstacle or self._matcher.match(group)
+            match = obstacle or self._matcher.match(group)  # its settings, or why it has none
             tables = []
             for table in candidates:
                 binding = table.binding
-                is_steady = table.is_steady and binding and binding.settings is settings
+                is_steady = table.is_steady and binding and binding.settings is match
                 has_rows = type(internals.get_grad(table.param)) is RowGradient
                 is_as_before = is_steady and has_rows and not is_capturing
-                if is_as_before or self._takes(optimizer, table, group, settings):
+                if is_as_before or self._takes(optimizer, table, group, match):
                     tables.append(table)
-            if tables and isinstance(settings, Settings):
-                self._work.append((group, settings, tables))
+            if tables and isinstance(match, Settings):
+                self._work.append((group, match, tables))
 
     @torch.no_grad()
     def _takes(
-        self, optimizer: Optimizer, table: Table, group: Group, settings: Settings | str
+        self, optimizer: Optimizer, table: Table, group: Group, match: Settings | str
     ) -> bool:
         """Whether the table is to take our step. If it takes the stock one, it is handed back."""
         grad = table.whole.grad
@@ -230,9 +210,10 @@ class Takeover(Engine):
         table.judge(has_rows=isinstance(grad, RowGradient) or grad.is_sparse)
         if cuda.is_capturing():
             table.take_turn()  # which gives the table up, unless it is capturable
-        objection = objection_to(table, group) or (settings if isinstance(settings, str) else None)
-        if table.uses.looked_up and not (objection or table.uses.given_up):
-            objection = self._verdict(optimizer, table, group, settings).objection
+        objection = objection_to(table, group) or (match if isinstance(match, str) else None)
+        settings = match if isinstance(match, Settings) else None
+        if settings and table.uses.looked_up and not (objection or table.uses.given_up):
+            objection = self._verdicts.of(optimizer, group, settings, table).objection
         state = optimizer.state.get(table.whole) or {}
         stock_facts = StockFacts(
             objection,
@@ -240,21 +221,10 @@ class Takeover(Engine):
             has_other_ranks=dist.is_available() and dist.is_initialized(),
             is_first_step_skipped=not state and bool(getattr(optimizer, "found_inf", None)),
         )
-        matched = settings if isinstance(settings, Settings) else None
-        decision = decide.decide(facts_of(table, matched, state, stock_facts))
+        decision = decide.decide(facts_of(table, settings, state, stock_facts))
         if isinstance(decision, Stock):
             self._hand_back(table, group, decision.cause)
         return not isinstance(decision, Stock)
-
-    def _verdict(
-        self, optimizer: Optimizer, table: Table, group: Group, settings: object
-    ) -> Verdict:
-        param = table.param
-        case = settings, group.get("fused"), group.get("foreach"), param.dtype, param.device
-        tested = self._tested.get(table)
-        if tested is None or tested.case != case:
-            tested = self._tested[table] = _Tested(case, self._self_test(optimizer, group, param))
-        return tested.verdict
 
     def _hand_back(self, table: Table, group: Group, cause: str | None) -> None:
         grad = table.whole.grad
@@ -262,12 +232,12 @@ class Takeover(Engine):
             check_same_side(grad.contents.captured)
         table.pause()  # torch turns `foreach` off for a list with any subclass in it
         self._handed_back.append((table, group))
-        table.tally.cause = table.uses.given_up or decide.DENSE_GRADIENT.cause
+        table.tally.explain(table.uses.given_up or decide.DENSE_GRADIENT.cause)
         if cause:
             self._note_fallback(table, cause)
 
     def _note_fallback(self, table: Table, cause: str) -> None:
-        table.tally.cause = cause
+        table.tally.explain(cause)
         if self._may_warn and not cause.startswith(notices.FAILED):  # that has had its warning
             self._may_warn = False
             notices.warn(
@@ -287,8 +257,7 @@ class Takeover(Engine):
         grad = param.grad
         if grad is None:
             return
-        table.tally.dense_steps += 1
-        table.tally.kernel = "torch"
+        table.tally.count_stock_step()
         # Whether a layer may have `sparse=True` must not depend on its size.
         if grad.is_sparse and stock.refuses_sparse(self.kind, optimizer.param_groups, param):
             self._replace_gradient(param, grad.detach().to_dense())
@@ -313,7 +282,8 @@ class Takeover(Engine):
                 self._step_tables(optimizer)
             self._work = []
             if work and not self.shared.step:  # a step that can be repeated has made no state
-                stock_step.order_state(optimizer, self._had_state, self._state_names(work))
+                names = self._verdicts.state_names(_tables_in(work))
+                stock_step.order_state(optimizer, self._had_state, names)
             if self._handed_back:
                 self._without_harm(self._follow_again, optimizer)
         # If a subclass's step calls that of its parent, torch runs the hooks twice.
@@ -329,7 +299,7 @@ class Takeover(Engine):
         steps = self._stepper.steps
         self._without_harm(self._try_our_step, optimizer)
         if self._stepper.steps == steps:
-            self._take_stock_step(optimizer, [table for _, _, tables in work for table in tables])
+            self._take_stock_step(optimizer, _tables_in(work))
 
     def _try_our_step(self, optimizer: Optimizer) -> None:
         work = self._work
@@ -337,7 +307,7 @@ class Takeover(Engine):
         scale: Tensor | None = getattr(optimizer, "grad_scale", None)
         scaled = []
         if scale is not None:
-            grads = (table.whole.grad for _, _, tables in work for table in tables)
+            grads = (table.whole.grad for table in _tables_in(work))
             scaled = [(grad.detach(), scale.to(grad.device)) for grad in grads if grad is not None]
         for grad, factor in scaled:
             grad.div_(factor)
@@ -366,10 +336,6 @@ class Takeover(Engine):
             stock_step.lift_restriction(optimizer)
             self._restore_gradients()
 
-    def _state_names(self, work: list[Work]) -> dict[Tensor, tuple[str, ...]]:
-        tested = (table for _, _, tables in work for table in tables if table in self._tested)
-        return {table.whole: self._tested[table].verdict.state_names for table in tested}
-
     def _follow_again(self, optimizer: Optimizer) -> None:
         while self._handed_back:
             table, group = self._handed_back.pop()
@@ -378,8 +344,17 @@ class Takeover(Engine):
         self.regroup()
 
 
+def _tables_in(work: list[Work]) -> list[Table]:
+    return [table for _, _, tables in work for table in tables]
+
+
+def _why_ruled_out(table: Table) -> str | None:
+    cause = decide.why_ruled_out(table.uses, table.place.is_small)
+    return cause or (None if table.whole.dim() else decide.NOT_LOOKED_UP.cause)
+
+
 def _is_candidate(table: Table) -> bool:
-    """The stock step cannot take the gradient of a sharded table as it is, however small."""
-    uses = table.uses
-    may_gain = not table.place.is_small and table.whole.dim() > 0 and uses.looked_up is not False
-    return (may_gain and not uses.given_up) or table.param is not table.whole
+    """Whether it may take our step."""
+    # The stock step cannot take the gradient of a sharded table as it is, however small.
+    is_sharded = table.param is not table.whole
+    return is_sharded or not _why_ruled_out(table)

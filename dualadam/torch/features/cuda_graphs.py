@@ -14,7 +14,8 @@ from collections.abc import Callable
 from dualadam import patching
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch
-from dualadam.torch.core.table import LastStep, Table
+from dualadam.torch.core.last_step import LastStep
+from dualadam.torch.core.table import Table
 
 _tables: "weakref.WeakSet[Table]" = weakref.WeakSet()
 _Uses = dict[Table, LastStep]  # each table in a graph, with the step that the graph repeats
@@ -41,8 +42,8 @@ def note_use(table: Table) -> None:
             "A CUDA graph would read rows of a table that are out of date. Capture it with "
             "`torch.cuda.graph`, or call `optimizer.detach()` first."
         )
-    if table.last and table.last is table.for_graphs:
-        _captures[-1][table] = table.last
+    if table.last_step and table.last_step is table.for_graphs:
+        _captures[-1][table] = table.last_step
     elif table not in _captures[-1]:
         table.give_up(
             "a CUDA graph uses it. To stay lazy, pass capturable=True, and warm up with lazy steps"
@@ -82,20 +83,9 @@ def _announcing_replay(stock_replay: Callable[..., None]) -> Callable[..., None]
             exposed = [use for use in _uses.get(graph, {}).items() if not _resume(*use)]
         stock_replay(graph)
         for table, last in exposed:
-            _flush_after_replay(last)
-            table.tally.count_flush("it could be read unseen between the replays of a CUDA graph")
+            table.flush_after_replay(last)
 
     return replay
-
-
-def _flush_after_replay(last: LastStep) -> None:
-    operand = last.operand
-    lag = operand.lag
-    assert lag
-    assert lag.on_device
-    lag.history = lag.on_device.history
-    last.executor.catch_up(lag.history.idle_steps, [(operand, range(operand.rows))])
-    lag.history = None
 
 
 def _refuse_to_leave_graphs() -> None:

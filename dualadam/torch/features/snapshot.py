@@ -26,15 +26,15 @@ def snapshot_of(table: Table) -> "Snapshot | None":
         table.flush_if_viewed()
         if table.state is not State.BEHIND and table.find_exposure(table.aliases.tracked()):
             return None
-        reader = table.watcher
-        if not isinstance(reader, _Reader):
-            reader = _Reader(table)
-            table.watch(reader)
-        return reader.snapshot()
+        owner = table.watcher
+        if not isinstance(owner, _Snapshots):
+            owner = _Snapshots(table)
+            table.watch(owner)
+        return owner.snapshot()
 
 
-class _Reader:
-    """Reads one table whole while it stays on the dispatcher. It needs the table's lock."""
+class _Snapshots:
+    """A table's `Watcher`, through which its snapshots read it. It needs the table's lock."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -91,13 +91,13 @@ class _Undo(NamedTuple):
 
 
 class Snapshot:
-    """The `Weights` of a penalty. Its reader calls `keep` before any write to the table."""
+    """The `Weights` of a penalty. Its owner calls `keep` before any write to the table."""
 
-    def __init__(self, reader: _Reader) -> None:
-        self._reader: _Reader | None = reader  # None once it has left the table
+    def __init__(self, owner: _Snapshots) -> None:
+        self._owner: _Snapshots | None = owner  # None once it has left the table
         self._copy: Tensor | None = None
         # A step that can be taken back sets these two together.
-        self.version = internals.version(reader.table.param)
+        self.version = internals.version(owner.table.param)
         self.undo: _Undo | None = None
 
     @property
@@ -106,28 +106,28 @@ class Snapshot:
         return self._is_in_the_table() and not self.undo
 
     def are_those_of(self, table: object) -> bool:
-        return self._reader is not None and self._reader.table is table and self.is_current
+        return self._owner is not None and self._owner.table is table and self.is_current
 
     def _is_in_the_table(self) -> bool:
-        if not self._reader:
+        if not self._owner:
             return False
         with dispatch.no_torch_function():
-            return self.version == internals.version(self._reader.table.param)
+            return self.version == internals.version(self._owner.table.param)
 
     def norm(self, order: float) -> float:
         """While it is current."""
-        reader = self._reader
-        assert reader
-        with reader.table.lock, dispatch.no_torch_function():
-            return reader.norm(order)
+        owner = self._owner
+        assert owner
+        with owner.table.lock, dispatch.no_torch_function():
+            return owner.norm(order)
 
     def values(self) -> Tensor:
         """To read at once, and not to keep."""
-        reader = self._reader
-        if reader:
-            with reader.table.lock, dispatch.no_torch_function():
+        owner = self._owner
+        if owner:
+            with owner.table.lock, dispatch.no_torch_function():
                 if self.is_current:
-                    return reader.read()[0]
+                    return owner.read()[0]
                 self.keep()
         if self._copy is None:
             raise RuntimeError(
@@ -143,29 +143,29 @@ class Snapshot:
         coefficients: spec.Coefficients,
         slots: Sequence[Tensor],
     ) -> tuple[dict[str, object], dict[str, object]]:
-        reader = self._reader
-        if not reader:
+        owner = self._owner
+        if not owner:
             return {}, {}
         kept = 1 - coefficients.decay[1] if rule.decoupled_weight_decay else 1.0
         undoing = rule.undoing(coefficients.update)
         if not undoing or kept <= 0.5 or plan.rounds:  # the last two would lose digits
-            reader.before_write()
+            owner.before_write()
             return {}, {}
-        reader.before_write(spared=self)
+        owner.before_write(spared=self)
         undo = _Undo(plan, undoing, kept, slots)
         return vars(self), {"undo": undo, "version": self.version + 1}
 
     def keep(self) -> None:
         """Copy the values, and leave the table."""
-        if self._reader and self._is_in_the_table():
+        if self._owner and self._is_in_the_table():
             slots = self.undo.slots if self.undo else ()
             with torch.inference_mode(False), internals.outside_transforms():
-                weight, *moments = self._reader.read(*slots)
+                weight, *moments = self._owner.read(*slots)
                 copy = weight.clone()
                 if self.undo:
                     _take_back(self.undo, copy, moments)
             self._copy = copy
-        self._reader = self.undo = None
+        self._owner = self.undo = None
 
 
 def _take_back(undo: _Undo, weight: Tensor, moments: Sequence[Tensor]) -> None:

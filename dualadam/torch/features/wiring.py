@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from dualadam.torch.core.cohort import Clocks
-from dualadam.torch.core.table import Features
+from dualadam.torch.core.shared import Features
 from dualadam.torch.features import borders, capture, cuda_graphs, penalties, totals
 
 

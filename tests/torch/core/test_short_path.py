@@ -1,8 +1,10 @@
 """After its first steps a table takes the short path. Whatever starts then must still be right."""
 
+import contextlib
 import copy
 import gc
 import sys
+import warnings
 import weakref
 from functools import partial
 
@@ -16,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from dualadam.torch import lazify
 from tests.conftest import run_python
 from tests.support.harness import AtLeast, Run, both_ways
-from tests.support.setups import SMALL, SMALL_WEIGHTS, layer_of, random_ids, recurring
+from tests.support.setups import SMALL, SMALL_WEIGHTS, WITH_A_HEAD, layer_of, random_ids, recurring
 
 pytestmark = [pytest.mark.usefixtures("always"), recurring]
 WARM_UP = 4  # steps
@@ -301,6 +303,19 @@ def test_clipping_takes_tables_of_several_widths_together(norm_type):
             run.optimizer.step()
 
     both_ways(SMALL.but(model=model, loss=loss), program, counts=(6, 0, 0), lines=range(4))
+
+
+def test_a_warning_that_is_an_error_leaves_no_step_half_taken():
+    def program(run):
+        view = run.table.detach()[:40]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "dualadam visits all")
+            for _ in range(7):
+                with contextlib.suppress(UserWarning):
+                    run.train(1)
+        return view
+
+    both_ways(WITH_A_HEAD, program, counts=(0, 7))
 
 
 def test_a_profiler_records_the_shapes_of_a_table_that_is_behind():

@@ -30,8 +30,6 @@ Found = tuple[Tensor, Saved, "weakref.ref[Table] | None"]
 
 def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
     """`result`, which was looked up in `plain(weight)`, linked to the weight by a row gradient."""
-    if not torch.is_grad_enabled():
-        return result
     table = table_of(weight)
     if table:
         table.note_fresh(entries.rows)

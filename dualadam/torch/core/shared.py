@@ -1,0 +1,61 @@
+"""What an optimizer gives its tables: what they share, each one's place, and the features."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from dualadam.locks import Lock
+from dualadam.torch.core.aliases import ClassFor
+from dualadam.torch.core.binding import Executors
+
+TableType = TypeVar("TableType")  # always `Table`, whose module imports this one
+
+
+@dataclasses.dataclass(frozen=True)
+class Features(Generic[TableType]):
+    """Where the features plug into a table. `features.wiring` has the functions."""
+
+    # Called before a table is tracked. It raises if this release of torch does not fit.
+    guard_borders: Callable[[], None]
+    # Given a function of torch and its arguments: a result that needs no flush, or None.
+    defer: Callable[[object, Sequence[object], Mapping[str, object]], Tensor | None]
+    watch_graphs: Callable[[TableType], None]  # called for each tracked table on a GPU
+    note_captured_use: Callable[[TableType], None]  # and for each use that a CUDA graph records
+
+
+class Watcher(Protocol):
+    """Something that relies on a table's present values."""
+
+    def before_write(self) -> None: ...
+
+    def after_flush(self) -> None:
+        """From now on, the table does not hear of every write."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Shared(Generic[TableType]):
+    """What the tables of one optimizer have in common."""
+
+    lock: Lock
+    features: Features[TableType]
+    class_for: ClassFor
+    is_stock: bool  # whether the optimizer is torch's, so that `sparse=True` holds
+    ignores_costs: bool  # whether tables are to be lazy even where that is slower
+    may_be_compiled: bool = True  # whether the program's compiled code can meet the tables
+    executors: Executors = dataclasses.field(default_factory=dict)
+    # The `Step` that is kept for next time. While there is one, all of its tables are steady.
+    step: object = None
+
+    def drop_step(self) -> None:
+        self.step = None
+
+
+class Place(NamedTuple):
+    """Where a parameter stands in its optimizer and in its model."""
+
+    name: str = ""  # with its shape
+    position: int = 0  # among the optimizer's parameters. It keys the rounding noise
+    in_embedding_layer: bool = False
+    is_small: bool = False  # whether catch-up would cost more than a dense step
