@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -26,15 +27,19 @@ class Kernel(NamedTuple):
     capturable: bool
 
 
-def kernel_from_options(name: Any, fused: Any, foreach: Any, capturable: bool) -> Kernel:
+def kernel_from_options(
+    name: str, fused: bool | None, foreach: bool | None, capturable: bool
+) -> Kernel:
     """What an optimizer's `kernel`, `fused`, `foreach` and `capturable` ask for together."""
     checks.choice("kernel", name, KERNELS)
     for option, value in (("fused", fused), ("foreach", foreach)):
         checks.choice(option, value, (None, True, False))
-    if fused is not None and name != "auto" and bool(fused) == (name == "eager"):
-        raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
-    if fused is not None and name == "auto":
-        name = "fused" if fused else "eager"
+    if fused is not None:
+        names_a_fused_kernel = name != "eager"
+        if name == "auto":
+            name = "fused" if fused else "eager"
+        elif bool(fused) != names_a_fused_kernel:
+            raise ValueError(f"fused={fused} contradicts kernel={name!r}. Pass only one of them.")
     if foreach and name == "eager":
         raise ValueError(
             "foreach=True needs a fused kernel, since dualadam's torch ops take one parameter at a "
@@ -44,7 +49,8 @@ def kernel_from_options(name: Any, fused: Any, foreach: Any, capturable: bool) -
         raise ValueError(
             "capturable=True needs the Triton kernel. Leave `fused` and `kernel` at their defaults."
         )
-    return Kernel("triton" if capturable else name, foreach is None or bool(foreach), capturable)
+    grouped = foreach is None or bool(foreach)
+    return Kernel("triton" if capturable else name, grouped, capturable)
 
 
 def load(kernel: str, device: torch.device) -> type[Executor]:
@@ -52,12 +58,12 @@ def load(kernel: str, device: torch.device) -> type[Executor]:
     if kernel == "eager":
         return EagerExecutor
     try:
-        package: Any = importlib.import_module(_PACKAGES[kernel])
+        package = importlib.import_module(_PACKAGES[kernel])
     except (ImportError, OSError) as error:
         # Triton from PyPI would overwrite the one that comes with torch for ROCm.
-        fix = (
-            "run `pip install llvmlite`" if kernel == "numba" else "install the one for your torch"
-        )
+        fix = "install the one for your torch"
+        if kernel == "numba":
+            fix = "run `pip install llvmlite`"
         raise UnsupportedError(f"it cannot be imported ({error}); {fix}") from error
     executor: type[Executor] = package.executor_for(device)
     return executor
@@ -92,17 +98,19 @@ def choose(kernel: str, plan: Plan, layout: Layout, fix: str | None = None) -> E
 
 
 def _fused_kernel(device: torch.device) -> str:
-    return "triton" if cuda.is_gpu(device) else "numba" if device.type == "cpu" else "eager"
+    if cuda.is_gpu(device):
+        return "triton"
+    return "numba" if device.type == "cpu" else "eager"
 
 
-def for_bags(weight: torch.Tensor) -> Any:
+def for_bags(weight: torch.Tensor) -> ModuleType:
     """The module whose `locate` and `look_up` serve this weight of `EmbeddingBags`."""
     fits = weight.dtype in FLOATS and _fused_kernel(weight.device) == "numba"
     return _cpu_bags() if fits and weight.stride(1) == 1 else bags
 
 
 @functools.cache
-def _cpu_bags() -> Any:
+def _cpu_bags() -> ModuleType:
     try:
         load("numba", torch.device("cpu"))
     except UnsupportedError as error:

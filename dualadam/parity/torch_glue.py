@@ -21,7 +21,7 @@ from dualadam.torch.core import groups
 from dualadam.torch.engine.methods import ENGINE
 from dualadam.torch.gradients.row_gradient import RowGradient
 
-Factory = Callable[[list[Any]], Any]
+Factory = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -41,8 +41,8 @@ def from_numpy(array: NDArray[Any]) -> torch.Tensor:
 
 def read_gradient(grad: torch.Tensor) -> tuple[NDArray[Any] | None, NDArray[Any]]:
     if isinstance(grad, RowGradient):
-        ids: Any
         ids, sums, _, _ = grad.rows().touched().summed()
+        assert ids is not None
         return to_numpy(ids), to_numpy(sums)
     if not grad.is_sparse:
         return None, to_numpy(grad)
@@ -62,12 +62,14 @@ def triton_device() -> str:
     return "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 
 
-def make_optimizer(rule: spec.Rule, lr: float, kernel: str, params: list[Any]) -> Any:
-    optimizer = class_for(rule, dualadam.torch)
-    return optimizer(params, lr=lr, kernel=kernel, **groups.to_options(rule))
+def make_optimizer(
+    rule: spec.Rule, lr: float, kernel: str, params: list[torch.Tensor]
+) -> torch.optim.Optimizer:
+    kind: Callable[..., torch.optim.Optimizer] = class_for(rule, dualadam.torch)
+    return kind(params, lr=lr, kernel=kernel, **groups.to_options(rule))
 
 
-def _trial(factory: Factory, device: str) -> tuple[torch.Tensor, Any]:
+def _trial(factory: Factory, device: str) -> tuple[torch.Tensor, torch.optim.Optimizer]:
     param = torch.nn.Parameter(torch.ones(2, 2, device=device))
     if not callable(factory):
         raise TypeError("Each run needs a fresh optimizer, so pass a function that makes one.")
@@ -75,7 +77,8 @@ def _trial(factory: Factory, device: str) -> tuple[torch.Tensor, Any]:
 
 
 def describe(factory: Factory, device: str) -> str:
-    return f"torch {type(_trial(factory, device)[1]).__name__}"
+    _, optimizer = _trial(factory, device)
+    return f"torch {type(optimizer).__name__}"
 
 
 def takes_sparse(factory: Factory, device: str) -> bool:
@@ -111,7 +114,8 @@ def start(factory: Factory, dense: bool, device: str, table: NDArray[Any]) -> Ru
 
     options = {name: x.item() if torch.is_tensor(x) else x for name, x in group.items()}
     options |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-    options["state_dtype"] = group.get("state_dtype") and dtype_name(group["state_dtype"])
+    state_dtype = group.get("state_dtype")
+    options["state_dtype"] = dtype_name(state_dtype) if state_dtype else state_dtype
     options["rule_type"] = getattr(type(optimizer), "rule_type", None)
     options["catch_up"] = group.get("catch_up", ENGINE in vars(optimizer))
 

@@ -13,6 +13,8 @@ from dualadam.kernels.contract import cuda
 from dualadam.torch import migrations
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.core import groups
+from dualadam.torch.core.binding import ParamState
+from dualadam.torch.core.cohort import States
 from dualadam.torch.core.report import labels
 from dualadam.torch.engine import stock
 from dualadam.torch.engine.engine import Engine
@@ -46,7 +48,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     def _default_options(cls) -> dict[str, object]:
         return {**groups.defaults(cls.rule_type), "capturable": False, **cls._own_defaults}
 
-    def __init__(self, params: ParamsT, shared: Mapping[str, Any], **own: Any) -> None:
+    def __init__(self, params: ParamsT, shared: Mapping[str, object], **own: object) -> None:
         defaults = groups.defaults(self.rule_type)
         for unknown in shared.keys() - {*defaults, "capturable"}:
             raise TypeError(f"{type(self).__name__} got an unexpected keyword argument {unknown!r}")
@@ -64,7 +66,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if "_dualadam" not in vars(self):
             self._dualadam = Engine(self.rule_type)
         for options in (self.defaults, *self.param_groups):
-            options.update({**groups.defaults(self.rule_type), **options})  # it may predate some
+            # What was saved may be older than some of the options.
+            options.update({**groups.defaults(self.rule_type), **options})
         self._groups_changed()
 
     def _groups_changed(self) -> None:
@@ -74,7 +77,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
                 self.param_groups[number] = capture.CapturableGroup(group)
         self._dualadam.update(self.param_groups)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: groups.Group) -> None:
         """Add parameters with options of their own. An invalid group is not added."""
         super().add_param_group(param_group)
         try:
@@ -94,7 +97,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             if not is_lazy(param):
                 plan_for(rule, param, f"parameter {label}")
         if group["state_dir"] is not None:
-            group["state_dir"] = os.fspath(group["state_dir"])  # `torch.load` would refuse a Path
+            group["state_dir"] = os.fspath(group["state_dir"])  # `torch.load` refuses a Path.
             self._dualadam.folders.add(files.folder_at(group["state_dir"]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -102,7 +105,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if not set_to_none or internals.is_observed():
             super().zero_grad(set_to_none)
         else:
-            with dispatch.no_torch_function():  # this spares torch's label for profilers
+            # torch's own method would spend time on a label for profilers.
+            with dispatch.no_torch_function():
                 for group in self.param_groups:
                     for param in group["params"]:
                         internals.set_grad(param, None)
@@ -125,7 +129,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        internals.call_uncompiled(self._step)  # the kernels are fused already
+        internals.call_uncompiled(self._step)  # The kernels are fused already.
         return loss
 
     def _step(self) -> None:
@@ -136,7 +140,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         else:
             engine.step(work, self.state)
 
-    def _trained(self) -> dict[torch.Tensor, dict[str, Any]]:
+    def _trained(self) -> dict[torch.Tensor, groups.Group]:
         """The parameters that may get a gradient, each with its group."""
         pairs = ((x, group) for group in self.param_groups for x in group["params"])
         return {x: group for x, group in pairs if not is_lazy(x) and x.requires_grad}
@@ -150,7 +154,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         rates = (spec.check_learning_rate(group["lr"]) for group in self.param_groups)
         return not any(rates) and not any(grad.any() for grad in grads)
 
-    def _missing_state(self) -> dict[torch.Tensor, dict[str, Any]]:
+    def _missing_state(self) -> States:
         """Initial state for each trained parameter that has none."""
         missing = {}
         for param, group in self._trained().items():
@@ -192,7 +196,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         """
         # torch would cast all state to the parameter's dtype, so the state goes around it, in
         # two hooks that run after the user's pre-hooks and before their post-hooks.
-        converted: dict[torch.Tensor, dict[str, Any]] = {}
+        converted: States = {}
 
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             param_groups = self._convert(saved, converted)
@@ -210,17 +214,18 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         ):
             super().load_state_dict(state_dict)
 
-    def _convert(self, saved: dict[str, Any], state: dict[Any, Any]) -> list[dict[str, Any]]:
+    def _convert(self, saved: dict[str, Any], state: States) -> list[groups.Group]:
         """The groups to take from `saved`. The state to take goes into `state`."""
-        pair = saved["param_groups"], self.param_groups
-        saved_sizes, sizes = ([len(group["params"]) for group in side] for side in pair)
+        saved_groups = saved["param_groups"]
+        saved_sizes = [len(group["params"]) for group in saved_groups]
+        sizes = [len(group["params"]) for group in self.param_groups]
         if saved_sizes != sizes:
             raise ValueError(
                 f"The saved param groups hold {saved_sizes} parameters, and this optimizer's hold "
                 f"{sizes}. Build it from the same parameters, in the same groups."
             )
         merged_groups = []
-        for number, (theirs, group) in enumerate(zip(*pair, strict=True)):
+        for number, (theirs, group) in enumerate(zip(saved_groups, self.param_groups, strict=True)):
             merged = {x: group[x] for x in (*self.defaults, "capturable") if x in group}
             kept = _NOT_LOADED & {*group, "capturable", "differentiable"}
             merged |= {key: x for key, x in theirs.items() if key not in kept}
@@ -233,7 +238,7 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             pairs = zip(theirs["params"], labels(self.param_groups, only=number), strict=True)
             for key, (param, label) in pairs:
                 entry = saved["state"].get(key, {})
-                if any(x is not None for x in entry.values()):  # SGD may hold a buffer of None
+                if any(x is not None for x in entry.values()):  # SGD may hold a buffer of None.
                     new = convert_state(
                         settings.declared, param, entry, f"parameter {label}", folder
                     )
@@ -242,8 +247,9 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
         return merged_groups
 
 
-def _with_count(state: dict[str, Any], settings: groups.Settings, param: Any) -> dict[str, Any]:
+def _with_count(state: ParamState, settings: groups.Settings, param: torch.Tensor) -> ParamState:
     """`state`, with its `step` in the form that a step would give it."""
-    if (capturable := settings.kernel.capturable) or settings.auto_sparse:
+    capturable = settings.kernel.capturable
+    if capturable or settings.auto_sparse:
         state["step"] = step_tensor(state["step"], param.device if capturable else "cpu")
     return state

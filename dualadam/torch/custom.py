@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -17,7 +17,7 @@ _TAKEN = {*groups.FRONT_END, "params", "param_names", "lr", "capturable", "diffe
 
 
 class _OfRule(LazyOptimizer):
-    def __init__(self, params: ParamsT, lr: float | torch.Tensor = 1e-3, **options: Any) -> None:
+    def __init__(self, params: ParamsT, lr: float | torch.Tensor = 1e-3, **options: object) -> None:
         self.rule_type = type(self).rule_type.pinned()
         super().__init__(params, options, lr=lr)
         self._read_formulas()
@@ -32,19 +32,19 @@ class _OfRule(LazyOptimizer):
         for group in self.param_groups:
             groups.read(self.rule_type, group).rule.read_formulas()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """No module holds the class, so a pickle names the rule."""
         rule = type(self).rule_type
         if type(self) is not _class_of(rule):
-            return super().__reduce_ex__(protocol)  # a subclass has a name of its own
+            return super().__reduce_ex__(protocol)  # A subclass has a name of its own.
         return _blank, (rule,), self.__getstate__()
 
 
-def _blank(rule: type[spec.Rule]) -> Any:
+def _blank(rule: type[spec.Rule]) -> object:
     return object.__new__(optimizer_for(rule))
 
 
-def optimizer_for(rule: Any) -> type[Any]:
+def optimizer_for(rule: type) -> type[Any]:
     """The optimizer class that runs a rule of your own, on the same kernels as `LazyAdam`.
 
     It takes the parameters, `lr`, the rule's fields, and the `Options` that all optimizers share.
@@ -70,7 +70,7 @@ def optimizer_for(rule: Any) -> type[Any]:
 
 
 @functools.cache
-def _class_of(rule: Any) -> type:
+def _class_of(rule: type) -> type:
     @functools.wraps(_OfRule.__init__)
     def initialise(self: _OfRule, *args: Any, **options: Any) -> None:
         _OfRule.__init__(self, *args, **options)
@@ -78,5 +78,5 @@ def _class_of(rule: Any) -> type:
     types = {field.name: field.type for field in dataclasses.fields(rule)}
     defaults = {**groups.defaults(rule), "capturable": False}
     list_options(initialise, types | Options.__annotations__, defaults)
-    members = {"rule_type": rule, "__doc__": rule.__doc__, "__module__": __name__}
-    return type(f"Lazy{rule.__name__}", (_OfRule,), members | {"__init__": initialise})
+    attributes = {"rule_type": rule, "__doc__": rule.__doc__, "__module__": __name__}
+    return type(f"Lazy{rule.__name__}", (_OfRule,), attributes | {"__init__": initialise})

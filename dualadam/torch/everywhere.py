@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -14,6 +14,8 @@ from dualadam.torch.engine import stock_code
 from dualadam.torch.engine.methods import ENGINE, LazyMethods
 from dualadam.torch.lazify import take_over
 from dualadam.torch.summary import summary_of_process
+
+Result = TypeVar("Result")
 
 
 def adopt_all() -> None:
@@ -29,9 +31,9 @@ def adopt_all() -> None:
     for_torch.OPTIMIZER_SETSTATE.apply(_adopting)
 
 
-def _with_idle_engine(method: Callable[..., Any]) -> Callable[..., Any]:
+def _with_idle_engine(method: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(method)
-    def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(optimizer: Optimizer, *args: object, **kwargs: object) -> Result:
         take_over(optimizer, warns=False)
         return method(optimizer, *args, **kwargs)
 
@@ -39,22 +41,23 @@ def _with_idle_engine(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _adopting(method: Callable[..., None]) -> Callable[..., None]:
-    from dualadam.torch._private import internals  # if this fails, `install()` gives stock steps
+    # If this import fails, `install()` leaves every optimizer with its stock step.
+    from dualadam.torch._private import internals
 
     @functools.wraps(method)
     @internals.never_compiled
-    def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def wrapper(optimizer: Optimizer, *args: object, **kwargs: object) -> None:
         method(optimizer, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            return  # an optimizer that is made within compiled code is left alone
-        if notices.is_installed:  # the program may have kept this wrapper past `uninstall()`
+            return  # An optimizer that is made within compiled code is left alone.
+        if notices.is_installed:  # The program may have kept this wrapper past `uninstall()`.
             _adopt(optimizer)
 
     return wrapper
 
 
 def _adopt(optimizer: Optimizer) -> None:
-    # Any other may turn out to be a wrapper, whose inner optimizer does the work.
+    # An unknown class gets no warning, since it may wrap another optimizer that does the work.
     is_known = stock_code.class_with_step_of(type(optimizer)) is not None
     if take_over(optimizer, warns=is_known):
         summary_of_process(os.getpid()).follow(type(optimizer).__name__, vars(optimizer)[ENGINE])

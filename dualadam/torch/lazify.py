@@ -43,7 +43,7 @@ def lazify(optimizer: Optimizer) -> Optimizer:
             f"lazify takes an instance of a `torch.optim.Optimizer`, and got {optimizer!r}. Build "
             "the optimizer first."
         )
-    switch.setting()  # which refuses a value that means nothing
+    switch.setting()  # This raises if `DUALADAM` has an unknown value.
     for each in inner:
         take_over(each, warns=True)
     for each in (optimizer, *inner):
@@ -54,12 +54,13 @@ def lazify(optimizer: Optimizer) -> Optimizer:
 
 def take_over(optimizer: torch.optim.Optimizer, warns: bool) -> bool:
     """Give the optimizer an engine, unless it has one. Returns whether it has a new one."""
-    if (engine := vars(optimizer).get(ENGINE)) and not getattr(engine, "has_left", False):
+    engine = vars(optimizer).get(ENGINE)
+    if engine and not getattr(engine, "has_left", False):
         return False
     try:
         importlib.import_module("dualadam.torch.hooks").attach_engine(optimizer, warns)
     except Warning:
-        raise  # the program has made warnings errors
+        raise  # The program has turned warnings into errors.
     except Exception as error:
         vars(optimizer)[ENGINE] = Absent(notices.report_failure(error))
         return False
@@ -71,16 +72,17 @@ def _with_methods(kind: Any) -> type:
     """A subclass of the same name. It overrides nothing that shapes a step or a checkpoint."""
 
     @functools.wraps(kind.__init__)
-    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialise(self: object, *args: object, **kwargs: object) -> None:
         """PyKEEN, for one, builds a new optimizer from the class of the one that it is given."""
         kind.__init__(self, *args, **kwargs)
         lazify(self)
 
-    def reduce(self: Any, protocol: int) -> Any:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
         """What is pickled or copied is the stock optimizer, which loads without dualadam."""
-        if isinstance(state := self.__getstate__(), dict):
+        state = self.__getstate__()
+        if isinstance(state, dict):
             state = {name: x for name, x in state.items() if name != ENGINE}
         return object.__new__, (kind,), state
 
-    members = {"__init__": initialise, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(kind.__name__, (kind, LazyMethods), members)
+    attributes = {"__init__": initialise, "__reduce_ex__": reduce, "__module__": __name__}
+    return type(kind.__name__, (kind, LazyMethods), attributes)

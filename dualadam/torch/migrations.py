@@ -13,13 +13,14 @@ from dualadam.torch.distributed.shard_lookups import ShardedForward
 from dualadam.torch.engine import stock
 from dualadam.torch.engine.takeover import Takeover
 
-__all__ = ["EmbeddingBags", "ShardedForward", "WithoutTables"]  # for `old_modules`
+# `old_modules` finds these classes here.
+__all__ = ["EmbeddingBags", "ShardedForward", "WithoutTables"]
 
 
 class _Hooks:
     """Release 0.1 hooked attached layers with this."""
 
-    def before_forward(self, *_: Any) -> None:
+    def before_forward(self, *_: object) -> None:
         pass
 
     __call__ = before_forward
@@ -30,14 +31,15 @@ class _TablesOnly(torch.nn.Module):
 
     module: torch.nn.Module
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         return self.module(*args, **kwargs)
 
-    no_sync: Any = torch.nn.parallel.DistributedDataParallel.no_sync  # it only flips a flag
+    # DDP's method only flips a flag, so it works on any module.
+    no_sync = torch.nn.parallel.DistributedDataParallel.no_sync
 
 
 class _Exchange(Exchange):
-    """That of releases 0.1 and 0.2, whose wrapper may be a `_TablesOnly`, with no reducer."""
+    """The exchange of releases 0.1 and 0.2. Its wrapper may be a `_TablesOnly`, with no reducer."""
 
     def after_forward(self, wrapper: Any, inputs: object, output: object) -> None:
         if not isinstance(wrapper, _TablesOnly):
@@ -50,19 +52,23 @@ class _Exchange(Exchange):
 
 
 _Hooks.__module__ = "dualadam.torch.catch_up"
-_Exchange.__module__ = _TablesOnly.__module__ = "dualadam.torch.parallel"
+_Exchange.__module__ = "dualadam.torch.parallel"
+_TablesOnly.__module__ = "dualadam.torch.parallel"
 
 
-def users_own_keys(rule_type: Any, saved_group: Mapping[str, Any]) -> set[str]:
+def users_own_keys(rule_type: type, saved_group: Mapping[str, Any]) -> set[str]:
     """Releases up to 0.2 let users keep keys in a group that are now another rule's options."""
-    own, foreign = set(groups.option_names(rule_type)), set(stock.foreign_options(rule_type))
-    later = {"dampening", "lr_decay"}  # no group of those releases has them as options
+    own = set(groups.option_names(rule_type))
+    foreign = set(stock.foreign_options(rule_type))
+    later = {"dampening", "lr_decay"}  # No group of those releases has these as options.
     rules = (set(groups.to_options(other())) - later for other in spec.RULES.values())
     of_another_rule = any(names <= saved_group.keys() and not names <= own for names in rules)
     return foreign if "kernel" in saved_group and not of_another_rule else set()
 
 
-def to_stock(saved: dict[str, Any], param_groups: list[Any], engine: Takeover) -> dict[str, Any]:
+def to_stock(
+    saved: dict[str, Any], param_groups: list[groups.Group], engine: Takeover
+) -> dict[str, Any]:
     """A state dict of one of our classes, which `lazify` of 0.2 returned, as the stock one."""
     pairs = list(zip(saved["param_groups"], param_groups, strict=False))
     if len(pairs) != len(saved["param_groups"]) or not all("kernel" in x for x, _ in pairs):
@@ -85,8 +91,10 @@ def to_stock(saved: dict[str, Any], param_groups: list[Any], engine: Takeover) -
     for key, entry in saved["state"].items():
         state[key] = {name: x for name, x in entry.items() if name != "step"}
         if counts and "step" in entry:
-            state[key]["step"] = int(entry["step"])  # torch makes its own kind of tensor of it
-    for group in (x for x in converted if engine.rule_type is spec.Adam and not x["betas"][0]):
+            state[key]["step"] = int(entry["step"])  # torch turns it into its own kind of tensor.
+    for group in converted:
+        if engine.rule_type is not spec.Adam or group["betas"][0]:
+            continue
         # Our classes keep no first moment at beta1=0, and the stock step overwrites it unread.
         for entry in (state[key] for key in group["params"] if state.get(key)):
             if "exp_avg" not in entry:

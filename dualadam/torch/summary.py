@@ -6,11 +6,24 @@ import multiprocessing.util
 import os
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from dualadam.torch.core.report import Tally, report_of
 
 _COUNTS = "lazy_steps", "dense_steps", "flushes"
+
+
+class _Table(Protocol):
+    @property
+    def tally(self) -> Tally: ...
+
+
+class _Engine(Protocol):
+    on_departure: Callable[[Tally], None]
+
+    @property
+    def tables(self) -> Mapping[int, _Table]: ...
 
 
 class _Summary:
@@ -18,11 +31,11 @@ class _Summary:
 
     def __init__(self) -> None:
         self._totals: dict[str, dict[str, Tally]] = {}  # by optimizer class, and by parameter
-        self._engines: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._engines: weakref.WeakKeyDictionary[_Engine, str] = weakref.WeakKeyDictionary()
         # Unlike `atexit`, this also runs in a forked worker.
         multiprocessing.util.Finalize(None, self._print, exitpriority=0)
 
-    def follow(self, kind: str, engine: Any) -> None:
+    def follow(self, kind: str, engine: _Engine) -> None:
         """`kind` is the name of the optimizer's class."""
         self._engines[engine] = kind
         engine.on_departure = functools.partial(self._add, kind)
@@ -41,7 +54,8 @@ class _Summary:
         for engine, kind in list(self._engines.items()):
             for table in engine.tables.values():
                 self._add(kind, table.tally)
-        who = "dualadam" + (f" on rank {rank}" if (rank := os.environ.get("RANK")) else "")
+        rank = os.environ.get("RANK")
+        who = f"dualadam on rank {rank}" if rank else "dualadam"
         parts = []
         for kind, tables in self._totals.items():
             lazy = sum(x.lazy_steps > x.dense_steps for x in tables.values())

@@ -6,7 +6,6 @@ module, so that the tests' emulated GPU can stand in for them.
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device's current stream, whatever device a tensor is on."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -32,13 +31,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def current_stream(device: torch.device) -> Any:
+def current_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
 def record_use(tensors: Sequence[torch.Tensor | None]) -> None:
     """Keep these tensors' memory from being reused until the current stream is done with it."""
     on_a_gpu = [x for x in tensors if x is not None and is_gpu(x.device)]
-    stream: Any = current_stream(on_a_gpu[0].device) if on_a_gpu else None
+    if not on_a_gpu:
+        return
+    stream = current_stream(on_a_gpu[0].device)
     for tensor in on_a_gpu:
         tensor.record_stream(stream)

@@ -44,7 +44,8 @@ class Gradient(NamedTuple):
     def _dropping(self, row: int) -> "Gradient":
         ids, vectors, source, scale = self
         assert ids is not None
-        if (kept := (ids.view(-1) != row).nonzero().view(-1)).numel() == ids.numel():
+        kept = (ids.view(-1) != row).nonzero().view(-1)
+        if kept.numel() == ids.numel():
             return self
         source = kept if source is None else source.view(-1)[kept]
         scale = None if scale is None else scale.view(-1)[kept]
@@ -53,7 +54,8 @@ class Gradient(NamedTuple):
     def summed(self) -> "Gradient":
         """By torch's ops, in new memory: the distinct ids in order, and a vector for each."""
         assert self.ids is not None
-        ids, vectors = self.ids.view(-1), self.vectors.to(self.sum_dtype)
+        ids = self.ids.view(-1)
+        vectors = self.vectors.to(self.sum_dtype)
         if self.source is None and self.scale is None:
             rows, inverse = ids.unique(return_inverse=True)
             sums = vectors.new_zeros((len(rows), *vectors.shape[1:]))
@@ -83,7 +85,7 @@ class Sums(NamedTuple):
     """
 
     gradient: Gradient
-    distinct: torch.Tensor | None  # how many, if such entries may follow
+    distinct: torch.Tensor | None  # the number of distinct ids, if such entries may follow
 
 
 def concatenate(parts: Sequence[Gradient]) -> Gradient:
@@ -92,10 +94,14 @@ def concatenate(parts: Sequence[Gradient]) -> Gradient:
         return parts[0]
     pooled = any(part.source is not None for part in parts)
     scaled = any(part.scale is not None for part in parts)
-    ids, sources, scales, offset = [], [], [], 0
+    ids = []
+    sources = []
+    scales = []
+    offset = 0
     for part in parts:
         assert part.ids is not None
-        count, device = part.ids.numel(), part.ids.device
+        count = part.ids.numel()
+        device = part.ids.device
         ids.append(part.ids.view(-1))
         if pooled:
             own = torch.arange(count, device=device) if part.source is None else part.source

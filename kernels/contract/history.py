@@ -15,13 +15,21 @@ class History:
     __slots__ = ("address", "ages", "idle_steps", "scalars", "steps")
 
     def __init__(self, idle_steps: IdleSteps, scalars: torch.Tensor, steps: int = 0) -> None:
-        self.idle_steps, self.scalars, self.steps = idle_steps, scalars, steps
-        self.address, self.ages = scalars.data_ptr(), scalars.size(1)
+        self.idle_steps = idle_steps
+        self.scalars = scalars
+        self.steps = steps
+        self.address = scalars.data_ptr()
+        self.ages = scalars.size(1)
 
     def with_room(self) -> torch.Tensor:
         """The scalars, with room for one more step. A history grows as rows grow older."""
-        if self.steps + 1 < self.ages or self.ages > (period := self.idle_steps.period):
+        if self.steps + 1 < self.ages:
             return self.scalars
-        # With a power of two for its length, one age's scalars would evict each other.
+        period = self.idle_steps.period
+        if self.ages > period:
+            return self.scalars
+        # With a power of two for its length, one age's scalars would evict each other from the
+        # processor's cache.
         more = min(self.ages, period + 9 - self.ages)
-        return torch.cat([self.scalars, self.scalars[:, :1].expand(-1, more)], 1)  # age 0 is blank
+        blank = self.scalars[:, :1]  # The scalars of age 0 are blank.
+        return torch.cat([self.scalars, blank.expand(-1, more)], 1)

@@ -45,14 +45,17 @@ def describe(
     grad_dtype: torch.dtype,
 ) -> tuple[Layout, int]:
     """The layout of `buffers`, and their number of rows."""
-    weight, strides = buffers[0], None
+    weight = buffers[0]
+    strides: tuple[tuple[int, int], ...] | None
     flat = index_dims is None and plan.elementwise and all(_fills_like(x, weight) for x in buffers)
     if flat:
-        rows, width = -(-weight.numel() // FLAT_WIDTH), FLAT_WIDTH
+        rows = (weight.numel() + FLAT_WIDTH - 1) // FLAT_WIDTH
+        width = FLAT_WIDTH
         strides = ((FLAT_WIDTH, 1),) * len(buffers)
     else:
         split = 1 if index_dims is None else index_dims
-        rows, width = math.prod(weight.shape[:split]), math.prod(weight.shape[split:])
+        rows = math.prod(weight.shape[:split])
+        width = math.prod(weight.shape[split:])
         strides = _matrix_strides(plan, buffers, rows, width)
     dtype = dtype_name(grad_dtype)
     return Layout(weight.device, width, strides, index_dims, flat, dtype), rows

@@ -44,14 +44,19 @@ def locate(weight: Tensor, bags: Bags, bounds: Tensor) -> Found:
 
     So `look_up` fails on it as torch's own layers do, and nothing waits for the device.
     """
-    ids, tables = bags.ids.view(-1), len(bounds) - 1
+    ids = bags.ids.view(-1)
+    tables = len(bounds) - 1
     source = bag_of_each_id(ids, bags.number, bags.offsets, bags.length)
-    first, heights = bounds[:-1], bounds.diff()
+    first = bounds[:-1]
+    heights = bounds.diff()
     if source is None or bags.offsets is None:
         ids = ids.view(bags.number // tables, tables, bags.length)
-        first, heights = first[:, None], heights[:, None]
+        first = first[:, None]
+        heights = heights[:, None]
     else:
-        first, heights = first[table := source % tables], heights[table]
+        table = source % tables
+        first = first[table]
+        heights = heights[table]
     inside = (ids >= 0) & (ids < heights)
     if bags.offsets is not None:
         inside &= in_order(bags.offsets, ids.numel())
@@ -60,10 +65,13 @@ def locate(weight: Tensor, bags: Bags, bounds: Tensor) -> Found:
 
 def look_up(weight: Tensor, bags: Bags, bounds: Tensor) -> tuple[Tensor, Found]:
     """A vector for each bag, and what `locate` finds."""
-    found, (_, number, offsets, length, scale, mean) = locate(weight, bags, bounds), bags
+    found = locate(weight, bags, bounds)
+    _, number, offsets, length, scale, mean = bags
     if found.source is None:
         vectors = functional.embedding(found.rows, weight)
-        return vectors if scale is None else vectors * scale[:, None], found
+        if scale is not None:
+            vectors = vectors * scale[:, None]
+        return vectors, found
     if offsets is None:
         offsets = torch.arange(number, device=weight.device) * length
     mode = "mean" if mean else "sum"
@@ -75,7 +83,8 @@ def look_up(weight: Tensor, bags: Bags, bounds: Tensor) -> tuple[Tensor, Found]:
 
 def refusal(weight: Tensor, bags: Bags, bounds: Tensor) -> Exception | None:
     """What is wrong with the values of a batch, if anything is."""
-    ids, offsets = bags.ids.view(-1), bags.offsets
+    ids = bags.ids.view(-1)
+    offsets = bags.offsets
     if offsets is not None and not in_order(offsets, len(ids)):
         return ValueError(
             f"The offsets must start at 0 and rise to at most the number of ids, {len(ids)}. They "
@@ -101,7 +110,7 @@ def bag_of_each_id(ids: Tensor, number: int, offsets: Tensor | None, length: int
     if length == 1:
         return None
     each = torch.arange(number, device=ids.device)[:, None].expand(number, length)
-    return each.contiguous().view(-1)  # for one bag, `reshape` would keep the stride of zero
+    return each.contiguous().view(-1)  # For one bag, `reshape` would keep the stride of zero.
 
 
 def in_order(offsets: Tensor, count: int) -> Tensor:

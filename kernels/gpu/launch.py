@@ -3,7 +3,6 @@
 import functools
 from array import array
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import triton
@@ -14,7 +13,7 @@ from dualadam.kernels.contract import cuda
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Triton specialises on integers that are small, one, or multiples of 16. This is none of those.
 _ANY_INTEGER = 2**40 + 1
-_WORDS_PER_LAUNCH = 320  # a kernel may have 4 KB of arguments
+_WORDS_PER_LAUNCH = 320  # A kernel may have at most 4 KB of arguments.
 WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}  # options that keep `device_assert`
 
 
@@ -26,13 +25,14 @@ class Launcher:
     start at multiples of 16 bytes, as new memory does. Integers arrive as int64.
     """
 
-    def __init__(self, kernel: Any, *constants: Any, **options: Any) -> None:
+    def __init__(self, kernel: "triton.JITFunction", *constants: object, **options: object) -> None:
         # Without fused multiply-adds, results do not depend on how the compiler pairs operations.
         self._options = {"enable_fp_fusion": False, **options}
-        self._kernel, self._constants = kernel, constants
-        self._compiled: Any = None
+        self._kernel = kernel
+        self._constants = constants
+        self._compiled: triton.compiler.CompiledKernel | None = None
 
-    def ready(self, grid: tuple[int, int], *arguments: Any) -> Callable[[], None]:
+    def ready(self, grid: tuple[int, int], *arguments: object) -> Callable[[], None]:
         """Compile and load, if need be. The result launches."""
         if INTERPRETED:
             return functools.partial(self._kernel[grid], *arguments, *self._constants)
@@ -41,18 +41,20 @@ class Launcher:
             self._compiled = self._kernel.warmup(*generic, grid=grid, **self._options)
         return functools.partial(self._compiled[(*grid, 1)], *arguments, *self._constants)
 
-    def __call__(self, grid: tuple[int, int], *arguments: Any) -> None:
+    def __call__(self, grid: tuple[int, int], *arguments: object) -> None:
         self.ready(grid, *arguments)()
 
 
-def _generic(argument: Any) -> Any:
+def _generic(argument: object) -> object:
     if isinstance(argument, tuple):
         return tuple(map(_generic, argument))
     return _ANY_INTEGER if isinstance(argument, int) else argument
 
 
 @functools.cache
-def launcher(kernel: Any, device: torch.device, *constants: Any, **options: Any) -> Launcher:
+def launcher(
+    kernel: "triton.JITFunction", device: torch.device, *constants: object, **options: object
+) -> Launcher:
     """A shared launcher. Where the tensors' dtypes vary, one of the constants must say how."""
     return Launcher(kernel, *constants, **options)
 
@@ -81,7 +83,7 @@ def to_device(words: "array[int]", device: torch.device, for_a_graph: bool) -> t
 
 @triton.jit
 def _probe(target: tl.tensor) -> None:
-    tl.atomic_xchg(target, 1, sem="relaxed")  # catch-up needs this, and GPUs before Volta lack it
+    tl.atomic_xchg(target, 1, sem="relaxed")  # Catch-up needs this, and GPUs before Volta lack it.
 
 
 @functools.cache

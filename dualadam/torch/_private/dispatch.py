@@ -1,9 +1,9 @@
 """torch's dispatcher, as a tensor subclass needs it: passing it by, and reading its operators."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,34 +13,37 @@ from torch.utils._pytree import tree_leaves
 from dualadam.patches import for_torch
 from dualadam.patching import Undo
 
+Subclass = TypeVar("Subclass", bound=Tensor)
+
 _Key = torch._C.DispatchKey
 _KeySet = cast(Any, torch._C.DispatchKeySet)
 _PYTHON = _KeySet(_Key.Python) | _KeySet(_Key.PythonTLSSnapshot)
 PYTHON_KEYS = _PYTHON.raw_repr()
 GET_DATA = cast(Any, Tensor).data.__get__
-Operator = torch._ops.OpOverload
 assign_data = cast(Any, Tensor).data.__set__
 
-# What torch's own recipes for tensor subclasses are made of.
+# One overload of one of torch's operators. `types.OpOverload` is the same class.
+Operator = torch._ops.OpOverload
+
+# torch's own recipes for tensor subclasses use these two. The first is a context in which no
+# subclass's `__torch_function__` runs, and the second makes a single call in that context.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # makes one call in that way
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 # These functions are called at every step, and dispatch nothing.
 _PROPERTIES = "shape dtype device layout ndim grad grad_fn requires_grad is_leaf is_cpu is_cuda"
 METADATA = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), "is_sparse")),
-    *(
-        cast(Any, Tensor).grad.__set__,
-        Tensor.size,
-        Tensor.dim,
-        Tensor.numel,
-        Tensor.stride,
-        Tensor.__len__,
-    ),
+    cast(Any, Tensor).grad.__set__,
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.stride,
+    Tensor.__len__,
 }
 
 
-def unheard(*calls: Callable[[], Any]) -> Any:
+def unheard(*calls: Callable[[], object]) -> Any:
     """Make calls that run no Python, past all subclasses and modes. Returns the last one's result.
 
     Python runs signal handlers between bytecodes, so none can find the dispatcher switched off.
@@ -48,7 +51,8 @@ def unheard(*calls: Callable[[], Any]) -> Any:
     guard = torch._C._ExcludeDispatchKeyGuard(_PYTHON | _KeySet(_Key.PreDispatch))
     guarded: Any = guard.__enter__, *calls, partial(guard.__exit__, None, None, None)
     with torch._C.DisableTorchFunction():
-        return list(map(operator.call, guarded))[-2]
+        results = list(map(operator.call, guarded))
+        return results[-2]  # The last one is that of leaving the guard.
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -75,20 +79,22 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
     unheard(partial(assign_data, tensor, data))
 
 
-def gradient_edge(leaf: Tensor) -> Any:
+def gradient_edge(leaf: Tensor) -> GradientEdge | Tensor:
     """`get_gradient_edge`, which takes a view that must not count as a use."""
     with torch.inference_mode(False):
         view = unheard(partial(Tensor.view_as, leaf, leaf))
     return GradientEdge(*view.grad_fn.next_functions[0]) if view.grad_fn else leaf
 
 
-def subclass_of(cls: Any, tensor: Tensor, requires_grad: bool) -> Any:
+def subclass_of(cls: type[Subclass], tensor: Tensor, requires_grad: bool) -> Subclass:
     return Tensor._make_subclass(cls, tensor, requires_grad)
 
 
-def named_arguments(operation: Operator, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+def named_arguments(
+    operation: Operator, args: Sequence[object], kwargs: dict[str, object]
+) -> dict[str, Any]:
     names = (argument.name for argument in operation._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs  # type: ignore[no-any-return]
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def is_in_place(operation: Operator) -> bool:
@@ -99,7 +105,9 @@ def gives_one_tensor(operation: Operator) -> bool:
     return [str(result.type) for result in operation._schema.returns] == ["Tensor"]
 
 
-def written_arguments(operation: Operator, args: Sequence[Any], kwargs: Any) -> Iterator[Any]:
+def written_arguments(
+    operation: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Iterator[Any]:
     """The tensors that an ATen operation writes to."""
     for number, argument in enumerate(operation._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
@@ -108,11 +116,12 @@ def written_arguments(operation: Operator, args: Sequence[Any], kwargs: Any) -> 
 
 
 # `target.data = source` consults no hook of `source`, and dispatches only the operator below. A
-# kernel at this key hears it for tensors on the dispatcher, and plain tensors never reach it.
+# kernel at the key `PythonTLSSnapshot` runs for tensors on the dispatcher, and calls these
+# listeners. Plain tensors never reach it.
 before_data_assignment: list[Callable[[Tensor, Tensor], None]] = []
 
 
-def _has_compatible_shallow_copy_type(target: Tensor, source: Tensor) -> Any:
+def _has_compatible_shallow_copy_type(target: Tensor, source: Tensor) -> object:
     if target is not source:
         for listener in before_data_assignment:
             listener(target, source)
@@ -126,7 +135,7 @@ def _register_kernel(_: object) -> Undo:
     return register_kernel(kernel.__name__, kernel, ["PythonTLSSnapshot"])
 
 
-def register_kernel(operator_name: str, kernel: Callable[..., Any], keys: Sequence[str]) -> Undo:
+def register_kernel(operator_name: str, kernel: Callable[..., object], keys: Sequence[str]) -> Undo:
     """Give one of torch's operators a kernel at these keys. Returns what removes it again."""
     library = torch.library.Library("aten", "IMPL")
     for key in keys:

@@ -25,7 +25,10 @@ is_dtensor: Callable[[object], bool] = _is_dtensor
 
 
 def local(value: Any) -> Any:
-    """Always the same object, unlike `to_local()`, so that it can be tracked."""
+    """A DTensor's local tensor, or else `value` itself.
+
+    Unlike `to_local()`, this always gives the same object, so a `Table` can own it.
+    """
     return value._local_tensor if _is_dtensor(value) else value
 
 
@@ -84,7 +87,8 @@ def _assembled(
     form = torch.empty(shape, device="meta")
     stand_in = part.new_empty(()).expand(part.shape)
     whole = DTensor.from_local(stand_in, mesh, placements, shape=form.shape, stride=form.stride())
-    whole._local_tensor = part  # `from_local` would take a view, which flushes and is not tracked
+    # Given `part`, `from_local` would keep a view of it. That flushes, and is another object.
+    whole._local_tensor = part
     return whole
 
 
@@ -116,7 +120,10 @@ def check_placements(param: Tensor, label: str, by_element: bool) -> None:
     assert _is_dtensor(param)
     if any(x.is_partial() for x in param.placements):
         raise ValueError(f"The {label} is a partial sum over ranks. Redistribute it first.")
-    if not (by_element or all(x.is_replicate() or x.is_shard(0) for x in param.placements)):
+    if by_element:
+        return
+    has_whole_rows = all(x.is_replicate() or x.is_shard(0) for x in param.placements)
+    if not has_whole_rows:
         raise ValueError(
             f"The rows of the {label} are cut across ranks, but its state is per row. Put it in a "
             'group with rowwise=False and bias_correction="global".'

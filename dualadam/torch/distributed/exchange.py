@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
-from dualadam.kernels.contract.gradient import Gradient
+from dualadam.kernels.contract.gradient import Gradient, Sums
 from dualadam.torch.core.table import table_of
 from dualadam.torch.gradients import sparse
 from dualadam.torch.gradients.row_gradient import RowGradient
 
-_MISSING, _DENSE = -1, -2  # in place of a gradient's number of sparse dimensions
+# These take the place of a gradient's number of sparse dimensions.
+_MISSING = -1
+_DENSE = -2
 
 
 class _Offer(NamedTuple):
@@ -23,7 +25,7 @@ class _Offer(NamedTuple):
 
     dims: int
     is_rows: bool = False  # whether it is a row gradient
-    sums: Any = None
+    sums: Sums | None = None  # its entries, unless it is missing or dense
 
 
 def served_devices(group: dist.ProcessGroup | None) -> set[str]:
@@ -48,12 +50,13 @@ def average_gradients(
     `awaits_more` says that this rank expects another backward pass. Returns whether any rank does.
     """
     for owner in filter(None, map(table_of, tables)):
-        owner.replicate(dist.get_world_size(group) > 1)  # before any row has fallen behind
+        # The owner must learn of its replicas before any row has fallen behind.
+        owner.replicate(dist.get_world_size(group) > 1)
     is_awaited = False
     for device in dict.fromkeys(table.device for table in tables):
         here = [table for table in tables if table.device == device]
         offers = [_offer(table) for table in here]
-        # The only wait for a GPU: the host must know how long the messages are.
+        # This is the only wait for a GPU: the host must know how long the messages are.
         headers = _all_gather(_header(here, offers, awaits_more), group).permute(2, 1, 0).tolist()
         _average(here, offers, headers, group)
         *_, awaiting_ranks = headers[0]
@@ -77,15 +80,21 @@ def _average(
         if owner and len(set(reads)) > 1:
             owner.realign()
         kinds = set(all_dims) - {_MISSING}
-        own = offer.sums and [x[: counts[rank]] for x in offer.sums.gradient[:2]]
-        if len(kinds) > 1 or _DENSE in kinds:  # as with tied weights
-            total = _dense(table, offer.dims, own).contiguous() / world  # as NCCL needs it
+        own = None
+        if offer.sums:
+            ids, vectors, _, _ = offer.sums.gradient
+            assert ids is not None
+            own = ids[: counts[rank]], vectors[: counts[rank]]
+        if len(kinds) > 1 or _DENSE in kinds:  # Tied weights, for one, give a dense gradient.
+            # NCCL needs contiguous memory.
+            total = _dense(table, offer.dims, own).contiguous() / world
             dist.all_reduce(total, group=group)
             table.grad = total if table.is_contiguous() else torch.empty_like(table).copy_(total)
         elif kinds:
             listed.append((table, kinds.pop(), any(are_rows), counts))
             if own:
-                outgoing += own[0], own[1].div_(world).to(table.dtype)
+                ids, vectors = own
+                outgoing += ids, vectors.div_(world).to(table.dtype)
     if not listed:
         return
 
@@ -93,12 +102,16 @@ def _average(
     sizes: list[list[int]] = [[] for _ in range(world)]
     for table, dims, _, counts in listed:
         for parts, count in zip(sizes, counts, strict=True):
-            parts += 8 * count, count * math.prod(table.shape[dims:]) * table.element_size()
+            bytes_of_ids = 8 * count
+            bytes_of_vectors = count * math.prod(table.shape[dims:]) * table.element_size()
+            parts += bytes_of_ids, bytes_of_vectors
     spare = max(1, *map(sum, sizes)) - sum(sizes[rank])
     outgoing.append(torch.empty(spare, dtype=torch.uint8, device=tables[0].device))
     message = torch.cat([x.reshape(-1).view(torch.uint8) for x in outgoing])
     messages = zip(_all_gather(message, group), sizes, strict=True)
-    joined = map(torch.cat, zip(*(x[: sum(n)].split(n) for x, n in messages), strict=True))
+    parts_by_rank = (received[: sum(lengths)].split(lengths) for received, lengths in messages)
+    # This yields the ids of all ranks and then their vectors, for one table after another.
+    joined = map(torch.cat, zip(*parts_by_rank, strict=True))
     for table, dims, is_rows, _ in listed:
         ids = next(joined).view(torch.int64)
         vectors = next(joined).view(table.dtype).view(len(ids), *table.shape[dims:])
@@ -124,7 +137,11 @@ def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Te
     """A column for each table, which tells the other ranks what this one has for it."""
     columns = []
     for table, offer in zip(tables, offers, strict=True):
-        distinct = len(offer.sums.gradient.ids) if offer.sums else 0
+        distinct = 0
+        if offer.sums:
+            ids = offer.sums.gradient.ids
+            assert ids is not None
+            distinct = len(ids)
         owner = table_of(table)
         reads = owner.history_of_reads if owner else 0
         columns.append((offer.dims, offer.is_rows, distinct, reads, awaits_more))
@@ -136,7 +153,7 @@ def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Te
     return header
 
 
-def _dense(table: Tensor, dims: int, own: list[Tensor] | None) -> Tensor:
+def _dense(table: Tensor, dims: int, own: tuple[Tensor, Tensor] | None) -> Tensor:
     if own:
         return sparse.from_ids(table, dims, *own).to_dense()
     return torch.zeros_like(table) if table.grad is None else table.grad

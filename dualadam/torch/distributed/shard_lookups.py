@@ -4,6 +4,7 @@ A rank fetches each of its distinct ids once from the owner. Those rows make a s
 the layer's own lookup then runs, so that every option of the layer keeps its meaning.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,12 +34,12 @@ class ShardedForward:
         self.forward = layer.forward
 
     def shard(self) -> Shard:
-        weight: Any = as_shard_tensor(self.layer.weight)  # loading a model may replace it
+        weight: Any = as_shard_tensor(self.layer.weight)  # Loading a model may replace it.
         return Shard(weight.device_mesh, len(weight), weight.device, self.number)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.forward is self:  # pickle stores a bound method by its name, which is now ours
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if self.forward is self:  # A pickle stores a bound method by name, which now leads here.
             self.forward = type(self.layer).forward.__get__(self.layer)
         with _Rerouting(self):
             return self.forward(*args, **kwargs)
@@ -49,14 +50,22 @@ class _Rerouting(TorchFunctionMode):
         super().__init__()
         self.owner = owner
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         looks_up = func is functional.embedding or func is functional.embedding_bag
         if looks_up and args[1] is self.owner.layer.weight and dtensors.is_dtensor(args[1]):
-            return _look_up(func, self.owner.shard(), *args, **kwargs)
-        return func(*args, **kwargs or {})
+            return _look_up(func, self.owner.shard(), *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
 
 
-def _look_up(func: Any, shard: Shard, ids: Any, table: Tensor, **options: Any) -> Any:
+def _look_up(
+    func: Callable[..., Tensor], shard: Shard, ids: Tensor, table: Tensor, **options: Any
+) -> Tensor:
     if not lookup.are_ids(ids) or ids.device != shard.device:
         raise TypeError(
             f"A sharded layer takes a plain tensor of int64 or int32 ids on {shard.device}. For "
@@ -101,18 +110,20 @@ class _Fetched(torch.autograd.Function):
     """Links the small table to the sharded one."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, rest: Any) -> Tensor:
-        small, ctx.ids, ctx.shard = rest
+    def forward(ctx: Any, table: Tensor, rest: tuple[Tensor, Tensor, Shard]) -> Tensor:
+        small, ids, shard = rest
+        ctx.ids = ids
+        ctx.shard = shard
         ctx.form = table.shape, table.stride()
-        return small  # type: ignore[no-any-return]
+        return small
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         if not isinstance(grad, RowGradient):
             raise RuntimeError("A sharded table cannot be differentiated twice. Drop create_graph.")
         shape, strides = ctx.form
         summed = shard_gradient.summed(grad.rows(), len(grad))
-        summed.vectors.div_(ctx.shard.world)  # ranks are averaged, as under DDP
+        summed.vectors.div_(ctx.shard.world)  # The ranks are averaged, as under DDP.
         summed = summed._replace(ids=ctx.ids[summed.ids])
         rows = RowGradient.of(shape, strides, summed, grad, summed=True)
         return ShardGradient.over(ctx.shard, rows), None

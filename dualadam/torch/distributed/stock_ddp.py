@@ -10,12 +10,13 @@ tell each other which parameters were looked up, and which were used whole.
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from dualadam import notices, patching, switch, torch_layers
 from dualadam.patches import for_torch
@@ -27,6 +28,8 @@ from dualadam.torch.distributed.exchange import served_devices
 from dualadam.torch.distributed.parallel import WithoutTables
 from dualadam.torch.distributed.sharding import LAYERS
 
+Result = TypeVar("Result")
+
 
 class _Engine(Protocol):
     @property
@@ -35,8 +38,11 @@ class _Engine(Protocol):
 
 
 _engines: "weakref.WeakSet[_Engine]" = weakref.WeakSet()
-_followed: "weakref.WeakKeyDictionary[Any, _StockExchange]" = weakref.WeakKeyDictionary()
-_unfollowed: "weakref.WeakSet[Any]" = weakref.WeakSet()  # wrappers that no engine has a part in
+_followed: "weakref.WeakKeyDictionary[DistributedDataParallel, _StockExchange]" = (
+    weakref.WeakKeyDictionary()
+)
+# These wrappers hold no parameter of any engine, or could not be followed.
+_unfollowed: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
 def follow(engine: _Engine) -> None:
@@ -54,9 +60,9 @@ def hook_if_distributed() -> None:
         for_torch.DDP_FORWARD.apply(_taking_tables_out)
 
 
-def _taking_tables_out(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_tables_out(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
-    def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(ddp: DistributedDataParallel, *args: object, **kwargs: object) -> Result:
         # With this reducer, torch.compile traces DDP itself, and no bucket holds a table.
         tables = None if getattr(ddp, "_use_python_reducer", False) else _before_forward(ddp)
         output = stock(ddp, *args, **kwargs)
@@ -67,10 +73,11 @@ def _taking_tables_out(stock: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _giving_back_first(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _giving_back_first(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
-    def join_hook(ddp: Any, **options: Any) -> Any:
-        if tables := _followed.get(ddp):
+    def join_hook(ddp: DistributedDataParallel, **options: object) -> Result:
+        tables = _followed.get(ddp)
+        if tables:
             tables.stop(ddp, "it is in a `join` context")
         return stock(ddp, **options)
 
@@ -84,26 +91,29 @@ def _give_all_back() -> None:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _before_forward(ddp: Any) -> "_StockExchange | None":
+def _before_forward(ddp: DistributedDataParallel) -> "_StockExchange | None":
     if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
         return None
     with dispatch.no_torch_function():
         tables = _followed.get(ddp)
         if tables and tables.candidates and not tables.follows(ddp):
-            tables.unhook()  # someone has given it a new reducer, which has every parameter
+            tables.unhook()  # Someone has given it a new reducer, which has every parameter.
             tables = None
-        if tables := tables or _start_following(ddp):
+        if not tables:
+            tables = _start_following(ddp)
+        if tables:
             tables.before_next_pass()
             tables.update_buckets(ddp)
     return tables
 
 
-def _start_following(ddp: Any) -> "_StockExchange | None":
+def _start_following(ddp: DistributedDataParallel) -> "_StockExchange | None":
     params = list(ddp.parameters())
     if any(id(param) in engine.tables for engine in _engines for param in params):
         try:
             names.check_ddp(ddp)
-            _followed[ddp] = _StockExchange(ddp)  # which has changed nothing yet
+            # The constructor leaves the wrapper as it is, so a failure needs no undoing.
+            _followed[ddp] = _StockExchange(ddp)
             return _followed[ddp]
         except Exception as error:
             cause = notices.report_failure(error)
@@ -117,35 +127,40 @@ def _start_following(ddp: Any) -> "_StockExchange | None":
 class _StockExchange(following.Exchange):
     """For one stock wrapper. `tables` are out of its buckets, and `candidates` could be."""
 
-    def __init__(self, ddp: Any) -> None:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
         super().__init__([], [], ddp.process_group)
         self._passes = 0
         self._hook_count = process_groups.hook_count(ddp)
         params = list(ddp.parameters())
         served = served_devices(self.group)
         are_small = costs.are_small(params, switch.is_always())
-        self.candidates = [
+        self.candidates: list[Tensor] = [
             param
             for param, is_small in zip(params, are_small, strict=True)
             if not (is_small or dtensors.is_dtensor(param)) and param.device.type in served
         ]
         layers = (x for x in ddp.modules() if isinstance(x, LAYERS))
         self._in_layers = {id(torch_layers.weight_of(layer)) for layer in layers}
-        self._averaged: list[Tensor] = []  # all that DDP was to average
+        self._averaged: list[Tensor] = []  # every parameter that was in DDP's buckets at first
         self._chosen: list[Tensor] = []  # the tables for the next forward pass
-        if self.candidates and (reason := process_groups.why_buckets_must_stay(ddp)):
+        if not self.candidates:
+            return
+        reason = process_groups.why_buckets_must_stay(ddp)
+        if reason:
             self.stop(ddp, reason)
-        elif self.candidates:
+        else:
             self._averaged = process_groups.parameters_in_buckets(ddp)
             self.candidates = _among(self.candidates, self._averaged)
             self._chosen = [x for x in self.candidates if id(x) in self._in_layers]
 
-    def update_buckets(self, ddp: Any) -> None:
-        if (count := process_groups.hook_count(ddp)) != self._hook_count:
+    def update_buckets(self, ddp: DistributedDataParallel) -> None:
+        count = process_groups.hook_count(ddp)
+        if count != self._hook_count:
             self._hook_count = count
-            if reason := process_groups.why_buckets_must_stay(ddp):
+            reason = process_groups.why_buckets_must_stay(ddp)
+            if reason:
                 self.stop(ddp, reason)
-        outputs = None
+        outputs: Sequence[Any] | None = None
         if list(map(id, self._chosen)) != list(map(id, self.tables)):
             outputs = self.awaiting_outputs
             self.tables = self._chosen
@@ -154,10 +169,10 @@ class _StockExchange(following.Exchange):
             self.unhook()
         elif not self.follows(ddp):
             self.follow(ddp)
-        if outputs is not None:  # the new reducer must be armed as the old one was
+        if outputs is not None:  # The new reducer must be armed as the old one was.
             ddp.reducer.prepare_for_backward(list(outputs))
 
-    def stop(self, ddp: Any, reason: str) -> None:
+    def stop(self, ddp: DistributedDataParallel, reason: str) -> None:
         for param in self.candidates:
             _explain(param, f"stock DDP all-reduces its whole gradient, since {reason}")
         self.candidates = []
@@ -165,7 +180,7 @@ class _StockExchange(following.Exchange):
         with dispatch.no_torch_function():
             self.update_buckets(ddp)
 
-    def dense_parameters(self, wrapper: Any) -> list[Tensor]:
+    def dense_parameters(self, wrapper: DistributedDataParallel) -> list[Tensor]:
         taken = set(map(id, self.tables))
         return [param for param in self._averaged if id(param) not in taken]
 
@@ -176,15 +191,18 @@ class _StockExchange(following.Exchange):
         with dispatch.no_torch_function():
             if not self.has_exchanged:
                 self._passes += 1
-                if self._passes.bit_count() == 1:
+                if self._passes.bit_count() == 1:  # It is a power of two.
                     self._agree()
             return self.group.size() > 1 and super().exchange(awaits_more)
 
     def _agree(self) -> None:
         """Choose the tables for the next forward pass, from what all ranks have seen."""
         owners = list(map(table_of, self.candidates))
-        looked_up = [bool(x and x.uses.looked_up) for x in owners]
-        used_whole = [not (x and x.wants_row_gradients) or x.uses.is_used_whole for x in owners]
+        looked_up = [bool(owner and owner.uses.looked_up) for owner in owners]
+        used_whole = [
+            not owner or not owner.wants_row_gradients or owner.uses.is_used_whole
+            for owner in owners
+        ]
         device = self.candidates[0].device
         on_any_rank = torch.tensor([looked_up, used_whole], dtype=torch.int32, device=device)
         dist.all_reduce(on_any_rank, dist.ReduceOp.MAX, group=self.group)
@@ -210,6 +228,6 @@ def _among(params: list[Tensor], others: list[Tensor]) -> list[Tensor]:
 
 def _explain(param: Tensor, cause: str | None) -> None:
     for engine in _engines:
-        table = engine.tables.get(id(param))
-        if table:
-            table.note(kept_by_ddp=cause)
+        owner = engine.tables.get(id(param))
+        if owner:
+            owner.note(kept_by_ddp=cause)

@@ -25,7 +25,7 @@ def view(tables: list[Table], states: States) -> Iterator[States]:
             table.param.grad = _local_gradient(table)
             state = states.get(table.whole, {})
             for slot in filter(dtensors.is_dtensor, state.values()):
-                slot.__class__ = type(table.whole)  # a stock optimizer loads plain DTensors
+                slot.__class__ = type(table.whole)  # A stock optimizer loads plain DTensors.
             seen[table.param] = {name: dtensors.local(x) for name, x in state.items()}
         yield seen
     finally:
@@ -53,6 +53,7 @@ def _local_gradient(table: Table) -> torch.Tensor | None:
             f"The {table.label} is a DTensor, but its gradient is a plain tensor. Shard "
             "that in the same way, with `distribute_tensor`."
         )
-    if grad.placements != param.placements:  # a partial sum, as tensor parallelism leaves
+    if grad.placements != param.placements:  # Tensor parallelism leaves a partial sum.
         grad = grad.redistribute(placements=param.placements)
-    return dtensors.local(grad).detach()  # type: ignore[no-any-return]
+    local: torch.Tensor = dtensors.local(grad)
+    return local.detach()

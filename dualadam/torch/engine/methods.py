@@ -30,7 +30,7 @@ class _Engine(Protocol):
         optimizer: Optimizer,
         group: dict[str, Any],
         param: torch.Tensor,
-        keep: Any,
+        keep: object,
         append: torch.Tensor | None,
     ) -> None: ...
 
@@ -45,10 +45,10 @@ class Absent:
         return False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
+        return bool, ()  # Some subclasses of `Optimizer` pickle all their attributes.
 
 
-def innermost(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
+def innermost(optimizer: object, outer: tuple[int, ...] = ()) -> list[Any]:
     """The optimizers that a wrapper holds, at any depth, or else `optimizer` itself."""
     attributes = getattr(optimizer, "__dict__", {})
     found = []
@@ -58,7 +58,8 @@ def innermost(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any]:
         for held in _optimizers_in(attributes):
             if id(held) not in outer:
                 found += innermost(held, outer)
-    return list({id(x): x for x in found}.values()) or [optimizer]
+    distinct = {id(x): x for x in found}
+    return list(distinct.values()) if distinct else [optimizer]
 
 
 def _optimizers_in(value: object) -> Iterator[Optimizer]:
@@ -126,7 +127,7 @@ class LazyMethods:
             engine.detach()
         return self
 
-    def resize(self, param: Any, keep: Any = None, append: torch.Tensor | None = None) -> None:
+    def resize(self, param: Any, keep: object = None, append: torch.Tensor | None = None) -> None:
         """Prune and grow a parameter in place, together with its state and its gradient.
 
         Embedding layers that hold it get their new `num_embeddings` and `padding_idx`. If the call
@@ -138,7 +139,7 @@ class LazyMethods:
             append: The values of new rows, which come last and start with fresh state.
         """
         if isinstance(param, torch.nn.Module):
-            torch_layers.note(param)  # it may be older than the import of dualadam
+            torch_layers.note(param)  # The layer may be older than the import of dualadam.
             param = getattr(param, "weight", None)
         for optimizer, engine in _engines(self):
             for group in optimizer.param_groups:

@@ -26,7 +26,7 @@ from dualadam.torch.engine.takeover import Takeover, Verdict
 _ROWS = 5
 # Row 0 is caught up by a lookup, and rows 1 to 3 by the flush. Row 4 never has a gradient.
 _BATCHES = [0, 1, 1], [2, 3, 2], [3, 3, 3], [0, 0, 0]
-_RATE = 0.05  # the group's own may be zero, or too small to move a float32 weight
+_RATE = 0.05  # The group's own rate may be zero, or too small to move a float32 weight.
 # This is a share of the distance moved. A wrong step is off by far more, and rounding by far less.
 _TOLERANCE = 1e-3
 
@@ -39,7 +39,8 @@ class SelfTestError(RuntimeError):
 
 def verdict_for(optimizer: Optimizer, group: Group, table: Tensor) -> Verdict:
     """Test once for each class, kind of options, dtype, device and shape of a row."""
-    stock_class: Any = stock_code.class_with_step_of(type(optimizer))
+    stock_class = stock_code.class_with_step_of(type(optimizer))
+    assert stock_class
     names = *stock.option_names(stock_class), "fused", "foreach"
     options = tuple(_kind_of(group.get(name)) for name in names)
     case = stock_class, options, table.dtype, table.device, table.shape[1:]
@@ -78,12 +79,13 @@ def _on_a_fresh_thread(optimizer: Optimizer, group: Group, table: Tensor) -> Ver
     try:
         return result.result()
     finally:
-        del result  # or an error would hold this frame, and the optimizer, in a cycle
+        del result  # Otherwise an error would hold this frame, and the optimizer, in a cycle.
 
 
 def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:
     initial = _pattern(_ROWS, blank)
-    expected, actual = (torch.nn.Parameter(initial.clone()) for _ in range(2))
+    expected = torch.nn.Parameter(initial.clone())
+    actual = torch.nn.Parameter(initial.clone())
     theirs = _fresh_like(optimizer, group, expected)
     ours = _fresh_like(optimizer, group, actual)
     step = stock_code.bare_step(type(optimizer))
@@ -135,7 +137,7 @@ def _fresh_like(optimizer: Optimizer, group: Group, table: Tensor) -> Optimizer:
     """
     kind: Any = stock_code.class_with_step_of(type(optimizer))
     fresh: Optimizer = object.__new__(kind)
-    vars(fresh)[ENGINE] = True  # so that `install()` passes it over
+    vars(fresh)[ENGINE] = True  # This makes `install()` pass it over.
     names = *stock.MATCHES[kind].from_defaults, "fused"
     kind.__init__(fresh, [table], **{x: optimizer.defaults[x] for x in names if x in group})
     fresh.param_groups[0].update(group, params=[table], lr=_RATE)
@@ -151,8 +153,9 @@ def _backward(table: Tensor, batch: list[int]) -> Tensor:
     return rows.detach()
 
 
-def _writes_to_gradient(optimizer: Optimizer, table: Any) -> bool:
+def _writes_to_gradient(optimizer: Optimizer, table: Tensor) -> bool:
     """Take the stock step. Ours leaves `.grad` alone, and a loop that keeps it would differ."""
+    assert table.grad is not None
     before = table.grad.clone()
     with torch.no_grad():
         stock_code.bare_step(type(optimizer))(optimizer)
@@ -180,7 +183,8 @@ class _OnTrial(Takeover):
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer, warns=False, self_test=lambda *_: Verdict(None, ()))
         self.shared.ignores_costs = True
-        self.shared.may_be_compiled = False  # or tracking it could drop the program's graphs
+        # Otherwise, taking up the tiny table could drop the program's compiled graphs.
+        self.shared.may_be_compiled = False
 
     def fail(self, error: Exception) -> None:
         raise error

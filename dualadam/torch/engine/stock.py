@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dualadam import spec
 from dualadam.torch.core import groups
@@ -12,7 +12,7 @@ from dualadam.torch.engine import stock_code
 
 class Match(NamedTuple):
     rule_type: type[spec.Rule]
-    options: dict[str, Any]  # ours that make the rule compute as torch does
+    options: Mapping[str, object]  # With these options of ours, the rule computes as torch does.
     from_defaults: tuple[str, ...] = ()  # what torch reads from `defaults`, and not from a group
     counts_steps: bool = True
 
@@ -25,9 +25,8 @@ _BY_NAME = {
     "Adagrad": Match(spec.Adagrad, {}, from_defaults=("initial_accumulator_value",)),
     "SGD": Match(spec.Momentum, {}, counts_steps=False),
 }
-MATCHES: dict[type, Match] = {
-    kind: _BY_NAME[name] for name in stock_code.KNOWN if (kind := stock_code.torch_class(name))
-}
+_CLASSES = {name: stock_code.torch_class(name) for name in stock_code.KNOWN}
+MATCHES: dict[type, Match] = {kind: _BY_NAME[name] for name, kind in _CLASSES.items() if kind}
 
 
 @functools.cache
@@ -39,22 +38,25 @@ def option_names(kind: type) -> list[str]:
 
 def refuses_sparse(kind: type | None, param_groups: list[groups.Group], param: object) -> bool:
     """Whether the stock step is known to raise for a sparse gradient of `param`."""
-    if kind is None or kind.__name__ not in ("SGD", "Adagrad"):
-        return kind is not None
+    if kind is None:
+        return False
+    if kind.__name__ not in ("SGD", "Adagrad"):
+        return True
     refusing = (group for group in param_groups if group["weight_decay"] or group["fused"])
     return any(id(param) in map(id, group["params"]) for group in refusing)
 
 
 def as_our_options(
-    kind: type, stock_defaults: Mapping[str, Any], group: Mapping[str, Any]
-) -> dict[str, Any]:
+    kind: type, stock_defaults: Mapping[str, object], group: Mapping[str, object]
+) -> groups.Group:
     """The options with which our step equals that of this group of a stock optimizer."""
     match = MATCHES[kind]
     rule_type: groups.RuleType = match.rule_type
     ours = groups.defaults(rule_type)
     given = {name: group[name] for name in option_names(kind) if name in ours}
     given.update((name, stock_defaults[name]) for name in match.from_defaults)
-    given |= {"capturable": group["capturable"]} if group.get("capturable") else {}
+    if group.get("capturable"):
+        given["capturable"] = group["capturable"]
     return {**ours, **given, **match.options, "catch_up": True, "auto_sparse": True}
 
 
@@ -69,7 +71,7 @@ def foreign_options(rule_type: groups.RuleType) -> list[str]:
 
 def check_group(
     rule_type: groups.RuleType,
-    group: Mapping[str, Any],
+    group: Mapping[str, object],
     owner: str,
     fix: str = "Remove it from the param group",
 ) -> groups.Settings:

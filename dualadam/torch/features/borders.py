@@ -8,7 +8,7 @@ rows, since a table that is behind has no memory: it gets an error.
 import contextvars
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -20,6 +20,8 @@ from dualadam.torch.features import compiling
 from dualadam.torch.features.deferred import make_ordinary
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.gradients.views import View
+
+Result = TypeVar("Result")
 
 _is_within_state_dict = contextvars.ContextVar("is_within_state_dict", default=False)
 
@@ -44,22 +46,22 @@ def hand_out(values: Iterable[object]) -> None:
                 table.hand_out(value)
 
 
-def _in_turn_with_training(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _in_turn_with_training(stock: Callable[..., object]) -> Callable[..., object]:
     """torch refuses to finish the copy of a tensor whose class has changed meanwhile."""
 
     @functools.wraps(stock)
     @internals.never_compiled
-    def deep_copy(tensor: torch.Tensor, memo: dict[int, object]) -> Any:
+    def deep_copy(tensor: torch.Tensor, memo: dict[int, object]) -> object:
         with locks.all_of(x.lock for x in all_tracked() if x.aliases.has_handed_out(tensor)):
             return tensor.__deepcopy__(memo) if table_of(tensor) else stock(tensor, memo)
 
     return deep_copy
 
 
-def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_ordinary_tensors(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
     @internals.never_compiled
-    def state_dict(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(module: torch.nn.Module, *args: object, **kwargs: object) -> Result:
         # A child adds to its parent's dict, which is gone through once, when it is complete.
         if torch.compiler.is_dynamo_compiling() or _is_within_state_dict.get():
             return stock(module, *args, **kwargs)
@@ -75,9 +77,9 @@ def _with_ordinary_tensors(stock: Callable[..., Any]) -> Callable[..., Any]:
     return state_dict
 
 
-def _with_plain_tables(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_plain_tables(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
-    def create_script_module(*args: Any, **kwargs: Any) -> Any:
+    def create_script_module(*args: object, **kwargs: object) -> Result:
         # A module can hold a table in any attribute or container, so none is left out.
         for table in all_tracked():
             table.step_aside("torch.jit")
@@ -86,10 +88,10 @@ def _with_plain_tables(stock: Callable[..., Any]) -> Callable[..., Any]:
     return create_script_module
 
 
-def _with_memory(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _with_memory(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def to_dlpack(data: Any, *args: Any, **kwargs: Any) -> Any:
+    def to_dlpack(data: object, *args: object, **kwargs: object) -> Result:
         if isinstance(data, RowGradient):
             data = data.filled_in("to_dlpack")
         elif isinstance(data, View):

@@ -33,23 +33,26 @@ _stock_rates: "weakref.WeakKeyDictionary[Table, torch.Tensor]" = weakref.WeakKey
 class CapturableGroup(dict[str, Any]):
     """A param group that passes each new `lr` on to the device, where a replay finds it."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: Group) -> None:
         super().__init__(options)
         self._rates: dict[torch.device, torch.Tensor] = {}
-        self.captured: dict[str, Any] = {}  # the options as of the last capture
+        self.captured: dict[str, object] = {}  # the options as of the last capture
 
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)  # what is stored stays plain
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)  # A pickle or a copy is a plain dict.
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if name == "lr" and not torch.is_tensor(value):
             self._fill(spec.check_learning_rate(value))
         old = self.captured.get(name, value)
-        if value is not old and (torch.is_tensor(value) or torch.is_tensor(old) or value != old):
-            warn_of_stale_graph(f"`{name}` was changed", stacklevel=3)
+        if value is not old:
+            involves_tensor = torch.is_tensor(value) or torch.is_tensor(old)
+            if involves_tensor or value != old:
+                warn_of_stale_graph(f"`{name}` was changed", stacklevel=3)
         super().__setitem__(name, value)
 
-    update: Any = MutableMapping.update  # unlike that of `dict`, it goes through `__setitem__`
+    # Unlike `dict.update`, this one goes through `__setitem__`.
+    update: Any = MutableMapping.update
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
@@ -73,7 +76,7 @@ class CapturableGroup(dict[str, Any]):
             if not torch.is_tensor(lr):
                 self._fill(lr)
         if torch.is_tensor(lr):
-            self._rates[device].fill_(lr.detach().reshape(()))  # a replay repeats this
+            self._rates[device].fill_(lr.detach().reshape(()))  # A replay repeats this.
         return self._rates[device]
 
     def before_capture(self, options: Iterable[str]) -> None:
@@ -85,7 +88,9 @@ class CapturableGroup(dict[str, Any]):
                 "A CUDA graph would not see changes to an option that is a tensor, unless that is "
                 "`lr` on the GPU. Pass numbers."
             )
-        self.captured = fixed | ({"lr": self["lr"]} if torch.is_tensor(self["lr"]) else {})
+        if torch.is_tensor(self["lr"]):
+            fixed["lr"] = self["lr"]
+        self.captured = fixed
 
 
 def warn_of_stale_graph(change: str, stacklevel: int) -> None:
@@ -147,7 +152,8 @@ def set_clock(
         needs_warm_up()
     steps = state.get("step", 0)
     dtypes = (torch.float32, torch.float64) if is_stock else (torch.float64,)
-    if not (torch.is_tensor(steps) and steps.device == device and steps.dtype in dtypes):
+    counts_on_device = torch.is_tensor(steps) and steps.device == device and steps.dtype in dtypes
+    if not counts_on_device:
         needs_warm_up()
         if is_stock:
             steps = internals.new_stock_count(int(steps), group, table.param)
@@ -178,7 +184,8 @@ def _rate(group: Group, table: Table) -> torch.Tensor:
     rate = _stock_rates.get(table)
     if rate is None or rate.device != device:
         needs_warm_up()
-        rate = _stock_rates[table] = step_tensor(0, device)
+        rate = step_tensor(0, device)
+        _stock_rates[table] = rate
     lr = group["lr"]
     return rate.fill_(lr.detach().reshape(()) if torch.is_tensor(lr) else lr)
 

@@ -2,13 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from dualadam.torch._private import dispatch, internals, unsafe
+
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 PRODUCTS = torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__
 SUMS = torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__
@@ -20,19 +22,23 @@ class Deferred(Tensor):
     compute: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, compute: Callable[[], Tensor], like: Tensor, **more: Any) -> Self:
+    def of(cls, compute: Callable[[], Tensor], like: Tensor, **more: object) -> Self:
         result: Self = unsafe.without_memory(cls, like.shape, like.stride(), like)
         vars(result).update(more, compute=compute)
         return result
 
-    def answer(self, func: object, other: Any = None) -> Tensor | None:
+    def answer(self, func: object, other: object = None) -> Tensor | None:
         """The result of `func(self)` or `func(self, other)`, if that needs no values."""
         raise NotImplementedError
 
     @classmethod
     def __torch_function__(
-        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func in dispatch.METADATA:
             return dispatch.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
         return _call(func, args, kwargs or {})
@@ -40,12 +46,17 @@ class Deferred(Tensor):
     @classmethod
     @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        func: dispatch.Operator,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         make_ordinary(args, kwargs)
-        return func(*args, **kwargs or {})
+        return func(*args, **(kwargs or {}))
 
-    def as_subclass(self, kind: type) -> Any:  # torch calls no hook for this
+    def as_subclass(self, kind: type[Subclass]) -> Subclass:
+        # torch calls neither of the two hooks above for this method.
         make_ordinary(self)
         return self.as_subclass(kind)
 
@@ -63,12 +74,15 @@ dispatch.before_data_assignment.append(make_ordinary)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _call(func: Any, args: Any, kwargs: Any) -> Any:
+def _call(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     operands = list(args) or [None]
-    if func in (*PRODUCTS, *SUMS):  # these commute
+    if func in (*PRODUCTS, *SUMS):  # These commute, so a deferred operand can go first.
         operands.sort(key=lambda x: not isinstance(x, Deferred))
     first, *rest = operands
-    if isinstance(first, Deferred) and len(rest) < 2 and not (kwargs or internals.is_tracing()):
+    is_simple_call = len(rest) < 2 and not kwargs
+    if isinstance(first, Deferred) and is_simple_call and not internals.is_tracing():
         with dispatch.no_torch_function():
             result = first.answer(func, *rest)
             if result is not None:

@@ -39,13 +39,15 @@ class Anchor:
     def new_token(self) -> Tensor:
         """It serves every step, for as long as the table keeps its shape, dtype and device."""
         with torch.inference_mode(False), torch.enable_grad():
-            return _Token.apply(self.table, self)  # type: ignore[no-any-return]
+            token: Tensor = _Token.apply(self.table, self)
+        return token
 
 
 class _Token(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, anchor: Anchor) -> Tensor:
-        ctx.anchor = anchor  # a backward pass needs it, even if the table has been given back since
+        # A backward pass needs the anchor, even if the table has been given back since.
+        ctx.anchor = anchor
         return torch.full((1,), anchor.number, dtype=torch.float64, device="cpu")
 
     @staticmethod
@@ -75,7 +77,7 @@ _ARGUMENTS = (
     "Tensor token, Tensor ids, Tensor? offsets, Tensor? weights, int[] row, ScalarType dtype, "
     "str mode, bool include_last_offset, int? padding, int[] heights, bool sparse"
 )
-# Both act on the host's records, which a replay of a CUDA graph would not.
+# Both operators change records on the host, which a replay of a CUDA graph would not do.
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, torch.Tag.needs_contiguous_strides
 _library = torch.library.Library("dualadam", "DEF")
 _library.define(f"lookup({_ARGUMENTS}) -> Tensor", tags=_TAGS)
@@ -105,7 +107,7 @@ class _Call(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the result."""
+        """The shape of the result."""
         if self.mode in ROW_MODES:
             return *self.ids.shape, *self.row
         if self.offsets is None:
@@ -152,15 +154,15 @@ def _leave_gradient(grad: Tensor, serial: int, *arguments: Any) -> Tensor:
     return call.token.new_zeros(1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.options = inputs[4:]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     leave: Callable[..., Tensor] = _lookup_backward
     if torch.is_grad_enabled():
-        leave = _leave_gradient  # under create_graph=True, autograd must see each operation
+        leave = _leave_gradient  # Under create_graph=True, autograd must see each operation.
     # The serial number keeps the compiler from merging two calls, each of which must happen.
     token = leave(grad, next(_numbers), *ctx.saved_tensors, *ctx.options)
     return token, *[None] * (len(_Call._fields) - 1)

@@ -35,7 +35,7 @@ class _Term(NamedTuple):
         return powers if self.factor == 1 else powers.mul_(self.factor)
 
 
-def recognize(func: object, args: Sequence[Any], kwargs: Mapping[str, object]) -> Tensor | None:
+def recognize(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
     """The result of this call on a table, if it is the start of a penalty."""
     table = deferring(args[0]) if func in _READERS and internals.is_alone() else None
     if not table:
@@ -43,7 +43,7 @@ def recognize(func: object, args: Sequence[Any], kwargs: Mapping[str, object]) -
     try:
         order = _READERS[func](*args, **kwargs)
     except TypeError:
-        return None  # it has arguments that we do not follow
+        return None  # The call has arguments that no reader takes.
     if not (isinstance(order, int | float) and order in (1, 2)):
         return None
     with table.lock:
@@ -54,20 +54,24 @@ def recognize(func: object, args: Sequence[Any], kwargs: Mapping[str, object]) -
         table.note(read_by=use)
         takes_root = func in _NORMS and order == 2
         if takes_root and not 1e-18 < weights.norm(2) < 1e18:
-            return None  # the root has no gradient at zero, where the norm's is zero
+            return None  # A root has no gradient at zero, whereas the norm's is zero there.
         result: Tensor = _Power.apply(table.param, _Term(weights, int(order)), use)
-        result = _Sum.apply(result) if func in _NORMS else result
+        if func in _NORMS:
+            result = _Sum.apply(result)
         return result.sqrt() if takes_root else result
 
 
-def deferring(param: Tensor) -> Table | None:
+def deferring(param: object) -> Table | None:
     """The parameter's table, if a use of all its rows may be deferred now."""
     table = table_of(param)
     if not (table and table.param is param and table.wants_row_gradients):
         return None
+    param = table.param
     trains = param.requires_grad and torch.is_grad_enabled() and not internals.is_tracing()
     fits = table.may_fall_behind and param.dtype in (torch.float32, torch.float64)
-    return table if trains and fits and not table.is_capturable and param.numel() else None
+    if not (trains and fits) or table.is_capturable or not param.numel():
+        return None
+    return table
 
 
 # Each reader has the signature of its operation, and gives the power that it takes of the table.
@@ -119,7 +123,9 @@ class _DeferredPower(Deferred):
         if not math.isfinite(number):
             return None
         if func in PRODUCTS or (func in _QUOTIENTS and number):
-            return _Scale.apply(self, number if func in PRODUCTS else 1 / number)  # type: ignore[no-any-return]
+            factor = number if func in PRODUCTS else 1 / number
+            scaled: Tensor = _Scale.apply(self, factor)
+            return scaled
         return None
 
 
@@ -143,9 +149,8 @@ class _Sum(torch.autograd.Function):
         weights, order, factor = source.term
         ctx.shape = source.shape
         total = factor * math.prod([weights.norm(order)] * order)
-        return torch.full((), total, dtype=torch.float64, device="cpu").to(
-            source.device, source.dtype
-        )
+        on_the_host = torch.full((), total, dtype=torch.float64, device="cpu")
+        return on_the_host.to(source.device, source.dtype)
 
     @staticmethod
     @internals.never_compiled
@@ -163,7 +168,8 @@ class _Scale(torch.autograd.Function):
     @internals.never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         number = _uniform(grad)
-        return ((grad if number is None else number) * ctx.factor).expand_as(grad), None
+        scaled = (grad if number is None else number) * ctx.factor
+        return scaled.expand_as(grad), None
 
 
 class _Power(torch.autograd.Function):

@@ -23,23 +23,26 @@ _MEANS = torch.mean, Tensor.mean
 _TOTALS = torch.sum, Tensor.sum, *_MEANS
 
 
-def recognize(func: object, args: Sequence[Any], kwargs: Mapping[str, object]) -> Tensor | None:
+def recognize(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
     """The result of this call on a table, if it is the sum or the mean of all of it."""
     if func not in _TOTALS or len(args) != 1 or kwargs:
         return None
     table = deferring(args[0])
-    weights = snapshot_of(table) if table else None
-    if not (table and weights):
+    if not table:
+        return None
+    weights = snapshot_of(table)
+    if not weights:
         return None
     total: Tensor = _OfTable.apply(table.param, func, weights, f"{blame(func)} uses it whole")
     return total
 
 
 class _DeferredTotal(Deferred):
-    def answer(self, func: object, other: Any = None) -> Tensor | None:
+    def answer(self, func: object, other: object = None) -> Tensor | None:
         if func in PRODUCTS and constant(other) == 0:
-            return _TimesZero.apply(self)  # type: ignore[no-any-return]
-        if type(other) in (Tensor, _DeferredTotal):
+            zero: Tensor = _TimesZero.apply(self)
+            return zero
+        if type(other) is Tensor or type(other) is _DeferredTotal:
             is_alike = (other.shape, other.dtype, other.device) == ((), self.dtype, self.device)
         else:
             is_alike = type(other) in (int, float)
@@ -54,7 +57,8 @@ class _OfTable(torch.autograd.Function):
         table = table_of(param)
         assert table
         reference = table.reference
-        ctx.saved = param, reference, use, param.numel() if func in _MEANS else 1
+        divisor = param.numel() if func in _MEANS else 1
+        ctx.saved = param, reference, use, divisor
 
         def compute() -> Tensor:
             table = reference()
@@ -79,8 +83,8 @@ class _OfTable(torch.autograd.Function):
 
 class _Added(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, total: Any, other: Any) -> Deferred:
-        terms: Any = list(getattr(total, "terms", [total.compute]))
+    def forward(ctx: Any, total: Deferred, other: Tensor | float) -> Deferred:
+        terms: list[Callable[[], Tensor | float]] = list(getattr(total, "terms", [total.compute]))
         if isinstance(other, Deferred):
             terms += getattr(other, "terms", [other.compute])
         else:

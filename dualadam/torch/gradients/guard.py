@@ -12,7 +12,7 @@ import collections
 import functools
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
 from dualadam.torch.gradients.sparse import summed, with_entries
 
 # Attributes of the sparse gradients that the hook has seen.
-_LIMIT, _CAPTURED = "_dualadam_entry_limit", "_dualadam_captured"
+_LIMIT = "_dualadam_entry_limit"
+_CAPTURED = "_dualadam_captured"
 
 
 class _Hook(functools.partial[None]):
@@ -36,12 +37,13 @@ def add(param: Tensor) -> RemovableHandle | None:
     """Give `param` the hook. Several optimizers may each do so."""
     if not param.is_leaf or not param.is_floating_point():
         return None
-    trainable = param.requires_grad  # a frozen table may be thawed later
-    (hook := _Hook(_settle)).attached_to = internals.identity(param)
+    trainable = param.requires_grad  # A frozen table gets it too, as it may be thawed later.
+    hook = _Hook(_settle)
+    hook.attached_to = internals.identity(param)
     handle: RemovableHandle = param.requires_grad_(True).register_post_accumulate_grad_hook(hook)
     param.requires_grad_(trainable)
     if _is_unguarded(param.grad):
-        _take_over(param, param.grad, shared=True)  # type: ignore[arg-type]
+        _take_over(param, param.grad, shared=True)
     return handle
 
 
@@ -49,17 +51,20 @@ def has(param: Tensor) -> bool:
     """Whether it has the hook. If `torch.utils.swap_tensors` had cut that off, it works again."""
     for hook in internals.accumulation_hooks(param):
         if type(hook) is _Hook:
-            if hook.attached_to != (identity := internals.identity(param)):
+            identity = internals.identity(param)
+            if hook.attached_to != identity:
                 internals.reattach_accumulation_hooks(param)
                 hook.attached_to = identity
             return True
     return False
 
 
-def check_newcomers(params: Collection[Any]) -> None:
+def check_newcomers(params: Collection[Tensor]) -> None:
     """Before a step, for parameters that may have been put into a group by hand since backward."""
     newcomers = [x.grad for x in params if not has(x) and _is_unguarded(x.grad)]
-    users = collections.Counter(_address(x.grad) for x in params if newcomers)
+    if not newcomers:
+        return
+    users = collections.Counter(_address(x.grad) for x in params)
     if any(address and users[address] > 1 for address in map(_address, newcomers)):
         raise RuntimeError(
             "A parameter that is new in `param_groups` has a sparse gradient that shares its "
@@ -74,14 +79,14 @@ def unshare(grad: Tensor) -> None:
         grad.copy_(grad.clone())
 
 
-def _address(grad: Any) -> int:
+def _address(grad: Tensor | None) -> int:
     """Where the storage of a sparse or dense gradient's values starts. Zero for any other."""
     if type(grad) is not Tensor or grad.layout not in (torch.strided, torch.sparse_coo):
         return 0
     return (internals.values(grad) if grad.is_sparse else grad).untyped_storage().data_ptr()
 
 
-def _is_unguarded(grad: Any) -> bool:
+def _is_unguarded(grad: Tensor | None) -> TypeGuard[Tensor]:
     return grad is not None and grad.is_sparse and not (grad.requires_grad or hasattr(grad, _LIMIT))
 
 
@@ -101,11 +106,16 @@ def _settle(param: Tensor) -> None:
         # What the short path has left there needs nothing more.
         if contents.form is None or contents.settled < len(contents.parts):
             grad.settle()
-    elif grad is None or not grad.is_sparse or grad.requires_grad:
         return
-    elif (limit := getattr(grad, _LIMIT, None)) is None:
+    if grad is None or not grad.is_sparse or grad.requires_grad:
+        return
+    limit = getattr(grad, _LIMIT, None)
+    if limit is None:
         _take_over(param, grad, _holders(grad) > _holders_when_unshared())
-    elif (entries := internals.entry_count(grad)) > limit:  # autograd added to one of ours
+        return
+    # The hook has seen this gradient before, and autograd has added to it since.
+    entries = internals.entry_count(grad)
+    if entries > limit:
         rows = math.prod(grad.shape[: grad.sparse_dim()])
         _store(param, summed(grad) if sums.can_shrink(entries, rows, grad.device) else grad)
 

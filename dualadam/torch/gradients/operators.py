@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import dispatch, internals, memory
+from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.gradients import sparse
 from dualadam.torch.gradients.penalty import Penalty
 from dualadam.torch.gradients.row_gradient import (
@@ -31,11 +33,11 @@ _CLAMPS = {
 dispatch.foreach_classes.append(RowGradient)
 
 
-def _penalty(value: Any) -> Penalty | None:
+def _penalty(value: object) -> Penalty | None:
     return value.contents.penalty if isinstance(value, RowGradient) else None
 
 
-def _vectors(value: Any) -> Any:
+def _vectors(value: Tensor) -> Tensor:
     """The memory that holds its values, apart from any penalty."""
     if not isinstance(value, RowGradient):
         return value
@@ -45,14 +47,16 @@ def _vectors(value: Any) -> Any:
     return (contents.parts[0] if contents.owned else value.sums()).vectors
 
 
-def _alike(a: Any, b: Any) -> bool:
+def _alike(a: Tensor, b: object) -> bool:
     return torch.is_tensor(b) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
 # Copying and adding, as autograd and `zero_grad` do.
 
 
-def _replace(gradient: RowGradient, parts: Any, penalty: Penalty | None = None) -> RowGradient:
+def _replace(
+    gradient: RowGradient, parts: list[Gradient], penalty: Penalty | None = None
+) -> RowGradient:
     if gradient.contents.captured:
         check_same_side(True)
     Contents.__init__(gradient.contents, parts, penalty, owner=gradient.contents.owner)
@@ -60,13 +64,17 @@ def _replace(gradient: RowGradient, parts: Any, penalty: Penalty | None = None) 
 
 
 @implements(aten.clone)
-def _clone(func: Any, gradient: RowGradient, **options: Any) -> Any:
+def _clone(func: Operator, gradient: RowGradient, **options: object) -> object:
     parts = parts_of(gradient)
-    return NotImplemented if parts is None else wrap(gradient, Contents(parts, _penalty(gradient)))
+    if parts is None:
+        return NotImplemented
+    return wrap(gradient, Contents(parts, _penalty(gradient)))
 
 
 @implements(aten.new_empty_strided)
-def _new_empty_strided(func: Any, gradient: Any, shape: Any, strides: Any, **to: Any) -> Any:
+def _new_empty_strided(
+    func: Operator, gradient: RowGradient, shape: list[int], strides: list[int], **to: object
+) -> object:
     """With `_copy`, this is how autograd copies a gradient that it cannot take over."""
     own = list(gradient.shape), list(gradient.stride()), gradient.dtype, gradient.device
     if (shape, strides, to.get("dtype"), to.get("device")) != own:
@@ -75,87 +83,109 @@ def _new_empty_strided(func: Any, gradient: Any, shape: Any, strides: Any, **to:
 
 
 @implements(aten.copy_)
-def _copy(func: Any, target: Any, source: Any, *options: Any) -> Any:
+def _copy(func: Operator, target: Any, source: Tensor, *options: object) -> object:
     if not (is_rows(target) and is_rows(source) and _alike(target, source)):
         return NotImplemented
-    return _replace(target, parts_of(source), _penalty(source))
+    parts = parts_of(source)
+    assert parts is not None
+    return _replace(target, parts, _penalty(source))
 
 
 @implements(aten.zero_)
-def _zero(func: Any, gradient: RowGradient) -> Any:
-    if (dense := gradient.contents.dense) is not None and memory.holders(dense) > 1:
-        return NotImplemented  # its views must see the next backward pass too
-    return _replace(gradient, no_rows(gradient)) if gradient.is_floating_point() else NotImplemented
+def _zero(func: Operator, gradient: RowGradient) -> object:
+    dense = gradient.contents.dense
+    if dense is not None and memory.holders(dense) > 1:
+        return NotImplemented  # Its views must see the next backward pass too.
+    if not gradient.is_floating_point():
+        return NotImplemented
+    return _replace(gradient, no_rows(gradient))
 
 
 @implements(internals.FOREACH_ZERO)
-def _each_zero(func: Any, gradients: list[Any]) -> None:
-    if others := [x for x in gradients if not isinstance(x, RowGradient)]:
+def _each_zero(func: Operator, gradients: list[Tensor]) -> None:
+    others = [x for x in gradients if not isinstance(x, RowGradient)]
+    if others:
         func(others)
     for gradient in (x for x in gradients if isinstance(x, RowGradient)):
         gradient.zero_()
 
 
 @implements(aten.sub, aten.sub_)
-def _subtract(func: Any, a: Any, b: Any, alpha: float = 1) -> Any:
+def _subtract(func: Operator, a: Tensor, b: object, alpha: float = 1) -> object:
     add = aten.add_ if func.overloadpacket is aten.sub_ else aten.add
     return _add(add.Tensor, a, b, -alpha) if is_rows(b) else NotImplemented
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Tensor) -> bool:
     return not (
         isinstance(value, RowGradient) or dispatch.is_on_dispatcher(value) or value.is_sparse
     )
 
 
 @implements(aten.add, aten.add_)
-def _add(func: Any, a: Any, b: Any, alpha: float = 1) -> Any:
-    if not _alike(a, b) or (alpha != 1 and not (type(b) is RowGradient and is_rows(b))):
+def _add(func: Operator, a: Any, b: Any, alpha: float = 1) -> object:
+    if not _alike(a, b):
         return NotImplemented
-    b = b if alpha == 1 else _scaled(aten.mul.Tensor, b, alpha)
+    if alpha != 1:
+        if not (type(b) is RowGradient and is_rows(b)):
+            return NotImplemented
+        b = _scaled(aten.mul.Tensor, b, alpha)
     in_place = func.overloadpacket is aten.add_
     if not (in_place or is_rows(a)):
         a, b = b, a
-    if _is_dense(a) and is_rows(b):  # as with tied weights, or a weight that SAM perturbs
+    if _is_dense(a) and is_rows(b):  # This is a tied weight, or one that SAM perturbs.
         return b.add_to(a)
     if _is_dense(b) and is_rows(a) and not in_place:
         a.note_dense_use(func.overloadpacket)
         return a.add_to(b.clone())
 
-    penalty, other = _penalty(a) or _penalty(b), _penalty(a) and _penalty(b)
+    penalty_of_a = _penalty(a)
+    penalty_of_b = _penalty(b)
+    penalty = penalty_of_a or penalty_of_b
+    more: list[Gradient] | None
     if penalty and type(b) is Tensor and b.is_sparse and b.sparse_dim() == 1:
-        more: Any = [sparse.read(b.clone(), 1)]  # the layer has `sparse=True`
-    elif (more := parts_of(b)) is None:
+        more = [sparse.read(b.clone(), 1)]  # The layer has `sparse=True`.
+    else:
+        more = parts_of(b)
+    if more is None or not is_rows(a):
         return NotImplemented
-    if not is_rows(a) or (penalty and other and penalty.weights is not other.weights):
-        return NotImplemented
-    if penalty and other:
-        penalty = penalty._replace(factors=penalty.factors + other.factors)
+    if penalty_of_a and penalty_of_b:
+        if penalty_of_a.weights is not penalty_of_b.weights:
+            return NotImplemented
+        penalty = penalty_of_a._replace(factors=penalty_of_a.factors + penalty_of_b.factors)
     if not in_place:
-        return wrap(a, Contents(parts_of(a) + more, penalty))
-    check_same_side((contents := a.contents).captured)
-    contents.parts, contents.penalty, contents.owned = contents.parts + more, penalty, False
+        parts = parts_of(a)
+        assert parts is not None
+        return wrap(a, Contents(parts + more, penalty))
+    contents = a.contents
+    check_same_side(contents.captured)
+    contents.parts = contents.parts + more
+    contents.penalty = penalty
+    contents.owned = False
     return a
 
 
 # Scaling and clamping, as GradScaler and clipping do. Most take one gradient or a list.
 
 
-def _own_factors(value: Any) -> Tensor:
+def _own_factors(value: Tensor) -> Tensor:
     """Its penalty's factors, in memory that may be written. Without one, an empty stand-in."""
-    if not (penalty := _penalty(value)):
+    if not isinstance(value, RowGradient) or not value.contents.penalty:
         return torch.empty(0, dtype=value.dtype, device=value.device)
-    value.contents.penalty = penalty = penalty._replace(factors=penalty.factors.clone())
-    return penalty.factors
+    penalty = value.contents.penalty
+    factors = penalty.factors.clone()
+    value.contents.penalty = penalty._replace(factors=factors)
+    return factors
 
 
 @implements(aten.mul_, aten.div_, internals.FOREACH_MUL, internals.FOREACH_DIV)
-def _scale(func: Any, target: Any, factor: Any, **options: Any) -> Any:
+def _scale(
+    func: Operator, target: Tensor | list[Tensor], factor: object, **options: object
+) -> object:
     tensors = list(filter(torch.is_tensor, internals.tree_leaves(factor)))
     if options or any(x.numel() > 1 or x.dim() > 1 or is_rows(x) for x in tensors):
         return NotImplemented
-    is_list = isinstance(target, list)
-    if not is_list:
+    if not isinstance(target, list):
         func(_vectors(target), factor)
         if _penalty(target):
             func(_own_factors(target), factor)
@@ -168,44 +198,57 @@ def _scale(func: Any, target: Any, factor: Any, **options: Any) -> Any:
 
 
 @implements(aten.mul, aten.div)
-def _scaled(func: Any, gradient: Any, factor: Any, **options: Any) -> Any:
+def _scaled(func: Operator, gradient: Any, factor: object, **options: object) -> object:
     # A factor that has dimensions could promote the dtype, or scale each row differently.
     if options or not is_rows(gradient) or getattr(factor, "shape", None):
         return NotImplemented
-    summed, penalty = gradient.sums(), _penalty(gradient)
+    summed = gradient.sums()
+    penalty = _penalty(gradient)
     scaled = summed._replace(vectors=func(summed.vectors, factor))
-    penalty = penalty and penalty._replace(factors=func(penalty.factors, factor))
+    if penalty:
+        penalty = penalty._replace(factors=func(penalty.factors, factor))
     return wrap(gradient, Contents([scaled], penalty, owned=True))
 
 
 @implements(internals.UNSCALE)
-def _unscale(func: Any, gradients: list[Any], found_inf: Any, inverse_scale: Any) -> Any:
+def _unscale(
+    func: Operator, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor
+) -> None:
     sum_together(gradients)
     parts = []
     for gradient in gradients:
         _keep_penalty_within(torch.finfo(gradient.dtype).max / 2, gradient, func)
-        if (vectors := _vectors(gradient)).dtype != gradient.dtype:
+        vectors = _vectors(gradient)
+        if vectors.dtype != gradient.dtype:
             # A float32 sum may be too large for the table's dtype.
             found_inf.masked_fill_(~vectors.to(gradient.dtype).isfinite().all(), 1)
             func([vectors], found_inf, inverse_scale)
         else:
-            parts += [vectors, _own_factors(gradient)] if _penalty(gradient) else [vectors]
+            parts.append(vectors)
+            if _penalty(gradient):
+                parts.append(_own_factors(gradient))
     if parts:
         func(parts, found_inf, inverse_scale)
 
 
 @implements(*_CLAMPS)
-def _clamp(func: Any, target: Any, *bounds: Any, **options: Any) -> Any:
-    sides, is_list = _CLAMPS[func.overloadpacket], isinstance(target, list)
+def _clamp(func: Operator, target: Any, *bounds: Any, **options: object) -> object:
+    sides = _CLAMPS[func.overloadpacket]
+    is_list = isinstance(target, list)
     if options or not all(isinstance(x, int | float | None) for x in bounds):
         return NotImplemented
     limits = [side * x for side, x in zip(sides, bounds, strict=False) if x is not None]
     if not all(limit >= 0 for limit in limits):
-        return NotImplemented  # it would move the other rows off zero
-    for gradient in (gradients := target if is_list else [target]):
+        return NotImplemented  # Such a bound would move the other rows off zero.
+    gradients = target if is_list else [target]
+    for gradient in gradients:
         _keep_penalty_within(min(limits, default=0), gradient, func)
     # The bounds apply to the sum of the entries and the penalty.
-    shifts = [(x, y.in_rows(x.sums().ids)) for x in gradients if (y := _penalty(x))]
+    shifts = []
+    for gradient in gradients:
+        penalty = _penalty(gradient)
+        if penalty:
+            shifts.append((gradient, penalty.in_rows(gradient.sums().ids)))
     for gradient, shift in shifts:
         _vectors(gradient).add_(shift)
     func(list(map(_vectors, target)) if is_list else _vectors(target), *bounds)
@@ -214,9 +257,11 @@ def _clamp(func: Any, target: Any, *bounds: Any, **options: Any) -> Any:
     return None if is_list else target
 
 
-def _keep_penalty_within(bound: float, gradient: Any, func: Any) -> None:
+def _keep_penalty_within(bound: float, gradient: Tensor, func: Operator) -> None:
     """Fill the gradient in, unless its penalty is known to stay within `bound`."""
-    penalty = _penalty(gradient)
+    if not isinstance(gradient, RowGradient):
+        return
+    penalty = gradient.contents.penalty
     if penalty and not (penalty.weights.is_current and penalty.is_within(bound)):
         gradient.filled_in(func.overloadpacket)
 
@@ -226,14 +271,21 @@ def _keep_penalty_within(bound: float, gradient: Any, func: Any) -> None:
 
 @implements(aten.linalg_vector_norm)
 def _norm(
-    func: Any, gradient: Any, order: float = 2, dim: Any = None, keepdim: bool = False, **to: Any
-) -> Any:
+    func: Operator,
+    gradient: RowGradient,
+    order: float = 2,
+    dim: list[int] | None = None,
+    keepdim: bool = False,
+    **to: torch.dtype | None,
+) -> object:
     if dim is not None or keepdim or gradient.contents.fill is not None:
         return NotImplemented
     dtype = to.get("dtype") or gradient.dtype
-    if (penalty := _penalty(gradient)) and order == 2 and penalty.weights.is_current:
+    penalty = _penalty(gradient)
+    if penalty and order == 2 and penalty.weights.is_current:
         ids, vectors, _, _ = gradient.sums()
-        vectors = vectors.double()  # (g + p)^2 = p^2 + g (g + 2 p), and `g` is zero in most rows
+        vectors = vectors.double()
+        # For entries g and a penalty p, (g + p)^2 = p^2 + g (g + 2 p), and g is zero in most rows.
         total = penalty.squared_norm() + (vectors * (vectors + 2 * penalty.in_rows(ids))).sum()
         return total.clamp(min=0).sqrt().to(dtype)
     if penalty:
@@ -244,7 +296,7 @@ def _norm(
 
 @implements(internals.FOREACH_NORM)
 def _each_norm(
-    func: Any, gradients: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
+    func: Operator, gradients: list[Tensor], order: float = 2, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
     sum_together(gradients)
     stand_ins = [_with_same_norm(x, order) for x in gradients]
@@ -260,7 +312,8 @@ def _with_same_norm(gradient: Tensor, order: float) -> Tensor | None:
     if not isinstance(gradient, RowGradient):
         return gradient
     contents = gradient.contents
-    if not contents.owned or contents.penalty or contents.dense is not contents.fill or order < 0:
+    is_only_rows = contents.dense is None and contents.fill is None and not contents.penalty
+    if not (contents.owned and is_only_rows) or order < 0:
         return None
     vectors = contents.parts[0].vectors
     return vectors if vectors.dtype is gradient.dtype and vectors.numel() else None
