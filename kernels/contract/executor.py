@@ -38,10 +38,6 @@ class Lag:
     on_device: OnDevice | None = None  # for the Triton executor alone
     fresh_ids: torch.Tensor | None = None  # those of the latest lookup, if it came after that step
     compiled: set[object] = dataclasses.field(default_factory=set)  # see `Executor.compile_flush`
-    address: int = dataclasses.field(init=False)  # of `last`
-
-    def __post_init__(self) -> None:
-        self.address = self.last.data_ptr()
 
 
 class Clock(NamedTuple):

@@ -108,7 +108,7 @@ def of_launch(launch: Launch, multiple: int = 1) -> Records:
             vectors.data_ptr(),
             0 if source is None else source.data_ptr(),
             0 if scale is None else scale.data_ptr(),
-            lag.address if lag else 0,
+            lag.last.data_ptr() if lag else 0,
             lag.now if lag else 0,
         )  # fmt: skip
         _write_coefficients(memory, place + _COEFFICIENTS_AT, packed)
@@ -170,7 +170,7 @@ def of_refreshes(refreshes: Sequence[Refresh], multiple: int = 1) -> Records:
         work = _pack_work(
             first_entry, count, 0, first_row, lag.noise_key,
             ids, 0, 0, 0,
-            lag.address, lag.now, history.address, history.ages,
+            lag.last.data_ptr(), lag.now, history.address, history.ages,
         )  # fmt: skip
         parts += work, operand.record or _own_part(operand), _NO_COEFFICIENTS
         counts.append(count)

@@ -84,7 +84,7 @@ class CpuGather:
                     self._record, 0,
                     0, count, 0, 0, lag.noise_key,  # from `first_entry` to `noise_key`
                     address, 0, 0, 0,  # a gradient with only its ids
-                    lag.address, lag.now, history.address, history.ages,
+                    lag.last.data_ptr(), lag.now, history.address, history.ages,
                 )  # fmt: skip
                 catch_up = self._catch_up_worker
             else:

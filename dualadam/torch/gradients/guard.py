@@ -100,7 +100,8 @@ def was_captured(grad: Tensor) -> bool | None:
 @internals.never_compiled
 def _settle(param: Tensor) -> None:
     with dispatch.no_torch_function():
-        grad = internals.get_grad(param)
+        # Compiled autograd traces this hook on plain parameters, and can follow only `.grad`.
+        grad = internals.get_grad(param) if hasattr(param, "tracked") else param.grad
     if type(grad) is RowGradient:
         contents = grad.contents
         # What the short path has left there needs nothing more.

@@ -25,15 +25,18 @@ WARM_UP = 4  # steps
 OFFSETS = torch.tensor([0, 1, 1, 4])
 
 
-def python_calls(action):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
+def our_calls(action):
+    """The calls of Python outside torch. Those within it, ten for each table, vary by release."""
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
+    )
     action()
     sys.setprofile(None)
-    return events.count("call")
+    return sum(not file.startswith(torch.__path__[0]) for file in files)
 
 
-def test_a_step_makes_at_most_thirty_calls_of_python_for_each_table():
+def test_a_step_makes_at_most_twenty_calls_of_ours_for_each_table():
     layers = [nn.Embedding(500, 4) for _ in range(26)]
     optimizer = lazify(torch.optim.AdamW([layer.weight for layer in layers]))
     ids = torch.arange(8)
@@ -45,7 +48,7 @@ def test_a_step_makes_at_most_thirty_calls_of_python_for_each_table():
 
     for _ in range(WARM_UP):
         step()
-    assert python_calls(step) <= 30 * len(layers)
+    assert our_calls(step) <= 20 * len(layers)
 
 
 def bag(weight, ids, **options):
@@ -115,7 +118,8 @@ def seeing(run):
 
 
 def hook_through_the_graph(run):
-    node = run.model(torch.tensor([0])).grad_fn.next_functions[0][0]
+    rows = run.model(torch.tensor([0]))
+    node = rows.grad_fn.next_functions[0][0]
     node.register_prehook(lambda grads: (2 * grads[0],))
     return node
 
