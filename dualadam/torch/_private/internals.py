@@ -111,6 +111,12 @@ def reattach_accumulation_hooks(tensor: Tensor) -> None:
     tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
+def drop_empty_accumulation_hooks(tensor: Tensor) -> None:
+    """A swap would cut their dictionary off, and a hook that joined it later would never run."""
+    if tensor._post_accumulate_grad_hooks is not None and not tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks = None  # type: ignore[assignment]
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -161,14 +167,23 @@ def shape_node(
     backward: Callable[[Node, Tensor], object],
     listener: Callable[[Node], None],
 ) -> None:
-    """Have the nodes of `function` call `backward` directly, and announce each graph walk."""
+    """Have the nodes of `function` call `backward` directly, and announce each graph walk.
+
+    Each also gets `has_hook`, which says whether a hook expects the gradients that it returns.
+    """
 
     def next_functions(node: Node) -> object:
         listener(node)
         return _next_functions(node)
 
+    def register_hook(node: Any, hook: Callable[..., object]) -> object:
+        node.has_hook = True
+        return torch._C._FunctionBase.register_hook(node, hook)
+
     nodes: Any = function._backward_cls
     nodes.next_functions = property(next_functions)
+    nodes.has_hook = False
+    nodes.register_hook = register_hook
     nodes.apply = backward
 
 

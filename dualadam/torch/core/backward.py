@@ -50,18 +50,19 @@ class _WithRowGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, found: Found, *differentiable: Tensor) -> Tensor:
         result, ctx.saved, ctx.table = found
+        ctx.materialize_grads = False  # zeros in place of no gradient would make the table step
         if differentiable:
             ctx.mark_dirty(result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         """Only compiled autograd calls this, with a stand-in. A real node calls `_backward`."""
         return internals.call_uncompiled(_backward, ctx, grad, False)
 
 
 @internals.never_compiled
-def _backward(node: Any, grad: Tensor, is_real: bool = True) -> tuple[Tensor | None, ...]:
+def _backward(node: Any, grad: Tensor | None, is_real: bool = True) -> tuple[Tensor | None, ...]:
     saved: Saved | None = node.saved
     if saved is None:
         raise RuntimeError(
@@ -70,11 +71,14 @@ def _backward(node: Any, grad: Tensor, is_real: bool = True) -> tuple[Tensor | N
         )
     if is_real and not internals.keeps_graph():
         node.saved = None
+    if grad is None:
+        return (None,) * len(node.needs_input_grad)
     weight, entries = saved
     table = node.table() if node.table else None
     of_result = grad if len(node.needs_input_grad) > 2 else None
     with dispatch.no_torch_function():
-        if is_real and table and table.is_unobserved and _leave_with(table, entries, grad):
+        is_unhooked = is_real and not node.has_hook
+        if is_unhooked and table and table.is_unobserved and _leave_with(table, entries, grad):
             return None, None, of_result
         entries = entries if isinstance(entries, Entries) else Entries(entries)
         rows = _for_autograd(node if is_real else None, weight, entries, table, grad)
@@ -163,12 +167,15 @@ class _WithSparseGradient(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, ids: Tensor, found: tuple[Tensor, int | None]) -> Tensor:
         result, padding = found
         ctx.options = len(weight), -1 if padding is None else padding
+        ctx.materialize_grads = False
         ctx.save_for_backward(ids)
         return result
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         (ids,) = ctx.saved_tensors
         return _embedding_backward(grad, ids, *ctx.options, False, True), None, None
 

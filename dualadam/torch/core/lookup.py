@@ -59,7 +59,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     if mode == EMBEDDING:
         is_common = weight.dim() == 2 and (padding is None or 0 <= padding < len(weight))
     elif mode in ROW_MODES:
-        is_common = ids.dim() == 1 or (mode == INDEX and ids.dim() > 1)
+        # Indexing gives its result the order in memory that the ids have.
+        is_common = ids.dim() == 1 or (
+            mode == INDEX and ids.dim() > 1 and lookup.ids.is_contiguous()
+        )
     else:
         pooling = _pooling_of(lookup)
         is_common = pooling is not None

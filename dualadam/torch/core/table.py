@@ -437,7 +437,7 @@ class Table:
     #   forget_last_step, forget_graphs, forget_state    stay tracked, and let go of the slots
     #   step_aside, give_way, stop_tracking              plain until the next step
     #   pause                                            the same, with a dense gradient
-    #   release, make_ordinary                           plain until the optimizer follows it again
+    #   release, release_for_swap, make_ordinary         plain until the optimizer follows it again
     #   give_up                                          plain for good
 
     def forget_last_step(self) -> None:
@@ -497,6 +497,12 @@ class Table:
         self.binding = None
         self.wants_row_gradients = self.may_fall_behind = False
         self.stop_tracking()
+
+    def release_for_swap(self) -> None:
+        """torch cannot swap a tracked alias, and a swap cuts the guard off."""
+        if self.may_fall_behind:  # if not, its row gradients matter
+            self.release()
+            internals.drop_empty_accumulation_hooks(self.param)
 
     def make_ordinary(self) -> None:
         """Release the parameter, and give it an ordinary gradient too."""

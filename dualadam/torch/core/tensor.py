@@ -197,6 +197,8 @@ _METHODS = """
     map2_ __array__ __dlpack__
 """
 _RAW = {getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)}
+_CONVERTING = "to type float double half bfloat16 cpu cuda share_memory_ module_load"
+_CONVERSIONS = {getattr(Tensor, name) for name in _CONVERTING.split()}
 _ALIASES = Tensor.detach, torch.detach, dispatch.GET_DATA
 _CUDA_ARRAY = vars(Tensor)["__cuda_array_interface__"].__get__
 
@@ -304,12 +306,19 @@ def _call_whole(
     finally:
         for table in tables:
             table.note_call(None)
+    if func in _CONVERSIONS and tables and tensors[0] is tables[0].param and _modules_swap():
+        tables[0].release_for_swap()
     first = result[0] if isinstance(result, tuple) and result else result
     if not is_lookup and getattr(first, "grad_fn", None):
         for table in tables:
             if not table.uses.is_used_whole:
                 table.note_whole_use(f"{blame(func)} uses it whole")
     return result
+
+
+def _modules_swap() -> bool:
+    """Whether a module would `swap_tensors` a parameter that it is converting or loading now."""
+    return torch.__future__.get_swap_module_params_on_conversion() and not torch.is_grad_enabled()
 
 
 def _run_backward(func: Any, outputs: Any, inputs: Any = None, **options: Any) -> Any:

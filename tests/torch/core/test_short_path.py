@@ -64,6 +64,7 @@ LOOKUPS = {
     "padding": lambda weight, ids: functional.embedding(ids, weight, int(ids[0])),
     "padding from the end": lambda weight, ids: functional.embedding(ids, weight, int(ids[0]) - 50),
     "indexing": lambda weight, ids: weight[ids.view(2, 3), :],
+    "transposed ids": lambda weight, ids: weight[ids.view(2, 3).T].transpose(0, 1).view(2, -1),
     "negative ids": lambda weight, ids: weight[ids - 25],
     "index_select": lambda weight, ids: weight.index_select(0, ids),
     "bags of one length": lambda weight, ids: bag(weight, ids.view(2, 3), mode="mean"),
@@ -193,6 +194,40 @@ def test_other_kinds_of_backward_pass(backward):
     both_ways(SMALL, program, counts=(WARM_UP + 3, 0, 0))
 
 
+def test_a_hook_on_the_node_of_a_lookup_may_change_the_gradient():
+    def backward(run, ids):
+        first, second = run.model(ids), run.model(ids.flip(0))
+        first.grad_fn.register_hook(lambda grads, _: (3 * grads[0], *grads[1:]))
+        (first * second).sum().backward()
+
+    setup = SMALL.but(optimizer=partial(torch.optim.SGD, lr=0.02, momentum=0.9))
+    both_ways(setup, lambda run: run.train(8, partial(backward, run)), counts=(8, 0, 0))
+
+
+class GivesNoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows):
+        return rows.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None
+
+
+@pytest.mark.parametrize("steps_before", [1, WARM_UP])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_no_gradient_is_not_a_gradient_of_zeros(sparse, steps_before):
+    def program(run):
+        run.train(steps_before)
+        run.train(2, lambda ids: GivesNoGradient.apply(run.model(ids)).backward())
+        assert run.table.grad is None
+
+    setup = SMALL.but(
+        model=layer_of(SMALL_WEIGHTS, sparse=sparse), optimizer=partial(torch.optim.SGD, lr=0.02)
+    )
+    both_ways(setup, program, counts=(steps_before, 0))
+
+
 def test_the_caller_may_reuse_its_ids_and_its_gradient():
     def program(run):
         ids = torch.zeros(4, dtype=torch.int64)
@@ -320,6 +355,31 @@ def test_a_warning_that_is_an_error_leaves_no_step_half_taken():
         return view
 
     both_ways(WITH_A_HEAD, program, counts=(0, 7))
+
+
+@pytest.fixture
+def swapping():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+CONVERSIONS = {
+    "nothing to do": lambda model: model.to("cpu"),
+    "there and back": lambda model: model.float().double(),
+    "loading": lambda model: model.load_state_dict({"weight": SMALL_WEIGHTS}),
+}
+
+
+@pytest.mark.parametrize("convert", CONVERSIONS.values(), ids=CONVERSIONS)
+def test_a_module_may_swap_the_table_and_then_get_a_hook(convert, swapping):
+    def program(run):
+        run.train(WARM_UP).optimizer.zero_grad()
+        convert(run.model)
+        run.table.register_post_accumulate_grad_hook(lambda param: seeing(run)(param.grad))
+        return len(run.train(WARM_UP).seen)
+
+    both_ways(SMALL, program, counts=(AtLeast(WARM_UP + 2),))
 
 
 def test_a_profiler_records_the_shapes_of_a_table_that_is_behind():
