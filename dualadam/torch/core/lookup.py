@@ -24,6 +24,9 @@ from dualadam.torch.core.request import EMBEDDING, INDEX, ROW_MODES, SELECT, Loo
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import row_index
 
+# Beyond this many, torch's own node for a sparse gradient saves what the short path would.
+_MOST_SPARSE_IDS = 2048
+
 # The short path.
 
 
@@ -47,6 +50,8 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     # A layer with `sparse=True` keeps torch's sparse gradient, unless `auto_sparse` replaces that.
     stays_sparse = lookup.sparse and not table.replaces_sparse_gradients
     if not (lookup.mode == EMBEDDING if stays_sparse else table.wants_row_gradients):
+        return None
+    if stays_sparse and ids.numel() > _MOST_SPARSE_IDS:
         return None
     if ids.dtype is torch.int32:
         ids = ids.long()
