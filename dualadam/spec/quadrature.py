@@ -20,20 +20,16 @@ the first `window` steps of a gap add a point.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
-
-import numpy as np
 
 from dualadam.spec.catch_up import AGES, IdleSteps, decayed
 from dualadam.spec.namespace import Array, is_finite, xp
+from dualadam.spec.node_table import NodeTable
 from dualadam.spec.plan import Coefficients
 
-ACCURACY = 5e-6  # of one catch-up, relative to the distance that it moves
 TINY = 1e-30
-_NODE_COUNTS = (4, 6, 8, 12, 16)
 _NEGLIGIBLE = 1e-8  # a point whose weight has fallen by this factor is left out
 
 
@@ -128,6 +124,7 @@ class Quadrature(IdleSteps):
 
     ageing = fade
     power: ClassVar[float]  # `u` fades as the second moment's factor to this power
+    node_table: ClassVar[NodeTable]
 
     nodes: int
     window: int
@@ -135,11 +132,6 @@ class Quadrature(IdleSteps):
     @staticmethod
     def fading(update: tuple[float, ...]) -> Fading:
         """What matters here of the rule's coefficients."""
-        raise NotImplementedError
-
-    @staticmethod
-    def moments(m: Array, u: Array) -> tuple[Array, ...]:
-        """Slots with momentum `m` and denominator `u`."""
         raise NotImplementedError
 
     @property
@@ -165,49 +157,36 @@ class Quadrature(IdleSteps):
         """`step_scalars` for a step with this rate of decay."""
         return rate, abs(1 - rate) ** 0.5, *fading, TINY, TINY**4
 
-    def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
-        """Rows to try the accuracy on: `m`, `u`, the exact distance, and the scale of its error.
-
-        They take `window` idle steps with a step size and an epsilon of one. `fall` is the
-        factor on `u` in each.
-        """
-        ages = np.arange(1, self.window + 1)[:, None]
-        u = np.geomspace(1e-3, 1e9, 200)
-        exact = u * (beta1**ages / (u * fall**ages + 1)).sum(0)
-        return u, u, exact, exact
-
     @classmethod
     def cheapest(cls, beta1: float, beta2: float, fewest_nodes: int) -> "Quadrature | None":
         """The one with the fewest nodes that is accurate for these betas.
 
-        There is none unless momentum fades well before the second moment does.
+        There is none unless momentum fades well before the second moment does. `fewest_nodes` is
+        4 or 6.
         """
-        # Betas are rounded the hard way to a grid, so that a schedule meets few new ones.
-        on_grid = _on_grid(beta1, math.floor), _on_grid(beta2, math.ceil)
-        return cls._search(*on_grid, fewest_nodes)
+        # Betas are rounded to the table's grid the hard way: beta1 up and beta2 down.
+        first = math.ceil(_grid_position(beta1))
+        second = math.floor(_grid_position(beta2))
+        window = cls.window_for(grid_beta(first), grid_beta(second))
+        if window is None:
+            return None
+        nodes = cls.node_table.nodes(first, second)
+        return None if nodes is None else cls(max(nodes, fewest_nodes), window)
 
     @classmethod
-    @functools.cache
-    def _search(cls, beta1: float, beta2: float, fewest_nodes: int) -> "Quadrature | None":
-        fall = beta2**cls.power
+    def window_for(cls, beta1: float, beta2: float) -> int | None:
+        """The steps that add a point, or None if the weights outlast the history."""
+        fall = beta2**cls.power  # The weights fall as (beta1 / fall)^j.
         if beta1 >= fall * _NEGLIGIBLE ** (1 / (AGES - 1)):
-            return None  # the weights (beta1 / fall)^j outlast the history
+            return None
         needed = math.log(_NEGLIGIBLE) / math.log(max(beta1 / fall, 0.1))
-        window = min(2 ** math.ceil(math.log2(needed)), AGES - 1)
-        for nodes in _NODE_COUNTS:
-            if nodes < fewest_nodes:
-                continue
-            idle_steps = cls(nodes, window)
-            history = idle_steps.new_history(window + 1)
-            step = idle_steps.pack(0.0, Fading(beta1, beta2, 1, 1))
-            for _ in range(window):
-                history = idle_steps.advance(xp, history, step)
-            m, u, exact, scale = idle_steps.trial(beta1, fall)
-            weight, _ = cls.formula(0.0, cls.moments(m, u), history[:, -1])
-            if (np.abs(weight + exact) <= ACCURACY * scale).all():
-                return idle_steps
-        return None
+        return min(1 << math.ceil(math.log2(needed)), AGES - 1)
 
 
-def _on_grid(beta: float, rounding: Callable[[float], int]) -> float:
-    return float(1 - 2 ** (rounding(16 * math.log2(1 - beta)) / 16))
+def grid_beta(index: float) -> float:
+    """The beta at `index` of the grid, on which `1 - beta` halves every 16 indices."""
+    return 1 - math.pow(2, -index / 16)
+
+
+def _grid_position(beta: float) -> float:
+    return -16 * math.log2(1 - beta)

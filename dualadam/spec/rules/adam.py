@@ -15,6 +15,7 @@ from typing import ClassVar
 from dualadam.spec import checks
 from dualadam.spec.catch_up import IdleSteps, decayed
 from dualadam.spec.namespace import Array, Formula, faded, is_finite, share, xp
+from dualadam.spec.node_table import ADAM, AMSGRAD
 from dualadam.spec.plan import Coefficients
 from dualadam.spec.quadrature import Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.replay import Replay
@@ -170,25 +171,19 @@ class AdamIdleSteps(Quadrature):
     formula = catch_up_adam
     adding = add_adam_term
     power = 0.5
+    node_table = ADAM
 
     @staticmethod
     def fading(update: tuple[float, ...]) -> Fading:
         rate1, rate2, eps, step_size = update
         return Fading(1 - rate1, 1 - rate2, eps, step_size)
 
-    @staticmethod
-    def moments(m: Array, u: Array) -> tuple[Array, ...]:
-        return m, u * u
-
 
 class AmsgradIdleSteps(AdamIdleSteps):
     formula = catch_up_amsgrad
     adding = add_amsgrad_term
     power = 0.0  # the largest `v` so far does not fade
-
-    @staticmethod
-    def moments(m: Array, u: Array) -> tuple[Array, ...]:
-        return m, u * u, u * u
+    node_table = AMSGRAD
 
 
 class AdamReplay(Replay):

@@ -11,10 +11,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from dualadam.spec.catch_up import decayed
 from dualadam.spec.namespace import Array, Formula, share, xp
+from dualadam.spec.node_table import ADAMAX, FLOORED_ADAMAX
 from dualadam.spec.quadrature import TINY, Fading, Quadrature, add_term, gauss_sum
 from dualadam.spec.replay import Replay, scale
 from dualadam.spec.rules.adam import average
@@ -102,15 +101,12 @@ class AdamaxIdleSteps(Quadrature):
     formula = catch_up_adamax
     adding = add_adamax_term
     power = 1.0
+    node_table = ADAMAX
 
     @staticmethod
     def fading(update: tuple[float, ...]) -> Fading:
         rate1, beta2, inner_eps, outer_eps, step_size = update
         return Fading(1 - rate1, beta2, inner_eps + outer_eps, step_size)
-
-    @staticmethod
-    def moments(m: Array, u: Array) -> tuple[Array, ...]:
-        return m, u
 
 
 class FlooredAdamaxIdleSteps(AdamaxIdleSteps):
@@ -128,6 +124,7 @@ class FlooredAdamaxIdleSteps(AdamaxIdleSteps):
     formula = catch_up_floored_adamax
     ageing = fade_lines
     adding = add_to_lines
+    node_table = FLOORED_ADAMAX
 
     @property
     def blank(self) -> Sequence[float]:
@@ -138,13 +135,6 @@ class FlooredAdamaxIdleSteps(AdamaxIdleSteps):
         shares = (k / (self.nodes - 1) for k in range(self.nodes - 1))
         switches = (-self.window / 8 * math.log1p(-share) for share in shares)
         return rate, 1 - rate, *fading, TINY, *switches, math.inf
-
-    def trial(self, beta1: float, fall: float) -> tuple[Array, Array, Array, Array]:
-        ages = np.arange(1, self.window + 1)[:, None]
-        u = fall ** -np.geomspace(0.1, self.window, 200)  # reaching the floor at any step
-        m = u - 1  # as large as the gradient that set `u`
-        exact = m * (beta1**ages / np.maximum(u * fall**ages, 1)).sum(0)
-        return m, u, exact, beta1 / (1 - beta1)  # errors count against a full-sized move
 
 
 class AdamaxReplay(Replay):
