@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from dualadam import importing, notices, patching, switch
+from dualadam import importing, notices, patching, summary, switch
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -24,9 +24,17 @@ def install() -> None:
     `report()` and the other methods that `lazify` adds. When the process ends, a summary of the
     tables goes to standard error. Under `DUALADAM=off`, they gain the methods and nothing else.
     """
+    install_in_child()
+    if not switch.is_off():
+        summary.of_this_process().promise()
+
+
+def install_in_child() -> None:
+    """For a process that the script has started, which says nothing unless it trains."""
     switch.setting()  # which refuses a value that means nothing
     if notices.is_installed:
         return
+    summary.of_this_process()  # which starts its clock
     notices.is_installed = True
     hooks: dict[str, Callable[[], None]] = {
         "torch": _hook_torch,
@@ -92,7 +100,7 @@ def _installing_environment() -> dict[str, str]:
             "`dualadam.install()` at the top of the script."
         )
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    return os.environ | {"PYTHONPATH": path, "DUALADAM_RUN": sys.prefix}
+    return os.environ | {"PYTHONPATH": path, "DUALADAM_RUN": sys.prefix, "DUALADAM_FIRST": "1"}
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:

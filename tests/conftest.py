@@ -62,13 +62,6 @@ def gpu(request):
 
 
 @pytest.fixture
-def any_size(monkeypatch):
-    """`lazify` leaves small tables dense. With this, tests can be quick and still be lazy."""
-    monkeypatch.setattr("dualadam.torch.core.costs.MICROSECONDS_PER_OPTIMIZER", 0)
-    monkeypatch.setattr("dualadam.torch.core.costs.MICROSECONDS_PER_TABLE", 0)
-
-
-@pytest.fixture
 def always(monkeypatch):
     """Every table is lazy whatever that costs, and a failure of ours raises."""
     monkeypatch.setenv("DUALADAM", "always")

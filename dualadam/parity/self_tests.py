@@ -15,6 +15,7 @@ OPTIMIZERS: dict[str, dict[str, float]] = {
     "Adagrad": {},
     "RMSprop": {},
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
+    "SparseAdam": {},
 }
 
 

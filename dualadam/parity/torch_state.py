@@ -29,7 +29,7 @@ def _stock_class(optimizer: object) -> type | None:
     if not kind:
         raise TypeError(
             f"The state of {type(optimizer).__name__} cannot move. That takes one of dualadam's "
-            "optimizers, or torch's Adam, AdamW, Adamax, Adagrad, RMSprop or SGD."
+            "optimizers, or torch's Adam, AdamW, Adamax, Adagrad, RMSprop, SGD or SparseAdam."
         )
     return kind
 

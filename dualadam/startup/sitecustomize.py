@@ -10,6 +10,8 @@ import sys
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 
+_is_first = os.environ.pop("DUALADAM_FIRST", None)  # whether this is the script's own process
+
 # A script may also start another installation of Python, which has other packages.
 if os.environ.get("DUALADAM_RUN") == sys.prefix:
     # By its path, since it may be a checkout that is not installed.
@@ -19,7 +21,9 @@ if os.environ.get("DUALADAM_RUN") == sys.prefix:
     _package = sys.modules["dualadam"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(_package)
     if not _package.switch.is_off():
-        _package.install()
+        _package.run.install_in_child()
+        if _is_first:
+            _package.install()
 
 # This file has taken the place of any other of its name, which gets its turn now.
 _own = sys.modules.pop(__name__)

@@ -6,13 +6,11 @@ date and left to the stock step too.
 """
 
 import functools
-import multiprocessing.util
-import sys
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from dualadam import lazified_keras, patching, spec, text_table
+from dualadam import lazified_keras, patching, spec, summary, text_table
 from dualadam.patches import for_keras
 from dualadam.spec.rules.keras import KerasAdamax
 from dualadam.tf._private import graphs, internals, listening
@@ -218,7 +216,7 @@ class _Summary:
     def __init__(self) -> None:
         self.is_wanted = False
         self._lines: dict[str, dict[str, tuple[str, ...]]] = {}  # by optimizer class and variable
-        multiprocessing.util.Finalize(None, self._print, exitpriority=0)
+        summary.of_this_process().add(self._part)
 
     def note(self, engine: Takeover) -> None:
         if self.is_wanted:
@@ -226,20 +224,17 @@ class _Summary:
             tables = (x for x in engine.tables if x.had_sparse_gradient or x.is_named_a_table)
             lines.update((path(table.variable), table.line) for table in tables)
 
-    def _print(self) -> None:
+    def _part(self) -> list[str]:
         parts = []
         for kind, lines in self._lines.items():
             if not lines:
                 continue
             lazy = sum(line[2] == "lazy" for line in lines.values())
-            parts.append(f"dualadam: {lazy} of {len(lines)} tables of {kind} were lazy.")
+            parts.append(summary.heading(f"{lazy} of {len(lines)} tables of {kind} were lazy."))
             parts.append(text_table.lay_out([Table.HEADING, *lines.values()], "<<<<"))
-        if self._lines:
-            print(
-                *parts or ["dualadam: no optimizer trained an embedding table."],
-                sep="\n",
-                file=sys.stderr,
-            )
+        if self._lines and not parts:
+            return [summary.heading(summary.NO_TABLE)]
+        return parts
 
 
 _summary = functools.cache(_Summary)

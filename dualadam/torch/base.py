@@ -139,6 +139,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             self.state.update(self._missing_state())
         else:
             engine.step(work, self.state)
+            if engine.count_step():
+                engine.review(self.param_groups)
 
     def _trained(self) -> dict[torch.Tensor, groups.Group]:
         """The parameters that may get a gradient, each with its group."""

@@ -13,7 +13,7 @@ from dualadam.patches import for_torch
 from dualadam.torch.engine import stock_code
 from dualadam.torch.engine.methods import ENGINE, LazyMethods
 from dualadam.torch.lazify import take_over
-from dualadam.torch.summary import summary_of_process
+from dualadam.torch.summary import part_of_process
 
 Result = TypeVar("Result")
 
@@ -57,7 +57,7 @@ def _adopting(method: Callable[..., None]) -> Callable[..., None]:
 
 
 def _adopt(optimizer: Optimizer) -> None:
-    # An unknown class gets no warning, since it may wrap another optimizer that does the work.
+    # An unknown class gets no warning yet, since it may wrap another optimizer that does the work.
     is_known = stock_code.class_with_step_of(type(optimizer)) is not None
     if take_over(optimizer, warns=is_known):
-        summary_of_process(os.getpid()).follow(type(optimizer).__name__, vars(optimizer)[ENGINE])
+        part_of_process(os.getpid()).follow(type(optimizer).__name__, vars(optimizer)[ENGINE])

@@ -40,7 +40,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     engine = getattr(optimizer, ENGINE, None)
     if not engine or engine.has_left:
         return None
-    if torch.compiler.is_dynamo_compiling() and not (engine.may_take_tables or engine.is_stepping):
+    if torch.compiler.is_dynamo_compiling() and not (engine.may_take_tables or engine.is_timing):
         return None  # a call of ours would break the graph
     is_compiled = internals.is_under_compiler()
     return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
@@ -48,7 +48,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     engine = getattr(optimizer, ENGINE, None)
-    if engine and engine.is_stepping:
+    if engine and engine.is_timing:
         internals.call_uncompiled(engine.after_step, optimizer)
 
 

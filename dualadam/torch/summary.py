@@ -1,17 +1,17 @@
-"""Under `install()`: the summary of the tables, which is printed when the process ends."""
+"""PyTorch's part of the summary that is printed when the process ends."""
 
 import dataclasses
 import functools
-import multiprocessing.util
-import os
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from dualadam.torch.core.report import Tally, report_of
+import torch
 
-_COUNTS = "lazy_steps", "dense_steps", "flushes"
+from dualadam import summary
+from dualadam.torch.core.report import Stopwatch, Tally, report_of
+
+_COUNTS = "lazy_steps", "dense_steps", "stock_steps", "flushes"
 
 
 class _Table(Protocol):
@@ -21,28 +21,30 @@ class _Table(Protocol):
 
 class _Engine(Protocol):
     on_departure: Callable[[Tally], None]
+    stopwatch: Stopwatch
 
     @property
     def tables(self) -> Mapping[int, _Table]: ...
 
 
-class _Summary:
+class _Part:
     """What became of the tables of one process. It outlives the optimizers, and holds no tensor."""
 
     def __init__(self) -> None:
         self._totals: dict[str, dict[str, Tally]] = {}  # by optimizer class, and by parameter
+        self._stopwatches: dict[str, Stopwatch] = {}  # by optimizer class
         self._engines: weakref.WeakKeyDictionary[_Engine, str] = weakref.WeakKeyDictionary()
-        # Unlike `atexit`, this also runs in a forked worker.
-        multiprocessing.util.Finalize(None, self._print, exitpriority=0)
+        summary.of_this_process().add(self._lines)
 
     def follow(self, kind: str, engine: _Engine) -> None:
         """`kind` is the name of the optimizer's class."""
         self._engines[engine] = kind
         engine.on_departure = functools.partial(self._add, kind)
+        engine.stopwatch = self._stopwatches.setdefault(kind, engine.stopwatch)
 
     def _add(self, kind: str, tally: Tally) -> None:
         """A search over hyperparameters makes many optimizers, whose tables share a line."""
-        if not (tally.lazy_steps or tally.dense_steps):
+        if not (tally.lazy_steps or tally.dense_steps or tally.stock_steps):
             return
         totals = self._totals.setdefault(kind, {})
         if tally.is_a_table:
@@ -50,24 +52,38 @@ class _Summary:
             counts = {x: getattr(old, x) + getattr(tally, x) for x in _COUNTS}
             totals[tally.name] = dataclasses.replace(tally, **counts)
 
-    def _print(self) -> None:
+    def _lines(self) -> list[str]:
         for engine, kind in list(self._engines.items()):
             for table in engine.tables.values():
                 self._add(kind, table.tally)
-        rank = os.environ.get("RANK")
-        who = f"dualadam on rank {rank}" if rank else "dualadam"
-        parts = []
+        lines = []
         for kind, tables in self._totals.items():
-            lazy = sum(x.lazy_steps > x.dense_steps for x in tables.values())
             if tables:
-                parts.append(f"{who}: {lazy} of {len(tables)} tables of {kind} were lazy.")
-                parts.append(report_of(tables.values()))
-        if self._totals:
-            lines = parts or [f"{who}: no optimizer trained an embedding table."]
-            sys.stderr.write("\n".join(lines) + "\n")
+                lines += _lines_of(kind, list(tables.values()), self._stopwatches[kind])
+        if self._totals and not lines:
+            return [summary.heading(summary.NO_TABLE)]
+        return lines
+
+
+def _lines_of(kind: str, tallies: list[Tally], stopwatch: Stopwatch) -> list[str]:
+    lazy = sum(x.lazy_steps > x.dense_steps + x.stock_steps for x in tallies)
+    lines = [summary.heading(f"{lazy} of {len(tallies)} tables of {kind} were lazy.")]
+    large = [x for x in tallies if not x.is_small or x.lazy_steps]
+    if large:
+        lines.append(report_of(large))
+    small = len(tallies) - len(large)
+    if small:
+        count = "1 table is" if small == 1 else f"{small} tables are"
+        lines.append(f"{count} too small to gain, and took stock steps.")
+    run = summary.of_this_process().seconds
+    # A GPU may finish a step after the call has returned.
+    where = ", on the host" if torch.cuda.is_initialized() else ""
+    share = stopwatch.seconds / run
+    lines.append(f"The steps of {kind} took {share:.0%} of this run's {run:.1f} s{where}.")
+    return lines
 
 
 @functools.cache
-def summary_of_process(process: int) -> _Summary:
+def part_of_process(process: int) -> _Part:
     """A forked child starts a summary of its own."""
-    return _Summary()
+    return _Part()

@@ -14,6 +14,16 @@ def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def gigabytes_per_second(device: torch.device) -> float | None:
+    """The peak bandwidth of a GPU's memory, if this release of torch tells it."""
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    kilohertz = getattr(properties, "memory_clock_rate", 0)
+    bits = getattr(properties, "memory_bus_width", 0)
+    return 2 * kilohertz * bits / 8e6 or None  # the bus moves data twice in each cycle
+
+
 def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device's current stream, whatever device a tensor is on."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

@@ -58,11 +58,15 @@ def assert_same(actual, expected):
 
 
 def counts(optimizer, line=0):
-    """The lazy steps, dense steps and flushes in one line of `report()`."""
-    found = re.search(
-        r"\S+ +(\d+) +(\d+) +(\d+)", optimizer.report().splitlines()[1 + line].split(")", 1)[1]
-    )
-    return tuple(map(int, found.groups()))
+    """The lazy steps, all other steps, and the flushes in one line of `report()`."""
+    lazy, dense, stock, flushes = all_counts(optimizer, line)
+    return lazy, dense + stock, flushes
+
+
+def all_counts(optimizer, line=0):
+    """The lazy, dense and stock steps, and the flushes."""
+    text = optimizer.report().splitlines()[1 + line].split(")", 1)[1]
+    return tuple(map(int, re.search(r" (\d+) +(\d+) +(\d+) +(\d+)", text).groups()))
 
 
 def largest_allocation(action):

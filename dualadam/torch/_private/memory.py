@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -17,6 +17,13 @@ def holders(tensor: Tensor) -> int:
     """How many tensors use the memory of `tensor`, itself among them."""
     storage = tensor.untyped_storage()
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_alias(value: object, param: Tensor) -> TypeGuard[Tensor]:
+    """Whether `value` is an ordinary tensor on the very elements of `param`."""
+    if type(value) is not Tensor or not torch._C._has_storage(value) or value.is_nested:
+        return False
+    return value.device == param.device and value.is_set_to(param)
 
 
 def is_held_unseen(tensor: Any, collect: bool) -> bool:

@@ -82,14 +82,18 @@ class Aliases:
             if kind is torch.nn.Parameter:
                 vars(tensor)["_is_param"] = True  # which `isinstance` goes by
             tensor.__class__ = self._class_for(kind, State.CURRENT)
-        if tensor is not self._param:
-            self._others[id(tensor)] = tensor
+        self.remember(tensor)
 
     def hand_out(self, tensor: Tensor) -> None:
         """Make a slot or an alias ordinary, for a state dict, until `take_back` is called."""
         if tensor is not self._param and self.holds(tensor):
             self.handed_out_to.add(threading.get_ident())
             make_plain(tensor)
+
+    def remember(self, tensor: Tensor) -> None:
+        """From now on, `take_back` tracks this slot or alias whenever it finds it plain."""
+        if tensor is not self._param:
+            self._others[id(tensor)] = tensor
 
     def has_handed_out(self, tensor: Tensor) -> bool:
         return bool(self.handed_out_to) and self._others.get(id(tensor)) is tensor

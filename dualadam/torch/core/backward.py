@@ -33,6 +33,7 @@ def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
     table = table_of(weight)
     if table:
         table.note_fresh(entries.rows)
+        table.ledger.counts.lookups += 1
     found = result, (weight, entries), table.reference if table else None
     # As an argument of its own, `result` would come back as a view that cannot change in place.
     if result.requires_grad:  # as sample weights may make it

@@ -59,6 +59,10 @@ class Binding:
     signature: list[object]
     new_state: ParamState  # entries that the first step with this binding adds to the state
 
+    def serves(self, settings: Settings) -> bool:
+        """Whether these options differ from its own at most in numbers that shape no kernel."""
+        return settings.form == self.settings.form
+
     def with_settings(self, settings: Settings, subject: Subject) -> "Binding | None":
         """The binding for other options, unless they need the checks again.
 

@@ -3,10 +3,14 @@
 A *lazy* step updates the rows of the batch. A *dense* step updates all rows, on our kernel. Under
 catch-up both give the same result, so a table takes a dense one whenever that is faster, or
 whenever it could be read unseen. Under `lazify` there is also the optimizer's own, *stock* step.
+
+This is the choice for one step. Whether a table is worth tracking at all is its ledger's.
 """
 
 import dataclasses
 from typing import NamedTuple
+
+from dualadam.ledger import Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,25 +24,27 @@ class Dense:
 
     cause: str
     is_avoidable: bool = True  # if so, it draws a warning when it recurs
-    listens: bool = False  # whether the table must hear if the cause comes again
 
 
 @dataclasses.dataclass(frozen=True)
 class Stock:
     """The table is made plain, and the stock optimizer steps it."""
 
-    cause: str | None  # None if the user need not hear of it
+    cause: str
+    is_fallback: bool = True  # whether we cannot match the stock step, which draws a warning
+    is_avoidable: bool = False  # as for a dense step
 
 
 Decision = Lazy | Dense | Stock
 
 LAZY = Lazy()
 DENSE_GRADIENT = Dense("its gradient is dense", is_avoidable=False)
-NOT_LOOKED_UP = Dense("it is not looked up", is_avoidable=False)
-SMALL = Dense("it is small, so a dense step is faster", is_avoidable=False)
-LARGE_BATCH = Dense("the batch is large for it, so a dense step is faster", is_avoidable=False)
-# These hold for as long as the table hears of nothing new.
-LASTING = LAZY, DENSE_GRADIENT, NOT_LOOKED_UP, SMALL
+NOT_LOOKED_UP = Dense("no lookup of its rows was seen", is_avoidable=False)
+SMALL = Dense("it is too small to gain", is_avoidable=False)
+LARGE_BATCH = Dense("the batch is large for it, so a lazy step is no faster", is_avoidable=False)
+NO_GAIN = Dense("lazy steps were no faster, at its size and batch", is_avoidable=False)
+READ_OFTEN = Dense("it is read so often between steps that lazy ones were no faster", False)
+ALREADY_SPARSE = Dense("the stock step already keeps to its batch", is_avoidable=False)
 
 UNSEEN = "its gradient is dense, and is an older one, or comes from TorchScript or compiled code"
 NOT_WARMED_UP = "a CUDA graph was captured before it had taken a lazy step"
@@ -48,7 +54,9 @@ class Uses(NamedTuple):
     """What the program has done with a table. Each text is a cause, with the user's line."""
 
     looked_up: bool | None = None  # None until a lookup, or a step without one, has shown it
+    dense_for_good: str | None = None  # if it is not, the use that it had instead
     given_up: str | None = None  # why it is left plain for good
+    away: Dense | Stock | None = None  # while its ledger keeps it plain, the step that it takes
     kept_by_ddp: str | None = None  # why stock DDP all-reduces its whole gradient, if it does
     streak: int = 0  # how many steps in a row have had to visit the whole table
     # The first operation of each kind since the last step.
@@ -56,6 +64,13 @@ class Uses(NamedTuple):
     differentiated_by: str | None = None  # it is not a lookup, so its gradient is dense
     is_used_whole: bool = False  # whether that was a use of the table, and not of its gradient
     read_by: str | None = None  # it may be a penalty, and otherwise counts as a flush
+    # Why lookups were left to torch since the last step, which was the faster way for them.
+    left_to_torch_by: str | None = None
+
+    def for_next_step(self, streak: int) -> "Uses":
+        """Without the operations of the step that has ended."""
+        lasting = self.looked_up, self.dense_for_good, self.given_up, self.away, self.kept_by_ddp
+        return Uses(*lasting, streak)
 
 
 class StockFacts(NamedTuple):
@@ -65,6 +80,7 @@ class StockFacts(NamedTuple):
     in_embedding_layer: bool
     has_other_ranks: bool
     is_first_step_skipped: bool  # by GradScaler, under a fused optimizer
+    is_cheaper: bool  # than a dense step on our kernel
 
 
 class Facts(NamedTuple):
@@ -75,7 +91,6 @@ class Facts(NamedTuple):
     catch_up: bool
     auto_sparse: bool
     is_small: bool
-    ignores_costs: bool
     # Its tensors.
     is_tracked: bool
     exposure: str | None  # how rows that fell behind could be read unseen, if they could
@@ -84,7 +99,7 @@ class Facts(NamedTuple):
     index_dims: int | None  # how many dimensions an id stands for. None if it is dense
     filled_in_by: str | None  # what has made a row gradient dense
     is_penalized: bool  # whether it holds a penalty that a lazy step can apply
-    is_large_batch: bool
+    too_dear: Dense | None  # why a lazy step would be no faster for this batch, if it would not
     stock: StockFacts | None
 
 
@@ -93,27 +108,65 @@ def decide(facts: Facts) -> Decision:
     return stock or _why_dense(facts) or LAZY
 
 
+def lasts(decision: Lazy | Dense, uses: Uses) -> bool:
+    """Whether it holds for as long as the table hears of nothing new."""
+    is_never_lazy = uses.away or uses.looked_up is False
+    return bool(is_never_lazy) or (decision in (LAZY, DENSE_GRADIENT, SMALL) and not uses.streak)
+
+
+def away_step(ledger: Ledger, setback: Dense | Stock | None, needs_stock: bool) -> Dense | Stock:
+    """The step that a table takes once it has left. `setback` is why its last gained nothing."""
+    prices = ledger.prices
+    batch = ledger.batch
+    assert prices
+    reason = setback or (READ_OFTEN if prices.gain(batch) > 0 else NO_GAIN)
+    is_stock_cheaper = prices.of_stock_step(batch) <= prices.of_dense_step(batch)
+    if needs_stock or is_stock_cheaper or isinstance(reason, Stock):
+        return _as_stock(reason)
+    return reason
+
+
+def _as_stock(step: Dense | Stock) -> Stock:
+    return Stock(step.cause, is_fallback=False, is_avoidable=step.is_avoidable)
+
+
 def why_ruled_out(uses: Uses, is_small: bool) -> str | None:
     """Why no gradient could get the table a lazy step under catch-up, if none could."""
     if uses.given_up:
         return uses.given_up
     if is_small:
         return SMALL.cause
-    return NOT_LOOKED_UP.cause if uses.looked_up is False else None
+    if uses.away:
+        return uses.away.cause
+    return _not_looked_up(uses).cause if uses.looked_up is False else None
+
+
+def _not_looked_up(uses: Uses) -> Dense:
+    if uses.looked_up is None:
+        return DENSE_GRADIENT
+    return Dense(uses.dense_for_good, False) if uses.dense_for_good else NOT_LOOKED_UP
 
 
 def _why_stock(facts: Facts, stock: StockFacts) -> Stock | None:
     uses = facts.uses
-    cause = uses.given_up or stock.objection or uses.kept_by_ddp
-    if stock.has_other_ranks and (facts.index_dims is None or facts.filled_in_by):
+    cause = uses.given_up or stock.objection
+    if not facts.catch_up and not cause:
+        return None  # the stock step is itself lazy, so nothing else matters
+    cause = cause or uses.kept_by_ddp
+    if stock.has_other_ranks and (facts.index_dims is None or facts.filled_in_by) and not cause:
         # Ranks that looked it up must get the same bits as those that did not.
-        cause = cause or uses.differentiated_by or UNSEEN
-    if not uses.looked_up:
-        return Stock(cause if stock.in_embedding_layer else None)
-    # A fused step that GradScaler skips still makes state, which is the stock step's job.
-    if cause or stock.is_first_step_skipped:
+        if uses.left_to_torch_by:
+            return Stock(uses.left_to_torch_by, is_fallback=False)
+        cause = uses.differentiated_by or UNSEEN
+    if not uses.looked_up and not (cause and stock.in_embedding_layer):
+        return Stock(uses.given_up or _not_looked_up(uses).cause, is_fallback=False)
+    if cause:
         return Stock(cause)
-    return None
+    # A fused step that GradScaler skips still makes state, which is the stock step's job.
+    if stock.is_first_step_skipped:
+        return Stock("GradScaler has skipped its first step", is_fallback=False)
+    dense = _why_dense(facts) if stock.is_cheaper else None
+    return _as_stock(dense) if dense else None
 
 
 def _why_dense(facts: Facts) -> Dense | None:
@@ -125,8 +178,13 @@ def _why_dense(facts: Facts) -> Dense | None:
         return SMALL
     if uses.given_up and (facts.catch_up or has_dense_gradient):
         return Dense(uses.given_up)
+    if uses.away:
+        return Dense(uses.away.cause, is_avoidable=False)  # it has had its warning
     if not uses.looked_up:
-        return DENSE_GRADIENT if uses.looked_up is None else NOT_LOOKED_UP
+        return _not_looked_up(uses)
+    is_dense = has_dense_gradient or facts.filled_in_by
+    if is_dense and uses.left_to_torch_by and not uses.is_used_whole:
+        return Dense(uses.left_to_torch_by, is_avoidable=False)
     if has_dense_gradient:
         is_avoidable = bool(uses.differentiated_by) or facts.is_tracked
         return Dense(uses.differentiated_by or UNSEEN, is_avoidable)
@@ -136,16 +194,10 @@ def _why_dense(facts: Facts) -> Dense | None:
 
 
 def _why_no_row_may_fall_behind(facts: Facts) -> Dense | None:
-    uses = facts.uses
     if facts.lacks_warm_up:
         return Dense(NOT_WARMED_UP)
     if facts.index_dims != 1:
         return Dense("its gradient holds single elements")
-    if facts.is_large_batch and not facts.is_penalized:
-        return LARGE_BATCH
-    if facts.exposure:
-        return Dense(facts.exposure)
-    # If it is flushed at every step, a lazy step and a flush would cost more than a dense step.
-    if uses.flushed_by and uses.streak and not facts.ignores_costs:
-        return Dense(uses.flushed_by, listens=True)
-    return None
+    if facts.too_dear and not facts.is_penalized:
+        return facts.too_dear
+    return Dense(facts.exposure) if facts.exposure else None

@@ -16,7 +16,7 @@ from dualadam.kernels.contract.executor import Pooling
 from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.kernels.eager.gradients import Entries, entries_of_bags, flat_copy
-from dualadam.torch._private import dtensors
+from dualadam.torch._private import dtensors, internals
 from dualadam.torch.core import request
 from dualadam.torch.core.aliases import LINK, plain
 from dualadam.torch.core.backward import link, link_sparsely, linked
@@ -71,7 +71,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     else:
         pooling = _pooling_of(lookup)
         is_common = pooling is not None
-    if not is_common:
+    if not is_common or lookup.columns:
+        return None
+    trains = torch.is_grad_enabled() and weight.requires_grad
+    if trains and pooling is None and ids.numel() >= table.most_vectors:
         return None
 
     with table.lock:
@@ -81,8 +84,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     if gathered is None:
         return None  # if an id is bad, torch will say so
     result, rows, source = gathered
-    if not (torch.is_grad_enabled() and weight.requires_grad):
+    if not trains:
+        table.book_call(mode)
         return result
+    table.ledger.counts.lookups += 1
     if stays_sparse:
         return link_sparsely(weight, lookup.ids, (result, padding))
     entries: Entries | Tensor
@@ -132,7 +137,7 @@ def recognize(
     if dtensors.is_dtensor(weight):
         return None  # these ids are not those of the local rows
     if lookup.mode == INDEX:
-        lookup.ids = _as_index(lookup.ids, weight.device)
+        lookup.ids = _as_index(lookup.ids, weight)
     if not (are_ids(lookup.ids) and weight.dim() and lookup.ids.device == weight.device):
         return None
     if lookup.padding_idx is not None and not -len(weight) <= lookup.padding_idx < len(weight):
@@ -140,15 +145,20 @@ def recognize(
     return lookup
 
 
-def _as_index(index: object, device: torch.device) -> Tensor | None:
-    if isinstance(index, list) and index and all(type(x) is int for x in index):
+def _as_index(index: object, weight: Tensor) -> Tensor | None:
+    """The ids that `weight[index]` reads, if it reads whole rows into new memory."""
+    device = weight.device
+    if isinstance(index, list) and index and set(map(type, index)) in ({int}, {bool}):
         index = torch.tensor(index, device=device)
-    elif isinstance(index, np.ndarray) and index.dtype in (np.int64, np.int32):
+    elif isinstance(index, np.ndarray) and index.dtype in (np.int64, np.int32, np.bool_):
         index = torch.tensor(index.copy(), device=device)
     # A single id gives a view, which could be written later.
-    return (
-        index.to(device) if isinstance(index, Tensor) and are_ids(index) and index.dim() else None
-    )
+    if type(index) is not Tensor or not index.dim():
+        return None
+    is_mask = index.dtype is torch.bool and index.layout is torch.strided and not index.is_nested
+    if is_mask and index.shape == weight.shape[:1] and not internals.is_tracing():
+        index = index.nonzero().view(-1)
+    return index.to(device) if are_ids(index) else None
 
 
 def are_ids(ids: object) -> bool:
@@ -170,6 +180,9 @@ def look_up(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     """
     if lookup.heights:
         return _look_up_merged(lookup, trains)
+    if lookup.columns:
+        rows = look_up(dataclasses.replace(lookup, columns=()), trains)
+        return _columns_of(rows, lookup)
     table = table_of(lookup.weight)
     if not table:
         return _with_row_gradient(lookup)
@@ -177,6 +190,12 @@ def look_up(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     read = functools.partial(_with_row_gradient, lookup)
     with table.lock:
         return table.read_rows(_rows_of(lookup), read, trains, lookup.max_norm is not None)
+
+
+def _columns_of(rows: Tensor, lookup: Lookup[Tensor]) -> Tensor:
+    """Like torch's result, this one is no view, and has no gaps in its memory."""
+    every_row = (slice(None),) * lookup.ids.dim()
+    return rows[(*every_row, *lookup.columns)].clone()
 
 
 def _rows_of(lookup: Lookup[Tensor]) -> Tensor:

@@ -2,12 +2,29 @@
 
 import collections
 import dataclasses
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from dualadam import text_table, torch_layers
+
+STOCK_KERNEL = "torch"  # what `kernel_used` calls the stock step
+
+
+@dataclasses.dataclass(slots=True)
+class Stopwatch:
+    """The time that an optimizer's steps have taken. This too is output only."""
+
+    seconds: float = 0
+    _started: float = 0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        self.seconds += time.perf_counter() - self._started
 
 
 @dataclasses.dataclass(slots=True)
@@ -16,24 +33,21 @@ class Tally:
 
     name: str = ""  # with its shape
     is_a_table: bool = False  # whether it is looked up, or is the weight of an embedding layer
-    kernel: str | None = None
+    is_small: bool = False
+    kernel: str | None = None  # of the latest step
     lazy_steps: int = 0
     dense_steps: int = 0
+    stock_steps: int = 0
     flushes: int = 0
-    cause: str | None = None  # of the latest dense step or flush
+    cause: str | None = None  # of the latest step that was not lazy, or that followed a flush
     has_warned: bool = False
 
     def count_dense_step(self, cause: str) -> None:
         self.dense_steps += 1
         self.cause = cause
 
-    def count_stock_step(self) -> None:
-        self.dense_steps += 1
-        self.kernel = "torch"
-
-    def count_flush(self, cause: str | None) -> None:
+    def count_flush(self) -> None:
         self.flushes += 1
-        self.cause = cause or self.cause
 
     def explain(self, cause: str | None) -> None:
         self.cause = cause
@@ -75,9 +89,9 @@ def labels(
 
 def report_of(tallies: Iterable[Tally]) -> str:
     lines: list[Sequence[str]] = [
-        ("parameter", "kernel", "lazy steps", "dense steps", "flushes", "cause")
+        ("parameter", "lazy steps", "dense steps", "stock steps", "flushes", "cause")
     ]
     for tally in tallies:
-        counts = map(str, (tally.lazy_steps, tally.dense_steps, tally.flushes))
-        lines.append((tally.name, tally.kernel or "-", *counts, tally.cause or ""))
-    return text_table.lay_out(lines, "<<>>><")
+        counts = tally.lazy_steps, tally.dense_steps, tally.stock_steps, tally.flushes
+        lines.append((tally.name, *map(str, counts), tally.cause or ""))
+    return text_table.lay_out(lines, "<>>>><")

@@ -7,6 +7,7 @@ serve the nodes of a graph as well as tensors.
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Value = TypeVar("Value")  # a tensor, or a node of a graph
+Part = int | slice | EllipsisType | None  # of an index, where it needs no tensor
 
 # A lookup's `mode` is one of these, which give a row for each id, or that of a bag, such as "sum".
 EMBEDDING = "embedding"
@@ -41,6 +43,7 @@ class Lookup(Generic[Value]):
     sample_weights: Value | None = None
     include_last_offset: bool = False
     heights: Sequence[int] = ()  # of the tables within the weight of an `EmbeddingBags`
+    columns: tuple[Part, ...] = ()  # what follows the ids in `table[ids, :8]`
 
 
 def read(func: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Lookup[Any] | None:
@@ -118,12 +121,22 @@ def _index_select(input: Value, dim: int, index: Value) -> Lookup[Value] | None:
 def _getitem(weight: Value, index: Value) -> Lookup[Value] | None:
     if not isinstance(index, tuple):
         return Lookup(index, weight, mode=INDEX)
-    if not index or not all(map(_takes_all, index[1:])):
+    columns = index[1:]
+    if not index or not all(map(_is_basic, columns)):
         return None
-    slices = sum(part is not ... for part in index[1:])
-    if isinstance(weight, Tensor) and slices >= weight.dim():
+    dimensions = sum(part not in (..., None) for part in columns)
+    if isinstance(weight, Tensor) and dimensions >= weight.dim():
         return None  # torch will say that there are too many
-    return Lookup(index[0], weight, mode=INDEX)
+    if all(map(_takes_all, columns)):
+        columns = ()
+    return Lookup(index[0], weight, mode=INDEX, columns=columns)
+
+
+def _is_basic(part: object) -> bool:
+    """A `bool` is no number here, since torch takes it for a mask."""
+    if isinstance(part, slice):
+        return all(x is None or type(x) is int for x in (part.start, part.stop, part.step))
+    return part is None or part is ... or type(part) is int
 
 
 def _takes_all(part: object) -> bool:

@@ -47,6 +47,11 @@ class Shared(Generic[TableType]):
     executors: Executors = dataclasses.field(default_factory=dict)
     # The `Step` that is kept for next time. While there is one, all of its tables are steady.
     step: object = None
+    steps: int = 0  # how often the optimizer has stepped, whoever took the tables
+    next_review: float = 0  # the step after which the tables' ledgers are next looked at
+
+    def ask_for_review(self) -> None:
+        self.next_review = 0
 
     def drop_step(self) -> None:
         self.step = None
@@ -58,4 +63,4 @@ class Place(NamedTuple):
     name: str = ""  # with its shape
     position: int = 0  # among the optimizer's parameters. It keys the rounding noise
     in_embedding_layer: bool = False
-    is_small: bool = False  # whether catch-up would cost more than a dense step
+    is_small: bool = False  # whether no batch could make tracking it pay

@@ -97,8 +97,11 @@ class Step:
             return False
         for number, (group, settings, tables) in enumerate(work):
             old_group, old_settings, old_tables = self._work[number]
-            if group is not old_group or settings is not old_settings or tables != old_tables:
+            if group is not old_group or tables != old_tables:
                 return False
+            if settings is not old_settings and not self._reschedule(old_settings, work[number]):
+                return False
+        self._work = work
         for table in self._idle:
             if internals.get_grad(table.param) is not None:
                 return False
@@ -112,6 +115,16 @@ class Step:
         for cohort in self._cohorts:  # noqa: SIM110
             if not cohort.refill(by_id):
                 return False
+        return True
+
+    def _reschedule(self, old: Settings, work: Work) -> bool:
+        """Follow a schedule of the betas or the like. False if more than numbers have changed."""
+        group, settings, _ = work
+        if settings.form != old.form:
+            return False
+        for cohort in self._cohorts:
+            if cohort.group is group and cohort.settings is old:
+                cohort.settings = settings
         return True
 
     def prepare(self, states: States, clocks: Clocks, writes: Writes) -> None:
@@ -159,6 +172,10 @@ class Step:
                 table.tally.count_dense_step(each.decision.cause)
             else:
                 table.tally.lazy_steps += 1
+                counts = table.ledger.counts
+                counts.lazy_steps += 1
+                counts.entries += each.entries
+                counts.rows += each.rows
             each.gradient = NO_GRADIENT
             if not table.is_steady:
                 each.finish()

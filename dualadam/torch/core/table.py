@@ -8,9 +8,13 @@ Its `state` says what its tensors are: PLAIN, CURRENT or BEHIND. `aliases.State`
 
 A table is *steady* from the end of an ordinary step until it hears of anything new. While it is,
 its decision holds, and its lookups, its gradient and its step take the *short path*.
+
+Its ledger tells when tracking does not pay. The table is then *away* for many steps, or it *rests*
+until the next one.
 """
 
 import dataclasses
+import math
 import operator
 import threading
 import weakref
@@ -24,6 +28,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dualadam.kernels.contract import cuda, records
 from dualadam.kernels.contract.executor import Executor, Gather, Operand
+from dualadam.ledger import Ledger, Prices
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import (
@@ -36,7 +41,7 @@ from dualadam.torch.core.aliases import (
     plain,
 )
 from dualadam.torch.core.binding import Binding
-from dualadam.torch.core.decide import LASTING, Dense, Lazy, Uses
+from dualadam.torch.core.decide import Decision, Dense, Lazy, Stock, Uses, away_step, lasts
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.core.report import Tally
@@ -66,6 +71,12 @@ class Table:
         self.place = Place()
         self.uses = Uses()
         self.tally = Tally()  # for the report. Nothing here reads it
+
+        # What tracking it costs.
+        self.ledger = Ledger()
+        self.most_vectors = math.inf  # a lookup of this many takes less room as a dense gradient
+        self.is_compiled = False  # whether compiled code relies on its present class
+        self._setback: Dense | Stock | None = None  # why its latest step has gained nothing
 
         # What its options ask for.
         self.wants_row_gradients = False
@@ -121,6 +132,11 @@ class Table:
         """Whether even a layer with `sparse=True` is to give a row gradient."""
         return self.wants_row_gradients and not self.shared.is_stock
 
+    @property
+    def may_leave(self) -> bool:
+        """Another class would make torch.compile compile again, which a program may forbid."""
+        return self.param is self.whole and not (self.is_compiled or self.uses.given_up)
+
     # What the optimizer tells it.
 
     def put_at(self, place: Place) -> None:
@@ -128,11 +144,17 @@ class Table:
             self.place = place
             self.tally.name = place.name
             self.tally.is_a_table |= place.in_embedding_layer
+            self.tally.is_small = place.is_small
             self.unsettle()
+
+    def set_prices(self, prices: Prices | None) -> None:
+        """None if it is to be lazy whatever that costs."""
+        self.ledger.prices = prices
+        self.most_vectors = len(self.param) if prices else math.inf
 
     def follow(self, settings: Settings) -> None:
         """Act on the group's options as they are now."""
-        if self.uses.given_up:
+        if self.uses.given_up or self.uses.away:
             return
         catch_up = settings.rule.catch_up
         if catch_up:
@@ -150,7 +172,7 @@ class Table:
     def track(self) -> None:
         """Listen to the parameter, if it could be a table."""
         param = self.param
-        if self.uses.given_up or param is not self.whole:
+        if self.uses.given_up or self.uses.away or param is not self.whole:
             return  # a sharded layer gives row gradients by itself
         is_trained = param.requires_grad and param.is_leaf  # a differentiable step makes it no leaf
         if is_trained and param.dim() and can_track(param):
@@ -197,7 +219,7 @@ class Table:
         self.is_unobserved = False
         self.gather = self.link = None
 
-    def note(self, **changes: str | int | None) -> None:
+    def note(self, **changes: str | int | Dense | Stock | None) -> None:
         """Change these fields of `uses`."""
         with self.lock:
             uses = self.uses._replace(**changes)  # type: ignore[arg-type]
@@ -224,6 +246,14 @@ class Table:
     def note_whole_use(self, cause: str) -> None:
         self.note(differentiated_by=self.uses.differentiated_by or cause, is_used_whole=True)
 
+    def note_large_lookup(self, operation: object, vectors: int) -> None:
+        """It is left to torch, whose dense gradient is the smaller one."""
+        cause = f"{blame(operation)} looks up {vectors:,} ids in its {len(self.param):,} rows"
+        self.note(left_to_torch_by=cause)
+
+    def note_compiled(self) -> None:
+        self.is_compiled = True
+
     def note_observers(self, has_any: bool) -> None:
         self.is_unobserved = not has_any
 
@@ -244,8 +274,70 @@ class Table:
         if has_rows:
             self.note(looked_up=True)
         elif self.uses.looked_up is None and self.uses.differentiated_by:
-            self.note(looked_up=False)
+            self.note(looked_up=False, dense_for_good=self.uses.differentiated_by)
             self.stop_tracking()
+
+    # Its ledger.
+
+    def book_call(self, operation: object) -> None:
+        """Count a use that is no step's lookup, and rest if there have been too many."""
+        trainer_id = self.trainer_id or threading.main_thread().ident
+        if threading.get_ident() != trainer_id:
+            return  # the timing of another thread must not decide anything
+        if not self.ledger.book_call():
+            return
+        # Only under a stock optimizer is the program known to have room for a dense gradient.
+        is_free = self.may_leave and self.may_fall_behind and self.shared.is_stock
+        if is_free and not (internals.is_in_backward() or cuda.is_capturing()):
+            cause = f"{blame(operation)} read it so often that it was plain until the next step"
+            self.step_aside(operation)
+            self.note(left_to_torch_by=cause)
+            _untracked[id(self)] = self
+
+    def review(self) -> bool:
+        """After a step: settle the ledger, and leave or come back. Returns whether it did."""
+        ledger = self.ledger
+        if self.uses.away:
+            # While DDP holds a table, all ranks must agree on when it is tried again.
+            is_due = self.shared.steps >= ledger.returns_at and not self.uses.kept_by_ddp
+            return is_due and self.come_back()
+        setback = self._setback
+        self._setback = None
+        has_other_ranks = not internals.is_alone()
+        if not (ledger.settle(has_other_ranks) and self.may_leave):
+            return False
+        away = away_step(ledger, setback, needs_stock=has_other_ranks and self.shared.is_stock)
+        ledger.leave(self.shared.steps)
+        self.note(away=away)
+        self.make_ordinary()
+        self.tally.explain(away.cause)
+        _untracked[id(self)] = self
+        return True
+
+    def come_back(self) -> bool:
+        """Get ready to be tracked again, if it is away and may be. Returns whether it has."""
+        if not (self.uses.away and self.may_leave):
+            return False
+        self.note(away=None)
+        self.start_next_step(self.uses.streak)
+        self.ledger.come_back()
+        return True
+
+    def _book_new_step(self, decision: Decision) -> None:
+        """For a step that was decided anew. `Step.finish` counts the batch of a lazy one."""
+        counts = self.ledger.counts
+        flushed_by = self.uses.flushed_by
+        if isinstance(decision, Lazy):
+            counts.decisions += 1
+            self._setback = Dense(flushed_by) if flushed_by else None
+            visited_whole = bool(flushed_by)
+        else:
+            counts.other_steps += 1
+            self._setback = decision
+            visited_whole = decision.is_avoidable
+        if self.ledger.prices:
+            self.shared.ask_for_review()
+        self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
 
     # Reading.
 
@@ -293,8 +385,9 @@ class Table:
         self.unsettle()
         norms = last_step.measure()
         self._note_read(_ALL_ROWS)
+        self.ledger.counts.passes += 1
         if not last_step.operand.plan.penalized:  # a penalty's pass is part of its step
-            self.tally.count_flush(None)
+            self.tally.count_flush()
         return norms
 
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
@@ -308,6 +401,7 @@ class Table:
     def keep_handle(self, tensor: Tensor, handle: object) -> None:
         """Keep alive what compiled code needs of one of its tensors."""
         self.aliases.handles[id(tensor)] = handle
+        self.is_compiled = True
 
     def hand_out(self, tensor: Tensor) -> None:
         """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
@@ -315,13 +409,16 @@ class Table:
         self.unsettle()
         self.aliases.hand_out(tensor)
 
+    def note_plain_alias(self, tensor: Tensor) -> None:
+        """While it is plain: this tensor has its memory, and must be tracked with it later."""
+        self.aliases.remember(tensor)
+
     def flush(self, operation: object, may_write: bool = True) -> None:
-        """Make every row current for `operation`, which is then the cause in `report()`."""
+        """Make every row current for `operation`, which `report()` names if training goes on."""
         if self.state is State.BEHIND:
-            cause = f"{blame(self._call or operation)} uses it whole"
-            self.note(flushed_by=cause)
+            self.note(flushed_by=f"{blame(self._call or operation)} uses it whole")
             if self._with_rows_behind():
-                self.tally.count_flush(cause)
+                self.tally.count_flush()
             self.forget_last_step()
         if may_write:
             self.before_write()
@@ -378,39 +475,33 @@ class Table:
         return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
 
     def fall_behind(self, operand: Operand, executor: Executor) -> None:
-        """Set the memory aside: before a lazy step, or after a dense one, to hear of each use."""
+        """Set the memory aside, before a lazy step."""
         if not self.last_step or self.last_step.operand is not operand:
             self.forget_last_step()
             self.last_step = LastStep(operand, executor, operand.buffers)
         self.for_graphs = self.last_step if operand.lag and operand.lag.on_device else None
         self._move_to(State.BEHIND)
 
-    def after_step(self, decision: Lazy | Dense, binding: Binding, operand: Operand) -> None:
+    def after_step(self, decision: Lazy | Dense, binding: Binding) -> None:
         """Record a step that was decided anew, and become steady if the next can be the same."""
         settings = binding.settings
         self.decision = decision
         self.binding = dataclasses.replace(binding, new_state={}) if binding.new_state else binding
         self.tally.kernel = binding.executor.name
         if settings.rule.catch_up or settings.auto_sparse:
-            if isinstance(decision, Dense):
-                visited_whole = decision.is_avoidable
-            else:
-                visited_whole = bool(self.uses.flushed_by)
-            self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
-        if isinstance(decision, Dense) and decision.listens:
-            self.fall_behind(operand, binding.executor)
+            self._book_new_step(decision)
+            self.ledger.counts.penalties += binding.form.is_penalized
 
         is_ordinary = not (binding.form.is_penalized or settings.kernel.capturable)
         # Only the fused kernels go by an operand's record, and need none of its tensors.
         needs_no_slots = binding.executor.name != "eager" and self.param is self.whole
-        if is_ordinary and needs_no_slots and decision in LASTING and not self.uses.streak:
+        if is_ordinary and needs_no_slots and lasts(decision, self.uses):
             self.link = vars(self.param).get(LINK)
             self.gather = None if self.is_replicated else binding.gather
             self.is_steady = True
 
     def start_next_step(self, streak: int) -> None:
-        uses = self.uses
-        self.uses = Uses(uses.looked_up, uses.given_up, uses.kept_by_ddp, streak)
+        self.uses = self.uses.for_next_step(streak)
 
     def resume_for_graph(self, last: LastStep) -> bool:
         """Before a graph that may leave rows behind, as `last` did. False if none may be left."""
@@ -430,7 +521,8 @@ class Table:
         """After a graph that has left rows behind, although `resume_for_graph` said no."""
         last.follow_graph()
         last.catch_up_all()
-        self.tally.count_flush("it could be read unseen between the replays of a CUDA graph")
+        self.tally.count_flush()
+        self.tally.explain("it could be read unseen between the replays of a CUDA graph")
 
     # Letting go. All of these flush, and they differ in what goes and for how long.
     #
@@ -511,11 +603,11 @@ class Table:
         if isinstance(grad, RowGradient):
             self.whole.grad = grad.to_dense()
 
-    def pause(self) -> None:
+    def pause(self, decision: Stock) -> None:
         """Be ordinary for one stock step. Compiled code stays valid until `unpause`."""
         self._is_paused = self.wants_row_gradients
         self.make_ordinary()
-        self.start_next_step(self.uses.streak)
+        self._book_new_step(decision)
 
     def unpause(self) -> None:
         self._is_paused = False
@@ -547,6 +639,7 @@ class Table:
         self.aliases.take_back(self)
         self.state = State.CURRENT
         _tracked[id(self)] = self
+        _untracked.pop(id(self), None)
         self.follow_device()
         if self.param.requires_grad and self.shared.may_be_compiled and not self._is_paused:
             internals.forget_compiled_code()
@@ -564,6 +657,7 @@ class Table:
             self.take_turn()
             last_step.catch_up_all()
             self._note_read(_ALL_ROWS)
+            self.ledger.counts.passes += 1
         self._is_viewed = False
         if self.watcher:
             self.watcher.after_flush()
@@ -591,10 +685,20 @@ class Table:
 
 
 _tracked: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
+# Those that are away or at rest, and so will be tracked again.
+_untracked: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
 
 
 def all_tracked() -> list[Table]:
-    references = _tracked.valuerefs()  # a copy, since another thread may change the dictionary
+    return _values_of(_tracked)
+
+
+def all_untracked() -> list[Table]:
+    return _values_of(_untracked)
+
+
+def _values_of(tables: "weakref.WeakValueDictionary[int, Table]") -> list[Table]:
+    references = tables.valuerefs()  # a copy, since another thread may change the dictionary
     return list(filter(None, map(operator.call, references)))
 
 

@@ -199,6 +199,11 @@ _METHODS = """
 _RAW = {getattr(Tensor, name) for name in _METHODS.split() if hasattr(Tensor, name)}
 _CONVERTING = "to type float double half bfloat16 cpu cuda share_memory_ module_load"
 _CONVERSIONS = {getattr(Tensor, name) for name in _CONVERTING.split()}
+# These may pick rows or columns by id, so the summary lists their parameter among the tables.
+_SELECTING = {
+    *(torch.gather, torch.take_along_dim, torch.index_select),
+    *(Tensor.gather, Tensor.take_along_dim, Tensor.index_select, Tensor.__getitem__, Tensor.view),
+}
 _ALIASES = Tensor.detach, torch.detach, dispatch.GET_DATA
 _CUDA_ARRAY = vars(Tensor)["__cuda_array_interface__"].__get__
 
@@ -209,6 +214,8 @@ def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> 
     if func is torch.autograd.grad or func is torch.autograd.backward:
         return _run_backward(func, *args, **kwargs)
     with dispatch.no_torch_function(), contextlib.ExitStack() as stack:
+        for table in _tables_of(_tracked_among((*args, *kwargs.values()))):
+            table.book_call(func)  # which may make it plain
         tensors = _tracked_among((*args, *kwargs.values()))
         if internals.is_profiling():
             stack.enter_context(_locked(tensors))
@@ -250,6 +257,9 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
     table.note_lookup(trains)
     stays_sparse = found.sparse and not table.replaces_sparse_gradients
     if not trains or not table.gives_row_gradients or stays_sparse:
+        return None
+    if found.mode in request.ROW_MODES and found.ids.numel() >= table.most_vectors:
+        table.note_large_lookup(func, found.ids.numel())
         return None
     try:
         return lookup.look_up(found, trains)
@@ -313,6 +323,7 @@ def _call_whole(
         for table in tables:
             if not table.uses.is_used_whole:
                 table.note_whole_use(f"{blame(func)} uses it whole")
+            table.tally.is_a_table |= func in _SELECTING
     return result
 
 

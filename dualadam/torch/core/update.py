@@ -1,6 +1,7 @@
 """One table's part in a step: reading its gradient, gathering the facts, and acting on `decide`."""
 
 import dataclasses
+import math
 import operator
 
 import torch
@@ -11,17 +12,20 @@ from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Update
 from dualadam.kernels.contract.gradient import Gradient
+from dualadam.ledger import Batch
 from dualadam.torch._private import internals, memory
-from dualadam.torch.core import costs
+from dualadam.torch.core import worth
 from dualadam.torch.core.aliases import LINK, State, is_tracked, why_untrackable
 from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
 from dualadam.torch.core.decide import (
     UNSEEN,
+    Decision,
     Dense,
     Facts,
     Lazy,
     Stock,
     StockFacts,
+    Uses,
     decide,
     why_ruled_out,
 )
@@ -46,8 +50,11 @@ class TableUpdate(Update):
     table: Table
     decision: Lazy | Dense
     binding: Binding
-    most_ids: int | None  # the largest batch for which the decision holds
+    most_ids: float  # up to this many, a lazy step is sure to be the faster one
     penalty: Penalty | None = None  # which the kernel adds to the gradient
+    # The size of the batch, as the ledger's `Batch` has it.
+    entries: int = 0
+    rows: int = 0
 
     def refill(self, state: ParamState) -> bool:
         """Take the next gradient of a steady table. False if it needs a new decision.
@@ -70,8 +77,12 @@ class TableUpdate(Update):
         if gradient is None:
             return False
         ids = gradient.ids
-        if ids is not None and self.most_ids is not None and ids.numel() > self.most_ids:
-            return False
+        self.entries = self.rows = 0 if ids is None else ids.numel()
+        if ids is not None and self.entries > self.most_ids:
+            batch = worth.batch_of(table, [ids], is_sparse=type(grad) is Tensor)
+            self.rows = int(batch.rows)
+            if worth.why_too_dear(table, batch):
+                return False
 
         if param.__dict__.get(LINK) is not table.link:
             return False
@@ -90,14 +101,14 @@ class TableUpdate(Update):
         """After a step that was decided anew."""
         table = self.table
         decision = self.decision
-        if self.penalty:
-            table.tally.explain(_PENALIZED)
-        if isinstance(decision, Dense) and decision.cause is UNSEEN:
-            _let_gradient_shrink(table)
-        streak = table.uses.streak
-        table.after_step(decision, self.binding, self.operand)
+        uses = table.uses
+        if isinstance(decision, Lazy) and (uses.flushed_by or self.penalty):
+            table.tally.explain(_PENALIZED if self.penalty else uses.flushed_by)
+        if isinstance(decision, Dense):
+            let_gradient_shrink(table, decision.cause, uses)
+        table.after_step(decision, self.binding)
         if table.shared.is_stock:
-            _warn_if_it_recurs(table, decision, streak)
+            warn_if_it_recurs(table, decision, uses)
 
 
 def _if_of_form(grad: Tensor | None, form: Form, is_on_stream: bool) -> Gradient | None:
@@ -127,12 +138,12 @@ def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdat
     if table.stream is not None:
         table.take_turn()
     binding = table.binding
-    if not (table.is_steady and table.decision and binding and binding.settings is settings):
+    if not (table.is_steady and table.decision and binding and binding.serves(settings)):
         return None
     if cuda.is_capturing() or ("step" not in state and settings.rule.needs_step_count):
         return None
     operand = table.last_step.operand if table.last_step else binding.operand
-    most_ids = _most_ids(table, settings)
+    most_ids = _most_ids(table)
     update = TableUpdate(
         operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_ids
     )
@@ -147,12 +158,13 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     gradient, index_dims = _read(table, penalty)
     if catch_up or settings.auto_sparse or is_tracked(table.param):
         _bring_up_to_date(table, settings, state, has_rows=index_dims is not None)
-    decision = decide(facts_of(table, settings, state))
+    batch = worth.batch_in(table, _grad_of(table))
+    decision = decide(facts_of(table, settings, state, batch))
     assert not isinstance(decision, Stock)
     # A program may make a warning an error, which must not leave a step half taken. The stock step
     # of the other parameters has been taken by now, so beside that one the warning comes last.
     if not table.shared.is_stock:
-        _warn_if_it_recurs(table, decision, table.uses.streak)
+        warn_if_it_recurs(table, decision, table.uses)
     if isinstance(decision, Dense) and catch_up and index_dims is not None:
         gradient = Gradient(None, _dense(table, gradient))
         index_dims = penalty = None
@@ -168,54 +180,57 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
         table.before_write()
     if operand.lag:
         table.fall_behind(operand, binding.executor)
-    most_ids = _most_ids(table, settings)
-    return TableUpdate(
-        operand, gradient, _NO_COEFFICIENTS, 0, table, decision, binding, most_ids, penalty
+    update = TableUpdate(
+        operand, gradient, _NO_COEFFICIENTS, 0, table, decision, binding, _most_ids(table), penalty
     )
+    update.entries = int(batch.entries)
+    update.rows = int(batch.rows)
+    return update
 
 
 # The facts.
 
 
 def facts_of(
-    table: Table, settings: Settings | None, state: ParamState, stock: StockFacts | None = None
+    table: Table,
+    settings: Settings | None,
+    state: ParamState,
+    batch: Batch,
+    stock: StockFacts | None = None,
 ) -> Facts:
     """`settings` is None for a stock group that no rule of ours matches.
 
     With `stock`, the only question is whether the stock step is to take the table. So the search
-    for other readers of its memory is left out, since that only chooses between our two steps.
-    That search also brings the table's list of aliases up to date.
+    for other readers of its memory is left out where it only chooses between our two steps. That
+    search also brings the table's list of aliases up to date.
     """
     grad = _grad_of(table)
     catch_up = bool(settings and settings.rule.catch_up)
     filled_in_by = None
     index_dims: int | None = None
-    ids = 0
     if isinstance(grad, RowGradient):
         index_dims = 1
-        ids = sum(part.ids.numel() for part in grad.contents.parts if part.ids is not None)
         if not is_rows(grad):
             filled_in_by = grad.contents.cause or UNSEEN
     elif grad.is_sparse:
         index_dims = grad.sparse_dim()
-        ids = internals.entry_count(grad)
-    most_ids = _most_ids(table, settings) if settings else None
     auto_sparse = bool(settings and settings.auto_sparse)
     is_ruled_out = why_ruled_out(table.uses, is_small=auto_sparse and table.place.is_small)
-    may_fall_behind = catch_up and index_dims == 1 and not (stock or is_ruled_out)
+    too_dear = worth.why_too_dear(table, batch) if index_dims else None
+    is_moot = is_ruled_out or (stock and (stock.objection or not stock.is_cheaper))
+    may_fall_behind = catch_up and index_dims == 1 and not is_moot
     return Facts(
         uses=table.uses,
         catch_up=catch_up,
         auto_sparse=auto_sparse,
         is_small=table.place.is_small,
-        ignores_costs=table.shared.ignores_costs,
         is_tracked=table.state is not State.PLAIN,
         exposure=_exposure(table, state) if may_fall_behind else None,
         lacks_warm_up=catch_up and _lacks_warm_up(table, grad),
         index_dims=index_dims,
         filled_in_by=filled_in_by,
         is_penalized=_penalty_of(table, catch_up) is not None,
-        is_large_batch=most_ids is not None and ids > most_ids,
+        too_dear=too_dear,
         stock=stock,
     )
 
@@ -228,11 +243,9 @@ def _grad_of(table: Table) -> Tensor:
     return grad
 
 
-def _most_ids(table: Table, settings: Settings) -> int | None:
-    """The largest batch that is to get a lazy step, where a dense one has the same result."""
-    if table.shared.ignores_costs or not (settings.rule.catch_up and settings.auto_sparse):
-        return None
-    return costs.most_ids(table.param)
+def _most_ids(table: Table) -> float:
+    prices = table.ledger.prices
+    return prices.most_rows(table.ledger.batch.is_sparse) if prices else math.inf
 
 
 def _penalty_of(table: Table, catch_up: bool) -> Penalty | None:
@@ -289,7 +302,6 @@ def _bring_up_to_date(table: Table, settings: Settings, state: ParamState, has_r
     uses = table.uses
     if uses.read_by and not _penalty_of(table, catch_up):
         table.note(flushed_by=uses.flushed_by or uses.read_by)
-        table.tally.explain(table.uses.flushed_by)
     table.follow(settings)
 
 
@@ -301,12 +313,20 @@ def _has_new_slots(table: Table, state: ParamState) -> bool:
     return not all(map(operator.is_, slots, table.last_step.tensors[1:]))
 
 
-def _warn_if_it_recurs(table: Table, decision: Lazy | Dense, streak: int) -> None:
-    if not (isinstance(decision, Dense) and decision.is_avoidable):
+def warn_if_it_recurs(table: Table, decision: Decision, uses: Uses) -> None:
+    """`uses` are those that have led to the step."""
+    if uses.streak + 1 < _PATIENCE:
         return
-    if streak + 1 >= _PATIENCE and table.tally.warn_once():
+    if not isinstance(decision, Lazy):
+        warn_if_avoidable(table, decision)
+    elif uses.flushed_by and not table.shared.ignores_costs:
+        warn_if_avoidable(table, Dense(uses.flushed_by))
+
+
+def warn_if_avoidable(table: Table, step: Dense | Stock) -> None:
+    if step.is_avoidable and table.tally.warn_once():
         notices.warn(
-            f"dualadam visits all of the {table.label} at every step: {decision.cause}. The result "
+            f"dualadam visits all of the {table.label} at every step: {step.cause}. The result "
             "is right, but its cost follows the table, not the batch. See `optimizer.report()`."
         )
 
@@ -349,8 +369,10 @@ def _dense(table: Table, gradient: Gradient) -> Tensor:
     return grad.to_dense()
 
 
-def _let_gradient_shrink(table: Table) -> None:
+def let_gradient_shrink(table: Table, cause: str, uses: Uses) -> None:
     """Under `zero_grad(set_to_none=False)`, a plain gradient would stay dense for good."""
+    if cause not in (UNSEEN, uses.left_to_torch_by):
+        return
     grad = table.param.grad
     is_lazy = table.may_fall_behind and table.wants_row_gradients
     if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:

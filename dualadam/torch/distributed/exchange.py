@@ -18,6 +18,7 @@ from dualadam.torch.gradients.row_gradient import RowGradient
 # These take the place of a gradient's number of sparse dimensions.
 _MISSING = -1
 _DENSE = -2
+_PLAIN = -1  # takes the place of a table's history of reads, which as a hash is never this
 
 
 class _Offer(NamedTuple):
@@ -143,7 +144,8 @@ def _header(tables: list[Tensor], offers: list[_Offer], awaits_more: bool) -> Te
             assert ids is not None
             distinct = len(ids)
         owner = table_of(table)
-        reads = owner.history_of_reads if owner else 0
+        # A table that is plain on this rank alone has been flushed, so the others must be too.
+        reads = owner.history_of_reads if owner else _PLAIN
         columns.append((offer.dims, offer.is_rows, distinct, reads, awaits_more))
     on_the_host = torch.tensor(list(zip(*columns, strict=True)), device="cpu")
     header = cuda.upload(on_the_host, tables[0].device)

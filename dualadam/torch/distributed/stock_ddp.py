@@ -6,6 +6,9 @@ rebuilt without the tables, whose rows are exchanged as `data_parallel` does.
 All ranks must take out the same ones, though each sees only its own batches. They start with the
 large embedding layers, which needs no message. After backward passes 1, 2, 4, 8 and so on, they
 tell each other which parameters were looked up, and which were used whole.
+
+A table that its ledger has sent away goes back into the buckets. It is tried again at each of those
+passes, and the ranks speak once more when the trial is over.
 """
 
 import functools
@@ -21,8 +24,9 @@ from torch.nn.parallel import DistributedDataParallel
 from dualadam import notices, patching, switch, torch_layers
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, dtensors, internals, names, process_groups
-from dualadam.torch.core import costs
-from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.core import prices
+from dualadam.torch.core.decide import Uses
+from dualadam.torch.core.table import Table, all_untracked, table_of
 from dualadam.torch.distributed import following
 from dualadam.torch.distributed.exchange import served_devices
 from dualadam.torch.distributed.parallel import WithoutTables
@@ -30,11 +34,16 @@ from dualadam.torch.distributed.sharding import LAYERS
 
 Result = TypeVar("Result")
 
+_TRIAL = 48  # passes after which a table that was tried again and has left goes back to DDP
+
 
 class _Engine(Protocol):
     @property
     def tables(self) -> Mapping[int, Table]:
         """By the id of the parameter."""
+
+    def recall(self, table: Table) -> None:
+        """Track a table that its ledger has sent away."""
 
 
 _engines: "weakref.WeakSet[_Engine]" = weakref.WeakSet()
@@ -51,9 +60,13 @@ def follow(engine: _Engine) -> None:
     _unfollowed.clear()
 
 
+def lacks_hook() -> bool:
+    return dist.is_available() and dist.is_initialized() and not for_torch.DDP_FORWARD.is_applied
+
+
 def hook_if_distributed() -> None:
     """The patches are on the class, so that a pickle of a wrapper holds nothing of ours."""
-    if not for_torch.DDP_FORWARD.is_applied and dist.is_available() and dist.is_initialized():
+    if lacks_hook():
         patching.before_undoing(_give_all_back)
         following.hook_reducers()
         for_torch.DDP_JOIN_HOOK.apply(_giving_back_first)
@@ -133,7 +146,10 @@ class _StockExchange(following.Exchange):
         self._hook_count = process_groups.hook_count(ddp)
         params = list(ddp.parameters())
         served = served_devices(self.group)
-        are_small = costs.are_small(params, switch.is_always())
+        # Each rank may hold other optimizers, so this cannot go by theirs.
+        are_small = prices.are_small(params, [prices.USUAL_EFFORT] * len(params))
+        if switch.is_always():
+            are_small = [not param.numel() for param in params]
         self.candidates: list[Tensor] = [
             param
             for param, is_small in zip(params, are_small, strict=True)
@@ -184,6 +200,15 @@ class _StockExchange(following.Exchange):
         taken = set(map(id, self.tables))
         return [param for param in self._averaged if id(param) not in taken]
 
+    def before_next_pass(self) -> None:
+        super().before_next_pass()
+        is_trial_due = self._passes >= _TRIAL and _is_power_of_two(self._passes + 1)
+        for param in self.candidates if is_trial_due else ():
+            for engine in list(_engines):
+                owner = engine.tables.get(id(param))
+                if owner:
+                    engine.recall(owner)
+
     def on_pass_of_tables_alone(self) -> None:
         """DDP lets a later backward pass reach the other parameters."""
 
@@ -191,13 +216,13 @@ class _StockExchange(following.Exchange):
         with dispatch.no_torch_function():
             if not self.has_exchanged:
                 self._passes += 1
-                if self._passes.bit_count() == 1:  # It is a power of two.
+                if _is_power_of_two(self._passes) or _is_power_of_two(self._passes - _TRIAL):
                     self._agree()
             return self.group.size() > 1 and super().exchange(awaits_more)
 
     def _agree(self) -> None:
         """Choose the tables for the next forward pass, from what all ranks have seen."""
-        owners = list(map(table_of, self.candidates))
+        owners = list(map(_owner_of, self.candidates))
         looked_up = [bool(owner and owner.uses.looked_up) for owner in owners]
         used_whole = [
             not owner or not owner.wants_row_gradients or owner.uses.is_used_whole
@@ -214,11 +239,25 @@ class _StockExchange(following.Exchange):
                 continue
             self.candidates.append(param)
             if is_used_whole:
-                own_use = owner.uses.differentiated_by if owner else None
+                own_use = _own_cause(owner.uses) if owner else None
                 _explain(param, own_use or "another rank uses it whole")
             else:
                 self._chosen.append(param)
                 _explain(param, None)
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
+def _owner_of(param: Tensor) -> Table | None:
+    """Its table, even if that is plain for now."""
+    untracked = (table for table in all_untracked() if table.param is param)
+    return table_of(param) or next(untracked, None)
+
+
+def _own_cause(uses: Uses) -> str | None:
+    return uses.away.cause if uses.away else uses.differentiated_by
 
 
 def _among(params: list[Tensor], others: list[Tensor]) -> list[Tensor]:

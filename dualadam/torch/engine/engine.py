@@ -14,14 +14,17 @@ from torch.optim import Optimizer
 from dualadam import locks, patching, switch, torch_layers
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
-from dualadam.torch.core import costs, groups
+from dualadam.torch.core import groups, prices
 from dualadam.torch.core.cohort import NewCount, States
+from dualadam.torch.core.decide import Stock
 from dualadam.torch.core.groups import Group
+from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.report import Tally, labels
 from dualadam.torch.core.shared import Place, Shared
 from dualadam.torch.core.step import Stepper, Work
 from dualadam.torch.core.table import Table, make_current
 from dualadam.torch.core.tensor import class_for
+from dualadam.torch.core.update import warn_if_avoidable
 from dualadam.torch.engine import local_step
 from dualadam.torch.features import borders, capture
 from dualadam.torch.features.wiring import CLOCKS, FEATURES
@@ -31,6 +34,7 @@ from dualadam.torch.state import files
 from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
 
+_STEPS_PER_REVIEW = 16  # while nothing changes. Settling a ledger takes a few microseconds
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -41,6 +45,16 @@ def _leave_all() -> None:
 
 def _new_count(steps: int, group: Group, param: Tensor) -> int | Tensor:
     return step_tensor(steps) if group["auto_sparse"] else steps  # as docs/formats.md promises
+
+
+def _ids_in(param_groups: list[Group]) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in param_groups]
+
+
+def _could_gain(table: Table) -> bool:
+    uses = table.uses
+    is_ruled_out = table.place.is_small or uses.given_up or uses.looked_up is False
+    return bool(table.param.dim()) and not is_ruled_out
 
 
 class Engine:
@@ -72,6 +86,15 @@ class Engine:
         """`group` in the words of our own optimizers."""
         return group
 
+    def effort(self, group: Group) -> Effort | None:
+        """What its step has to do. None if its tables have no choice, and so need no prices."""
+        try:
+            settings = groups.read(self.rule_type, group)
+        except (ValueError, KeyError):
+            return None  # the step reports a bad group
+        has_choice = settings.rule.catch_up and settings.auto_sparse
+        return prices.effort_of(settings, None) if has_choice else None
+
     def follow(self, table: Table, group: Group) -> None:
         """Get a parameter ready for its next forward pass."""
         table.guard()
@@ -81,7 +104,7 @@ class Engine:
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
         """Follow the user's edits to the lists of parameters, and their moves to or from a GPU."""
-        ids = [list(map(id, group["params"])) for group in param_groups]
+        ids = _ids_in(param_groups)
         # A move gives a parameter other memory. The next step finds that and is not kept, so this
         # need not look at the devices while a step is kept.
         if ids == self._ids and (self.shared.step or self._were_on_gpu == self._are_on_gpu()):
@@ -100,8 +123,8 @@ class Engine:
                 key: self.tables.get(key) or Table(x, self.shared) for key, x in params.items()
             }
             self._were_on_gpu = self._are_on_gpu()
-            self._place_tables(param_groups)
             self.by_group = [[self.tables[key] for key in keys if key in params] for keys in ids]
+            self._place_tables(param_groups)
             for group, tables in zip(param_groups, self.by_group, strict=True):
                 for table in tables:
                     self.follow(table, group)
@@ -109,16 +132,87 @@ class Engine:
             are_all_there = sum(map(len, self.by_group)) == sum(map(len, ids))
             self._ids = ids if are_all_there else None
             self.regroup()
+            self._set_prices(param_groups)
+            self.shared.ask_for_review()
+
+    def has_same_parameters(self, param_groups: list[Group]) -> bool:
+        return _ids_in(param_groups) == self._ids
 
     def _place_tables(self, param_groups: list[Group]) -> None:
-        wholes = [table.whole for table in self.tables.values()]
-        are_small = costs.are_small(wholes, self.shared.ignores_costs)
-        small = set(itertools.compress(self.tables, are_small))
+        small = self._small_tables(param_groups)
         in_layers = {id(torch_layers.weight_of(x)) for x in torch_layers.embedding_layers()}
         for position, (param, name) in enumerate(labels(param_groups)):
             key = id(param)
             if key in self.tables:
-                self.tables[key].put_at(Place(name, position, key in in_layers, key in small))
+                table = self.tables[key]
+                table.put_at(Place(name, position, key in in_layers, table in small))
+
+    def _small_tables(self, param_groups: list[Group]) -> set[Table]:
+        if self.shared.ignores_costs:
+            return {table for table in self.tables.values() if not table.whole.numel()}
+        efforts: dict[Table, Effort] = {}
+        for group, tables in zip(param_groups, self.by_group, strict=True):
+            effort = self.effort(group)
+            if effort:
+                efforts.update(dict.fromkeys(tables, effort))
+        are_small = prices.are_small([table.whole for table in efforts], list(efforts.values()))
+        return set(itertools.compress(efforts, are_small))
+
+    # The ledgers.
+
+    def _set_prices(self, param_groups: list[Group]) -> list[tuple[Table, Group]]:
+        """Returns the tables that have prices, each with its group."""
+        priced: list[tuple[Table, Group, Effort]] = []
+        for group, tables in zip(param_groups, self.by_group, strict=False):
+            # The host's time does not count within a CUDA graph.
+            is_free = self.shared.ignores_costs or group.get("capturable")
+            effort = self.effort(group) if any(map(_could_gain, tables)) and not is_free else None
+            for table in tables:
+                if effort and _could_gain(table):
+                    priced.append((table, group, effort))
+                elif table.ledger.prices:
+                    table.set_prices(None)
+        sharers = sum(not isinstance(table.uses.away, Stock) for table, _, _ in priced)
+        for table, _, effort in priced:
+            table.set_prices(prices.of_table(table.param, effort, max(sharers, 1)))
+        return [(table, group) for table, group, _ in priced]
+
+    def count_step(self) -> bool:
+        """Returns whether a `review` is due."""
+        shared = self.shared
+        shared.steps += 1
+        return shared.steps >= shared.next_review and not cuda.is_capturing()
+
+    def review(self, param_groups: list[Group]) -> None:
+        """After a step: settle the ledgers, and let the tables leave or come back."""
+        with self.lock, dispatch.no_torch_function():
+            self._settle(param_groups)
+
+    def _settle(self, param_groups: list[Group]) -> None:
+        shared = self.shared
+        self.update(param_groups)
+        priced = self._set_prices(param_groups)
+        moved = [(table, group) for table, group in priced if table.review()]
+        self._follow_moves(moved)
+        # A review also finds a model that has moved to another device, so there is always a next.
+        due: list[float] = [2 * shared.steps]
+        for table, _ in priced:
+            returns_at = table.ledger.returns_at
+            if not table.uses.away:
+                due.append(shared.steps + _STEPS_PER_REVIEW)
+            elif returns_at > shared.steps:
+                due.append(returns_at)
+        shared.next_review = min(due)
+        for table, _ in moved:
+            if table.uses.away:
+                warn_if_avoidable(table, table.uses.away)
+
+    def _follow_moves(self, moved: list[tuple[Table, Group]]) -> None:
+        for table, group in moved:
+            self.follow(table, group)
+        if moved:
+            self.shared.drop_step()
+            self.regroup()
 
     def _are_on_gpu(self) -> list[bool]:
         with dispatch.no_torch_function():

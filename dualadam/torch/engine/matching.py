@@ -11,9 +11,10 @@ from dualadam import spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import internals
-from dualadam.torch.core import groups
+from dualadam.torch.core import groups, prices
 from dualadam.torch.core.aliases import why_untrackable
 from dualadam.torch.core.groups import Group, Settings
+from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.table import Table
 from dualadam.torch.engine import stock, stock_code
 
@@ -25,9 +26,11 @@ class Matcher:
         self.kind = stock_code.class_with_step_of(type(optimizer))
         self.unknown_step = (
             f"the step of {type(optimizer).__name__} is not one of torch's that dualadam can "
-            "match. Give the tables to Adam, AdamW, Adamax, Adagrad, RMSprop or SGD, and do not "
-            "patch their step"
+            "match. Give the tables to Adam, AdamW, Adamax, Adagrad, RMSprop, SGD or SparseAdam, "
+            "and do not patch their step"
         )
+        # SparseAdam's step is lazy by itself, so its tables need no catch-up and no tracking.
+        self.is_sparse_adam = bool(self.kind and self.kind.__name__ == stock_code.SPARSE_ADAM)
         self._defaults = optimizer.defaults
         names = stock.option_names(self.kind) if self.kind else ()
         self.cache = groups.SettingsCache(
@@ -54,6 +57,16 @@ class Matcher:
             return str(error).rstrip(".")
         return settings
 
+    def effort(self, group: Group) -> Effort | None:
+        """What the stock step and ours have to do. None if ours is always the faster."""
+        if self.is_sparse_adam:
+            return None
+        match = self.match(group)
+        if self.kind is None or isinstance(match, str):
+            return prices.USUAL_EFFORT
+        slots = len(match.rule.moments())
+        return prices.effort_of(match, stock.effort_of(self.kind, group, slots))
+
     def obstacle(self, optimizer: Optimizer) -> str | None:
         """Why no table can take our step this time, if none can."""
         assert self.kind
@@ -64,11 +77,17 @@ class Matcher:
             self._parts_of_step = parts
         if stock_code.GATHERING in vars(optimizer):
             return self.unknown_step
+        if self.is_sparse_adam and not all(map(_suits_sparse_adam, optimizer.param_groups)):
+            return "SparseAdam has been given a dense gradient"  # and is about to say so
         if internals.is_recording():
             return "its step is being traced, or runs under a dispatch mode"
         if cuda.is_capturing() and getattr(optimizer, "found_inf", None) is not None:
             return "a CUDA graph cannot skip a lazy step for GradScaler"
         return None
+
+
+def _suits_sparse_adam(group: Group) -> bool:
+    return all(x.grad is None or x.grad.is_sparse for x in group["params"])
 
 
 def _settings_for(kind: type | None, defaults: Mapping[str, Any], group: Group) -> Settings:

@@ -23,6 +23,7 @@ from dualadam.torch.engine import stock, stock_code
 from dualadam.torch.engine.methods import ENGINE
 from dualadam.torch.engine.takeover import Takeover
 from dualadam.torch.engine.verdicts import Verdict
+from dualadam.torch.gradients import sparse
 
 _ROWS = 5
 # Row 0 is caught up by a lookup, and rows 1 to 3 by the flush. Row 4 never has a gradient.
@@ -94,8 +95,8 @@ def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:
     engine.start(ours)
     try:
         for batch in _BATCHES:
-            seen_by_them = _backward(expected, batch)
-            seen_by_us = _backward(actual, batch)
+            seen_by_them = _backward(expected, batch, engine.is_sparse_adam)
+            seen_by_us = _backward(actual, batch, engine.is_sparse_adam)
             _require_close("a lookup", seen_by_us, seen_by_them, initial[batch])
             if _writes_to_gradient(theirs, expected):
                 return Verdict(_WRITES_TO_GRADIENT, ())
@@ -114,7 +115,10 @@ def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:
     if state.keys() != expected_state.keys():
         raise SelfTestError(f"The self-test's state has {list(state)}, not {list(expected_state)}.")
     for name, slot in expected_state.items():
-        _require_close(f"`{name}`", state[name], slot, torch.zeros_like(slot))
+        if isinstance(slot, Tensor):
+            _require_close(f"`{name}`", state[name], slot, torch.zeros_like(slot))
+        elif repr(state[name]) != repr(slot):  # SparseAdam counts in an `int`
+            raise SelfTestError(f"In the self-test, `{name}` is {state[name]!r}, not {slot!r}.")
     return Verdict(None, tuple(expected_state))
 
 
@@ -146,11 +150,16 @@ def _fresh_like(optimizer: Optimizer, group: Group, table: Tensor) -> Optimizer:
     return fresh
 
 
-def _backward(table: Tensor, batch: list[int]) -> Tensor:
+def _backward(table: Tensor, batch: list[int], is_sparse: bool) -> Tensor:
     """Give the table the gradient of one batch. Returns the rows that were looked up."""
     table.grad = None
-    rows = table[torch.tensor(batch, device=table.device)]
-    rows.backward(_pattern(len(batch), rows).flip(0))
+    ids = torch.tensor(batch, device=table.device)
+    rows = table[ids]
+    vectors = _pattern(len(batch), rows).flip(0)
+    if is_sparse:
+        table.grad = sparse.from_ids(table, 1, ids, vectors)
+    else:
+        rows.backward(vectors)
     return rows.detach()
 
 
@@ -160,7 +169,7 @@ def _writes_to_gradient(optimizer: Optimizer, table: Tensor) -> bool:
     before = table.grad.clone()
     with torch.no_grad():
         stock_code.bare_step(type(optimizer))(optimizer)
-    return not table.grad.equal(before)
+    return not table.grad.to_dense().equal(before.to_dense())
 
 
 def _require_close(what: str, actual: Tensor, expected: Tensor, initial: Tensor) -> None:
@@ -186,6 +195,7 @@ class _OnTrial(Takeover):
         self.shared.ignores_costs = True
         # Otherwise, taking up the tiny table could drop the program's compiled graphs.
         self.shared.may_be_compiled = False
+        self.is_sparse_adam = self._matcher.is_sparse_adam
 
     def fail(self, error: Exception) -> None:
         raise error
@@ -195,5 +205,5 @@ class _OnTrial(Takeover):
         if table.tally.lazy_steps != len(_BATCHES):
             raise SelfTestError(f"The self-test's table was not lazy: {table.tally.cause}.")
         with dispatch.no_torch_function():
-            if not dispatch.is_on_dispatcher(table.whole):
+            if not (self.is_sparse_adam or dispatch.is_on_dispatcher(table.whole)):
                 raise SelfTestError("The self-test's table has not fallen behind.")

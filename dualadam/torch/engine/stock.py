@@ -7,23 +7,29 @@ from typing import NamedTuple
 
 from dualadam import spec
 from dualadam.torch.core import groups
+from dualadam.torch.core.prices import StockEffort
 from dualadam.torch.engine import stock_code
 
 
 class Match(NamedTuple):
     rule_type: type[spec.Rule]
     options: Mapping[str, object]  # With these options of ours, the rule computes as torch does.
+    effort: StockEffort | None  # of its default form. None if it updates only the batch's rows
     from_defaults: tuple[str, ...] = ()  # what torch reads from `defaults`, and not from a group
     counts_steps: bool = True
 
 
-_TORCH_EPSILON = {"eps_mode": "torch"}
+_DENSE = {"catch_up": True, "auto_sparse": True}
+_TORCH_EPSILON = _DENSE | {"eps_mode": "torch"}
 _BY_NAME = {
-    "Adam": Match(spec.Adam, _TORCH_EPSILON),
-    "Adamax": Match(spec.Adamax, _TORCH_EPSILON),
-    "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON),
-    "Adagrad": Match(spec.Adagrad, {}, from_defaults=("initial_accumulator_value",)),
-    "SGD": Match(spec.Momentum, {}, counts_steps=False),
+    "Adam": Match(spec.Adam, _TORCH_EPSILON, StockEffort(18, 8, None)),
+    "Adamax": Match(spec.Adamax, _TORCH_EPSILON, StockEffort(12, 7, None)),
+    "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON, StockEffort(13, 6, None)),
+    "Adagrad": Match(
+        spec.Adagrad, _DENSE, StockEffort(11, 5, 25), from_defaults=("initial_accumulator_value",)
+    ),
+    "SGD": Match(spec.Momentum, _DENSE, StockEffort(3, 1, 1), counts_steps=False),
+    stock_code.SPARSE_ADAM: Match(spec.Adam, {"eps_mode": "tensorflow"}, None),
 }
 _CLASSES = {name: stock_code.torch_class(name) for name in stock_code.KNOWN}
 MATCHES: dict[type, Match] = {kind: _BY_NAME[name] for name, kind in _CLASSES.items() if kind}
@@ -36,14 +42,34 @@ def option_names(kind: type) -> list[str]:
     return [name for name in inspect.signature(kind).parameters if name not in others]
 
 
-def refuses_sparse(kind: type | None, param_groups: list[groups.Group], param: object) -> bool:
-    """Whether the stock step is known to raise for a sparse gradient of `param`."""
-    if kind is None:
-        return False
-    if kind.__name__ not in ("SGD", "Adagrad"):
-        return True
-    refusing = (group for group in param_groups if group["weight_decay"] or group["fused"])
-    return any(id(param) in map(id, group["params"]) for group in refusing)
+def refusing_sparse(kind: type | None, param_groups: list[groups.Group]) -> set[int]:
+    """The ids of the parameters for whose sparse gradient the stock step is known to raise."""
+    effort = MATCHES[kind].effort if kind else None
+    refusing: set[int] = set()
+    for group in param_groups:
+        if effort and not _takes_sparse(effort, group):
+            refusing.update(map(id, group["params"]))
+    return refusing
+
+
+def _takes_sparse(effort: StockEffort, group: groups.Group) -> bool:
+    return bool(effort.sparse_operators) and not (group.get("weight_decay") or group.get("fused"))
+
+
+def effort_of(kind: type, group: groups.Group, slots: int) -> StockEffort | None:
+    """What the stock step does under this group's options, with so many slots for a parameter."""
+    usual = MATCHES[kind].effort
+    if usual is None:
+        return None
+    if group.get("fused"):
+        return StockEffort(arrays=3 + 2 * slots, operators=1, sparse_operators=None)
+    # Each of these adds an operator or two. Counting the least leans towards the stock step.
+    extras = ("weight_decay", "maximize", "amsgrad", "centered", "nesterov")
+    more = sum(bool(group.get(name)) for name in extras) + 2 * bool(group.get("momentum"))
+    # With momentum, the sparse velocity gains the entries of every batch.
+    keeps_to_batch = _takes_sparse(usual, group) and not group.get("momentum")
+    sparse_operators = usual.sparse_operators if keeps_to_batch else None
+    return StockEffort(usual.arrays + 2 * more, usual.operators + more, sparse_operators)
 
 
 def as_our_options(
@@ -57,7 +83,7 @@ def as_our_options(
     given.update((name, stock_defaults[name]) for name in match.from_defaults)
     if group.get("capturable"):
         given["capturable"] = group["capturable"]
-    return {**ours, **given, **match.options, "catch_up": True, "auto_sparse": True}
+    return {**ours, **given, **match.options}
 
 
 @functools.cache

@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-KNOWN = "Adam", "Adamax", "RMSprop", "Adagrad", "SGD"  # AdamW is a subclass with Adam's step
-# The method with which each of these gathers the parameters of a group that are to take a step.
+SPARSE_ADAM = "SparseAdam"
+# AdamW is a subclass with Adam's step.
+KNOWN = "Adam", "Adamax", "RMSprop", "Adagrad", "SGD", SPARSE_ADAM
+# The method with which each of these but the last gathers the parameters that are to take a step.
 GATHERING = "_init_group"
 
 
@@ -26,16 +28,16 @@ def torch_class(name: str) -> type[Optimizer] | None:
 def class_with_step_of(kind: type) -> type | None:
     """The known class whose very code `kind` steps with, if there is one."""
     for name in KNOWN:
-        methods = "step", GATHERING
-        if all(_is_stock(getattr(kind, x, None), name, f"{name}.{x}") for x in methods):
-            helpers = _helpers(name).items()
-            return torch_class(name) if all(_is_stock(x, name, key) for key, x in helpers) else None
+        methods = ("step",) if name == SPARSE_ADAM else ("step", GATHERING)
+        module = _module_of(name)
+        if all(_is_stock(getattr(kind, x, None), module, f"{name}.{x}") for x in methods):
+            return torch_class(name) if _has_stock_helpers(name) else None
     return None
 
 
 def parts_of_step(kind: type, stock: type) -> list[object]:
     """All that `class_with_step_of` looks at. While this stays the same, so does its answer."""
-    module = sys.modules[stock.__module__]
+    module = sys.modules[_module_of_helpers(stock.__name__)]
     return [getattr(kind, "step", None), getattr(kind, GATHERING, None), *vars(module).values()]
 
 
@@ -46,19 +48,25 @@ def bare_step(kind: type[Optimizer]) -> Callable[..., object]:
 
 
 def _module_of(name: str) -> str:
-    return f"torch.optim.{name.lower()}"
+    return "torch.optim.sparse_adam" if name == SPARSE_ADAM else f"torch.optim.{name.lower()}"
 
 
-def _helpers(name: str) -> dict[str, object]:
-    """The functions that do the arithmetic, such as `adam` and `_fused_adam`."""
-    names = vars(sys.modules[_module_of(name)])
-    return {key: value for key, value in names.items() if key.endswith(name.lower())}
+def _module_of_helpers(name: str) -> str:
+    return "torch.optim._functional" if name == SPARSE_ADAM else _module_of(name)
 
 
-def _is_stock(function: object, name: str, qualified_name: str) -> bool:
+def _has_stock_helpers(name: str) -> bool:
+    """Those are the functions that do the arithmetic, such as `adam` and `_fused_adam`."""
+    module = _module_of_helpers(name)
+    ending = _module_of(name).rpartition(".")[2]
+    names = vars(sys.modules[module])
+    return all(_is_stock(x, module, key) for key, x in names.items() if key.endswith(ending))
+
+
+def _is_stock(function: object, module: str, qualified_name: str) -> bool:
     while _is_torchs_wrapper(function):
         function = function.__wrapped__  # type: ignore[attr-defined]
-    return _origin(function) == (_module_of(name), qualified_name)
+    return _origin(function) == (module, qualified_name)
 
 
 def _is_torchs_wrapper(function: object) -> bool:

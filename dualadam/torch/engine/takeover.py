@@ -8,8 +8,9 @@ gradient as usual. After any failure of ours, all are handed back for good.
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,22 +20,33 @@ from torch.optim import Optimizer
 from dualadam import notices
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.core import decide
-from dualadam.torch.core.decide import Stock, StockFacts
+from dualadam.torch.core import decide, worth
+from dualadam.torch.core.cohort import NewCount
+from dualadam.torch.core.decide import Dense, Stock, StockFacts, Uses
 from dualadam.torch.core.groups import Group, Settings
+from dualadam.torch.core.prices import Effort
+from dualadam.torch.core.report import STOCK_KERNEL, Stopwatch
 from dualadam.torch.core.step import Work
 from dualadam.torch.core.table import Table, table_of
-from dualadam.torch.core.update import BadIdError, facts_of
+from dualadam.torch.core.update import BadIdError, facts_of, let_gradient_shrink, warn_if_it_recurs
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.matching import Matcher, objection_to
+from dualadam.torch.engine.methods import innermost
 from dualadam.torch.engine.verdicts import SelfTest, Verdicts
 from dualadam.torch.features import compiling
 from dualadam.torch.gradients.row_gradient import RowGradient, check_same_side
 from dualadam.torch.state.slots import UnfitStateError
 
 Closure = Callable[[], object] | None
+
+
+class _HandedBack(NamedTuple):
+    table: Table
+    group: Group
+    decision: Stock
+    uses: Uses  # those that have led to it
 
 
 class Takeover(Engine):
@@ -44,18 +56,24 @@ class Takeover(Engine):
         self._matcher = Matcher(optimizer)
         self.kind = self._matcher.kind
         match = stock.MATCHES[self.kind] if self.kind else None
-        new_count = internals.new_stock_count if match and match.counts_steps else None
+        new_count: NewCount = internals.new_stock_count if match and match.counts_steps else None
+        if self._matcher.is_sparse_adam:
+            new_count = _plain_count
         super().__init__(match.rule_type if match else None, new_count, is_stock=True)
         self.stopped: str | None = None  # why every parameter is left to the stock step for good
         self.has_left = False  # whether `uninstall()` has been called
-        self.is_stepping = False  # whether `after_step` is due. A step that raises leaves it set
+        # A step that raises leaves these two set.
+        self.is_timing = False  # whether `after_step` is due
+        self.is_stepping = False  # whether that has more to do than to count the step
+        self.stopwatch = Stopwatch()
         self._optimizer = weakref.ref(optimizer)
         self._verdicts = Verdicts(self_test)
-        self._may_warn = warns
+        self._warns_at_once = warns  # if not, it waits to see whether it only wraps another
+        self._has_warned = False
         self._candidates: list[list[Table]] = []  # of each group, those that may be looked up
         # These describe the step that is under way.
         self._work: list[Work] = []
-        self._handed_back: list[tuple[Table, Group]] = []
+        self._handed_back: list[_HandedBack] = []
         self._replaced: list[tuple[Tensor, Tensor | None]] = []  # parameters and their gradients
         self._had_state: set[int] = set()  # the ids of the parameters that had state before it
 
@@ -68,6 +86,9 @@ class Takeover(Engine):
 
     def options(self, group: Group) -> Mapping[str, Any]:
         return self._matcher.options(group)
+
+    def effort(self, group: Group) -> Effort | None:
+        return self._matcher.effort(group)
 
     # Between steps.
 
@@ -100,11 +121,20 @@ class Takeover(Engine):
             if table.place.in_embedding_layer:  # nothing else tells that it is looked up
                 self._note_fallback(table, self._matcher.unknown_step)
             return
+        if self._matcher.is_sparse_adam:
+            return
         match = self._matcher.match(group)
         if isinstance(match, Settings) and not (table.uses.given_up or objection_to(table, group)):
             table.follow(match)
         elif table.uses.looked_up is None:
             table.track()  # only to learn whether it is looked up, and so deserves a warning
+
+    def recall(self, table: Table) -> None:
+        """Track a table that is away, without waiting for its turn."""
+        optimizer = self._optimizer()
+        if optimizer and table.come_back():
+            self._ids = None
+            self.start(optimizer)
 
     def stop(self, cause: str) -> None:
         """Leave every parameter to the stock step, for good."""
@@ -147,14 +177,21 @@ class Takeover(Engine):
         if self.is_stepping and self.kind:  # the last step has raised
             self._work = []
             self._replaced = []  # the program may have cleared those gradients since, unheard
-            self.after_step(optimizer)
-        # The closure looks at the groups too, so while a step is kept, once is enough.
-        if not (self.shared.step and self._candidates):
+            self._finish_step(optimizer)
+        self.is_timing = True
+        self.stopwatch.start()
+        if self._candidates:
+            # The closure looks at the groups too, so while a step is kept, once is enough.
+            is_up_to_date = bool(self.shared.step)
+        else:
+            is_up_to_date = self.has_same_parameters(optimizer.param_groups)
+            is_up_to_date = is_up_to_date and not stock_ddp.lacks_hook()
+        if not is_up_to_date:
             self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self.is_stepping = bool(self._candidates or closure or not self.kind)
         if not self.is_stepping:
-            self._ready_for_stock_step(optimizer, taken=set())
+            self._ready_for_stock_step(optimizer, self.tables.values())
         elif self.kind:
             ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
             return args[:1] + args[2:], kwargs | {"closure": ours}
@@ -162,20 +199,31 @@ class Takeover(Engine):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _closure_and_choice(self, optimizer: Optimizer, closure: Closure, is_compiled: bool) -> Any:
-        loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            loss = closure()
+            self.stopwatch.start()
         with self.lock, dispatch.no_torch_function():
             self._without_harm(self._choose_tables, optimizer)
-            params = [table.whole for _, _, tables in self._work for table in tables]
-            taken = set(map(id, params))
-            self._ready_for_stock_step(optimizer, taken)
+            taken = _tables_in(self._work)
+            is_taken = set(taken).__contains__
+            self._ready_for_stock_step(optimizer, filterfalse(is_taken, self.tables.values()))
             self._had_state = set(map(id, optimizer.state))
             if is_compiled:
-                # Compiled code gathers the parameters once, and then checks which have a gradient.
-                for param in params:
-                    self._replace_gradient(param, None)
-            elif params:
-                stock_step.restrict(optimizer, passed_over=taken)
+                for table in taken:
+                    table.note_compiled()
+            self._pass_over(optimizer, taken, is_compiled)
         return loss
+
+    def _pass_over(self, optimizer: Optimizer, tables: list[Table], is_compiled: bool) -> None:
+        """Keep the stock step off these tables."""
+        # Compiled code gathers the parameters once, and then checks which have a gradient.
+        # SparseAdam has no method for that, but we know that its step will not refuse the others.
+        if is_compiled or self._matcher.is_sparse_adam:
+            for table in tables:
+                self._replace_gradient(table.whole, None)
+        elif tables:
+            stock_step.restrict(optimizer, passed_over={id(table.whole) for table in tables})
 
     def _choose_tables(self, optimizer: Optimizer) -> None:
         self._update(optimizer)
@@ -187,12 +235,14 @@ class Takeover(Engine):
             if not candidates:
                 continue
             match = obstacle or self._matcher.match(group)  # its settings, or why it has none
+            # Only a table whose binding has this form can go on as before.
+            form = match.form if isinstance(match, Settings) and not is_capturing else None
             tables = []
             for table in candidates:
                 binding = table.binding
-                is_steady = table.is_steady and binding and binding.settings is match
-                has_rows = type(internals.get_grad(table.param)) is RowGradient
-                is_as_before = is_steady and has_rows and not is_capturing
+                is_steady = table.is_steady and binding and binding.settings.form == form
+                grad = internals.get_grad(table.param)
+                is_as_before = is_steady and (type(grad) is RowGradient or _is_alike(table, grad))
                 if is_as_before or self._takes(optimizer, table, group, match):
                     tables.append(table)
             if tables and isinstance(match, Settings):
@@ -212,55 +262,64 @@ class Takeover(Engine):
             table.take_turn()  # which gives the table up, unless it is capturable
         objection = objection_to(table, group) or (match if isinstance(match, str) else None)
         settings = match if isinstance(match, Settings) else None
-        if settings and table.uses.looked_up and not (objection or table.uses.given_up):
-            objection = self._verdicts.of(optimizer, group, settings, table).objection
         state = optimizer.state.get(table.whole) or {}
+        batch = worth.batch_in(table, grad)
         stock_facts = StockFacts(
             objection,
             in_embedding_layer=table.place.in_embedding_layer,
             has_other_ranks=dist.is_available() and dist.is_initialized(),
             is_first_step_skipped=not state and bool(getattr(optimizer, "found_inf", None)),
+            is_cheaper=worth.is_stock_cheaper(table, batch),
         )
-        decision = decide.decide(facts_of(table, settings, state, stock_facts))
+        decision = decide.decide(facts_of(table, settings, state, batch, stock_facts))
+        if settings and not isinstance(decision, Stock):
+            # The self-test compiles the kernels, so it waits until they are known to be needed.
+            objection = self._verdicts.of(optimizer, group, settings, table).objection
+            decision = Stock(objection) if objection else decision
         if isinstance(decision, Stock):
-            self._hand_back(table, group, decision.cause)
+            self._hand_back(table, group, decision)
         return not isinstance(decision, Stock)
 
-    def _hand_back(self, table: Table, group: Group, cause: str | None) -> None:
+    def _hand_back(self, table: Table, group: Group, decision: Stock) -> None:
         grad = table.whole.grad
         if isinstance(grad, RowGradient):
             check_same_side(grad.contents.captured)
-        table.pause()  # torch turns `foreach` off for a list with any subclass in it
-        self._handed_back.append((table, group))
-        table.tally.explain(table.uses.given_up or decide.DENSE_GRADIENT.cause)
-        if cause:
-            self._note_fallback(table, cause)
+        self._handed_back.append(_HandedBack(table, group, decision, table.uses))
+        table.pause(decision)  # torch turns `foreach` off for a list with any subclass in it
+        table.tally.explain(decision.cause)
+        if decision.is_fallback:
+            self._note_fallback(table, decision.cause)
 
     def _note_fallback(self, table: Table, cause: str) -> None:
         table.tally.explain(cause)
-        if self._may_warn and not cause.startswith(notices.FAILED):  # that has had its warning
-            self._may_warn = False
+        has_had_warning = self._has_warned or cause.startswith(notices.FAILED)
+        if self._warns_at_once and not has_had_warning:
+            self._has_warned = True
             notices.warn(
                 f"dualadam leaves the {table.label} to the stock step: {cause}. The result is "
                 "right, but no faster. See `optimizer.report()`."
             )
 
-    def _ready_for_stock_step(self, optimizer: Optimizer, taken: set[int]) -> None:
-        """For each parameter that is not `taken`: count its stock step, and check its gradient."""
-        for key, table in self.tables.items():
-            # A wrapper may hold another optimizer, which has taken the table.
-            if key not in taken and (self.kind or not table_of(table.whole)):
-                self._count_stock_step(optimizer, table)
+    def _ready_for_stock_step(self, optimizer: Optimizer, tables: Iterable[Table]) -> None:
+        """Count the stock step of each, and check its gradient.
 
-    def _count_stock_step(self, optimizer: Optimizer, table: Table) -> None:
-        param = table.whole
-        grad = param.grad
-        if grad is None:
-            return
-        table.tally.count_stock_step()
-        # Whether a layer may have `sparse=True` must not depend on its size.
-        if grad.is_sparse and stock.refuses_sparse(self.kind, optimizer.param_groups, param):
-            self._replace_gradient(param, grad.detach().to_dense())
+        A model with no table runs little else of ours, so this calls nothing for each parameter.
+        """
+        with_sparse_gradients = []
+        for table in tables:
+            grad = table.whole.grad
+            if grad is not None:
+                tally = table.tally
+                tally.stock_steps += 1
+                tally.kernel = STOCK_KERNEL
+                if grad.is_sparse:
+                    with_sparse_gradients.append((table.whole, grad))
+        if with_sparse_gradients:
+            # Whether a layer may have `sparse=True` must not depend on its size.
+            refusing = stock.refusing_sparse(self.kind, optimizer.param_groups)
+            for param, grad in with_sparse_gradients:
+                if id(param) in refusing:
+                    self._replace_gradient(param, grad.detach().to_dense())
 
     def _replace_gradient(self, param: Tensor, grad: Tensor | None) -> None:
         """Until the stock step has ended."""
@@ -271,9 +330,21 @@ class Takeover(Engine):
     # After the stock step.
 
     def after_step(self, optimizer: Optimizer) -> None:
+        # If a subclass's step calls that of its parent, torch runs the hooks twice.
+        self.is_timing = False
+        if self.is_stepping:
+            self._finish_step(optimizer)
+        if self.count_step():
+            self._without_harm(self._review, optimizer)
+        self.stopwatch.stop()
+
+    def _review(self, optimizer: Optimizer) -> None:
+        self.review(optimizer.param_groups)
+
+    def _finish_step(self, optimizer: Optimizer) -> None:
         with self.lock, dispatch.no_torch_function():
             if not self.kind:
-                self._ready_for_stock_step(optimizer, taken=set())
+                self._count_unknown_step(optimizer)
             stock_step.lift_restriction(optimizer)
             self._restore_gradients()
             work = self._work
@@ -286,8 +357,17 @@ class Takeover(Engine):
                 stock_step.order_state(optimizer, self._had_state, names)
             if self._handed_back:
                 self._without_harm(self._follow_again, optimizer)
-        # If a subclass's step calls that of its parent, torch runs the hooks twice.
         self.is_stepping = False
+
+    def _count_unknown_step(self, optimizer: Optimizer) -> None:
+        # A wrapper may hold another optimizer, which has taken some tables.
+        tables = [table for table in self.tables.values() if not table_of(table.whole)]
+        self._ready_for_stock_step(optimizer, tables)
+        if not (self.shared.steps or self._warns_at_once) and innermost(optimizer) == [optimizer]:
+            self._warns_at_once = True
+            for table in tables:
+                if table.place.in_embedding_layer and _is_candidate(table):
+                    self._note_fallback(table, self._matcher.unknown_step)
 
     def _restore_gradients(self) -> None:
         while self._replaced:
@@ -320,16 +400,15 @@ class Takeover(Engine):
                 raise
             for group, _, tables in work:
                 for table in tables:
-                    self._hand_back(table, group, str(error).rstrip("."))
+                    self._hand_back(table, group, Stock(str(error).rstrip(".")))
 
     @torch.no_grad()
     def _take_stock_step(self, optimizer: Optimizer, tables: list[Table]) -> None:
         """For tables that the stock step has passed over, and whose own step has failed."""
         assert self.kind
-        for table in tables:
-            self._count_stock_step(optimizer, table)
-        everything = {id(x) for group in optimizer.param_groups for x in group["params"]}
-        stock_step.restrict(optimizer, passed_over=everything - {id(x.whole) for x in tables})
+        self._ready_for_stock_step(optimizer, tables)
+        others = [table for table in self.tables.values() if table not in tables]
+        self._pass_over(optimizer, others, is_compiled=False)
         try:
             stock_code.bare_step(self.kind)(optimizer)
         finally:
@@ -338,10 +417,29 @@ class Takeover(Engine):
 
     def _follow_again(self, optimizer: Optimizer) -> None:
         while self._handed_back:
-            table, group = self._handed_back.pop()
+            table, group, decision, uses = self._handed_back.pop()
             self.follow(table, group)
             table.unpause()
+            let_gradient_shrink(table, decision.cause, uses)
+            warn_if_it_recurs(table, decision, uses)
         self.regroup()
+
+
+def _plain_count(steps: int, group: Group, param: Tensor) -> int:
+    return steps
+
+
+def _is_alike(table: Table, grad: Tensor | None) -> bool:
+    """Whether torch's own gradient has the form of the last step's.
+
+    A table that is not tracked hears of no conversion, and this is how that shows.
+    """
+    if type(grad) is not Tensor or not table.binding:
+        return False
+    form = table.binding.form
+    # A dense gradient is usual only for a table that is away.
+    is_usual = form.index_dims is not None if grad.is_sparse else table.uses.away
+    return bool(is_usual) and grad.dtype is form.dtype and grad.device == form.device
 
 
 def _tables_in(work: list[Work]) -> list[Table]:
@@ -357,4 +455,5 @@ def _is_candidate(table: Table) -> bool:
     """Whether it may take our step."""
     # The stock step cannot take the gradient of a sharded table as it is, however small.
     is_sharded = table.param is not table.whole
-    return is_sharded or not _why_ruled_out(table)
+    takes_dense_steps = isinstance(table.uses.away, Dense) and not table.uses.given_up
+    return is_sharded or takes_dense_steps or not _why_ruled_out(table)

@@ -14,8 +14,8 @@ import torch
 
 from dualadam import locks
 from dualadam.patches import for_torch
-from dualadam.torch._private import dispatch, internals, names, unsafe
-from dualadam.torch.core.table import all_tracked, make_current, table_of
+from dualadam.torch._private import dispatch, internals, memory, names, unsafe
+from dualadam.torch.core.table import all_tracked, all_untracked, make_current, table_of
 from dualadam.torch.features import compiling
 from dualadam.torch.features.deferred import make_ordinary
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -37,8 +37,15 @@ def guard_all() -> None:
 
 
 def hand_out(values: Iterable[object]) -> None:
-    """Make the tracked tensors among the values of a state dict current and ordinary."""
+    """Make the tracked tensors among the values of a state dict current and ordinary.
+
+    A table that is plain for now learns of its aliases, since they would otherwise keep it dense.
+    """
+    untracked = all_untracked()
     for value in values:
+        for owner in untracked:
+            if memory.is_alias(value, owner.param):
+                owner.note_plain_alias(value)
         table = table_of(value)
         if table and isinstance(value, torch.Tensor):
             for_torch.TENSOR_DEEPCOPY.apply(_in_turn_with_training)

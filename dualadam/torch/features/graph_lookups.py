@@ -21,7 +21,7 @@ def read(node: fx.Node, table: fx.Node) -> Lookup[fx.Node] | None:
         lookup = request.of_merged(*node.args)  # type: ignore[arg-type]
     else:
         lookup = request.read(node.target, node.args, node.kwargs)
-    if lookup is None or lookup.weight is not table:
+    if lookup is None or lookup.weight is not table or lookup.columns:
         return None
     if table in (lookup.offsets, lookup.sample_weights):
         return None

@@ -4,6 +4,7 @@ The `dualadam` that it imports must be the release's. As with `record`, never ru
 files of one.
 """
 
+import os
 import pathlib
 import runpy
 import sys
@@ -13,18 +14,13 @@ import dualadam
 from tests.data.saved import record
 
 RECORDERS = "objects", "changed", "lazified", "keras_lazified", "named_classes", "without_momentum"
-# `lazify` leaves tables below these limits to the stock step, and the recorders' tables are tiny.
-SIZE_LIMITS = (
-    "dualadam.torch.core.costs.MICROSECONDS_PER_OPTIMIZER",
-    "dualadam.torch.core.costs.MICROSECONDS_PER_TABLE",
-    "dualadam.tf.core.tables.FEWEST_ELEMENTS",
-)
 
 if __name__ == "__main__":
     print("Recording", dualadam.__file__)
     folder = pathlib.Path(sys.argv[1])
-    for limit in SIZE_LIMITS:
-        mock.patch(limit, 0).start()
+    # The recorders' tables are tiny, and `lazify` would leave them to the stock step.
+    os.environ["DUALADAM"] = "always"
+    mock.patch("dualadam.tf.core.tables.FEWEST_ELEMENTS", 0).start()
     record.record(folder)
     for name in RECORDERS:
         sys.argv[1] = str(folder / name)

@@ -21,7 +21,7 @@ from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import error
 
 ALL = torch.arange(len(SMALL_WEIGHTS))
-pytestmark = pytest.mark.usefixtures("any_size")
+pytestmark = pytest.mark.usefixtures("always")
 
 
 def through_torch_save(value):

@@ -1,0 +1,117 @@
+"""PyTorch on the CPU: measuring the rates that the ledger's prices are made of.
+
+Each is the difference between two timings that differ in only that respect, over the difference in
+size. `dualadam.torch.core.prices.CPU` holds them, rounded against the lazy step.
+"""
+
+import os
+import statistics
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks.harness import Record, timed
+from benchmarks.programs import Case, Program
+from dualadam.torch import lazify
+from dualadam.torch.core.prices import CPU
+
+
+def _microseconds(action: Callable[[], float], rounds: int = 200) -> float:
+    times = [action() for _ in range(2 * rounds)]
+    return 1e6 * statistics.median(times[rounds:])
+
+
+def _whole_step(case: Case, rounds: int = 200, is_lazy: bool = True) -> float:
+    program = Program(case, lazify if is_lazy else lambda _: None)
+    return _microseconds(lambda: timed(program.step, case.draw()), rounds)
+
+
+def _passes(case: Case, rounds: int = 200) -> float:
+    """Forward and backward with no step, and with no gradient for the tables."""
+    program = Program(case, lambda _: None)
+    program.tables = [
+        lambda ids, table=table: table.weight.detach().index_select(0, ids).requires_grad_()
+        for table in program.tables
+    ]
+    return _microseconds(lambda: timed(lambda x: program.loss(x).backward(), case.draw()), rounds)
+
+
+def _added(case: Case, rounds: int = 200) -> float:
+    """What lazy tables add to those passes."""
+    return _whole_step(case, rounds) - _passes(case, rounds)
+
+
+def _stock_step(rows: int, fused: bool, params: int = 1) -> float:
+    tables = [torch.zeros((rows, 64), requires_grad=True) for _ in range(params)]
+    for table in tables:
+        table.grad = torch.ones_like(table)
+    optimizer = torch.optim.Adam(tables, fused=fused)
+    return _microseconds(lambda: timed(optimizer.step), 20)
+
+
+def _call() -> float:
+    case = Case((100_000,), 16, 1)
+    times = []
+    for convert in (lambda _: None, lazify):
+        program = Program(case, convert)
+        program.step(case.draw())
+        table = program.tables[0].weight
+        with torch.no_grad():
+            times.append(_microseconds(lambda table=table: timed(table.transpose, 0, 1)))
+    return times[1] - times[0]
+
+
+def _decision() -> float:
+    """A step after which the table has heard of something new, over a steady one."""
+    case = Case((100,), 16, 1)
+    program = Program(case, lazify)
+
+    def step() -> float:
+        program.optimizer.flush()
+        return timed(program.step, case.draw())
+
+    return _microseconds(step) - _whole_step(case)
+
+
+def _measured() -> dict[str, float]:
+    megabytes = 256 / 1e6  # of a row of 64 elements
+    rates = {
+        "cached": (_stock_step(16_000, True) - _stock_step(1, True)) / (7 * 16_000 * megabytes),
+        "uncached": _stock_step(100_000, True) / (7 * 100_000 * megabytes),
+        "fresh": _microseconds(lambda: timed(torch.zeros, 2**24), 5) / (4 * 2**24 / 1e6),
+        "operator": (_stock_step(1, False, 21) - _stock_step(1, False)) / (20 * 8),
+    }
+    # Adam has three buffers. Nearly all of these ids are distinct, and half of the hot ones are.
+    distinct = _added(Case((500_000,), 64, 8192), 100)
+    hot = _added(Case((500_000,), 64, 8192, pattern="hot"), 100)
+    rates["row"] = (distinct - hot) / (4096 * 3 * megabytes)
+    wide = _added(Case((16,), 256, 8192), 50)
+    narrow = _added(Case((16,), 16, 8192), 50)
+    rates["entry"] = (wide - narrow) / (8192 * 240 * 4 / 1e6)
+    one = _added(Case((1000,), 16, 1))
+    rates["sorted_id"] = (narrow - one) / 8192 - rates["entry"] * 64 / 1e6
+    per_table = (_added(Case((1000,) * 11, 16, 1)) - one) / 10
+    rates["optimizer"] = one - per_table - _microseconds(lambda: timed(_idle_step))
+    rates["lazy_step + lookup"] = per_table
+    replaying = _added(Case((100_000,), 64, 64, "Adam with L2"), 300)
+    rates["replayed"] = (replaying - _added(Case((100_000,), 64, 64))) / (100_000 * megabytes)
+    rates["call"] = _call()
+    rates["decision"] = _decision()
+    return rates
+
+
+_idle = torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+
+
+def _idle_step() -> None:
+    """What torch's own wrappers take, with or without us."""
+    _idle.zero_grad()
+    _idle.step()
+
+
+def prices() -> Iterator[Record]:
+    """The CPU's rates in microseconds, as measured now and as the ledger has them."""
+    os.environ["DUALADAM"] = "always"
+    for name, measured in _measured().items():
+        listed = sum(getattr(CPU, part) for part in name.split(" + "))
+        yield {"rate": name, "measured": measured, "in the ledger": float(listed)}

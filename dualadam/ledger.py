@@ -1,0 +1,171 @@
+"""The ledger: whether a table gains from lazy steps, and when it is to stop or to try again.
+
+Each table keeps an account in modelled microseconds. It is filled from counts and fixed prices, and
+never from a clock, so a run takes the same steps each time, and on every rank.
+
+A table that has lost more than it would cost to come back *leaves*: it becomes an ordinary tensor,
+which costs nothing. It is tried again after a wait that doubles each time. This is the rule for
+renting or buying, so a wrong price or a change in the program costs a bounded amount.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+# These two count in plain steps. A new table may lose the first, as by an evaluation before any
+# training. The second bounds what old savings can pay for, so that they hide no lasting loss.
+_OPENING_CREDIT = 4
+_MOST_CREDIT = 16
+_GRADIENTS_PER_PENALTY = 4
+_WAIT_PER_LOSS = 50  # a table stays away for at least this many times as long as its trial has lost
+
+
+class Batch(NamedTuple):
+    """What one step's gradient holds."""
+
+    entries: float  # ids, with their repeats
+    rows: float  # distinct ids, or an upper bound
+    is_sparse: bool  # whether the program has asked for a sparse gradient
+
+
+class Prices(NamedTuple):
+    """What things cost one table, in modelled microseconds. A step that is impossible is infinite.
+
+    A *plain step* is what the table would take as an ordinary tensor: the cheaper of the stock step
+    and a dense step on our kernel.
+    """
+
+    stock_step: float
+    sparse_step: float  # the stock step on a sparse gradient, to which each entry adds the next
+    sparse_entry: float
+    dense_step: float
+    gradient: float  # zeroing and adding up the dense gradient of one lookup
+    lazy_step: float  # to which each entry and each distinct row add the next two
+    entry: float
+    row: float
+    lookup: float  # hearing of a lookup that trains, and of its backward pass
+    call: float  # hearing of any other use
+    flush: float
+    decision: float  # a step that is not like the last one, and so is worked out anew
+    comeback: float  # leaving, and being tracked again
+
+    def of_stock_step(self, batch: Batch) -> float:
+        if not batch.is_sparse:
+            return self.stock_step
+        if self.sparse_step == math.inf:
+            return self.stock_step + self.gradient
+        return self.sparse_step + batch.entries * self.sparse_entry
+
+    def of_dense_step(self, batch: Batch) -> float:
+        return self.dense_step + (self.gradient if batch.is_sparse else 0)
+
+    def of_plain_step(self, batch: Batch) -> float:
+        return min(self.of_stock_step(batch), self.of_dense_step(batch))
+
+    def of_lazy_step(self, batch: Batch) -> float:
+        return self.lazy_step + batch.entries * self.entry + batch.rows * self.row
+
+    def gain(self, batch: Batch, lookups: float = 1) -> float:
+        """What a lazy step saves over a plain one, with the lookups that lead to it."""
+        gradients = 0 if batch.is_sparse else lookups * self.gradient
+        spent = self.of_lazy_step(batch) + lookups * self.lookup
+        return self.of_plain_step(batch) + gradients - spent
+
+    def most_rows(self, is_sparse: bool) -> float:
+        """A batch with up to this many entries gains from a lazy step, even if none repeats."""
+        at_none = self.gain(Batch(0, 0, is_sparse))
+        return at_none / (self.entry + self.row)
+
+
+@dataclasses.dataclass(slots=True)
+class Counts:
+    """What a table has done since its account was last settled."""
+
+    lazy_steps: int = 0
+    entries: int = 0  # of those steps
+    rows: int = 0
+    other_steps: int = 0  # each has cost a plain step, and a decision too
+    # The ranks of a job share the counts above. Those below are each rank's own.
+    decisions: int = 0  # lazy steps that were worked out anew
+    lookups: int = 0
+    calls: int = 0
+    passes: int = 0  # over the whole table, as by a flush
+    penalties: int = 0  # each would have cost a plain table several dense gradients
+
+
+class Ledger:
+    """The account of one table. Its owner adds to `counts`, and calls `settle` now and then."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+        self.prices: Prices | None = None  # None for a table that is lazy whatever that costs
+        self.batch = Batch(0, 0, is_sparse=False)  # a recent one
+        self.returns_at = math.inf  # while the table is away, the step after which it is tried
+        self._balance: float | None = None  # None until it is first settled
+        self._wait = 0  # the length of its last absence, in steps
+        self._first_call: Counts | None = None  # the counts before the first call since a step
+
+    def book_call(self) -> bool:
+        """Returns whether the calls since the last step have cost as much as a *rest* would.
+
+        In a rest the table is plain until training goes on, as suits a long evaluation. That costs
+        a flush, and one plain step.
+        """
+        counts = self.counts
+        if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
+            self._first_call = dataclasses.replace(counts)
+        counts.calls += 1
+        prices = self.prices
+        if not prices:
+            return False
+        spent = (counts.calls - self._first_call.calls) * prices.call
+        saved = (counts.lookups - self._first_call.lookups) * prices.gradient
+        return spent - saved > prices.flush + prices.of_plain_step(self.batch) + prices.comeback
+
+    def settle(self, has_other_ranks: bool) -> bool:
+        """Book the counts. Returns whether the table has lost enough to leave."""
+        counts = self.counts
+        prices = self.prices
+        self._start_counting()
+        if not prices:
+            return False
+        steps = counts.lazy_steps + counts.other_steps
+        change = -counts.other_steps * prices.decision
+        if counts.lazy_steps:
+            entries = counts.entries / counts.lazy_steps
+            self.batch = Batch(entries, counts.rows / counts.lazy_steps, self.batch.is_sparse)
+            lookups = 1 if has_other_ranks else max(1, counts.lookups / steps)
+            change += counts.lazy_steps * prices.gain(self.batch, lookups)
+        if not has_other_ranks:
+            change += counts.penalties * _GRADIENTS_PER_PENALTY * prices.gradient
+            change -= counts.decisions * prices.decision
+            change -= counts.calls * prices.call
+            change -= counts.passes * prices.flush
+
+        plain_step = prices.of_plain_step(self.batch)
+        if self._balance is None:
+            self._balance = _OPENING_CREDIT * plain_step
+        self._balance += change
+        most = _MOST_CREDIT * plain_step + 2 * prices.comeback
+        if self._balance >= most:
+            self._balance = most
+            self._wait = 0  # its trial has succeeded
+        return self._balance < -prices.comeback
+
+    def leave(self, step: int) -> None:
+        """Work out when the table is to be tried again. `step` is the number of the latest."""
+        assert self.prices
+        assert self._balance is not None
+        loss = self.prices.comeback - self._balance
+        fair_wait = math.ceil(_WAIT_PER_LOSS * loss / self.prices.of_plain_step(self.batch))
+        self._wait = max(2 * self._wait, fair_wait)
+        self.returns_at = step + self._wait
+
+    def come_back(self) -> None:
+        self._start_counting()
+        self.returns_at = math.inf
+        self._balance = 0
+
+    def _start_counting(self) -> None:
+        self.counts = Counts()
+        self._first_call = None

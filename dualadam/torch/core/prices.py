@@ -1,0 +1,179 @@
+"""The prices that a table's ledger goes by, for each kind of device.
+
+A step over a whole table is priced by the bytes that it moves. A lazy one costs a fixed time in
+Python, and more for each id. The prices of a CPU are those that `python -m benchmarks prices` has
+measured, and use nothing of the machine at hand, so that a run ends on the same bits with any
+number of threads. No GPU has been measured, so its prices lean towards the stock step.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dualadam.kernels.contract import cuda
+from dualadam.ledger import Batch, Prices
+from dualadam.spec.replay import Replay
+from dualadam.torch.core.groups import Settings
+
+
+class StockEffort(NamedTuple):
+    """What a stock step does to one parameter."""
+
+    arrays: int  # how often it reads or writes a tensor of the parameter's size
+    operators: int  # how many it calls
+    sparse_operators: int | None  # the same for a sparse gradient, if it then keeps to the batch
+
+
+class Effort(NamedTuple):
+    """What a step has to do under one group's options."""
+
+    slots: int
+    replays: bool  # whether catch-up takes each missed step, for lack of a closed form
+    stock: StockEffort | None  # None for our own classes
+
+
+def effort_of(settings: Settings, stock: StockEffort | None) -> Effort:
+    return Effort(len(settings.rule.moments()), isinstance(settings.idle_steps, Replay), stock)
+
+
+# That of Adam at its defaults, for where the optimizer is not known.
+USUAL_EFFORT = Effort(2, False, StockEffort(arrays=18, operators=8, sparse_operators=None))
+
+
+class Rates(NamedTuple):
+    """The prices of one kind of device, in microseconds."""
+
+    # For each megabyte.
+    cached: float  # moved, if the table fits the cache
+    uncached: float  # moved, if it does not
+    fresh: float  # allocated, if the allocator gets the pages from the system
+    row: float  # of the weight and its slots, in the distinct rows of a lazy step
+    entry: float  # of the vectors of a lazy step
+    replayed: float  # of the weight, for each step that catch-up replays
+    # For each id.
+    sorted_id: float
+    sparse_id: float  # in each operator of a stock step on a sparse gradient
+    # On the host.
+    operator: float  # of a stock step
+    optimizer: float  # once for all the tables that take one of our steps
+    dense_step: float
+    lazy_step: float
+    lookup: float
+    call: float
+    decision: float
+    comeback: float
+
+
+CPU = Rates(
+    cached=8,
+    uncached=16,
+    fresh=300,
+    row=80,
+    entry=40,
+    replayed=40,
+    sorted_id=0.02,
+    sparse_id=0.02,
+    operator=3,
+    optimizer=110,
+    dense_step=12,
+    lazy_step=25,
+    lookup=20,
+    call=12,
+    decision=300,
+    comeback=1500,
+)
+_MOST_CACHED = 6 * 2**20  # the bytes of a table whose gradient and slots fit the cache too
+_FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
+_FASTEST_GPU = 8000  # in gigabytes a second, for a GPU that does not tell its bandwidth
+
+
+@functools.cache
+def _of_gpu(device: torch.device) -> Rates:
+    """The stock step is taken to run at the peak bandwidth, and ours at a fraction of that."""
+    megabyte = 1e3 / (cuda.gigabytes_per_second(device) or _FASTEST_GPU)
+    return Rates(
+        cached=megabyte,
+        uncached=megabyte,
+        fresh=0,
+        row=8 * megabyte,
+        entry=4 * megabyte,
+        replayed=8 * megabyte,
+        sorted_id=0.001,
+        sparse_id=0,
+        operator=5,
+        # Half of this is for the stock step's first millisecond, which overlaps the host's work.
+        optimizer=2000,
+        dense_step=30,
+        lazy_step=100,
+        lookup=150,
+        call=CPU.call,
+        decision=2 * CPU.decision,
+        comeback=2 * CPU.comeback,
+    )
+
+
+def _rates_of(device: torch.device) -> Rates:
+    return _of_gpu(device) if cuda.is_gpu(device) else CPU
+
+
+def of_table(param: Tensor, effort: Effort, sharers: float) -> Prices:
+    """`sharers` is the number of tables that share the optimizer's fixed price."""
+    rates = _rates_of(param.device)
+    row_bytes = math.prod(param.shape[1:]) * param.element_size()
+    return _prices(param.numel() * param.element_size(), row_bytes, rates, effort, sharers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: float) -> Prices:
+    megabytes = size / 1e6
+    array = megabytes * (rates.cached if size <= _MOST_CACHED else rates.uncached)
+    fresh = megabytes * rates.fresh if size >= _FEWEST_FRESH else 0
+    buffers = 1 + effort.slots
+    share = rates.optimizer / sharers
+    vector = max(row_bytes, 64) / 1e6  # memory moves in whole cache lines
+
+    stock_step = sparse_step = math.inf
+    sparse_entry = 0.0
+    stock = effort.stock
+    if stock:
+        stock_step = stock.operators * rates.operator + stock.arrays * array
+    if stock and stock.sparse_operators:
+        sparse_step = stock.sparse_operators * rates.operator
+        sparse_entry = stock.sparse_operators * rates.sparse_id
+    replay = megabytes * rates.replayed if effort.replays else 0
+    return Prices(
+        stock_step=stock_step,
+        sparse_step=sparse_step,
+        sparse_entry=sparse_entry,
+        dense_step=share + rates.dense_step + (1 + 2 * buffers) * array,
+        gradient=array + fresh,
+        lazy_step=share + rates.lazy_step + replay,
+        entry=rates.sorted_id + vector * rates.entry,
+        row=buffers * vector * rates.row,
+        lookup=rates.lookup,
+        call=rates.call,
+        flush=2 * buffers * array,
+        decision=rates.decision,
+        comeback=rates.comeback,
+    )
+
+
+def are_small(params: Sequence[Tensor], efforts: Sequence[Effort]) -> list[bool]:
+    """Whether each parameter of an optimizer is better left alone, whatever its batch."""
+    savings = list(map(_best_saving, params, efforts))
+    gaining = [(param, saving) for param, saving in zip(params, savings, strict=True) if saving > 0]
+    price = max((_rates_of(param.device).optimizer for param, _ in gaining), default=0)
+    is_enough = sum(saving for _, saving in gaining) > price
+    return [saving <= 0 or not is_enough for saving in savings]
+
+
+def _best_saving(param: Tensor, effort: Effort) -> float:
+    """For a step with one id, before the optimizer's fixed price."""
+    prices = of_table(param, effort, sharers=math.inf)
+    batch = Batch(1, 1, is_sparse=False)
+    by_dense_step = prices.stock_step - prices.dense_step if effort.stock else 0
+    return max(by_dense_step, 0) + max(prices.gain(batch), 0)
