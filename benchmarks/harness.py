@@ -1,5 +1,6 @@
 """Timing, id patterns and tables of results."""
 
+import ctypes
 import pathlib
 import statistics
 import time
@@ -10,6 +11,8 @@ import numpy as np
 
 Record = dict[str, Any]
 PATTERNS = ("uniform", "zipf", "hot")
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 _random = np.random.default_rng(0)
 
 
@@ -79,3 +82,14 @@ def anonymous_megabytes() -> float:
     """This process's resident memory that no file backs. Linux only."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from trimming its heap, which makes later tensors wait for fresh pages.
+
+    That strikes one program or the other, as the heap happens to lie, and mostly the stock step.
+    Blocks of 32 MiB and more still come fresh from the system, as they always do.
+    """
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(M_MMAP_THRESHOLD, 2**25)

@@ -1,4 +1,4 @@
-"""Small training programs, each described by one `Case`, for comparing `lazify` with stock torch."""
+"""Small training programs, each described by a `Case`, to compare `lazify` with stock torch."""
 
 import dataclasses
 import math

@@ -6,21 +6,22 @@ import gc
 import os
 import pathlib
 import re
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator
 
-from benchmarks.harness import Record, timed
+import numpy as np
+
+from benchmarks.harness import M_MMAP_THRESHOLD, Record, keep_freed_memory, timed
 from benchmarks.programs import LISTED, Case, Program, drawn
 from dualadam.torch import lazify
 
-_M_MMAP_THRESHOLD = -3
+_EPOCH = 20  # steps that a program takes in one turn, so that it meets its own caches
 
 
 def _cases() -> list[Case]:
     """The variable SEED draws other random cases."""
-    warnings.filterwarnings("ignore", "dualadam")
+    warnings.filterwarnings("ignore", "dualadam|Sparse invariant")
     return [*LISTED, *drawn(16, seed=int(os.environ.get("SEED", 0)))]
 
 
@@ -28,18 +29,17 @@ def _as_it_is(optimizer: object) -> None:
     pass
 
 
-def _in_turns(programs: list[Program], seconds: float, least: int) -> list[list[float]]:
-    """The time of each step of each program. They get the same batches, and swap their order."""
-    times: list[list[float]] = [[] for _ in programs]
-    turns = list(zip(programs, times, strict=True))
+def _in_turns(programs: list[Program], seconds: float, least: int) -> np.ndarray:
+    """Each step's time, by turn and program. All get the same batches, in a changing order."""
+    turns: list[np.ndarray] = []
     deadline = time.perf_counter() + seconds
-    while len(times[0]) < least or time.perf_counter() < deadline:
-        # An epoch of twenty steps at a time, so that each program meets its own caches.
-        batches = [programs[0].case.draw() for _ in range(20)]
-        for program, own in turns:
-            own += (timed(program.step, batch) for batch in batches)
-        turns.reverse()
-    return times
+    while len(turns) < least or time.perf_counter() < deadline:
+        batches = [programs[0].case.draw() for _ in range(_EPOCH)]
+        times = np.empty((len(programs), _EPOCH))
+        for number in np.roll(range(len(programs)), len(turns)):
+            times[number] = [timed(programs[number].step, batch) for batch in batches]
+        turns.append(times)
+    return np.stack(turns)
 
 
 def _kinds_of_step(program: Program) -> str:
@@ -51,24 +51,24 @@ def _kinds_of_step(program: Program) -> str:
     return ", ".join(kinds)
 
 
-def compare(case: Case, seconds: float = 3) -> Record:
-    stock = Program(case, _as_it_is)
-    ours = Program(case, lazify)
-    _in_turns([stock, ours], seconds / 4, least=20)
-    theirs, own = _in_turns([stock, ours], seconds, least=40)
+def compare(case: Case, seconds: float = 4) -> Record:
+    programs = [Program(case, _as_it_is), Program(case, lazify)]
+    _in_turns(programs, seconds / 4, least=2)
+    stock, ours = _in_turns(programs, seconds, least=3).mean(2).T
     return {
         **case.describe(),
-        "steps": _kinds_of_step(ours),
-        "stock ms": 1e3 * statistics.mean(theirs),
-        "ms": 1e3 * statistics.mean(own),
-        "ratio": sum(own) / sum(theirs),
-        "of medians": statistics.median(own) / statistics.median(theirs),
+        "steps": _kinds_of_step(programs[1]),
+        "stock ms": 1e3 * float(np.median(stock)),
+        "ratio": float(np.median(ours / stock)),
+        "of totals": float(ours.sum() / stock.sum()),
     }
 
 
 def paired() -> Iterator[Record]:
-    """Whole steps under `lazify`, over the stock optimizer's. The time is the mean after a warm-up,
-    so that it includes each new trial of a table that has left."""
+    """Whole steps under `lazify`, over the stock optimizer's, in turns of twenty steps. The ratio
+    is the median turn's. That of the totals has the rare trials of a table that has left, and more
+    noise."""
+    keep_freed_memory()
     return map(compare, _cases())
 
 
@@ -92,7 +92,7 @@ def _peak(case: Case, convert: Callable[..., object]) -> float:
 def paired_memory() -> Iterator[Record]:
     """The peak of resident memory from making the model through 22 steps, over the stock one. Cases
     under 10 MB are left out, since the heap's noise would hide them. Linux only."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**15)  # so that freed tensors leave the process
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**15)  # so that freed tensors leave the process
     for case in _cases():
         _peak(case, lazify)  # This compiles the kernels.
         stock = _peak(case, _as_it_is)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.harness import Record, timed
+from benchmarks.harness import Record, keep_freed_memory, timed
 from benchmarks.programs import Case, Program
 from dualadam.torch import lazify
 from dualadam.torch.core.prices import CPU
@@ -21,8 +21,8 @@ def _microseconds(action: Callable[[], float], rounds: int = 200) -> float:
     return 1e6 * statistics.median(times[rounds:])
 
 
-def _whole_step(case: Case, rounds: int = 200, is_lazy: bool = True) -> float:
-    program = Program(case, lazify if is_lazy else lambda _: None)
+def _whole_step(case: Case, rounds: int = 200) -> float:
+    program = Program(case, lazify)
     return _microseconds(lambda: timed(program.step, case.draw()), rounds)
 
 
@@ -47,6 +47,31 @@ def _stock_step(rows: int, fused: bool, params: int = 1) -> float:
         table.grad = torch.ones_like(table)
     optimizer = torch.optim.Adam(tables, fused=fused)
     return _microseconds(lambda: timed(optimizer.step), 20)
+
+
+def _dense_gradient(width: int, ids: int) -> float:
+    """Torch's own backward pass of a lookup in a tiny table."""
+    arguments = torch.ones(ids, width), torch.randint(16, (ids,)), 16, -1, False
+    return _microseconds(lambda: timed(torch.ops.aten.embedding_dense_backward, *arguments), 50)
+
+
+def _sparse_step(ids: int) -> float:
+    """That of SGD, which is one operator."""
+    program = Program(Case((100_000,), 16, ids, "SGD", sparse=True), lambda _: None)
+    program.step(program.case.draw())
+    return _microseconds(lambda: timed(program.optimizer.step), 50)
+
+
+def _flush(rows: int) -> float:
+    """After steps that have given every row some momentum."""
+    program = Program(Case((rows,), 64, 16), lazify)
+    program.step([torch.arange(rows)])
+
+    def flush() -> float:
+        program.step(program.case.draw())
+        return timed(program.optimizer.flush)
+
+    return _microseconds(flush, 10)
 
 
 def _call() -> float:
@@ -90,6 +115,11 @@ def _measured() -> dict[str, float]:
     rates["entry"] = (wide - narrow) / (8192 * 240 * 4 / 1e6)
     one = _added(Case((1000,), 16, 1))
     rates["sorted_id"] = (narrow - one) / 8192 - rates["entry"] * 64 / 1e6
+    torchs = _dense_gradient(16, 8192)
+    rates["gradient_entry"] = (_dense_gradient(256, 8192) - torchs) / (8192 * 240 * 4 / 1e6)
+    rates["gradient_id"] = torchs / 8192 - rates["gradient_entry"] * 64 / 1e6
+    rates["sparse_id"] = (_sparse_step(8192) - _sparse_step(1)) / 8192
+    rates["flushed"] = (_flush(50_000) - _flush(16)) / (50_000 * megabytes)
     per_table = (_added(Case((1000,) * 11, 16, 1)) - one) / 10
     rates["optimizer"] = one - per_table - _microseconds(lambda: timed(_idle_step))
     rates["lazy_step + lookup"] = per_table
@@ -112,6 +142,7 @@ def _idle_step() -> None:
 def prices() -> Iterator[Record]:
     """The CPU's rates in microseconds, as measured now and as the ledger has them."""
     os.environ["DUALADAM"] = "always"
+    keep_freed_memory()
     for name, measured in _measured().items():
         listed = sum(getattr(CPU, part) for part in name.split(" + "))
         yield {"rate": name, "measured": measured, "in the ledger": float(listed)}

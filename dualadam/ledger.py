@@ -16,7 +16,7 @@ from typing import NamedTuple
 # training. The second bounds what old savings can pay for, so that they hide no lasting loss.
 _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
-_GRADIENTS_PER_PENALTY = 4
+_GRADIENTS_PER_PENALTY = 10  # A penalty and its gradient move that many table-sized tensors.
 _WAIT_PER_LOSS = 50  # a table stays away for at least this many times as long as its trial has lost
 
 
@@ -39,7 +39,8 @@ class Prices(NamedTuple):
     sparse_step: float  # the stock step on a sparse gradient, to which each entry adds the next
     sparse_entry: float
     dense_step: float
-    gradient: float  # zeroing and adding up the dense gradient of one lookup
+    gradient: float  # the dense gradient of one lookup, to which each entry adds the next
+    gradient_entry: float
     lazy_step: float  # to which each entry and each distinct row add the next two
     entry: float
     row: float
@@ -67,7 +68,9 @@ class Prices(NamedTuple):
 
     def gain(self, batch: Batch, lookups: float = 1) -> float:
         """What a lazy step saves over a plain one, with the lookups that lead to it."""
-        gradients = 0 if batch.is_sparse else lookups * self.gradient
+        gradients = lookups * self.gradient + batch.entries * self.gradient_entry
+        if batch.is_sparse:
+            gradients = 0
         spent = self.of_lazy_step(batch) + lookups * self.lookup
         return self.of_plain_step(batch) + gradients - spent
 

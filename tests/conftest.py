@@ -3,6 +3,7 @@ import pathlib
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -65,6 +66,12 @@ def gpu(request):
 def always(monkeypatch):
     """Every table is lazy whatever that costs, and a failure of ours raises."""
     monkeypatch.setenv("DUALADAM", "always")
+
+
+@pytest.fixture
+def any_size(always, monkeypatch):
+    """With this, tests can be quick and still be lazy. A failure of ours only warns, as usual."""
+    monkeypatch.setattr("dualadam.notices.switch", SimpleNamespace(is_always=lambda: False))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """`python -m dualadam run` is Python's own run of the script, with its optimizers lazified."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,10 @@ import pytest
 from tests.conftest import ROOT, run_python
 
 RUN = "-m", "dualadam", "run"
+NOTHING_LAZY = (
+    "\ndualadam: nothing was lazy, since this process took no step with an optimizer of "
+    "`torch.optim`, or of Keras on TensorFlow.\n"
+)
 PROBE = """
 import signal, sys
 print(sys.argv, __name__, __file__, __spec__ and __spec__.name, sys.path, sorted(globals()))
@@ -50,11 +55,14 @@ def test_the_script_cannot_tell(target, ending, script):
     arguments = *target, "--help", "-m", "two words", "--", "run"
     expected = outcome("-u", "-O", *arguments)
     assert expected[0] in (1, 7, -signal.SIGTERM, -signal.SIGINT)
-    assert outcome("-u", "-Om", *RUN[1:], *arguments) == expected
+    *actual, said = outcome("-u", "-Om", *RUN[1:], *arguments)
+    assert (*actual, said.removesuffix(NOTHING_LAZY)) == expected
+    assert said.endswith(NOTHING_LAZY) or expected[0] == -signal.SIGTERM
 
 
 def test_a_missing_script_gets_pythons_message():
-    assert outcome(*RUN, "absent.py") == outcome("--", "absent.py")
+    *expected, said = outcome("--", "absent.py")
+    assert outcome(*RUN, "absent.py") == (*expected, said + NOTHING_LAZY)
     assert "name a script" in outcome(*RUN)[2]
 
 
@@ -111,12 +119,9 @@ def test_every_process_is_lazy_and_says_so(script):
     lines = lines_of(ours.stderr)
     assert lines.count("dualadam: 1 of 2 tables of AdamW were lazy.") == 4
     for name, steps in {"fork": 3, "spawn": 3, "started": 3, "main": 5}.items():
-        assert any(
-            x.startswith(f"'{name}.weight' (shape (100000, 16)) numba {steps} 0") for x in lines
-        )
-    assert (
-        "'few.weight' (shape (9, 16)) torch 0 5 0 it is small, so a dense step is faster" in lines
-    )
+        assert any(x.startswith(f"'{name}.weight' (shape (100000, 16)) {steps} 0 0") for x in lines)
+    assert lines.count("1 table is too small to gain, and took stock steps.") == 4
+    assert "few" not in ours.stderr
     assert "head" not in ours.stderr
 
 
@@ -146,7 +151,43 @@ def test_install_after_torch_with_a_wrapper_and_an_unknown_optimizer():
         "dualadam: 1 of 1 tables of Adam were lazy.",
         "dualadam: 0 of 1 tables of NAdam were lazy.",
     ]
-    assert "the step of NAdam is not one of torch's" in result.stderr
+    assert result.stderr.count("UserWarning: dualadam leaves") == 1
+    assert "to the stock step: the step of NAdam is not one of torch's" in result.stderr
+
+
+def test_a_process_that_the_script_starts_says_nothing_unless_it_trains(script):
+    script("import subprocess, sys; subprocess.run([sys.executable, '-c', 'pass'])")
+    assert outcome(*RUN, "train.py") == (0, "", NOTHING_LAZY)
+
+
+def test_the_summary_is_true_and_starts_on_a_line_of_its_own(script):
+    script("""
+        import sys, time, torch
+        sizes = {"large": 100_000, "tiny": 5, "other": 7}
+        model = torch.nn.ModuleDict({x: torch.nn.Embedding(n, 16) for x, n in sizes.items()})
+        model.picked = torch.nn.Parameter(torch.zeros(100_000, 16))
+        optimizer = torch.optim.Adam(model.parameters())
+        ids = torch.arange(4)
+
+        def closure():
+            time.sleep(0.3)
+            optimizer.zero_grad()
+            picked = model.picked.gather(0, ids[:, None].expand(-1, 16))
+            sum((table(ids) for table in model.values()), picked).sum().backward()
+
+        for _ in range(5):
+            optimizer.step(closure)
+        torch.save(model.state_dict(), "model.pt")
+        print("100%", end="", file=sys.stderr)
+    """)
+    progress, heading, _, picked, large, small, share = lines_of(outcome(*RUN, "train.py")[2])
+    assert (progress, heading) == ("100%", "dualadam: 1 of 4 tables of Adam were lazy.")
+    assert re.fullmatch(r"'picked' .* 0 0 5 0 `gather` at .*train.py:12 uses it whole", picked)
+    assert large == "'large.weight' (shape (100000, 16)) 5 0 0 1"
+    assert small == "2 tables are too small to gain, and took stock steps."
+    found = re.fullmatch(r"The steps of Adam took (\d+)% of this run's ([\d.]+) s.", share)
+    percent, seconds = map(float, found.groups())
+    assert percent / 100 * seconds <= seconds - 1.5  # The closure's sleep is no part of a step.
 
 
 def test_a_finder_of_the_old_kind_is_passed_over():

@@ -40,8 +40,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     engine = getattr(optimizer, ENGINE, None)
     if not engine or engine.has_left:
         return None
-    if torch.compiler.is_dynamo_compiling() and not (engine.may_take_tables or engine.is_timing):
-        return None  # a call of ours would break the graph
+    if torch.compiler.is_dynamo_compiling():
+        if not (engine.may_take_tables or engine.is_timing):
+            return None  # a call of ours would break the graph
+    elif engine.idling and engine.idling.take_step(optimizer.param_groups, args, kwargs):
+        return None
     is_compiled = internals.is_under_compiler()
     return internals.call_uncompiled(engine.before_step, optimizer, args, kwargs, is_compiled)
 
@@ -50,6 +53,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     engine = getattr(optimizer, ENGINE, None)
     if engine and engine.is_timing:
         internals.call_uncompiled(engine.after_step, optimizer)
+    elif engine and not torch.compiler.is_dynamo_compiling() and engine.idling:
+        engine.stopwatch.stop()
 
 
 def _before_saving(optimizer: Optimizer) -> None:

@@ -30,12 +30,12 @@ def lazify(optimizer: Optimizer) -> Optimizer:
     >>> model(torch.tensor([3, 14, 15])).sum().backward()
     >>> optimizer.step()
     >>> print(optimizer.report())
-    parameter                      kernel  lazy steps  dense steps  flushes  cause
-    'weight' (shape (100000, 32))  numba            1            0        0
+    parameter                      lazy steps  dense steps  stock steps  flushes  cause
+    'weight' (shape (100000, 32))           1            0            0        0
 
     Args:
         optimizer: Any optimizer of PyTorch, or a wrapper that holds some. Tables become lazy under
-            the step of `Adam`, `AdamW`, `Adamax`, `SGD`, `Adagrad` and `RMSprop`.
+            the step of `Adam`, `AdamW`, `Adamax`, `SGD`, `Adagrad`, `RMSprop` and `SparseAdam`.
     """
     inner = innermost(optimizer)
     if not isinstance(inner[0], torch.optim.Optimizer):

@@ -13,7 +13,7 @@ from tests.gpu.helpers import batch, captured, setup_on, warm_up, whole_error
 from tests.support.cases import LR
 from tests.support.harness import Run
 
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ class Event:
 
 
 @pytest.mark.ptx
-@pytest.mark.usefixtures("always")
+@pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("suite", gpu_check.SUITES)
 def test_the_gpu_benchmarks_run(suite, monkeypatch):
     from benchmarks import gpu

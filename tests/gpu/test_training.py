@@ -74,7 +74,7 @@ def test_grad_scaler_unscales_shared_gradients_once_and_skips_an_overflow(kind, 
 
 
 @pytest.mark.parametrize("kind", ["dense", "padded bags", "merged"])
-@pytest.mark.usefixtures("always")
+@pytest.mark.usefixtures("any_size")
 def test_lazify_in_float32(kind, gpu):
     # Moving a batch to the device would wait, so they are all there beforehand.
     batches = [batch(step, gpu, samples=2) for step in range(12)]
@@ -220,7 +220,7 @@ def test_a_row_gradient_is_recorded_on_the_stream_that_steps():
     assert [x.shape for x in stream.recorded] == [(120,), (40, 16), (120,)]  # ids, vectors, bags
 
 
-@pytest.mark.usefixtures("always")
+@pytest.mark.usefixtures("any_size")
 def test_padding_does_not_make_a_batch_count_as_large(gpu):
     layer, ids = torch.nn.Embedding(1000, 16, 0, device=gpu), torch.zeros(128, 128).long()
     optimizer, ids[:, 0] = lazify(torch.optim.AdamW(layer.parameters())), torch.arange(128)

@@ -111,7 +111,7 @@ def test_a_difference_that_does_not_close_the_gap_is_not_named():
     assert "None of the usual causes closes the gap" in repr(parity.compare(TRACE, stock, hasty))
 
 
-@pytest.mark.usefixtures("always", "any_keras_size")
+@pytest.mark.usefixtures("any_size", "any_keras_size")
 def test_catch_up_is_compared_while_rows_are_behind(monkeypatch):
     options = {"lr": 1e-3, "eps_mode": "torch", "catch_up": True}
     ours = [parity.backend(name, **options) for name in parity.BACKENDS if name != "triton"]

@@ -17,7 +17,7 @@ from dualadam import parity
 from tests.support.oracles import relative_error
 
 pytestmark = [
-    pytest.mark.usefixtures("always", "any_keras_size"),
+    pytest.mark.usefixtures("any_size", "any_keras_size"),
     pytest.mark.filterwarnings("ignore:.*(dualadam (leaves|visits)|Each step visits)"),
 ]
 SHAPES = {"words": (12, 3), "conv": (3, 3, 3, 4), "linear": (4, 4), "bias": (4,)}  # Keras's

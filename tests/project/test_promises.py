@@ -114,7 +114,7 @@ def assert_ends_as_the_stock_run(name, model, optimizer):
 @pytest.mark.filterwarnings("ignore:dualadam visits all")
 @pytest.mark.parametrize("name", lazified.STOCK)
 @since_0_2
-def test_what_lazify_stored_resumes(release, name, always):
+def test_what_lazify_stored_resumes(release, name, any_size):
     folder = SAVED / release / "lazified"
     pair = torch.load(folder / "pairs.pt", weights_only=False)[name]
     assert_ends_as_the_stock_run(name, *pair)
@@ -130,7 +130,7 @@ def test_what_lazify_stored_resumes(release, name, always):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @since_0_2
-def test_a_distributed_checkpoint_of_lazify_resumes(release, always):
+def test_a_distributed_checkpoint_of_lazify_resumes(release, any_size):
     model = lazified.new_model()
     pair = model, dualadam.torch.lazify(lazified.stock_optimizer("AdamW", model))
     state = dict(zip(("model", "optimizer"), get_state_dict(*pair), strict=True))

@@ -23,7 +23,7 @@ def test_an_unedited_script_sends_rows_and_ends_as_the_stock_run(script, tmp_pat
     printed = capfd.readouterr()
     torchrun(2, *program, "--save", tmp_path / "stock", "--with-initial")
 
-    assert len(re.findall(rf"50000, 64\)\) +numba +{STEPS} +0 ", printed.err)) == 2, printed.err
+    assert len(re.findall(rf"50000, 64\)\) +{STEPS} +0 +0 ", printed.err)) == 2, printed.err
     figures = json.loads(re.search(r'{"loss.*?}', printed.out)[0])
     assert 0 < figures["kB sent a step"] < 1024 * 65 * 8 / 1000  # one id and one vector a sample
     (ours, _), (replica, _) = (saved_weights(tmp_path / f"ours.{rank}") for rank in (0, 1))

@@ -35,7 +35,7 @@ def test_fine_tuning(tmp_path):
         part.save_pretrained(tmp_path)
     options = "--model", tmp_path, "--steps", 7
     output = assert_same_quality(("AdamW", "lazify"), "fine_tune_minilm", *options)
-    assert "(50000, 48)) numba 7 0" in " ".join(output.split())
+    assert "(50000, 48)) 7 0 0" in " ".join(output.split())
 
 
 def test_pykeen(tmp_path):
@@ -43,7 +43,7 @@ def test_pykeen(tmp_path):
         triples = np.random.default_rng(seed).integers([10**6, 3, 10**6], size=(count, 3))
         np.savetxt(tmp_path / f"{name}.txt", triples, "%d", "\t")
     output = assert_same_quality(("Adam", "lazify"), "pykeen_complex", tmp_path, "--epochs", 1)
-    assert ", 400)) numba 50 0" in " ".join(output.split())
+    assert ", 400)) 50 0 0" in " ".join(output.split())
 
 
 def test_recommenders():

@@ -80,7 +80,7 @@ def test_an_optimizer_that_is_wrapped_already(wrap):
 
 
 @pytest.mark.parametrize("name", ["ComplEx", "TransE"])
-def test_pykeen(name, always):
+def test_pykeen(name, any_size):
     import pykeen.models
     from pykeen.training import SLCWATrainingLoop
     from pykeen.triples import CoreTriplesFactory
@@ -107,7 +107,7 @@ def test_pykeen(name, always):
     assert_close(ours, run(stock)[0], run(stock, 0)[0])
 
 
-def test_sentence_transformers_static_embedding(always):
+def test_sentence_transformers_static_embedding(any_size):
     import tokenizers
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.models import StaticEmbedding
@@ -138,7 +138,7 @@ def test_sentence_transformers_static_embedding(always):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_gemma_in_the_trainer(tied, tmp_path, always):
+def test_gemma_in_the_trainer(tied, tmp_path, any_size):
     import transformers
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}

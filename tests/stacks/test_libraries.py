@@ -34,7 +34,7 @@ def test_the_result_is_the_stock_one(script, tmp_path, monkeypatch):
     finally:
         torch.set_default_dtype(torch.float32)
 
-    assert re.search(NOT_LAZY.get(script, rf"{rows}.*\) +numba +{STEPS} +0 "), printed), printed
+    assert re.search(NOT_LAZY.get(script, rf"{rows}.*\) +{STEPS} +0 +0 "), printed), printed
     (expected, initial), (ours, _) = (saved_weights(tmp_path / x) for x in ("stock", "ours"))
     assert ours.dtype is torch.float64
     assert error(ours, expected, initial) <= 1e-5

@@ -33,7 +33,7 @@ def table_and_head(**layer_options):
     return nn.Sequential(nn.Embedding(60, 4, **layer_options), nn.Linear(4, 1)).double()
 
 
-# This is a table under a dense layer. It is lazy only with the fixture `always` or `always`.
+# This is a table under a dense layer. It is lazy only with the fixture `any_size` or `always`.
 WITH_A_HEAD = Setup(
     model=table_and_head,
     batch=random_ids(60, 5, first_seed=1),
@@ -44,7 +44,7 @@ WITH_A_HEAD = Setup(
     atol=1e-6,
 )
 
-# This is a table alone, for both values of the fixture `way`. Under `lazify` it needs `always`.
+# This is a table alone, for both values of the fixture `way`. Under `lazify` it needs `any_size`.
 SMALL_WEIGHTS = table(50, 4, dtype=torch.float64).detach()
 SMALL = Setup(
     model=layer_of(SMALL_WEIGHTS),

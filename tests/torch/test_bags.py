@@ -115,7 +115,7 @@ def test_large_batches_give_the_rounded_sums_on_any_threads(form, dtype, width):
 
 
 @FORMS
-def test_lazify_gives_dense_adamw(form, always):
+def test_lazify_gives_dense_adamw(form, any_size):
     heights = 4000, 1, 700
     layers = stock(heights=heights)
     bags = EmbeddingBags.from_layers(layers)

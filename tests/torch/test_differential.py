@@ -215,7 +215,7 @@ def compare(kind, seed, rows, length):
 
 @pytest.mark.parametrize("kind", OPTIONS, ids=lambda kind: kind.__name__)
 class TestRandomPrograms:
-    @pytest.mark.usefixtures("always")
+    @pytest.mark.usefixtures("any_size")
     def test_on_small_tables(self, kind):
         assert sum(compare(kind, seed, 60, 25) for seed in range(10)) > 100
 

@@ -175,7 +175,7 @@ def test_tables_in_groups_of_their_own_count_together():
 
 
 @pytest.mark.parametrize("transpose", [lambda x: x.T, torch.t], ids=[".T", "t"])
-@pytest.mark.usefixtures("always")  # on a GPU, this table would count as small
+@pytest.mark.usefixtures("any_size")  # on a GPU, this table would count as small
 def test_a_lookup_of_columns(transpose, executor):
     """As PEFT's LoRA does. Its steps are dense."""
 

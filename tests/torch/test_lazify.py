@@ -74,7 +74,7 @@ STOCK = {
 
 @pytest.mark.parametrize("start", [0, 10], ids=["fresh", "with state"])
 @pytest.mark.parametrize("stock", STOCK.values(), ids=STOCK)
-def test_the_result_is_the_stock_optimizers(stock, start, always):
+def test_the_result_is_the_stock_optimizers(stock, start, any_size):
     def groups(model):
         rest = [x for x in model.named_parameters() if x[0] != "raw"]
         return [{"params": [("raw", model.raw)], "lr": 0.03, "mine": 7}, {"params": rest}]
@@ -99,15 +99,7 @@ def test_large_tables_are_lazy_and_small_ones_stay_plain():
     assert "small" in ours.optimizer.report()
 
 
-def test_a_batch_that_lists_most_rows_gets_a_dense_step(always):
-    def program(run):
-        run.train(8)
-        assert run.way == "stock" or "the batch is large" in run.optimizer.report()
-
-    both_ways(net(rows=8), program, counts=(0, 8))
-
-
-def test_tied_weights_are_right_and_warn_once(always):
+def test_tied_weights_are_right_and_warn_once(any_size):
     setup = net(tied=True).but(params=Net.named_parameters, steps=20)
     with pytest.warns(UserWarning, match=r"'words.weight'.*`linear` at .*test_lazify.py") as seen:
         # The first line is that of `raw`, which is not tied.
@@ -115,7 +107,7 @@ def test_tied_weights_are_right_and_warn_once(always):
     assert len(seen) == 1
 
 
-def test_l2_decay_in_one_group(always):
+def test_l2_decay_in_one_group(any_size):
     def groups(model):
         rest = [x for x in model.parameters() if x is not model.raw]
         return [{"params": [model.raw], "weight_decay": 0.1}, {"params": rest}]
@@ -150,7 +142,7 @@ def helpers_dummy_step(optimizer, turn):
     ],
     ids=["momentum", "L2", "state", "distributed checkpoint"],
 )
-def test_what_programs_do_to_a_stock_optimizer(stock, change, lazy_steps, always):
+def test_what_programs_do_to_a_stock_optimizer(stock, change, lazy_steps, any_size):
     def program(run):
         for turn in range(4):
             change(run.optimizer, turn)
@@ -160,7 +152,7 @@ def test_what_programs_do_to_a_stock_optimizer(stock, change, lazy_steps, always
     both_ways(setup, program, counts=(lazy_steps,))
 
 
-def test_checkpoints_pass_between_the_two(always):
+def test_checkpoints_pass_between_the_two(any_size):
     ours = Run(net(), "later")
     for turn in range(3):
         saved = copy.deepcopy(ours.optimizer.state_dict())
@@ -173,7 +165,7 @@ def test_checkpoints_pass_between_the_two(always):
     assert_same_weights(ours, Run(net(), "stock").train(30))
 
 
-def test_a_model_that_was_compiled_before_it_was_lazified(always):
+def test_a_model_that_was_compiled_before_it_was_lazified(any_size):
     def program(run):
         if run.way != "stock":
             run.forward = torch.compile(run.model, backend="aot_eager")

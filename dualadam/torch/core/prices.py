@@ -53,9 +53,12 @@ class Rates(NamedTuple):
     fresh: float  # allocated, if the allocator gets the pages from the system
     row: float  # of the weight and its slots, in the distinct rows of a lazy step
     entry: float  # of the vectors of a lazy step
+    gradient_entry: float  # of the same vectors, as torch adds them to a dense gradient
+    flushed: float  # of the weight, in a flush
     replayed: float  # of the weight, for each step that catch-up replays
     # For each id.
     sorted_id: float
+    gradient_id: float  # in torch's dense gradient
     sparse_id: float  # in each operator of a stock step on a sparse gradient
     # On the host.
     operator: float  # of a stock step
@@ -69,22 +72,25 @@ class Rates(NamedTuple):
 
 
 CPU = Rates(
-    cached=8,
-    uncached=16,
+    cached=7.5,
+    uncached=15,
     fresh=300,
-    row=80,
-    entry=40,
+    row=150,
+    entry=125,
+    gradient_entry=20,
+    flushed=250,
     replayed=40,
-    sorted_id=0.02,
+    sorted_id=0.01,
+    gradient_id=0.055,
     sparse_id=0.02,
     operator=3,
-    optimizer=110,
+    optimizer=180,
     dense_step=12,
     lazy_step=25,
-    lookup=20,
-    call=12,
-    decision=300,
-    comeback=1500,
+    lookup=35,
+    call=14,
+    decision=500,
+    comeback=2000,
 )
 _MOST_CACHED = 6 * 2**20  # the bytes of a table whose gradient and slots fit the cache too
 _FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
@@ -101,8 +107,11 @@ def _of_gpu(device: torch.device) -> Rates:
         fresh=0,
         row=8 * megabyte,
         entry=4 * megabyte,
+        gradient_entry=megabyte,
+        flushed=16 * megabyte,
         replayed=8 * megabyte,
         sorted_id=0.001,
+        gradient_id=0,
         sparse_id=0,
         operator=5,
         # Half of this is for the stock step's first millisecond, which overlaps the host's work.
@@ -143,7 +152,7 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: fl
         stock_step = stock.operators * rates.operator + stock.arrays * array
     if stock and stock.sparse_operators:
         sparse_step = stock.sparse_operators * rates.operator
-        sparse_entry = stock.sparse_operators * rates.sparse_id
+        sparse_entry = stock.sparse_operators * (rates.sparse_id + vector * rates.gradient_entry)
     replay = megabytes * rates.replayed if effort.replays else 0
     return Prices(
         stock_step=stock_step,
@@ -151,12 +160,13 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: fl
         sparse_entry=sparse_entry,
         dense_step=share + rates.dense_step + (1 + 2 * buffers) * array,
         gradient=array + fresh,
+        gradient_entry=rates.gradient_id + vector * rates.gradient_entry,
         lazy_step=share + rates.lazy_step + replay,
         entry=rates.sorted_id + vector * rates.entry,
         row=buffers * vector * rates.row,
         lookup=rates.lookup,
         call=rates.call,
-        flush=2 * buffers * array,
+        flush=megabytes * rates.flushed,
         decision=rates.decision,
         comeback=rates.comeback,
     )

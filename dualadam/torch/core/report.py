@@ -18,13 +18,13 @@ class Stopwatch:
     """The time that an optimizer's steps have taken. This too is output only."""
 
     seconds: float = 0
-    _started: float = 0
+    started: float = 0
 
     def start(self) -> None:
-        self._started = time.perf_counter()
+        self.started = time.perf_counter()
 
     def stop(self) -> None:
-        self.seconds += time.perf_counter() - self._started
+        self.seconds += time.perf_counter() - self.started
 
 
 @dataclasses.dataclass(slots=True)

@@ -319,7 +319,7 @@ def warn_if_it_recurs(table: Table, decision: Decision, uses: Uses) -> None:
         return
     if not isinstance(decision, Lazy):
         warn_if_avoidable(table, decision)
-    elif uses.flushed_by and not table.shared.ignores_costs:
+    elif uses.flushed_by:
         warn_if_avoidable(table, Dense(uses.flushed_by))
 
 

@@ -47,10 +47,6 @@ def _new_count(steps: int, group: Group, param: Tensor) -> int | Tensor:
     return step_tensor(steps) if group["auto_sparse"] else steps  # as docs/formats.md promises
 
 
-def _ids_in(param_groups: list[Group]) -> list[list[int]]:
-    return [list(map(id, group["params"])) for group in param_groups]
-
-
 def _could_gain(table: Table) -> bool:
     uses = table.uses
     is_ruled_out = table.place.is_small or uses.given_up or uses.looked_up is False
@@ -104,7 +100,7 @@ class Engine:
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
         """Follow the user's edits to the lists of parameters, and their moves to or from a GPU."""
-        ids = _ids_in(param_groups)
+        ids = [list(map(id, group["params"])) for group in param_groups]
         # A move gives a parameter other memory. The next step finds that and is not kept, so this
         # need not look at the devices while a step is kept.
         if ids == self._ids and (self.shared.step or self._were_on_gpu == self._are_on_gpu()):
@@ -134,9 +130,6 @@ class Engine:
             self.regroup()
             self._set_prices(param_groups)
             self.shared.ask_for_review()
-
-    def has_same_parameters(self, param_groups: list[Group]) -> bool:
-        return _ids_in(param_groups) == self._ids
 
     def _place_tables(self, param_groups: list[Group]) -> None:
         small = self._small_tables(param_groups)
@@ -204,7 +197,7 @@ class Engine:
                 due.append(returns_at)
         shared.next_review = min(due)
         for table, _ in moved:
-            if table.uses.away:
+            if table.uses.away and table.uses.streak > 1:  # One setback makes no habit.
                 warn_if_avoidable(table, table.uses.away)
 
     def _follow_moves(self, moved: list[tuple[Table, Group]]) -> None:

@@ -83,8 +83,8 @@ class LazyMethods:
     >>> layer(torch.tensor([3])).sum().backward()
     >>> optimizer.step()
     >>> optimizer.report()
-    parameter                kernel  lazy steps  dense steps  flushes  cause
-    'weight' (shape (5, 2))  numba            1            0        0
+    parameter                lazy steps  dense steps  stock steps  flushes  cause
+    'weight' (shape (5, 2))           1            0            0        0
     >>> optimizer.resize(layer, keep=[0, 4], append=torch.zeros(1, 2))
     >>> optimizer = optimizer.detach()
     >>> layer, type(layer.weight) is torch.nn.Parameter
@@ -94,9 +94,10 @@ class LazyMethods:
     __slots__ = ()
 
     def report(self) -> str:
-        """A table of the parameters: their kernel, lazy and dense steps, flushes, and the cause.
+        """A table of the parameters: their lazy, dense and stock steps, flushes, and the cause.
 
-        The cause is that of the latest dense step or flush, with the line of your code behind it.
+        The cause is that of the latest step that was not lazy, or of the latest flush after which
+        training went on. It names the line of your code behind it.
         """
         lines = []
         for optimizer in innermost(self):

@@ -26,7 +26,7 @@ _BY_NAME = {
     "Adamax": Match(spec.Adamax, _TORCH_EPSILON, StockEffort(12, 7, None)),
     "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON, StockEffort(13, 6, None)),
     "Adagrad": Match(
-        spec.Adagrad, _DENSE, StockEffort(11, 5, 25), from_defaults=("initial_accumulator_value",)
+        spec.Adagrad, _DENSE, StockEffort(11, 5, 12), from_defaults=("initial_accumulator_value",)
     ),
     "SGD": Match(spec.Momentum, _DENSE, StockEffort(3, 1, 1), counts_steps=False),
     stock_code.SPARSE_ADAM: Match(spec.Adam, {"eps_mode": "tensorflow"}, None),

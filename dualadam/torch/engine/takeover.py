@@ -32,6 +32,7 @@ from dualadam.torch.core.update import BadIdError, facts_of, let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.engine import Engine
+from dualadam.torch.engine.idling import Idling
 from dualadam.torch.engine.matching import Matcher, objection_to
 from dualadam.torch.engine.methods import innermost
 from dualadam.torch.engine.verdicts import SelfTest, Verdicts
@@ -66,6 +67,7 @@ class Takeover(Engine):
         self.is_timing = False  # whether `after_step` is due
         self.is_stepping = False  # whether that has more to do than to count the step
         self.stopwatch = Stopwatch()
+        self.idling: Idling | None = None  # while it has no table that could take our step
         self._optimizer = weakref.ref(optimizer)
         self._verdicts = Verdicts(self_test)
         self._warns_at_once = warns  # if not, it waits to see whether it only wraps another
@@ -102,6 +104,7 @@ class Takeover(Engine):
 
     def regroup(self) -> None:
         super().regroup()
+        self._stop_idling()
         self._matcher.cache.forget()
         stock_ddp.follow(self)
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
@@ -138,6 +141,7 @@ class Takeover(Engine):
 
     def stop(self, cause: str) -> None:
         """Leave every parameter to the stock step, for good."""
+        self._stop_idling()
         self.stopped = cause
         self._candidates = []
         self._work = []
@@ -180,13 +184,9 @@ class Takeover(Engine):
             self._finish_step(optimizer)
         self.is_timing = True
         self.stopwatch.start()
-        if self._candidates:
-            # The closure looks at the groups too, so while a step is kept, once is enough.
-            is_up_to_date = bool(self.shared.step)
-        else:
-            is_up_to_date = self.has_same_parameters(optimizer.param_groups)
-            is_up_to_date = is_up_to_date and not stock_ddp.lacks_hook()
-        if not is_up_to_date:
+        self._stop_idling()
+        # The closure looks at the groups too, so while a step is kept, once is enough.
+        if not (self.shared.step and self._candidates):
             self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         self.is_stepping = bool(self._candidates or closure or not self.kind)
@@ -301,10 +301,7 @@ class Takeover(Engine):
             )
 
     def _ready_for_stock_step(self, optimizer: Optimizer, tables: Iterable[Table]) -> None:
-        """Count the stock step of each, and check its gradient.
-
-        A model with no table runs little else of ours, so this calls nothing for each parameter.
-        """
+        """Count the stock step of each, and check its gradient."""
         with_sparse_gradients = []
         for table in tables:
             grad = table.whole.grad
@@ -336,7 +333,28 @@ class Takeover(Engine):
             self._finish_step(optimizer)
         if self.count_step():
             self._without_harm(self._review, optimizer)
+        if self.kind and not self._candidates:
+            self._start_idling(optimizer)
         self.stopwatch.stop()
+
+    def _start_idling(self, optimizer: Optimizer) -> None:
+        param_groups = optimizer.param_groups
+        self.idling = Idling(
+            steps_left=self.shared.next_review - self.shared.steps - 1,
+            lists=[list(group["params"]) for group in param_groups],
+            tallies=[(table.whole, table.tally) for table in self.tables.values()],
+            refusing_sparse=stock.refusing_sparse(self.kind, param_groups),
+            stopwatch=self.stopwatch,
+        )
+
+    def _stop_idling(self) -> None:
+        if self.idling:
+            self.shared.steps += self.idling.steps
+            self.idling = None
+
+    def release(self) -> None:
+        self._stop_idling()
+        super().release()
 
     def _review(self, optimizer: Optimizer) -> None:
         self.review(optimizer.param_groups)

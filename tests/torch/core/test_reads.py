@@ -21,7 +21,7 @@ from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import error
 
 ALL = torch.arange(len(SMALL_WEIGHTS))
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 def through_torch_save(value):
@@ -289,6 +289,6 @@ def test_a_constraint_at_every_step_warns_once_with_its_line(way):
     with pytest.warns(
         UserWarning, match=r"visits all .*`normalize` at .*test_reads.py:\d+"
     ) as seen:
-        ours = both_ways(SMALL, program, counts=(AtLeast(1), AtLeast(17)), way=way)
+        ours = both_ways(SMALL, program, counts=(20, 0, 20), way=way)
     assert len(seen) == 1
-    assert ours.train(10).counts[0] >= 10  # It is lazy again once the constraint stops.
+    assert ours.train(10).counts == (30, 0, 20)

@@ -21,7 +21,7 @@ from tests.support.tensors import assigned, error
 from tests.torch.core.test_reads import evaluate
 
 ALL = torch.arange(len(SMALL_WEIGHTS))
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 TRACKED_ALIASES = {

@@ -13,7 +13,7 @@ from tests.support.harness import Run, Setup, assert_same_weights, both_ways
 from tests.support.tensors import counts
 
 ROWS = 3000
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 
 @pytest.fixture(autouse=True)

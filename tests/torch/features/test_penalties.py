@@ -135,7 +135,7 @@ def test_a_sparse_layer():
     both_ways(penalised().but(model=layer_of(INITIAL, sparse=True)), counts=(3,))
 
 
-@pytest.mark.usefixtures("always")  # on a GPU, this table would count as small
+@pytest.mark.usefixtures("any_size")  # on a GPU, this table would count as small
 def test_every_executor(executor):
     def program(run):
         def backward(ids):

@@ -15,7 +15,7 @@ from dualadam.torch.engine import self_test
 from tests.support.tensors import assert_same
 from tests.torch.harm.programs import ALL, Training, stock
 
-pytestmark = pytest.mark.usefixtures("always")
+pytestmark = pytest.mark.usefixtures("any_size")
 Cpu = executor.CpuExecutor
 
 

@@ -57,7 +57,7 @@ def test_a_small_table_may_be_sparse_too(beside_a_large_one, with_a_closure):
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
-def test_a_sparse_layer_keeps_its_sparse_gradient(layer):
+def test_a_sparse_layer_keeps_its_sparse_gradient(layer, any_size):
     def program(run):
         def backward(row):
             run.model(torch.tensor([[4, 4, row]])).square().sum().backward()

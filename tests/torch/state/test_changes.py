@@ -60,7 +60,7 @@ def test_a_parameter_that_refers_to_its_optimizer_is_freed():
     assert param() is None
 
 
-def test_uninitialised_parameters(always):
+def test_uninitialised_parameters(any_size):
     def program(run):
         run.optimizer.step()
         return run.train(3).model.state_dict()

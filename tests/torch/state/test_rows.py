@@ -101,7 +101,7 @@ def test_rows_take_their_state_along_and_new_ones_start_afresh(name, in_files, t
 
 
 @pytest.mark.parametrize("way", ["sparse", "lazify", "dense"])
-@pytest.mark.usefixtures("always")
+@pytest.mark.usefixtures("any_size")
 def test_a_vocabulary_changes_between_backward_and_step_under_catch_up(way):
     """The oracle keeps all rows that ever exist. New ones are zero, and so rest until they join."""
     start = torch.cat([table(90, 2).detach(), torch.zeros(10, 2)]).double()
@@ -183,7 +183,7 @@ def test_l1_gives_exact_zeros_and_a_rate_of_zero_changes_no_weight(executor):
     assert param.sign().tolist() == [[0, 0], [-1, 1], initial[2].sign().tolist()]
 
 
-def test_rowwise_rmsprop_keeps_one_number_a_row_and_lazified_sgd_none(always):
+def test_rowwise_rmsprop_keeps_one_number_a_row_and_lazified_sgd_none(any_size):
     param = table(100, 384)
     train(optimizer := LazyRMSprop([param], rowwise=True), [0])
     assert [x.shape for x in optimizer.state[param].values() if torch.is_tensor(x)] == [(100,)]

@@ -68,7 +68,7 @@ def test_capturable_gives_the_stock_result(gpu):
     assert_as_stock(run, [0.0] * 12)
 
 
-def test_a_penalty_gives_the_stock_result(always):
+def test_a_penalty_gives_the_stock_result(any_size):
     run = follow(new_run(penalty=0.01, way="our class", auto_sparse=True), [0.0] * 12)
     assert run.counts[:2] == (12, 0)
     assert_as_stock(run, [0.0] * 12, penalty=0.01)
@@ -130,7 +130,7 @@ def test_deleting_the_moment_of_one_parameter_frees_it():
     assert ["exp_avg" in run.optimizer.state[x] for x in (run.table, other)] == [False, True]
 
 
-def test_lazify_keeps_the_stock_state(always):
+def test_lazify_keeps_the_stock_state(any_size):
     def program(run):
         return follow(run, [0.0, 0.0, 0.0]).optimizer.state_dict()["state"]
 
@@ -139,7 +139,7 @@ def test_lazify_keeps_the_stock_state(always):
 
 @pytest.mark.parametrize("receiver", ["sparse", "lazify", "stock"])
 @pytest.mark.parametrize("sender", ["sparse", "lazify"])
-def test_state_moves_through_a_neutral_file(sender, receiver, tmp_path, always):
+def test_state_moves_through_a_neutral_file(sender, receiver, tmp_path, any_size):
     first = follow(new_run(sender), [0.0] * 4)
     assert first.counts == (4, 0, 0)
     parity.export_state(first.optimizer, first.model.named_parameters(), tmp_path / "state")
@@ -153,7 +153,7 @@ def test_state_moves_through_a_neutral_file(sender, receiver, tmp_path, always):
 
 
 @pytest.mark.parametrize("receiver", ["sparse", "lazify"])
-def test_its_state_dict_resumes(receiver, always):
+def test_its_state_dict_resumes(receiver, any_size):
     first = follow(new_run(), [0.0] * 4)
     second = new_run(receiver, betas=(0.5, 0.5))
     second.model.load_state_dict(first.model.state_dict())
