@@ -20,7 +20,12 @@ SETUP = Setup(
     rtol=1e-10,
     atol=1e-12,
 )
-OPTIONS = [{}, {"maximize": True}, {"betas": (0.0, 0.9), "eps": 0.1}, {"lr": torch.tensor(0.25)}]
+OPTIONS = [
+    {},
+    {"maximize": True},
+    {"betas": (0.0, 0.9), "eps": 0.1},
+    {"lr": torch.tensor(0.25).double()},
+]
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

@@ -281,14 +281,14 @@ class Table:
 
     def book_call(self, operation: object) -> None:
         """Count a use that is no step's lookup, and rest if there have been too many."""
+        if not self.shared.is_stock:
+            return  # a program with one of our classes may have no room for a dense gradient
         trainer_id = self.trainer_id or threading.main_thread().ident
         if threading.get_ident() != trainer_id:
             return  # the timing of another thread must not decide anything
-        if not self.ledger.book_call():
+        if not (self.ledger.book_call() and self.may_leave and self.may_fall_behind):
             return
-        # Only under a stock optimizer is the program known to have room for a dense gradient.
-        is_free = self.may_leave and self.may_fall_behind and self.shared.is_stock
-        if is_free and not (internals.is_in_backward() or cuda.is_capturing()):
+        if not (internals.is_in_backward() or cuda.is_capturing()):
             cause = f"{blame(operation)} read it so often that it was plain until the next step"
             self.step_aside(operation)
             self.note(left_to_torch_by=cause)

@@ -256,9 +256,10 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
     trains = weight.requires_grad and torch.is_grad_enabled()
     table.note_lookup(trains)
     stays_sparse = found.sparse and not table.replaces_sparse_gradients
-    if not trains or not table.gives_row_gradients or stays_sparse:
+    # To pick columns, torch would first take a view of all rows, even with no gradient.
+    if not (trains or found.columns) or not table.gives_row_gradients or stays_sparse:
         return None
-    if found.mode in request.ROW_MODES and found.ids.numel() >= table.most_vectors:
+    if trains and found.mode in request.ROW_MODES and found.ids.numel() >= table.most_vectors:
         table.note_large_lookup(func, found.ids.numel())
         return None
     try:

@@ -8,7 +8,7 @@ from torch import Tensor
 from dualadam.kernels.contract import cuda
 from dualadam.ledger import Batch
 from dualadam.torch._private import internals
-from dualadam.torch.core.decide import ALREADY_SPARSE, LARGE_BATCH, Dense
+from dualadam.torch.core.decide import ALREADY_SPARSE, NO_GAIN, Dense
 from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.row_gradient import RowGradient
 
@@ -46,7 +46,7 @@ def why_too_dear(table: Table, batch: Batch) -> Dense | None:
     prices = table.ledger.prices
     if not prices or prices.gain(batch) + _price_of_change(table) > 0:
         return None
-    return ALREADY_SPARSE if batch.is_sparse and is_stock_cheaper(table, batch) else LARGE_BATCH
+    return ALREADY_SPARSE if batch.is_sparse and is_stock_cheaper(table, batch) else NO_GAIN
 
 
 def is_stock_cheaper(table: Table, batch: Batch) -> bool:

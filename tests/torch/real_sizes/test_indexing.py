@@ -32,7 +32,7 @@ def test_a_lookup_is_lazy_and_gives_torchs_tensor(read):
         result = read(run.table, run.batch())
         with torch.no_grad():
             unrecorded = read(run.table, run.batch())
-        return result.mul_(2), unrecorded, result.stride(), result._is_view()
+        return result.mul_(2), unrecorded, result.squeeze().stride(), result._is_view()
 
     setup = LARGE.but(loss=lambda model, ids: (read(model.weight, ids) - 1).square().sum())
     both_ways(setup.but(rtol=1e-6, atol=1e-6), program, counts=(6, 0, 0))

@@ -1,6 +1,7 @@
 """Under the default settings, a table takes the cheapest step, and leaves where it cannot gain."""
 
 import contextlib
+import statistics
 import sys
 import threading
 from functools import partial
@@ -15,7 +16,7 @@ from tests.support.setups import LARGE, LARGE_WEIGHTS, layer_of, random_ids, rec
 from tests.support.tensors import all_counts, assert_same, largest_allocation
 
 FUSED = partial(optim.Adam, lr=0.01, fused=True)
-MIDDLING = LARGE.but(model=layer_of(LARGE_WEIGHTS[:30_000]))
+MIDDLING = LARGE.but(model=layer_of(LARGE_WEIGHTS[:10_000].repeat(1, 8)))
 
 
 def is_plain(table):
@@ -39,8 +40,8 @@ def tables(heights, width, batch, optimizer=optim.Adam):
 
 
 def test_the_price_is_that_of_the_form_that_the_optimizer_has():
-    both_ways(tables((6040,), 32, 64), counts=(40, 0, 0))
-    fused = both_ways(tables((6040,), 32, 64, FUSED), counts=(0, 40, 0))
+    both_ways(tables((6040,), 64, 64), counts=(40, 0, 0))
+    fused = both_ways(tables((6040,), 64, 64, FUSED), counts=(0, 40, 0))
     assert is_plain(fused.table)
     assert "too small" in cause(fused)
 
@@ -59,18 +60,18 @@ def test_repeats_of_one_id_do_not_make_a_batch_large():
     both_ways(LARGE.but(model=layer_of(weights), batch=batch), counts=(6, 0, 0))
 
 
-@pytest.mark.parametrize("ids", [29_000, 40_000])
+@pytest.mark.parametrize("ids", [9000, 15_000])
 @pytest.mark.parametrize(("optimizer", "column"), [(optim.Adam, 1), (FUSED, 2)])
 def test_a_batch_that_covers_the_table_makes_it_leave(optimizer, column, ids):
-    setup = MIDDLING.but(batch=random_ids(30_000, ids), optimizer=optimizer, steps=20)
+    setup = MIDDLING.but(batch=random_ids(10_000, ids), optimizer=optimizer, steps=20)
     ours = both_ways(setup, counts=(0, 20))
     assert all_counts(ours.optimizer)[column] == 20
     assert is_plain(ours.table)
-    assert ("looks up 40,000 ids" if ids > 30_000 else "the batch is large") in cause(ours)
+    assert ("looks up 15,000 ids" if ids > 10_000 else "at its size and batch") in cause(ours)
 
 
 def test_a_lookup_of_more_ids_than_rows_gets_torchs_own_gradient_and_names_its_line():
-    run = Run(MIDDLING.but(batch=lambda _: torch.arange(30_000)), "lazify").backward()
+    run = Run(MIDDLING.but(batch=lambda _: torch.arange(10_000)), "lazify").backward()
     assert type(run.table.grad) is torch.Tensor
     run.optimizer.step()
     assert "harness.py" in cause(run)
@@ -90,6 +91,7 @@ def test_a_sparse_layer_under_sgd_is_left_alone(is_kept):
     assert "already keeps to its batch" in cause(ours)
 
 
+@recurring
 def test_a_kept_view_does_not_make_a_sparse_stock_step_dense():
     setup = LARGE.but(
         model=layer_of(LARGE_WEIGHTS, sparse=True),
@@ -137,7 +139,7 @@ def test_the_waits_between_trials_double():
     run = Run(MIDDLING.but(optimizer=FUSED), "lazify")
     returns = []
     was_plain = False
-    while len(returns) < 2:
+    while len(returns) < 2 and run.steps < 2000:
         constrained(run)
         if was_plain and not is_plain(run.table):
             returns.append(run.steps)
@@ -242,7 +244,7 @@ def test_a_table_on_our_dense_kernel_may_still_change_its_dtype():
         with pytest.warns(match="bfloat16") if run.way != "stock" else contextlib.nullcontext():
             run.train(1)
 
-    setup = MIDDLING.but(batch=random_ids(30_000, 40_000), max_error=None)
+    setup = MIDDLING.but(batch=random_ids(10_000, 15_000), max_error=None)
     assert all_counts(both_ways(setup, program, counts=(0, 21)).optimizer)[1:3] == (20, 1)
 
 
@@ -285,9 +287,10 @@ def test_a_schedule_of_the_betas_keeps_the_short_path(kind):
     both_ways(setup, program, counts=(150, 0))
 
     def calls(count, cycles):
-        run = Run(tables((20_000,) * count, 16, 8, setup.optimizer), "lazify")
+        run = Run(tables((20_000,) * count, 16, 8, kind), "lazify")
         schedule = optim.lr_scheduler.OneCycleLR
         run.scheduler = schedule(run.optimizer, 1e-2, 200, cycle_momentum=cycles)
-        return our_calls(partial(run.train(5).train, 1))
+        run.train(5)
+        return statistics.median(our_calls(partial(run.train, 1)) for _ in range(21))
 
     assert calls(6, True) - calls(3, True) == calls(6, False) - calls(3, False)
