@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+from dualadam import switch
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on other tests' cores
 ROOT = pathlib.Path(__file__).parent.parent
@@ -66,11 +68,13 @@ def gpu(request):
 def always(monkeypatch):
     """Every table is lazy whatever that costs, and a failure of ours raises."""
     monkeypatch.setenv("DUALADAM", "always")
+    monkeypatch.setattr("dualadam.notices.switch", switch)
 
 
 @pytest.fixture
-def any_size(always, monkeypatch):
+def any_size(monkeypatch):
     """With this, tests can be quick and still be lazy. A failure of ours only warns, as usual."""
+    monkeypatch.setenv("DUALADAM", "always")
     monkeypatch.setattr("dualadam.notices.switch", SimpleNamespace(is_always=lambda: False))
 
 

@@ -186,4 +186,6 @@ def _best_saving(param: Tensor, effort: Effort) -> float:
     prices = of_table(param, effort, sharers=math.inf)
     batch = Batch(1, 1, is_sparse=False)
     by_dense_step = prices.stock_step - prices.dense_step if effort.stock else 0
-    return max(by_dense_step, 0) + max(prices.gain(batch), 0)
+    saving = max(by_dense_step, 0) + max(prices.gain(batch), 0)
+    # A few microseconds are within the error of the prices, and not worth a trial.
+    return saving if saving > _rates_of(param.device).lazy_step else 0

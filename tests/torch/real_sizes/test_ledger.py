@@ -293,4 +293,5 @@ def test_a_schedule_of_the_betas_keeps_the_short_path(kind):
         run.train(5)
         return statistics.median(our_calls(partial(run.train, 1)) for _ in range(21))
 
+    calls(2, True)  # Reading new options has a fixed price, which a cache saves the next time.
     assert calls(6, True) - calls(3, True) == calls(6, False) - calls(3, False)

@@ -67,7 +67,7 @@ def test_an_overflowed_average_stays_infinite_through_a_long_gap():
     both_ways(setup, program, counts=(32, 0))
 
 
-def test_a_fused_optimizer_unscales_float16_gradients_itself():
+def test_a_fused_optimizer_unscales_float16_gradients_itself(any_size):
     def program(run):
         scaler = torch.GradScaler("cpu", init_scale=8.0)
         scaler.scale(run.loss(run.batch()).float()).backward()
