@@ -8,9 +8,11 @@ through several batches, so that no step finds the rows of the one before in the
 import functools
 import gc
 import itertools
+import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -189,11 +191,13 @@ def gpu_graph() -> Iterator[Record]:
 
 
 def gpu_lazify() -> Iterator[Record]:
-    """A whole step of unmodified layers, under `lazify` and with fused dense AdamW."""
+    """A whole step of unmodified layers under `lazify`, which is lazy here whatever its ledger
+    says, and with fused dense AdamW. The GPU's prices can be fitted to this."""
 
     def measure(shape: Any) -> Record:
         dense = Trainer(shape, functools.partial(torch.optim.AdamW, fused=True), "dense").times()
-        lazy = Trainer(shape, lambda params: lazify(torch.optim.AdamW(params)), "dense").times()
+        with mock.patch.dict(os.environ, DUALADAM="always"):
+            lazy = Trainer(shape, lambda params: lazify(torch.optim.AdamW(params)), "dense").times()
         dense_ms, lazy_ms = dense["whole"], lazy["whole"]
         return {"AdamW ms": dense_ms, "lazify ms": lazy_ms, "speedup": dense_ms[0] / lazy_ms[0]}
 

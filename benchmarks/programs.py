@@ -118,10 +118,13 @@ class Program:
                 (users(user) @ items.weight.T).topk(10)
 
 
+MOVIELENS = Case((6040, 3706), 64, 256)  # MovieLens-1M
+GROCERY = Case((14_682, 8714), 64, 256)  # Amazon Grocery
+SPARSE_ADAM = Case((1_000_000,), 64, 8192, "SparseAdam", sparse=True)
 LISTED = [
     # Sizes that public data sets have.
-    Case((6040, 3706), 64, 256),
-    Case((14_682, 8714), 64, 256),
+    MOVIELENS,
+    GROCERY,
     Case((14_682, 8714), 64, 256, form="foreach"),
     Case((14_682, 8714), 64, 256, form="fused"),
     Case((943, 1682), 32, 1024),
@@ -148,7 +151,7 @@ LISTED = [
     Case((1_000_000,), 64, 8192, "SGD", sparse=True),
     Case((200_000,) * 8, 16, 128, "Adagrad", sparse=True),
     Case((1_000_000,), 16, 256, "Adagrad", sparse=True, habit="kept view"),
-    Case((1_000_000,), 64, 8192, "SparseAdam", sparse=True),
+    SPARSE_ADAM,
     Case((100,), 16, 32, "SparseAdam", sparse=True),
     # Habits.
     Case((70_000,), 24, 256, "AdamW (0.9, 0.95)", habit="OneCycleLR"),

@@ -24,7 +24,7 @@ SUITES = {
     "guard": "torch_sparse",
     "catch_up": "torch_sparse",
     "lazify": "torch_lazify",
-    **dict.fromkeys(("paired", "paired_memory"), "torch_paired"),
+    **dict.fromkeys(("paired", "paired_memory", "real_sizes"), "torch_paired"),
     "prices": "torch_prices",
     **dict.fromkeys(("l2_decay", "penalties"), "torch_decay"),
     "compiled": "torch_lazify",

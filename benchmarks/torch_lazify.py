@@ -17,20 +17,6 @@ def looked_up(rows: int, width: int) -> nn.Module:
     return nn.Sequential(nn.Embedding(rows, width), nn.Linear(width, 1))
 
 
-def tied(rows: int, width: int) -> nn.Module:
-    model = nn.Sequential(nn.Embedding(rows, width), nn.Linear(width, rows, bias=False))
-    model[1].weight = model[0].weight
-    return model
-
-
-class NoTables(nn.Sequential):
-    def __init__(self, layers: int, width: int) -> None:
-        super().__init__(*(nn.Linear(width, width) for _ in range(layers)))
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return super().forward(ids[:, None].expand(-1, self[0].in_features) / 1e6)
-
-
 def _contender(
     model: nn.Module, convert: Callable, draw: Callable[[], torch.Tensor], compiles: bool = False
 ) -> Callable[[], float]:
@@ -81,26 +67,6 @@ def lazify() -> Iterator[Record]:
             "speedup, alternating": dense / record["ms"].median,
             "speedup, in a row": dense / record["ms in a row"].median,
         }
-
-
-def no_gain() -> Iterator[Record]:
-    """A whole training step where `lazify` can gain little or nothing, over fused AdamW's."""
-    cases = [
-        *(
-            ("small table", looked_up, rows, 64, 256)
-            for rows in (100, 4000, 16_000, 25_000, 50_000)
-        ),
-        *(("large batch", looked_up, 30_000, 64, count) for count in (2000, 4000, 5000, 60_000)),
-        ("tied weights", tied, 1000, 64, 64),
-        ("tied weights", tied, 30_000, 64, 64),
-        ("no tables", NoTables, 4, 32, 64),
-        ("no tables", NoTables, 8, 1024, 64),
-    ]
-    for name, build, rows, width, count in cases:
-        record = compare(build(rows, width), functools.partial(ids_from, "uniform", rows, count))
-        ratio = record["ms"].median / record["fused AdamW ms"].median
-        shape = f"{rows:,} x {width}" + (f" x {width}" if build is NoTables else "")
-        yield {"model": name, "shape": shape, "batch": count, **record, "ratio": ratio}
 
 
 class Gpt(nn.Module):

@@ -1,14 +1,16 @@
 """PyTorch on the CPU: dense parameters, and the first step."""
 
+import compileall
 import functools
-import json
+import pathlib
 import subprocess
 import sys
 from collections.abc import Iterator
 
 import torch
 
-from benchmarks.harness import Record, alternate, summarize, timed
+import dualadam
+from benchmarks.harness import Record, alternate, timed
 from dualadam.torch import LazyAdam
 
 
@@ -31,31 +33,38 @@ def dense() -> Iterator[Record]:
         }
 
 
+# torch imports its compiler with the first optimizer, which takes seconds with or without us.
 FIRST_STEPS = """
-import time, torch
-from torch.optim import AdamW
-from dualadam.torch import LazyAdam, lazify
-table, seconds = torch.nn.Embedding(100_000, 64), []
-optimizer = {}
-for _ in range(2):
-    start = time.perf_counter()
+import time, torch, torch._dynamo
+start = time.perf_counter()
+{install}
+model = {model}
+optimizer = torch.optim.Adam(model.parameters())
+for batch in {batches}:
     optimizer.zero_grad()
-    table(torch.randint(100_000, (8192,))).sum().backward()
+    model(batch).sum().backward()
     optimizer.step()
-    seconds.append(time.perf_counter() - start)
-print(seconds)
+print(time.perf_counter() - start)
 """
+MODELS = {
+    "a lazy table": ("torch.nn.Embedding(20_000, 64)", "torch.randint(20_000, (3, 256))"),
+    "no table": ("torch.nn.Linear(1024, 1024)", "torch.ones(3, 4, 1024)"),
+}
 
 
 def startup() -> Iterator[Record]:
-    """The first training steps in a new process, which import LLVM and compile the kernels."""
-    optimizers = (
-        "LazyAdam(table.parameters(), auto_sparse=True)",
-        "lazify(AdamW(table.parameters()))",
-    )
-    for optimizer in optimizers:
-        command = sys.executable, "-c", FIRST_STEPS.format(optimizer)
-        first, second = zip(
-            *(json.loads(subprocess.check_output(command)) for _ in range(3)), strict=True
-        )
-        yield {"optimizer": optimizer, "first ms": summarize(first), "second ms": summarize(second)}
+    """What `install()` adds to a new process, up to the end of its third step. With a lazy table,
+    that is mostly importing LLVM and compiling the kernels."""
+    compileall.compile_dir(pathlib.Path(dualadam.__file__).parent, quiet=1)  # as pip does
+    compileall.compile_dir(pathlib.Path(dualadam.__file__).parent / "kernels", quiet=1)
+    for name, (model, batches) in MODELS.items():
+        runs = {}
+        for install in ("", "import dualadam; dualadam.install()"):
+            code = FIRST_STEPS.format(install=install, model=model, batches=batches)
+            runs[install] = functools.partial(_seconds_of, code)
+        (stock,), (ours,) = alternate(runs, least=5).values()
+        yield {"model": name, "stock ms": stock, "ms": ours, "added ms": ours.median - stock.median}
+
+
+def _seconds_of(code: str) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))

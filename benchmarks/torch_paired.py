@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.harness import M_MMAP_THRESHOLD, Record, keep_freed_memory, timed
-from benchmarks.programs import LISTED, Case, Program, drawn
+from benchmarks.programs import GROCERY, LISTED, MOVIELENS, SPARSE_ADAM, Case, Program, drawn
 from dualadam.torch import lazify
 
 _EPOCH = 20  # steps that a program takes in one turn, so that it meets its own caches
@@ -70,6 +70,14 @@ def paired() -> Iterator[Record]:
     noise."""
     keep_freed_memory()
     return map(compare, _cases())
+
+
+def real_sizes() -> Iterator[Record]:
+    """The same for the sizes of two public data sets and for SparseAdam, with the allocator left at
+    its defaults, as a script has it."""
+    for case in (MOVIELENS, GROCERY, SPARSE_ADAM):
+        record = compare(case, seconds=8)
+        yield record | {"speedup": 1 / record["ratio"]}
 
 
 def _megabytes(field: str) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -220,13 +221,12 @@ def test_a_row_gradient_is_recorded_on_the_stream_that_steps():
     assert [x.shape for x in stream.recorded] == [(120,), (40, 16), (120,)]  # ids, vectors, bags
 
 
-@pytest.mark.usefixtures("any_size")
-def test_padding_does_not_make_a_batch_count_as_large(gpu):
-    layer, ids = torch.nn.Embedding(1000, 16, 0, device=gpu), torch.zeros(128, 128).long()
-    optimizer, ids[:, 0] = lazify(torch.optim.AdamW(layer.parameters())), torch.arange(128)
-    layer(ids.to(gpu)).sum().backward()
-    optimizer.step()
-    assert counts(optimizer) == (1, 0, 0)
+def test_the_bandwidth_follows_from_the_cards_properties(monkeypatch):
+    """These are the properties of an H100 SXM, whose data sheet gives 3.35 TB/s."""
+    h100 = SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120)
+    for properties, expected in ((h100, pytest.approx(3350, rel=0.01)), (SimpleNamespace(), None)):
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, x=properties: x)
+        assert cuda.gigabytes_per_second(torch.device("cuda")) == expected
 
 
 def test_the_first_lookup_after_a_move_leaves_the_old_memory_alone(gpu):

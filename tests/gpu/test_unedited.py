@@ -36,15 +36,16 @@ for ids in torch.randint(500, (8, 64), device="cuda"):
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
 torch.save(model.state_dict()["0.weight"][:1000].cpu(), sys.argv[1])
+print(getattr(optimizer, "kernel_used", str)(model[0].weight))
 """
 
 
 @pytest.mark.gpu
 def test_run_on_a_script_that_moves_its_model_after_making_the_optimizer(tmp_path):
-    said = run_python("-m", "dualadam", "run", "-c", SCRIPT, tmp_path / "ours", DUALADAM="").stderr
+    said = run_python("-m", "dualadam", "run", "-c", SCRIPT, tmp_path / "ours")
     run_python("-c", SCRIPT, tmp_path / "stock")
-    assert "1 of 1 tables of AdamW were lazy" in said
-    assert " triton " in said
+    assert "1 of 1 tables of AdamW were lazy" in said.stderr
+    assert said.stdout.split() == ["triton"]
     ours, stock = (torch.load(tmp_path / name) for name in ("ours", "stock"))
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-6)
 
@@ -87,14 +88,17 @@ def test_a_traced_model_is_saved_with_its_tables(gpu):
 
 @pytest.mark.ptx
 @pytest.mark.filterwarnings("ignore:dualadam")
-@pytest.mark.parametrize(("rows", "kernel"), [(100_000, "torch"), (500_000, "triton")])
-def test_a_table_that_moves_is_judged_and_watched_as_a_gpus(rows, kernel, monkeypatch):
-    """Only the taller one is worth a lazy step there, though both are on a CPU."""
+@pytest.mark.parametrize(
+    ("bandwidth", "kernel"), [(None, "torch"), (3350, "torch"), (20, "triton")]
+)
+def test_a_table_that_moves_is_judged_and_watched_as_a_gpus(bandwidth, kernel, monkeypatch):
+    """The table is worth a lazy step on a CPU, and on a GPU only if its memory is slow."""
     monkeypatch.delenv("DUALADAM")
-    layer, ids = torch.nn.Embedding(rows, 32), torch.arange(8)
+    monkeypatch.setattr(cuda, "gigabytes_per_second", lambda device: bandwidth)
+    layer, ids = torch.nn.Embedding(500_000, 32), torch.arange(8)
     with monkeypatch.context() as before_the_move:
         before_the_move.setattr(cuda, "is_gpu", lambda device: False)
-        optimizer = lazify(optim.SGD(layer.parameters(), 0.1, weight_decay=0.1))
+        optimizer = lazify(optim.AdamW(layer.parameters(), 0.1, weight_decay=0.1))
     expected = layer.weight.detach()[8:16] * 0.99**2
     for _ in range(2):
         optimizer.zero_grad()

@@ -98,9 +98,9 @@ _FASTEST_GPU = 8000  # in gigabytes a second, for a GPU that does not tell its b
 
 
 @functools.cache
-def _of_gpu(device: torch.device) -> Rates:
+def _of_gpu(gigabytes_per_second: float) -> Rates:
     """The stock step is taken to run at the peak bandwidth, and ours at a fraction of that."""
-    megabyte = 1e3 / (cuda.gigabytes_per_second(device) or _FASTEST_GPU)
+    megabyte = 1e3 / gigabytes_per_second
     return Rates(
         cached=megabyte,
         uncached=megabyte,
@@ -126,7 +126,9 @@ def _of_gpu(device: torch.device) -> Rates:
 
 
 def _rates_of(device: torch.device) -> Rates:
-    return _of_gpu(device) if cuda.is_gpu(device) else CPU
+    if not cuda.is_gpu(device):
+        return CPU
+    return _of_gpu(cuda.gigabytes_per_second(device) or _FASTEST_GPU)
 
 
 def of_table(param: Tensor, effort: Effort, sharers: float) -> Prices:

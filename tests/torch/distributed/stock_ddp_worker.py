@@ -117,6 +117,48 @@ def one_rank_reads():
     check([STEPS, STEPS], between=read)
 
 
+def long_run(convert, steps, between):
+    """Returns the model, its optimizer, and the steps in which we all-reduced a whole table."""
+    ddp = DistributedDataParallel(net := Net("plain"))
+    optimizer = convert(torch.optim.AdamW(net.parameters(), 0.01, eps=1e-2, fused=True))
+    stock_all_reduce, whole = dist.all_reduce, []
+
+    def all_reduce(tensor, *args, **kwargs):
+        whole.extend([step] * (len(tensor) == ROWS))
+        return stock_all_reduce(tensor, *args, **kwargs)
+
+    with mock.patch.object(dist, "all_reduce", all_reduce):
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss = ddp(torch.tensor([1 + step % 7, 9 + dist.get_rank()]))
+            between(net, step, loss).backward()
+            optimizer.step()
+    return net, optimizer, whole
+
+
+def the_ledger():
+    def evaluate_alone(net, step, loss):
+        with torch.no_grad():
+            for ids in torch.arange(1500).split(1) if step == 5 and dist.get_rank() == 0 else ():
+                net.a(ids)
+        return loss
+
+    ours, optimizer, _ = long_run(lazify, 12, evaluate_alone)
+    assert counts(optimizer)[0] >= 11, optimizer.report()
+    compare(ours, long_run(lambda x: x, 12, evaluate_alone)[0])
+
+    def cover_at_first(net, step, loss):
+        """On one rank alone, which must not make the ranks choose differently."""
+        is_covered = 2 <= step < 40 and dist.get_rank() == 1
+        return loss + 1e-3 * net.a(torch.arange(ROWS)).sum() if is_covered else loss
+
+    ours, optimizer, whole = long_run(lazify, 75, cover_at_first)
+    # Once it has left it is DDP's again, until its trial after 64 passes.
+    assert 2 <= whole[0] <= whole[-1] < 32, whole
+    assert counts(optimizer)[:2] == (2 + 11, 62), optimizer.report()
+    compare(ours, long_run(lambda x: x, 75, cover_at_first)[0])
+
+
 def compiled():
     def prepare(ddp):
         torch.compiler.reset()

@@ -26,6 +26,10 @@ def test_lazify_under_stock_ddp_equals_the_stock_run():
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
 
 
+def test_ranks_agree_on_tables_that_rest_leave_and_come_back():
+    torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", "the_ledger")
+
+
 def test_the_exchange_follows_ddps_reducer():
     checks = "arming_by_hand,several_backward_passes,unused_and_frozen,sparse_layers,leaving"
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
