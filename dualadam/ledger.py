@@ -1,7 +1,7 @@
 """The ledger: whether a table gains from lazy steps, and when it is to stop or to try again.
 
 Each table keeps an account in modelled microseconds. It is filled from counts and fixed prices, and
-never from a clock, so a run takes the same steps each time, and on every rank.
+never from a clock, so a run takes the same steps each time.
 
 A table that has lost more than it would cost to come back *leaves*: it becomes an ordinary tensor,
 which costs nothing. It is tried again after a wait that doubles each time. This is the rule for
@@ -12,7 +12,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-# These two count in plain steps. A new table may lose the first, as by an evaluation before any
+# These two count in full steps. A new table may lose the first, as by an evaluation before any
 # training. The second bounds what old savings can pay for, so that they hide no lasting loss.
 _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 class Prices(NamedTuple):
     """What things cost one table, in modelled microseconds. A step that is impossible is infinite.
 
-    A *plain step* is what the table would take as an ordinary tensor: the cheaper of the stock step
+    A *full step* is what the table would take as an ordinary tensor: the cheaper of the stock step
     and a dense step on our kernel.
     """
 
@@ -60,21 +60,25 @@ class Prices(NamedTuple):
     def of_dense_step(self, batch: Batch) -> float:
         return self.dense_step + (self.gradient if batch.is_sparse else 0)
 
-    def of_plain_step(self, batch: Batch) -> float:
+    def of_full_step(self, batch: Batch) -> float:
         return min(self.of_stock_step(batch), self.of_dense_step(batch))
+
+    def favours_stock(self, batch: Batch, handicap: float = 0) -> bool:
+        """Whether the stock step, with this added to its price, is the cheaper full step."""
+        return self.of_stock_step(batch) + handicap <= self.of_dense_step(batch)
 
     def of_lazy_step(self, batch: Batch) -> float:
         return self.lazy_step + batch.entries * self.entry + batch.rows * self.row
 
     def gain(self, batch: Batch, lookups: float = 1) -> float:
-        """What a lazy step saves over a plain one, with the lookups that lead to it."""
+        """What a lazy step saves over a full one, with the lookups that lead to it."""
         gradients = lookups * self.gradient + batch.entries * self.gradient_entry
         if batch.is_sparse:
             gradients = 0
         spent = self.of_lazy_step(batch) + lookups * self.lookup
-        return self.of_plain_step(batch) + gradients - spent
+        return self.of_full_step(batch) + gradients - spent
 
-    def most_rows(self, is_sparse: bool) -> float:
+    def most_entries(self, is_sparse: bool) -> float:
         """A batch with up to this many entries gains from a lazy step, even if none repeats."""
         at_none = self.gain(Batch(0, 0, is_sparse))
         return at_none / (self.entry + self.row)
@@ -87,7 +91,7 @@ class Counts:
     lazy_steps: int = 0
     entries: int = 0  # of those steps
     rows: int = 0
-    other_steps: int = 0  # each has cost a plain step, and a decision too
+    other_steps: int = 0  # each has cost a full step, and a decision too
     # The ranks of a job share the counts above. Those below are each rank's own.
     decisions: int = 0  # lazy steps that were worked out anew
     lookups: int = 0
@@ -112,7 +116,7 @@ class Ledger:
         """Returns whether the calls since the last step have cost as much as a *rest* would.
 
         In a rest the table is plain until training goes on, as suits a long evaluation. That costs
-        a flush, and one plain step.
+        a flush, and one full step.
         """
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
@@ -123,7 +127,7 @@ class Ledger:
             return False
         spent = (counts.calls - self._first_call.calls) * prices.call
         saved = (counts.lookups - self._first_call.lookups) * prices.gradient
-        return spent - saved > prices.flush + prices.of_plain_step(self.batch) + prices.comeback
+        return spent - saved > prices.flush + prices.of_full_step(self.batch) + prices.comeback
 
     def settle(self, has_other_ranks: bool) -> bool:
         """Book the counts. Returns whether the table has lost enough to leave."""
@@ -145,11 +149,11 @@ class Ledger:
             change -= counts.calls * prices.call
             change -= counts.passes * prices.flush
 
-        plain_step = prices.of_plain_step(self.batch)
+        full_step = prices.of_full_step(self.batch)
         if self._balance is None:
-            self._balance = _OPENING_CREDIT * plain_step
+            self._balance = _OPENING_CREDIT * full_step
         self._balance += change
-        most = _MOST_CREDIT * plain_step + 2 * prices.comeback
+        most = _MOST_CREDIT * full_step + 2 * prices.comeback
         if self._balance >= most:
             self._balance = most
             self._wait = 0  # its trial has succeeded
@@ -160,7 +164,7 @@ class Ledger:
         assert self.prices
         assert self._balance is not None
         loss = self.prices.comeback - self._balance
-        fair_wait = math.ceil(_WAIT_PER_LOSS * loss / self.prices.of_plain_step(self.batch))
+        fair_wait = math.ceil(_WAIT_PER_LOSS * loss / self.prices.of_full_step(self.batch))
         self._wait = max(2 * self._wait, fair_wait)
         self.returns_at = step + self._wait
 

@@ -11,8 +11,8 @@ from dualadam import notices
 
 NO_TABLE = "no optimizer trained an embedding table."
 _NO_OPTIMIZER = (
-    "nothing was lazy, since this process took no step with an optimizer of `torch.optim`, or of "
-    "Keras on TensorFlow."
+    "there was nothing to make lazy, since this process took no step with a stock optimizer of "
+    "`torch.optim`, or of Keras on TensorFlow."
 )
 Part = Callable[[], list[str]]  # gives its lines, or none if its optimizers took no step
 

@@ -13,8 +13,8 @@ from tests.conftest import ROOT, run_python
 
 RUN = "-m", "dualadam", "run"
 NOTHING_LAZY = (
-    "\ndualadam: nothing was lazy, since this process took no step with an optimizer of "
-    "`torch.optim`, or of Keras on TensorFlow.\n"
+    "\ndualadam: there was nothing to make lazy, since this process took no step with a stock "
+    "optimizer of `torch.optim`, or of Keras on TensorFlow.\n"
 )
 PROBE = """
 import signal, sys

@@ -41,7 +41,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     if not engine or engine.has_left:
         return None
     if torch.compiler.is_dynamo_compiling():
-        if not (engine.may_take_tables or engine.is_timing):
+        if not (engine.may_take_tables or engine.awaits_after_step):
             return None  # a call of ours would break the graph
     elif engine.idling and engine.idling.take_step(optimizer.param_groups, args, kwargs):
         return None
@@ -51,7 +51,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     engine = getattr(optimizer, ENGINE, None)
-    if engine and engine.is_timing:
+    if engine and engine.awaits_after_step:
         internals.call_uncompiled(engine.after_step, optimizer)
     elif engine and not torch.compiler.is_dynamo_compiling() and engine.idling:
         engine.stopwatch.stop()

@@ -78,6 +78,7 @@ def _lines_of(kind: str, tallies: list[Tally], stopwatch: Stopwatch) -> list[str
     run = summary.of_this_process().seconds
     # A GPU may finish a step after the call has returned.
     where = ", on the host" if torch.cuda.is_initialized() else ""
+    where += ", with their closure" if stopwatch.counts_closure else ""
     share = stopwatch.seconds / run
     lines.append(f"The steps of {kind} took {share:.0%} of this run's {run:.1f} s{where}.")
     return lines

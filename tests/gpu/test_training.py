@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from dualadam.kernels.contract import cuda
 from dualadam.torch import LazyAdam, LazyMomentum, clip_grad_norm_, clip_grad_value_, lazify
 from dualadam.torch import data_parallel as parallel
 from tests.gpu.helpers import Model, batch, never_waiting, setup_on, whole_error

@@ -362,7 +362,7 @@ class TwoMoments(Rule):
         """Epsilon in TensorFlow's place and in torch's. One of them is zero."""
         return (0.0, self.eps) if self.eps_mode == "torch" else (self.eps, 0.0)
 
-    @property
+    @functools.cached_property
     def history_key(self) -> object:
         return self.placed_eps  # a few nodes cannot span two epsilons
 

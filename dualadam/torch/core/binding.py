@@ -61,7 +61,7 @@ class Binding:
 
     def serves(self, settings: Settings) -> bool:
         """Whether these options differ from its own at most in numbers that shape no kernel."""
-        return settings.form == self.settings.form
+        return settings.kind == self.settings.kind
 
     def with_settings(self, settings: Settings, subject: Subject) -> "Binding | None":
         """The binding for other options, unless they need the checks again.

@@ -4,13 +4,12 @@ A *lazy* step updates the rows of the batch. A *dense* step updates all rows, on
 catch-up both give the same result, so a table takes a dense one whenever that is faster, or
 whenever it could be read unseen. Under `lazify` there is also the optimizer's own, *stock* step.
 
-This is the choice for one step. Whether a table is worth tracking at all is its ledger's.
+This is the choice for one step, to which `worth` adds what the prices say. Whether a table is worth
+tracking at all is a matter for `leaving`.
 """
 
 import dataclasses
 from typing import NamedTuple
-
-from dualadam.ledger import Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +45,7 @@ READ_OFTEN = Dense("it is read so often between steps that lazy ones were no fas
 ALREADY_SPARSE = Dense("the stock step already keeps to its batch", is_avoidable=False)
 
 UNSEEN = "its gradient is dense, and is an older one, or comes from TorchScript or compiled code"
+_DENSE_ON_A_RANK = "its gradient is dense on some rank"
 NOT_WARMED_UP = "a CUDA graph was captured before it had taken a lazy step"
 
 
@@ -63,7 +63,7 @@ class Uses(NamedTuple):
     differentiated_by: str | None = None  # it is not a lookup, so its gradient is dense
     is_used_whole: bool = False  # whether that was a use of the table, and not of its gradient
     read_by: str | None = None  # it may be a penalty, and otherwise counts as a flush
-    # Why lookups were left to torch since the last step, which was the faster way for them.
+    # Why torch has made its gradient since the last step: a very large lookup, or a rest.
     left_to_torch_by: str | None = None
 
     def for_next_step(self, streak: int) -> "Uses":
@@ -77,7 +77,7 @@ class StockFacts(NamedTuple):
 
     objection: str | None  # why our step would not give the stock result, if it would not
     in_embedding_layer: bool
-    has_other_ranks: bool
+    is_in_a_job: bool  # whether there is a process group, even one of a single rank
     is_first_step_skipped: bool  # by GradScaler, under a fused optimizer
     is_cheaper: bool  # than a dense step on our kernel
 
@@ -113,19 +113,8 @@ def lasts(decision: Lazy | Dense, uses: Uses) -> bool:
     return bool(is_never_lazy) or (decision in (LAZY, DENSE_GRADIENT, SMALL) and not uses.streak)
 
 
-def away_step(ledger: Ledger, setback: Dense | Stock | None, needs_stock: bool) -> Dense | Stock:
-    """The step that a table takes once it has left. `setback` is why its last gained nothing."""
-    prices = ledger.prices
-    batch = ledger.batch
-    assert prices
-    reason = setback or (READ_OFTEN if prices.gain(batch) > 0 else NO_GAIN)
-    is_stock_cheaper = prices.of_stock_step(batch) <= prices.of_dense_step(batch)
-    if needs_stock or is_stock_cheaper or isinstance(reason, Stock):
-        return _as_stock(reason)
-    return reason
-
-
-def _as_stock(step: Dense | Stock) -> Stock:
+def as_stock(step: Dense | Stock) -> Stock:
+    """The stock step for the same cause, where it is only the cheaper way."""
     return Stock(step.cause, is_fallback=False, is_avoidable=step.is_avoidable)
 
 
@@ -152,11 +141,11 @@ def _why_stock(facts: Facts, stock: StockFacts) -> Stock | None:
     if not facts.catch_up and not cause:
         return None  # the stock step is itself lazy, so nothing else matters
     cause = cause or uses.kept_by_ddp
-    if stock.has_other_ranks and (facts.index_dims is None or facts.filled_in_by) and not cause:
+    is_dense = facts.index_dims is None or facts.filled_in_by
+    if stock.is_in_a_job and is_dense and uses.looked_up and not cause:
         # Ranks that looked it up must get the same bits as those that did not.
-        if uses.left_to_torch_by:
-            return Stock(uses.left_to_torch_by, is_fallback=False)
-        cause = uses.differentiated_by or UNSEEN
+        own_cause = uses.left_to_torch_by or uses.differentiated_by
+        return as_stock(Dense(own_cause or _DENSE_ON_A_RANK, not uses.left_to_torch_by))
     if not uses.looked_up and not (cause and stock.in_embedding_layer):
         return Stock(uses.given_up or _not_looked_up(uses).cause, is_fallback=False)
     if cause:
@@ -165,7 +154,7 @@ def _why_stock(facts: Facts, stock: StockFacts) -> Stock | None:
     if stock.is_first_step_skipped:
         return Stock("GradScaler has skipped its first step", is_fallback=False)
     dense = _why_dense(facts) if stock.is_cheaper else None
-    return _as_stock(dense) if dense else None
+    return as_stock(dense) if dense else None
 
 
 def _why_dense(facts: Facts) -> Dense | None:

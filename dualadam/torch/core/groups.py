@@ -62,7 +62,7 @@ class Settings:
     auto_sparse: bool
     state_dir: str | None
     idle_steps: IdleSteps | None  # if rows may fall behind
-    form: tuple[object, ...]  # equal for options that differ only as a schedule makes them
+    kind: tuple[object, ...]  # equal for options that differ only as a schedule makes them
     # These serve a parameter that lacks the moments which the rule never reads, if it has any.
     # A stock optimizer's state is always complete, so only our own classes use them.
     lean: "Settings | None" = None
@@ -183,23 +183,23 @@ def _make_settings(rule_type: RuleType, values: tuple[Any, ...]) -> Settings:
         )
     kernel = kernel_from_options(kernel, fused, foreach, bool(capturable))
     folder = None if state_dir is None else os.fspath(state_dir)
-    form = _form_of(rule), kernel, auto_sparse, folder
-    settings = Settings(declared, rule, kernel, auto_sparse, folder, idle_steps, form)
+    kind = _kind_of(rule), kernel, auto_sparse, folder
+    settings = Settings(declared, rule, kernel, auto_sparse, folder, idle_steps, kind)
     if not rule.unread_moments:
         return settings
     lean_rule = rule.without_unread_moments()
     lean_steps = lean_rule.idle_steps() if rule.catch_up else None
-    lean = dataclasses.replace(settings, rule=lean_rule, idle_steps=lean_steps, form=(form, "lean"))
+    lean = dataclasses.replace(settings, rule=lean_rule, idle_steps=lean_steps, kind=(kind, "lean"))
     return dataclasses.replace(settings, lean=lean)
 
 
-def _form_of(rule: spec.Rule) -> object:
+def _kind_of(rule: spec.Rule) -> object:
     """One of our rules takes another formula only where a number is zero. A user's may anywhere."""
     if type(rule) not in spec.RULES.values():
         return rule
     values = (getattr(rule, field.name) for field in dataclasses.fields(rule))
-    kinds = [bool(x) if isinstance(x, float) else x for x in values]
-    return type(rule), rule.history_key, *kinds
+    options = [bool(x) if isinstance(x, float) else x for x in values]
+    return type(rule), rule.history_key, *options
 
 
 def _make_rule(rule_type: RuleType, values: list[Any]) -> spec.Rule:

@@ -17,7 +17,7 @@ from dualadam.kernels.eager import bags as on_torch_ops
 from dualadam.kernels.eager.bags import Bags, bounds_of
 from dualadam.kernels.eager.gradients import Entries, entries_of_bags, flat_copy
 from dualadam.torch._private import dtensors, internals
-from dualadam.torch.core import request
+from dualadam.torch.core import leaving, request
 from dualadam.torch.core.aliases import LINK, plain
 from dualadam.torch.core.backward import link, link_sparsely, linked
 from dualadam.torch.core.request import EMBEDDING, INDEX, ROW_MODES, SELECT, Lookup
@@ -85,7 +85,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return None  # if an id is bad, torch will say so
     result, rows, source = gathered
     if not trains:
-        table.book_call(mode)
+        leaving.book_call(table, mode)
         return result
     table.ledger.counts.lookups += 1
     if stays_sparse:

@@ -36,6 +36,11 @@ class Effort(NamedTuple):
     stock: StockEffort | None  # None for our own classes
 
 
+def arrays_of_fused_step(slots: int) -> int:
+    """It reads the gradient, and reads and writes the weight and each slot."""
+    return 1 + 2 * (1 + slots)
+
+
 def effort_of(settings: Settings, stock: StockEffort | None) -> Effort:
     return Effort(len(settings.rule.moments()), isinstance(settings.idle_steps, Replay), stock)
 
@@ -94,6 +99,7 @@ CPU = Rates(
 )
 _MOST_CACHED = 6 * 2**20  # the bytes of a table whose gradient and slots fit the cache too
 _FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
+_LEAST_SAVING = 25  # Fewer microseconds are within the error of the prices, and not worth a trial.
 _FASTEST_GPU = 8000  # in gigabytes a second, for a GPU that does not tell its bandwidth
 
 
@@ -160,7 +166,7 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: fl
         stock_step=stock_step,
         sparse_step=sparse_step,
         sparse_entry=sparse_entry,
-        dense_step=share + rates.dense_step + (1 + 2 * buffers) * array,
+        dense_step=share + rates.dense_step + arrays_of_fused_step(effort.slots) * array,
         gradient=array + fresh,
         gradient_entry=rates.gradient_id + vector * rates.gradient_entry,
         lazy_step=share + rates.lazy_step + replay,
@@ -174,8 +180,13 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: fl
     )
 
 
-def are_small(params: Sequence[Tensor], efforts: Sequence[Effort]) -> list[bool]:
-    """Whether each parameter of an optimizer is better left alone, whatever its batch."""
+def are_small(params: Sequence[Tensor], efforts: Sequence[Effort], is_free: bool) -> list[bool]:
+    """Whether each parameter of an optimizer is better left alone, whatever its batch.
+
+    `is_free` says that costs are to count for nothing.
+    """
+    if is_free:
+        return [not param.numel() for param in params]
     savings = list(map(_best_saving, params, efforts))
     gaining = [(param, saving) for param, saving in zip(params, savings, strict=True) if saving > 0]
     price = max((_rates_of(param.device).optimizer for param, _ in gaining), default=0)
@@ -189,5 +200,4 @@ def _best_saving(param: Tensor, effort: Effort) -> float:
     batch = Batch(1, 1, is_sparse=False)
     by_dense_step = prices.stock_step - prices.dense_step if effort.stock else 0
     saving = max(by_dense_step, 0) + max(prices.gain(batch), 0)
-    # A few microseconds are within the error of the prices, and not worth a trial.
-    return saving if saving > _rates_of(param.device).lazy_step else 0
+    return saving if saving > _LEAST_SAVING else 0

@@ -19,6 +19,7 @@ class Stopwatch:
 
     seconds: float = 0
     started: float = 0
+    counts_closure: bool = False  # An unknown step may call its closure at any point.
 
     def start(self) -> None:
         self.started = time.perf_counter()
@@ -45,6 +46,10 @@ class Tally:
     def count_dense_step(self, cause: str) -> None:
         self.dense_steps += 1
         self.cause = cause
+
+    def count_stock_step(self) -> None:
+        self.stock_steps += 1
+        self.kernel = STOCK_KERNEL
 
     def count_flush(self) -> None:
         self.flushes += 1

@@ -19,6 +19,7 @@ from dualadam.kernels.contract.executor import Executor, IdError, Launch, Native
 from dualadam.torch._private import internals
 from dualadam.torch.core import catch_up, update
 from dualadam.torch.core.cohort import Clocks, Cohort, NewCount, States, Writes, key_of
+from dualadam.torch.core.complaints import id_error
 from dualadam.torch.core.decide import Dense
 from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.shared import Shared
@@ -120,7 +121,7 @@ class Step:
     def _reschedule(self, old: Settings, work: Work) -> bool:
         """Follow a schedule of the betas or the like. False if more than numbers have changed."""
         group, settings, _ = work
-        if settings.form != old.form:
+        if settings.kind != old.kind:
             return False
         for cohort in self._cohorts:
             if cohort.group is group and cohort.settings is old:
@@ -143,7 +144,7 @@ class Step:
                 commits.append(executor.prepare(launch))
         except IdError as error:
             table = next(x.table for x in self._updates if x.operand is error.operand)
-            raise update.id_error(table) from None
+            raise id_error(table) from None
         writes.commits[:0] = commits
         for cohort in self._cohorts:
             cohort.count_step(states, writes)

@@ -9,8 +9,7 @@ Its `state` says what its tensors are: PLAIN, CURRENT or BEHIND. `aliases.State`
 A table is *steady* from the end of an ordinary step until it hears of anything new. While it is,
 its decision holds, and its lookups, its gradient and its step take the *short path*.
 
-Its ledger tells when tracking does not pay. The table is then *away* for many steps, or it *rests*
-until the next one.
+It also holds two sets of counts, to which other code adds: its ledger's, and its `tally`.
 """
 
 import dataclasses
@@ -41,9 +40,10 @@ from dualadam.torch.core.aliases import (
     plain,
 )
 from dualadam.torch.core.binding import Binding
-from dualadam.torch.core.decide import Decision, Dense, Lazy, Stock, Uses, away_step, lasts
+from dualadam.torch.core.decide import Decision, Dense, Lazy, Stock, Uses, lasts
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.last_step import LastStep
+from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.report import Tally
 from dualadam.torch.core.shared import Place, Shared, Watcher
 from dualadam.torch.gradients import guard
@@ -76,7 +76,7 @@ class Table:
         self.ledger = Ledger()
         self.most_vectors = math.inf  # a lookup of this many takes less room as a dense gradient
         self.is_compiled = False  # whether compiled code relies on its present class
-        self._setback: Dense | Stock | None = None  # why its latest step has gained nothing
+        self.setback: Dense | Stock | None = None  # why its latest step gained nothing, if so
 
         # What its options ask for.
         self.wants_row_gradients = False
@@ -122,6 +122,15 @@ class Table:
         return f"parameter {self.place.name}"
 
     @property
+    def gradient(self) -> Tensor:
+        """For a table that is known to have one."""
+        grad = internals.get_grad(self.param)
+        if grad is None:  # a DTensor's local tensor has one only within our step
+            grad = self.whole.grad
+        assert grad is not None
+        return grad
+
+    @property
     def gives_row_gradients(self) -> bool:
         """A row gradient is summed in float32, so in half precision it would not match torch's."""
         is_matched = not self.shared.is_stock or self.param.dtype in (torch.float32, torch.float64)
@@ -154,9 +163,11 @@ class Table:
 
     def follow(self, settings: Settings) -> None:
         """Act on the group's options as they are now."""
+        catch_up = settings.rule.catch_up
+        if not (catch_up and settings.auto_sparse) or settings.kernel.capturable:
+            self.note(away=None)  # these options leave its ledger no say
         if self.uses.given_up or self.uses.away:
             return
-        catch_up = settings.rule.catch_up
         if catch_up:
             self.shared.features.guard_borders()
         self.wants_row_gradients = settings.auto_sparse
@@ -276,68 +287,6 @@ class Table:
         elif self.uses.looked_up is None and self.uses.differentiated_by:
             self.note(looked_up=False, dense_for_good=self.uses.differentiated_by)
             self.stop_tracking()
-
-    # Its ledger.
-
-    def book_call(self, operation: object) -> None:
-        """Count a use that is no step's lookup, and rest if there have been too many."""
-        if not self.shared.is_stock:
-            return  # a program with one of our classes may have no room for a dense gradient
-        trainer_id = self.trainer_id or threading.main_thread().ident
-        if threading.get_ident() != trainer_id:
-            return  # the timing of another thread must not decide anything
-        if not (self.ledger.book_call() and self.may_leave and self.may_fall_behind):
-            return
-        if not (internals.is_in_backward() or cuda.is_capturing()):
-            cause = f"{blame(operation)} read it so often that it was plain until the next step"
-            self.step_aside(operation)
-            self.note(left_to_torch_by=cause)
-            _untracked[id(self)] = self
-
-    def review(self) -> bool:
-        """After a step: settle the ledger, and leave or come back. Returns whether it did."""
-        ledger = self.ledger
-        if self.uses.away:
-            # While DDP holds a table, all ranks must agree on when it is tried again.
-            is_due = self.shared.steps >= ledger.returns_at and not self.uses.kept_by_ddp
-            return is_due and self.come_back()
-        setback = self._setback
-        self._setback = None
-        has_other_ranks = not internals.is_alone()
-        if not (ledger.settle(has_other_ranks) and self.may_leave):
-            return False
-        away = away_step(ledger, setback, needs_stock=has_other_ranks and self.shared.is_stock)
-        ledger.leave(self.shared.steps)
-        self.note(away=away)
-        self.make_ordinary()
-        self.tally.explain(away.cause)
-        _untracked[id(self)] = self
-        return True
-
-    def come_back(self) -> bool:
-        """Get ready to be tracked again, if it is away and may be. Returns whether it has."""
-        if not (self.uses.away and self.may_leave):
-            return False
-        self.note(away=None)
-        self.start_next_step(self.uses.streak)
-        self.ledger.come_back()
-        return True
-
-    def _book_new_step(self, decision: Decision) -> None:
-        """For a step that was decided anew. `Step.finish` counts the batch of a lazy one."""
-        counts = self.ledger.counts
-        flushed_by = self.uses.flushed_by
-        if isinstance(decision, Lazy):
-            counts.decisions += 1
-            self._setback = Dense(flushed_by) if flushed_by else None
-            visited_whole = bool(flushed_by)
-        else:
-            counts.other_steps += 1
-            self._setback = decision
-            visited_whole = decision.is_avoidable
-        if self.ledger.prices:
-            self.shared.ask_for_review()
-        self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
 
     # Reading.
 
@@ -500,6 +449,22 @@ class Table:
             self.gather = None if self.is_replicated else binding.gather
             self.is_steady = True
 
+    def _book_new_step(self, decision: Decision) -> None:
+        """For a step that was decided anew. `Step.finish` counts the batch of a lazy one."""
+        counts = self.ledger.counts
+        flushed_by = self.uses.flushed_by
+        if isinstance(decision, Lazy):
+            counts.decisions += 1
+            self.setback = Dense(flushed_by) if flushed_by else None
+            visited_whole = bool(flushed_by)
+        else:
+            counts.other_steps += 1
+            self.setback = decision
+            visited_whole = decision.is_avoidable
+        if self.ledger.prices:
+            self.shared.ask_for_review()
+        self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
+
     def start_next_step(self, streak: int) -> None:
         self.uses = self.uses.for_next_step(streak)
 
@@ -638,8 +603,7 @@ class Table:
         self._adopt(self.param)
         self.aliases.take_back(self)
         self.state = State.CURRENT
-        _tracked[id(self)] = self
-        _untracked.pop(id(self), None)
+        _tracked.add(self)
         self.follow_device()
         if self.param.requires_grad and self.shared.may_be_compiled and not self._is_paused:
             internals.forget_compiled_code()
@@ -677,29 +641,15 @@ class Table:
         self.last_step = self.for_graphs = self.stream = self.watcher = None
         self.aliases.handed_out_to.clear()
         self.state = State.PLAIN
-        _tracked.pop(id(self), None)
+        _tracked.discard(self)
         if not self._is_paused:
             self.aliases.handles.clear()
         for tensor in self.aliases.tracked():
             make_plain(tensor)
 
 
-_tracked: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
-# Those that are away or at rest, and so will be tracked again.
-_untracked: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
-
-
-def all_tracked() -> list[Table]:
-    return _values_of(_tracked)
-
-
-def all_untracked() -> list[Table]:
-    return _values_of(_untracked)
-
-
-def _values_of(tables: "weakref.WeakValueDictionary[int, Table]") -> list[Table]:
-    references = tables.valuerefs()  # a copy, since another thread may change the dictionary
-    return list(filter(None, map(operator.call, references)))
+_tracked: Registry[Table] = Registry()
+all_tracked = _tracked.all
 
 
 def table_of(tensor: object) -> Table | None:

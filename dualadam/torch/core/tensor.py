@@ -20,7 +20,7 @@ from dualadam import locks, notices
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch._private.call_site import blame
-from dualadam.torch.core import lookup, operators, request
+from dualadam.torch.core import leaving, lookup, operators, request
 from dualadam.torch.core.aliases import State, plain_attributes, plain_class
 from dualadam.torch.core.request import Lookup
 from dualadam.torch.core.table import Table, make_current, table_of
@@ -215,7 +215,7 @@ def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> 
         return _run_backward(func, *args, **kwargs)
     with dispatch.no_torch_function(), contextlib.ExitStack() as stack:
         for table in _tables_of(_tracked_among((*args, *kwargs.values()))):
-            table.book_call(func)  # which may make it plain
+            leaving.book_call(table, func)  # which may make it plain
         tensors = _tracked_among((*args, *kwargs.values()))
         if internals.is_profiling():
             stack.enter_context(_locked(tensors))

@@ -7,7 +7,7 @@ import operator
 import torch
 from torch import Tensor
 
-from dualadam import notices, spec
+from dualadam import spec
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Update
@@ -17,9 +17,9 @@ from dualadam.torch._private import internals, memory
 from dualadam.torch.core import worth
 from dualadam.torch.core.aliases import LINK, State, is_tracked, why_untrackable
 from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
+from dualadam.torch.core.complaints import bad_index, id_error, warn_if_it_recurs
 from dualadam.torch.core.decide import (
     UNSEEN,
-    Decision,
     Dense,
     Facts,
     Lazy,
@@ -36,7 +36,6 @@ from dualadam.torch.gradients.penalty import Penalty
 from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows, wrap
 from dualadam.torch.gradients.views import View
 
-_PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one
 _PENALIZED = "its penalty in the loss takes one pass over it at each step"
 # What an update holds between steps, so that it keeps no gradient alive.
 NO_GRADIENT = Gradient(None, torch.empty(0, device="meta"))
@@ -50,7 +49,7 @@ class TableUpdate(Update):
     table: Table
     decision: Lazy | Dense
     binding: Binding
-    most_ids: float  # up to this many, a lazy step is sure to be the faster one
+    most_entries: float  # up to this many, a lazy step is sure to be the faster one
     penalty: Penalty | None = None  # which the kernel adds to the gradient
     # The size of the batch, as the ledger's `Batch` has it.
     entries: int = 0
@@ -78,7 +77,7 @@ class TableUpdate(Update):
             return False
         ids = gradient.ids
         self.entries = self.rows = 0 if ids is None else ids.numel()
-        if ids is not None and self.entries > self.most_ids:
+        if ids is not None and self.entries > self.most_entries:
             batch = worth.batch_of(table, [ids], is_sparse=type(grad) is Tensor)
             self.rows = int(batch.rows)
             if worth.why_too_dear(table, batch):
@@ -143,9 +142,9 @@ def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdat
     if cuda.is_capturing() or ("step" not in state and settings.rule.needs_step_count):
         return None
     operand = table.last_step.operand if table.last_step else binding.operand
-    most_ids = _most_ids(table)
+    most_entries = _most_entries(table)
     update = TableUpdate(
-        operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_ids
+        operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_entries
     )
     return update if update.refill(state) else None
 
@@ -158,7 +157,7 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     gradient, index_dims = _read(table, penalty)
     if catch_up or settings.auto_sparse or is_tracked(table.param):
         _bring_up_to_date(table, settings, state, has_rows=index_dims is not None)
-    batch = worth.batch_in(table, _grad_of(table))
+    batch = worth.note_batch(table, table.gradient)
     decision = decide(facts_of(table, settings, state, batch))
     assert not isinstance(decision, Stock)
     # A program may make a warning an error, which must not leave a step half taken. The stock step
@@ -169,7 +168,7 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
         gradient = Gradient(None, _dense(table, gradient))
         index_dims = penalty = None
 
-    grad = _grad_of(table)
+    grad = table.gradient
     form = Form(index_dims, gradient.vectors.dtype, grad.shape, grad.device, penalty is not None)
     binding = _binding(table, settings, state, form)
     is_behind = table.state is State.BEHIND
@@ -181,7 +180,15 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     if operand.lag:
         table.fall_behind(operand, binding.executor)
     update = TableUpdate(
-        operand, gradient, _NO_COEFFICIENTS, 0, table, decision, binding, _most_ids(table), penalty
+        operand,
+        gradient,
+        _NO_COEFFICIENTS,
+        0,
+        table,
+        decision,
+        binding,
+        _most_entries(table),
+        penalty,
     )
     update.entries = int(batch.entries)
     update.rows = int(batch.rows)
@@ -204,7 +211,7 @@ def facts_of(
     for other readers of its memory is left out where it only chooses between our two steps. That
     search also brings the table's list of aliases up to date.
     """
-    grad = _grad_of(table)
+    grad = table.gradient
     catch_up = bool(settings and settings.rule.catch_up)
     filled_in_by = None
     index_dims: int | None = None
@@ -235,17 +242,9 @@ def facts_of(
     )
 
 
-def _grad_of(table: Table) -> Tensor:
-    grad = internals.get_grad(table.param)
-    if grad is None:  # a DTensor's local tensor has one only within our step
-        grad = table.whole.grad
-    assert grad is not None
-    return grad
-
-
-def _most_ids(table: Table) -> float:
+def _most_entries(table: Table) -> float:
     prices = table.ledger.prices
-    return prices.most_rows(table.ledger.batch.is_sparse) if prices else math.inf
+    return prices.most_entries(table.ledger.batch.is_sparse) if prices else math.inf
 
 
 def _penalty_of(table: Table, catch_up: bool) -> Penalty | None:
@@ -274,7 +273,7 @@ def _exposure(table: Table, state: ParamState) -> str | None:
 
 def _read(table: Table, penalty: Penalty | None) -> tuple[Gradient, int | None]:
     """The gradient without that penalty, and the number of dimensions that its ids stand for."""
-    grad = _grad_of(table)
+    grad = table.gradient
     if grad.is_sparse:
         return sparse.read(grad, grad.sparse_dim()), grad.sparse_dim()
     if type(grad) is RowGradient:
@@ -313,24 +312,6 @@ def _has_new_slots(table: Table, state: ParamState) -> bool:
     return not all(map(operator.is_, slots, table.last_step.tensors[1:]))
 
 
-def warn_if_it_recurs(table: Table, decision: Decision, uses: Uses) -> None:
-    """`uses` are those that have led to the step."""
-    if uses.streak + 1 < _PATIENCE:
-        return
-    if not isinstance(decision, Lazy):
-        warn_if_avoidable(table, decision)
-    elif uses.flushed_by:
-        warn_if_avoidable(table, Dense(uses.flushed_by))
-
-
-def warn_if_avoidable(table: Table, step: Dense | Stock) -> None:
-    if step.is_avoidable and table.tally.warn_once():
-        notices.warn(
-            f"dualadam visits all of the {table.label} at every step: {step.cause}. The result "
-            "is right, but its cost follows the table, not the batch. See `optimizer.report()`."
-        )
-
-
 def _binding(table: Table, settings: Settings, state: ParamState, form: Form) -> Binding:
     subject = Subject(table.whole, table.param, table.label)
     binding = table.binding
@@ -356,13 +337,13 @@ def _still_fits(table: Table, binding: Binding, state: ParamState, rule: spec.Ru
 
 
 def _dense(table: Table, gradient: Gradient) -> Tensor:
-    grad = _grad_of(table)
+    grad = table.gradient
     if type(grad) is RowGradient and grad.contents.penalty:
         return grad.filled_in("a penalty")  # or it would have to copy the weights too
     if grad.is_sparse and cuda.is_gpu(grad.device) and grad.sparse_dim() == 1:
         dense = torch.zeros(grad.shape, dtype=gradient.sum_dtype, device=grad.device)
         return sums.add_to(gradient, dense).to(grad.dtype)  # which never waits
-    if grad.is_sparse and _bad_index(grad) is not None:
+    if grad.is_sparse and bad_index(grad) is not None:
         raise id_error(table)
     if grad.is_sparse and grad.dtype != gradient.sum_dtype:
         grad = sparse.summed(grad)
@@ -377,29 +358,3 @@ def let_gradient_shrink(table: Table, cause: str, uses: Uses) -> None:
     is_lazy = table.may_fall_behind and table.wants_row_gradients
     if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:
         table.param.grad = wrap(grad, Contents([], dense=grad.detach(), cause=UNSEEN))
-
-
-# Ids that a table does not have.
-
-
-class BadIdError(IndexError):
-    """A gradient that the program has built has an id that its table lacks."""
-
-
-def id_error(table: Table) -> BadIdError:
-    grad = _grad_of(table)
-    index = _bad_index(grad) if grad.is_sparse else None
-    which = f"id {', '.join(map(str, index))}, which" if index else "an id that"
-    unchanged = "No table" if table.shared.is_stock else "Nothing"
-    return BadIdError(
-        f"The gradient of the {table.label} has {which} is out of range. Check the ids against "
-        f"the table's size. {unchanged} was updated."
-    )
-
-
-def _bad_index(grad: Tensor) -> list[int] | None:
-    """The index of the first entry of a sparse gradient that is out of range."""
-    indices = internals.indices(grad)
-    sizes = indices.new_tensor(grad.shape[: len(indices)])[:, None]
-    bad = indices[:, ((indices < 0) | (indices >= sizes)).any(0)]
-    return bad[:, 0].tolist() if bad.numel() else None

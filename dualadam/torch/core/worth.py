@@ -1,4 +1,4 @@
-"""Whether a lazy step is worth its price for the batch at hand, and which plain step is cheaper."""
+"""Whether a lazy step is worth its price for the batch at hand, and which other step is cheaper."""
 
 from collections.abc import Sequence
 
@@ -13,8 +13,8 @@ from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.row_gradient import RowGradient
 
 
-def batch_in(table: Table, grad: Tensor) -> Batch:
-    """What the table's gradient holds. Its ledger takes that for the usual batch."""
+def note_batch(table: Table, grad: Tensor) -> Batch:
+    """Tell the table's ledger what its gradient holds, and return that."""
     ids: list[Tensor] = []
     if isinstance(grad, RowGradient):
         ids = [part.ids for part in grad.contents.parts if part.ids is not None]
@@ -33,7 +33,8 @@ def batch_of(table: Table, ids: Sequence[Tensor], is_sparse: bool) -> Batch:
     height = len(table.param)
     at_most = Batch(entries, min(entries, height), is_sparse)
     is_in_doubt = prices.gain(at_most) <= 0 < prices.gain(at_most._replace(rows=0))
-    if not is_in_doubt or cuda.is_gpu(table.param.device):
+    is_on_host = table.param.is_cpu and not cuda.is_gpu(table.param.device)
+    if not (is_in_doubt and is_on_host):
         return at_most
     is_touched = torch.zeros(height, dtype=torch.bool, device="cpu")
     for part in ids:
@@ -54,7 +55,7 @@ def is_stock_cheaper(table: Table, batch: Batch) -> bool:
     prices = table.ledger.prices
     if not prices or table.uses.away:
         return False
-    return prices.of_stock_step(batch) + _price_of_change(table) <= prices.of_dense_step(batch)
+    return prices.favours_stock(batch, handicap=_price_of_change(table))
 
 
 def _price_of_change(table: Table) -> float:

@@ -7,8 +7,8 @@ All ranks must take out the same ones, though each sees only its own batches. Th
 large embedding layers, which needs no message. After backward passes 1, 2, 4, 8 and so on, they
 tell each other which parameters were looked up, and which were used whole.
 
-A table that its ledger has sent away goes back into the buckets. It is tried again at each of those
-passes, and the ranks speak once more when the trial is over.
+A table that its ledger has sent away goes back into the buckets. From pass 64 on, it is tried again
+at each of those passes, and the ranks speak once more when that trial is over.
 """
 
 import functools
@@ -26,7 +26,8 @@ from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, dtensors, internals, names, process_groups
 from dualadam.torch.core import prices
 from dualadam.torch.core.decide import Uses
-from dualadam.torch.core.table import Table, all_untracked, table_of
+from dualadam.torch.core.leaving import all_absent
+from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.distributed import following
 from dualadam.torch.distributed.exchange import served_devices
 from dualadam.torch.distributed.parallel import WithoutTables
@@ -60,13 +61,9 @@ def follow(engine: _Engine) -> None:
     _unfollowed.clear()
 
 
-def lacks_hook() -> bool:
-    return dist.is_available() and dist.is_initialized() and not for_torch.DDP_FORWARD.is_applied
-
-
 def hook_if_distributed() -> None:
     """The patches are on the class, so that a pickle of a wrapper holds nothing of ours."""
-    if lacks_hook():
+    if not for_torch.DDP_FORWARD.is_applied and dist.is_available() and dist.is_initialized():
         patching.before_undoing(_give_all_back)
         following.hook_reducers()
         for_torch.DDP_JOIN_HOOK.apply(_giving_back_first)
@@ -147,9 +144,8 @@ class _StockExchange(following.Exchange):
         params = list(ddp.parameters())
         served = served_devices(self.group)
         # Each rank may hold other optimizers, so this cannot go by theirs.
-        are_small = prices.are_small(params, [prices.USUAL_EFFORT] * len(params))
-        if switch.is_always():
-            are_small = [not param.numel() for param in params]
+        efforts = [prices.USUAL_EFFORT] * len(params)
+        are_small = prices.are_small(params, efforts, is_free=switch.is_always())
         self.candidates: list[Tensor] = [
             param
             for param, is_small in zip(params, are_small, strict=True)
@@ -202,8 +198,9 @@ class _StockExchange(following.Exchange):
 
     def before_next_pass(self) -> None:
         super().before_next_pass()
-        is_trial_due = self._passes >= _TRIAL and _is_power_of_two(self._passes + 1)
-        for param in self.candidates if is_trial_due else ():
+        if not _starts_trial(self._passes + 1):
+            return
+        for param in self.candidates:
             for engine in list(_engines):
                 owner = engine.tables.get(id(param))
                 if owner:
@@ -216,7 +213,7 @@ class _StockExchange(following.Exchange):
         with dispatch.no_torch_function():
             if not self.has_exchanged:
                 self._passes += 1
-                if _is_power_of_two(self._passes) or _is_power_of_two(self._passes - _TRIAL):
+                if self._passes.bit_count() == 1 or _starts_trial(self._passes - _TRIAL):
                     self._agree()
             return self.group.size() > 1 and super().exchange(awaits_more)
 
@@ -246,14 +243,15 @@ class _StockExchange(following.Exchange):
                 _explain(param, None)
 
 
-def _is_power_of_two(number: int) -> bool:
-    return number > 0 and number.bit_count() == 1
+def _starts_trial(number: int) -> bool:
+    """Whether the pass with this number does: 64, 128, 256 and so on."""
+    return number > _TRIAL and number.bit_count() == 1
 
 
 def _owner_of(param: Tensor) -> Table | None:
     """Its table, even if that is plain for now."""
-    untracked = (table for table in all_untracked() if table.param is param)
-    return table_of(param) or next(untracked, None)
+    absent = (table for table in all_absent() if table.param is param)
+    return table_of(param) or next(absent, None)
 
 
 def _own_cause(uses: Uses) -> str | None:

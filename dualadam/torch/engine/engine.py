@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from dualadam import locks, patching, switch, torch_layers
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
-from dualadam.torch.core import groups, prices
+from dualadam.torch.core import groups, leaving, prices
 from dualadam.torch.core.cohort import NewCount, States
-from dualadam.torch.core.decide import Stock
+from dualadam.torch.core.complaints import warn_if_avoidable
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.report import Tally, labels
@@ -24,8 +24,7 @@ from dualadam.torch.core.shared import Place, Shared
 from dualadam.torch.core.step import Stepper, Work
 from dualadam.torch.core.table import Table, make_current
 from dualadam.torch.core.tensor import class_for
-from dualadam.torch.core.update import warn_if_avoidable
-from dualadam.torch.engine import local_step
+from dualadam.torch.engine import local_step, reviews
 from dualadam.torch.features import borders, capture
 from dualadam.torch.features.wiring import CLOCKS, FEATURES
 from dualadam.torch.gradients import guard
@@ -34,7 +33,6 @@ from dualadam.torch.state import files
 from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
 
-_STEPS_PER_REVIEW = 16  # while nothing changes. Settling a ledger takes a few microseconds
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
@@ -45,12 +43,6 @@ def _leave_all() -> None:
 
 def _new_count(steps: int, group: Group, param: Tensor) -> int | Tensor:
     return step_tensor(steps) if group["auto_sparse"] else steps  # as docs/formats.md promises
-
-
-def _could_gain(table: Table) -> bool:
-    uses = table.uses
-    is_ruled_out = table.place.is_small or uses.given_up or uses.looked_up is False
-    return bool(table.param.dim()) and not is_ruled_out
 
 
 class Engine:
@@ -132,7 +124,8 @@ class Engine:
             self.shared.ask_for_review()
 
     def _place_tables(self, param_groups: list[Group]) -> None:
-        small = self._small_tables(param_groups)
+        grouped = zip(param_groups, self.by_group, strict=True)
+        small = reviews.small_tables(grouped, self.effort, self.shared.ignores_costs)
         in_layers = {id(torch_layers.weight_of(x)) for x in torch_layers.embedding_layers()}
         for position, (param, name) in enumerate(labels(param_groups)):
             key = id(param)
@@ -140,35 +133,11 @@ class Engine:
                 table = self.tables[key]
                 table.put_at(Place(name, position, key in in_layers, table in small))
 
-    def _small_tables(self, param_groups: list[Group]) -> set[Table]:
-        if self.shared.ignores_costs:
-            return {table for table in self.tables.values() if not table.whole.numel()}
-        efforts: dict[Table, Effort] = {}
-        for group, tables in zip(param_groups, self.by_group, strict=True):
-            effort = self.effort(group)
-            if effort:
-                efforts.update(dict.fromkeys(tables, effort))
-        are_small = prices.are_small([table.whole for table in efforts], list(efforts.values()))
-        return set(itertools.compress(efforts, are_small))
-
-    # The ledgers.
-
-    def _set_prices(self, param_groups: list[Group]) -> list[tuple[Table, Group]]:
-        """Returns the tables that have prices, each with its group."""
-        priced: list[tuple[Table, Group, Effort]] = []
-        for group, tables in zip(param_groups, self.by_group, strict=False):
-            # The host's time does not count within a CUDA graph.
-            is_free = self.shared.ignores_costs or group.get("capturable")
-            effort = self.effort(group) if any(map(_could_gain, tables)) and not is_free else None
-            for table in tables:
-                if effort and _could_gain(table):
-                    priced.append((table, group, effort))
-                elif table.ledger.prices:
-                    table.set_prices(None)
-        sharers = sum(not isinstance(table.uses.away, Stock) for table, _, _ in priced)
-        for table, _, effort in priced:
-            table.set_prices(prices.of_table(table.param, effort, max(sharers, 1)))
-        return [(table, group) for table, group, _ in priced]
+    def _set_prices(self, param_groups: list[Group]) -> list[reviews.Priced]:
+        grouped = zip(param_groups, self.by_group, strict=True)
+        priced = [] if self.shared.ignores_costs else reviews.with_a_ledger(grouped, self.effort)
+        reviews.set_prices(priced, self.tables.values())
+        return priced
 
     def count_step(self) -> bool:
         """Returns whether a `review` is due."""
@@ -179,33 +148,18 @@ class Engine:
     def review(self, param_groups: list[Group]) -> None:
         """After a step: settle the ledgers, and let the tables leave or come back."""
         with self.lock, dispatch.no_torch_function():
-            self._settle(param_groups)
-
-    def _settle(self, param_groups: list[Group]) -> None:
-        shared = self.shared
-        self.update(param_groups)
-        priced = self._set_prices(param_groups)
-        moved = [(table, group) for table, group in priced if table.review()]
-        self._follow_moves(moved)
-        # A review also finds a model that has moved to another device, so there is always a next.
-        due: list[float] = [2 * shared.steps]
-        for table, _ in priced:
-            returns_at = table.ledger.returns_at
-            if not table.uses.away:
-                due.append(shared.steps + _STEPS_PER_REVIEW)
-            elif returns_at > shared.steps:
-                due.append(returns_at)
-        shared.next_review = min(due)
-        for table, _ in moved:
+            self.update(param_groups)
+            priced = self._set_prices(param_groups)
+            moved = [each for each in priced if leaving.review(each.table)]
+            for table, group, _ in moved:
+                self.follow(table, group)
+            if moved:
+                self.shared.drop_step()
+                self.regroup()
+            self.shared.next_review = reviews.next_review(self.shared.steps, priced)
+        for table, _, _ in moved:
             if table.uses.away and table.uses.streak > 1:  # One setback makes no habit.
                 warn_if_avoidable(table, table.uses.away)
-
-    def _follow_moves(self, moved: list[tuple[Table, Group]]) -> None:
-        for table, group in moved:
-            self.follow(table, group)
-        if moved:
-            self.shared.drop_step()
-            self.regroup()
 
     def _are_on_gpu(self) -> list[bool]:
         with dispatch.no_torch_function():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dualadam import spec
 from dualadam.torch.core import groups
-from dualadam.torch.core.prices import StockEffort
+from dualadam.torch.core.prices import USUAL_EFFORT, StockEffort, arrays_of_fused_step
 from dualadam.torch.engine import stock_code
 
 
@@ -21,14 +21,17 @@ class Match(NamedTuple):
 
 _DENSE = {"catch_up": True, "auto_sparse": True}
 _TORCH_EPSILON = _DENSE | {"eps_mode": "torch"}
+# These count what the functions of `torch.optim` do. Adam's is `USUAL_EFFORT`.
+_ADAMAX = StockEffort(arrays=12, operators=7, sparse_operators=None)
+_RMSPROP = StockEffort(arrays=13, operators=6, sparse_operators=None)
+_ADAGRAD = StockEffort(arrays=11, operators=5, sparse_operators=12)
+_SGD = StockEffort(arrays=3, operators=1, sparse_operators=1)
 _BY_NAME = {
-    "Adam": Match(spec.Adam, _TORCH_EPSILON, StockEffort(18, 8, None)),
-    "Adamax": Match(spec.Adamax, _TORCH_EPSILON, StockEffort(12, 7, None)),
-    "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON, StockEffort(13, 6, None)),
-    "Adagrad": Match(
-        spec.Adagrad, _DENSE, StockEffort(11, 5, 12), from_defaults=("initial_accumulator_value",)
-    ),
-    "SGD": Match(spec.Momentum, _DENSE, StockEffort(3, 1, 1), counts_steps=False),
+    "Adam": Match(spec.Adam, _TORCH_EPSILON, USUAL_EFFORT.stock),
+    "Adamax": Match(spec.Adamax, _TORCH_EPSILON, _ADAMAX),
+    "RMSprop": Match(spec.RMSprop, _TORCH_EPSILON, _RMSPROP),
+    "Adagrad": Match(spec.Adagrad, _DENSE, _ADAGRAD, from_defaults=("initial_accumulator_value",)),
+    "SGD": Match(spec.Momentum, _DENSE, _SGD, counts_steps=False),
     stock_code.SPARSE_ADAM: Match(spec.Adam, {"eps_mode": "tensorflow"}, None),
 }
 _CLASSES = {name: stock_code.torch_class(name) for name in stock_code.KNOWN}
@@ -62,7 +65,7 @@ def effort_of(kind: type, group: groups.Group, slots: int) -> StockEffort | None
     if usual is None:
         return None
     if group.get("fused"):
-        return StockEffort(arrays=3 + 2 * slots, operators=1, sparse_operators=None)
+        return StockEffort(arrays_of_fused_step(slots), operators=1, sparse_operators=None)
     # Each of these adds an operator or two. Counting the least leans towards the stock step.
     extras = ("weight_decay", "maximize", "amsgrad", "centered", "nesterov")
     more = sum(bool(group.get(name)) for name in extras) + 2 * bool(group.get("momentum"))

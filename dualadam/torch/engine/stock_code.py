@@ -4,6 +4,7 @@ A name such as `torch.optim.Adam` says nothing, since a program can rebind it. S
 the step is judged by the module that it was written in, and by the name that it has there.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -51,6 +52,7 @@ def _module_of(name: str) -> str:
     return "torch.optim.sparse_adam" if name == SPARSE_ADAM else f"torch.optim.{name.lower()}"
 
 
+@functools.cache
 def _module_of_helpers(name: str) -> str:
     return "torch.optim._functional" if name == SPARSE_ADAM else _module_of(name)
 

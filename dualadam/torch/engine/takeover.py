@@ -20,15 +20,16 @@ from torch.optim import Optimizer
 from dualadam import notices
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.core import decide, worth
+from dualadam.torch.core import decide, leaving, worth
 from dualadam.torch.core.cohort import NewCount
+from dualadam.torch.core.complaints import BadIdError, warn_if_it_recurs
 from dualadam.torch.core.decide import Dense, Stock, StockFacts, Uses
 from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.prices import Effort
-from dualadam.torch.core.report import STOCK_KERNEL, Stopwatch
+from dualadam.torch.core.report import Stopwatch
 from dualadam.torch.core.step import Work
 from dualadam.torch.core.table import Table, table_of
-from dualadam.torch.core.update import BadIdError, facts_of, let_gradient_shrink, warn_if_it_recurs
+from dualadam.torch.core.update import facts_of, let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.engine import Engine
@@ -64,7 +65,7 @@ class Takeover(Engine):
         self.stopped: str | None = None  # why every parameter is left to the stock step for good
         self.has_left = False  # whether `uninstall()` has been called
         # A step that raises leaves these two set.
-        self.is_timing = False  # whether `after_step` is due
+        self.awaits_after_step = False
         self.is_stepping = False  # whether that has more to do than to count the step
         self.stopwatch = Stopwatch()
         self.idling: Idling | None = None  # while it has no table that could take our step
@@ -135,7 +136,7 @@ class Takeover(Engine):
     def recall(self, table: Table) -> None:
         """Track a table that is away, without waiting for its turn."""
         optimizer = self._optimizer()
-        if optimizer and table.come_back():
+        if optimizer and leaving.come_back(table):
             self._ids = None
             self.start(optimizer)
 
@@ -182,13 +183,15 @@ class Takeover(Engine):
             self._work = []
             self._replaced = []  # the program may have cleared those gradients since, unheard
             self._finish_step(optimizer)
-        self.is_timing = True
+        self.awaits_after_step = True
         self.stopwatch.start()
-        self._stop_idling()
+        if self.idling:
+            self._stop_idling()
         # The closure looks at the groups too, so while a step is kept, once is enough.
         if not (self.shared.step and self._candidates):
             self.start(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.stopwatch.counts_closure |= bool(closure and not self.kind)
         self.is_stepping = bool(self._candidates or closure or not self.kind)
         if not self.is_stepping:
             self._ready_for_stock_step(optimizer, self.tables.values())
@@ -235,12 +238,12 @@ class Takeover(Engine):
             if not candidates:
                 continue
             match = obstacle or self._matcher.match(group)  # its settings, or why it has none
-            # Only a table whose binding has this form can go on as before.
-            form = match.form if isinstance(match, Settings) and not is_capturing else None
+            # A table can go on as before only if its last step had options of this kind.
+            kind = match.kind if isinstance(match, Settings) and not is_capturing else None
             tables = []
             for table in candidates:
                 binding = table.binding
-                is_steady = table.is_steady and binding and binding.settings.form == form
+                is_steady = table.is_steady and binding and binding.settings.kind == kind
                 grad = internals.get_grad(table.param)
                 is_as_before = is_steady and (type(grad) is RowGradient or _is_alike(table, grad))
                 if is_as_before or self._takes(optimizer, table, group, match):
@@ -263,11 +266,11 @@ class Takeover(Engine):
         objection = objection_to(table, group) or (match if isinstance(match, str) else None)
         settings = match if isinstance(match, Settings) else None
         state = optimizer.state.get(table.whole) or {}
-        batch = worth.batch_in(table, grad)
+        batch = worth.note_batch(table, grad)
         stock_facts = StockFacts(
             objection,
             in_embedding_layer=table.place.in_embedding_layer,
-            has_other_ranks=dist.is_available() and dist.is_initialized(),
+            is_in_a_job=dist.is_available() and dist.is_initialized(),
             is_first_step_skipped=not state and bool(getattr(optimizer, "found_inf", None)),
             is_cheaper=worth.is_stock_cheaper(table, batch),
         )
@@ -306,9 +309,7 @@ class Takeover(Engine):
         for table in tables:
             grad = table.whole.grad
             if grad is not None:
-                tally = table.tally
-                tally.stock_steps += 1
-                tally.kernel = STOCK_KERNEL
+                table.tally.count_stock_step()
                 if grad.is_sparse:
                     with_sparse_gradients.append((table.whole, grad))
         if with_sparse_gradients:
@@ -328,7 +329,7 @@ class Takeover(Engine):
 
     def after_step(self, optimizer: Optimizer) -> None:
         # If a subclass's step calls that of its parent, torch runs the hooks twice.
-        self.is_timing = False
+        self.awaits_after_step = False
         if self.is_stepping:
             self._finish_step(optimizer)
         if self.count_step():
@@ -338,12 +339,11 @@ class Takeover(Engine):
         self.stopwatch.stop()
 
     def _start_idling(self, optimizer: Optimizer) -> None:
-        param_groups = optimizer.param_groups
         self.idling = Idling(
+            optimizer.param_groups,
+            self.tables.values(),
             steps_left=self.shared.next_review - self.shared.steps - 1,
-            lists=[list(group["params"]) for group in param_groups],
-            tallies=[(table.whole, table.tally) for table in self.tables.values()],
-            refusing_sparse=stock.refusing_sparse(self.kind, param_groups),
+            refusing_sparse=stock.refusing_sparse(self.kind, optimizer.param_groups),
             stopwatch=self.stopwatch,
         )
 

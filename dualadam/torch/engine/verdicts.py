@@ -38,7 +38,7 @@ class Verdicts:
 
     def of(self, optimizer: Optimizer, group: Group, settings: Settings, table: Table) -> Verdict:
         param = table.param
-        case = settings.form, group.get("fused"), group.get("foreach"), param.dtype, param.device
+        case = settings.kind, group.get("fused"), group.get("foreach"), param.dtype, param.device
         tested = self._tested.get(table)
         if tested and tested.case == case:
             return tested.verdict

@@ -15,7 +15,8 @@ import torch
 from dualadam import locks
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, internals, memory, names, unsafe
-from dualadam.torch.core.table import all_tracked, all_untracked, make_current, table_of
+from dualadam.torch.core.leaving import all_absent
+from dualadam.torch.core.table import all_tracked, make_current, table_of
 from dualadam.torch.features import compiling
 from dualadam.torch.features.deferred import make_ordinary
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -41,9 +42,9 @@ def hand_out(values: Iterable[object]) -> None:
 
     A table that is plain for now learns of its aliases, since they would otherwise keep it dense.
     """
-    untracked = all_untracked()
+    absent = all_absent()
     for value in values:
-        for owner in untracked:
+        for owner in absent:
             if memory.is_alias(value, owner.param):
                 owner.note_plain_alias(value)
         table = table_of(value)

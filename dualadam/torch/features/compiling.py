@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from dualadam import notices, patching, torch_layers
 from dualadam.torch._private import dispatch, dynamo, internals, unsafe
 from dualadam.torch.core.aliases import plain_class
-from dualadam.torch.core.table import Table, all_tracked, all_untracked, make_current, table_of
+from dualadam.torch.core.leaving import all_absent
+from dualadam.torch.core.table import Table, all_tracked, make_current, table_of
 from dualadam.torch.features import graph_lookups, lookup_operator
 from dualadam.torch.features.deferred import Deferred, make_ordinary
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -114,9 +115,9 @@ class _Compiler:
         return None
 
     def edit(self, inputs: list[dynamo.Input]) -> None:
-        for untracked in all_untracked():
-            if untracked.uses.away and any(each.example is untracked.param for each in inputs):
-                untracked.note_compiled()
+        for absent in all_absent():
+            if absent.uses.away and any(each.example is absent.param for each in inputs):
+                absent.note_compiled()
         handles = (self._handle_for_stand_in(each.example) for each in inputs)
         tables = [(each, handle) for each, handle in zip(inputs, handles, strict=True) if handle]
         unfit = [(each, handle) for each, handle in tables if not _can_stay_lazy(each, handle)]

@@ -143,7 +143,9 @@ def the_ledger():
                 net.a(ids)
         return loss
 
-    ours, optimizer, _ = long_run(lazify, 12, evaluate_alone)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "dualadam")
+        ours, optimizer, _ = long_run(lazify, 12, evaluate_alone)
     assert counts(optimizer)[0] >= 11, optimizer.report()
     compare(ours, long_run(lambda x: x, 12, evaluate_alone)[0])
 

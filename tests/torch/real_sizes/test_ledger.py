@@ -148,6 +148,18 @@ def test_the_waits_between_trials_double():
     assert run.counts[0] < run.steps / 50
 
 
+@recurring
+def test_a_table_that_has_left_takes_plain_lazy_steps_once_catch_up_is_off():
+    setup = MIDDLING.but(our_class=partial(LazyAdamW, catch_up=True, auto_sparse=True))
+    run = Run(setup, "our class")
+    for _ in range(30):
+        constrained(run)
+    assert is_plain(run.table)
+    run.optimizer.param_groups[0]["catch_up"] = False
+    untouched = run.train(1).table[40:].detach().clone()
+    assert_same(run.train(3).table[40:].detach(), untouched)
+
+
 def evaluate(run, users=1500):
     with torch.no_grad():
         return torch.stack([run.model(x).sum() for x in torch.arange(users).split(1)])
@@ -265,7 +277,8 @@ def test_an_optimizer_with_no_table_makes_a_few_calls_whatever_its_size():
     for _ in range(20):
         optimizer.step()
     assert 0 < our_calls(optimizer.step) <= 4
-    assert all_counts(optimizer) == (0, 0, 21, 0)
+    assert our_calls(partial(optimizer.step, closure=None)) <= 4
+    assert all_counts(optimizer) == (0, 0, 22, 0)
 
     table = nn.Embedding(100_000, 16)
     optimizer.add_param_group({"params": table.parameters()})

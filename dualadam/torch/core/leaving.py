@@ -1,0 +1,78 @@
+"""Making a table plain where its ledger says that tracking does not pay, and bringing it back.
+
+A table that has left is *away*, for many steps. During a long evaluation it only *rests*, until the
+next step. Either way it is *absent*. Its time back in tracking is a *trial*, until that has paid.
+"""
+
+import threading
+
+from dualadam.kernels.contract import cuda
+from dualadam.torch._private import internals
+from dualadam.torch._private.call_site import blame
+from dualadam.torch.core.aliases import State
+from dualadam.torch.core.decide import NO_GAIN, READ_OFTEN, Dense, Stock, as_stock
+from dualadam.torch.core.registry import Registry
+from dualadam.torch.core.table import Table
+
+_once_absent: Registry[Table] = Registry()
+
+
+def all_absent() -> list[Table]:
+    return [x for x in _once_absent.all() if x.state is State.PLAIN and not x.uses.given_up]
+
+
+def book_call(table: Table, operation: object) -> None:
+    """Count a call that we have intercepted, and let the table rest if there have been too many.
+
+    A training lookup on the short path is no such call, since its own price covers it.
+    """
+    if not table.shared.is_stock:
+        return  # A program with one of our classes may have no room for a dense gradient.
+    trainer_id = table.trainer_id or threading.main_thread().ident
+    if threading.get_ident() != trainer_id:
+        return  # The timing of another thread's reads must not decide anything.
+    if not (table.ledger.book_call() and table.may_leave and table.may_fall_behind):
+        return
+    if not (internals.is_in_backward() or cuda.is_capturing()):
+        cause = f"{blame(operation)} read it so often that it was plain until the next step"
+        table.step_aside(operation)
+        table.note(left_to_torch_by=cause)
+        _once_absent.add(table)
+
+
+def review(table: Table) -> bool:
+    """After a step: settle the ledger, and leave or come back. Returns whether the table did."""
+    ledger = table.ledger
+    if table.uses.away:
+        # While DDP holds a table, all ranks must agree on when it is tried again.
+        is_due = table.shared.steps >= ledger.returns_at and not table.uses.kept_by_ddp
+        return is_due and come_back(table)
+    has_other_ranks = not internals.is_alone()
+    if not (ledger.settle(has_other_ranks) and table.may_leave):
+        return False
+    step = _step_while_away(table, has_other_ranks)
+    ledger.leave(table.shared.steps)
+    table.note(away=step)
+    table.make_ordinary()
+    table.tally.explain(step.cause)
+    _once_absent.add(table)
+    return True
+
+
+def come_back(table: Table) -> bool:
+    """Get a table ready to be tracked again, if it is away and may be. Returns whether it was."""
+    if not (table.uses.away and table.may_leave):
+        return False
+    table.note(away=None)
+    table.start_next_step(table.uses.streak)
+    table.ledger.come_back()
+    return True
+
+
+def _step_while_away(table: Table, has_other_ranks: bool) -> Dense | Stock:
+    prices = table.ledger.prices
+    batch = table.ledger.batch
+    assert prices
+    reason = table.setback or (READ_OFTEN if prices.gain(batch) > 0 else NO_GAIN)
+    needs_stock = isinstance(reason, Stock) or (has_other_ranks and table.shared.is_stock)
+    return as_stock(reason) if needs_stock or prices.favours_stock(batch) else reason
