@@ -137,20 +137,20 @@ def _rates_of(device: torch.device) -> Rates:
     return _of_gpu(cuda.gigabytes_per_second(device) or _FASTEST_GPU)
 
 
-def of_table(param: Tensor, effort: Effort, sharers: float) -> Prices:
-    """`sharers` is the number of tables that share the optimizer's fixed price."""
+def of_table(param: Tensor, effort: Effort, share: float) -> Prices:
+    """`share` is the table's part of the optimizer's fixed price."""
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
-    return _prices(param.numel() * param.element_size(), row_bytes, rates, effort, sharers)
+    return _prices(param.numel() * param.element_size(), row_bytes, rates, effort, share)
 
 
 @functools.lru_cache(maxsize=1024)
-def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: float) -> Prices:
+def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, share: float) -> Prices:
     megabytes = size / 1e6
     array = megabytes * (rates.cached if size <= _MOST_CACHED else rates.uncached)
     fresh = megabytes * rates.fresh if size >= _FEWEST_FRESH else 0
     buffers = 1 + effort.slots
-    share = rates.optimizer / sharers
+    fixed = share * rates.optimizer
     vector = max(row_bytes, 64) / 1e6  # memory moves in whole cache lines
 
     stock_step = sparse_step = math.inf
@@ -166,10 +166,10 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, sharers: fl
         stock_step=stock_step,
         sparse_step=sparse_step,
         sparse_entry=sparse_entry,
-        dense_step=share + rates.dense_step + arrays_of_fused_step(effort.slots) * array,
+        dense_step=fixed + rates.dense_step + arrays_of_fused_step(effort.slots) * array,
         gradient=array + fresh,
         gradient_entry=rates.gradient_id + vector * rates.gradient_entry,
-        lazy_step=share + rates.lazy_step + replay,
+        lazy_step=fixed + rates.lazy_step + replay,
         entry=rates.sorted_id + vector * rates.entry,
         row=buffers * vector * rates.row,
         lookup=rates.lookup,
@@ -196,7 +196,7 @@ def are_small(params: Sequence[Tensor], efforts: Sequence[Effort], is_free: bool
 
 def _best_saving(param: Tensor, effort: Effort) -> float:
     """For a step with one id, before the optimizer's fixed price."""
-    prices = of_table(param, effort, sharers=math.inf)
+    prices = of_table(param, effort, share=0)
     batch = Batch(1, 1, is_sparse=False)
     by_dense_step = prices.stock_step - prices.dense_step if effort.stock else 0
     saving = max(by_dense_step, 0) + max(prices.gain(batch), 0)

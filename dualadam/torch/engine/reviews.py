@@ -50,8 +50,12 @@ def _could_gain(table: Table) -> bool:
 
 
 def set_prices(priced: list[Priced], all_tables: Iterable[Table]) -> None:
-    sharers = max(1, sum(not isinstance(x.table.uses.away, Stock) for x in priced))
-    found = {x.table: prices.of_table(x.table.param, x.effort, sharers) for x in priced}
+    """Those that take our steps share the optimizer's fixed price, by their size."""
+    total = sum(x.table.param.nbytes for x in priced if not isinstance(x.table.uses.away, Stock))
+    found = {}
+    for table, _, effort in priced:
+        size = table.param.nbytes
+        found[table] = prices.of_table(table.param, effort, share=size / max(total, size))
     for table in all_tables:
         table.set_prices(found.get(table))
 
