@@ -12,8 +12,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-# These two count in full steps. A new table may lose the first, as by an evaluation before any
-# training. The second bounds what old savings can pay for, so that they hide no lasting loss.
+# These two count in full steps. A new table may lose the first, as by a few odd steps at the
+# start. The second bounds what old savings can pay for, so that they hide no lasting loss.
 _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
 _GRADIENTS_PER_PENALTY = 10  # A penalty and its gradient move that many table-sized tensors.
@@ -94,7 +94,8 @@ class Counts:
     other_steps: int = 0  # each has cost a full step, and a decision too
     # The ranks of a job share the counts above. Those below are each rank's own.
     decisions: int = 0  # lazy steps that were worked out anew
-    lookups: int = 0
+    lookups: int = 0  # that autograd has recorded
+    backwards: int = 0  # of those
     calls: int = 0
     passes: int = 0  # over the whole table, as by a flush
     penalties: int = 0  # each would have cost a plain table several dense gradients
@@ -110,9 +111,10 @@ class Ledger:
         self.returns_at = math.inf  # while the table is away, the step after which it is tried
         self._balance: float | None = None  # None until it is first settled
         self._wait = 0  # the length of its last absence, in steps
+        self._has_rested = False
         self._first_call: Counts | None = None  # the counts before the first call since a step
 
-    def book_call(self) -> bool:
+    def book_calls(self, number: int) -> bool:
         """Returns whether the calls since the last step have cost as much as a *rest* would.
 
         In a rest the table is plain until training goes on, as suits a long evaluation. That costs
@@ -121,13 +123,19 @@ class Ledger:
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
             self._first_call = dataclasses.replace(counts)
-        counts.calls += 1
+        counts.calls += number
         prices = self.prices
         if not prices:
             return False
         spent = (counts.calls - self._first_call.calls) * prices.call
-        saved = (counts.lookups - self._first_call.lookups) * prices.gradient
+        saved = max(0, counts.lookups - self._first_call.lookups) * prices.gradient
         return spent - saved > prices.flush + prices.of_full_step(self.batch) + prices.comeback
+
+    def excuse_first_rest(self) -> None:
+        """Many programs evaluate once before lazy steps have had the time to pay for that."""
+        if not self._has_rested:
+            self.counts.calls = self.counts.passes = 0
+        self._has_rested = True
 
     def settle(self, has_other_ranks: bool) -> bool:
         """Book the counts. Returns whether the table has lost enough to leave."""

@@ -76,6 +76,8 @@ def _backward(node: Any, grad: Tensor | None, is_real: bool = True) -> tuple[Ten
         return (None,) * len(node.needs_input_grad)
     weight, entries = saved
     table = node.table() if node.table else None
+    if table:
+        table.ledger.counts.backwards += 1
     of_result = grad if len(node.needs_input_grad) > 2 else None
     with dispatch.no_torch_function():
         is_unhooked = is_real and not node.has_hook

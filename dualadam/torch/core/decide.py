@@ -44,7 +44,10 @@ NO_GAIN = Dense("at its size and batch, a lazy step is no faster", is_avoidable=
 READ_OFTEN = Dense("it is read so often between steps that lazy ones were no faster", False)
 ALREADY_SPARSE = Dense("the stock step already keeps to its batch", is_avoidable=False)
 
-UNSEEN = "its gradient is dense, and is an older one, or comes from TorchScript or compiled code"
+UNSEEN = (
+    "its gradient is dense: it is an older one, its first since it was frozen, or comes from "
+    "TorchScript or compiled code"
+)
 _DENSE_ON_A_RANK = "its gradient is dense on some rank"
 NOT_WARMED_UP = "a CUDA graph was captured before it had taken a lazy step"
 

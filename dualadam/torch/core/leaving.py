@@ -5,8 +5,14 @@ next step. Either way it is *absent*. Its time back in tracking is a *trial*, un
 """
 
 import threading
+import weakref
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node
 
 from dualadam.kernels.contract import cuda
+from dualadam.ledger import Counts
 from dualadam.torch._private import internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import State
@@ -14,15 +20,27 @@ from dualadam.torch.core.decide import NO_GAIN, READ_OFTEN, Dense, Stock, as_sto
 from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.table import Table
 
+SAMPLE_EVERY = 32  # lookups that autograd records
+
+
+class _Sample(NamedTuple):
+    """One of those lookups, and the counts at that time."""
+
+    node: "weakref.ref[Node]"
+    counts: Counts
+    backwards: int
+
+
 _once_absent: Registry[Table] = Registry()
+_samples: "weakref.WeakKeyDictionary[Table, _Sample]" = weakref.WeakKeyDictionary()
 
 
 def all_absent() -> list[Table]:
     return [x for x in _once_absent.all() if x.state is State.PLAIN and not x.uses.given_up]
 
 
-def book_call(table: Table, operation: object) -> None:
-    """Count a call that we have intercepted, and let the table rest if there have been too many.
+def book_calls(table: Table, operation: object, number: int = 1) -> None:
+    """Count calls that we have intercepted, and let the table rest if there have been too many.
 
     A training lookup on the short path is no such call, since its own price covers it.
     """
@@ -31,13 +49,32 @@ def book_call(table: Table, operation: object) -> None:
     trainer_id = table.trainer_id or threading.main_thread().ident
     if threading.get_ident() != trainer_id:
         return  # The timing of another thread's reads must not decide anything.
-    if not (table.ledger.book_call() and table.may_leave and table.may_fall_behind):
-        return
-    if not (internals.is_in_backward() or cuda.is_capturing()):
+    if table.ledger.book_calls(number) and _may_rest(table):
         cause = f"{blame(operation)} read it so often that it was plain until the next step"
         table.step_aside(operation)
-        table.note(left_to_torch_by=cause)
+        table.note(left_to_torch_by=cause, flushed_by=cause)
+        table.ledger.excuse_first_rest()
         _once_absent.add(table)
+
+
+def _may_rest(table: Table) -> bool:
+    """A replica may not, since it must take the same steps as the others to keep their bits."""
+    is_busy = internals.is_in_backward() or cuda.is_capturing()
+    return table.may_leave and table.may_fall_behind and internals.is_alone() and not is_busy
+
+
+def sample_lookup(table: Table, result: Tensor) -> None:
+    """Called for one in `SAMPLE_EVERY` recorded lookups, to notice an evaluation without `no_grad`.
+
+    If the graph of the last sample is gone, and no backward pass has run, they were mere calls.
+    """
+    counts = table.ledger.counts
+    last = _samples.get(table)
+    assert result.grad_fn
+    _samples[table] = _Sample(weakref.ref(result.grad_fn), counts, counts.backwards)
+    if last and last.counts is counts and last.backwards == counts.backwards and not last.node():
+        counts.lookups -= SAMPLE_EVERY
+        book_calls(table, "embedding", SAMPLE_EVERY)
 
 
 def review(table: Table) -> bool:

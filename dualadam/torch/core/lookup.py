@@ -85,10 +85,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return None  # if an id is bad, torch will say so
     result, rows, source = gathered
     if not trains:
-        leaving.book_call(table, mode)
+        leaving.book_calls(table, mode)
         return result
-    table.ledger.counts.lookups += 1
     if stays_sparse:
+        table.ledger.counts.lookups += 1
         return link_sparsely(weight, lookup.ids, (result, padding))
     entries: Entries | Tensor
     if pooling is None:
@@ -97,7 +97,12 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         _, length, offsets, mean = pooling
         offsets = offsets.clone() if mean and offsets is not None else None
         entries = Entries(rows, None, source, mean, length, offsets)
-    return link(weight, (result, (weight, entries), table.reference))
+    result = link(weight, (result, (weight, entries), table.reference))
+    counts = table.ledger.counts
+    counts.lookups += 1
+    if not counts.lookups % leaving.SAMPLE_EVERY:
+        leaving.sample_lookup(table, result)
+    return result
 
 
 def _pooling_of(lookup: Lookup[Tensor]) -> Pooling | None:

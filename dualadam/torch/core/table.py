@@ -75,7 +75,7 @@ class Table:
         # What tracking it costs.
         self.ledger = Ledger()
         self.most_vectors = math.inf  # a lookup of this many takes less room as a dense gradient
-        self.is_compiled = False  # whether compiled code relies on its present class
+        self._keeps_class = False
         self.setback: Dense | Stock | None = None  # why its latest step gained nothing, if so
 
         # What its options ask for.
@@ -143,13 +143,15 @@ class Table:
 
     @property
     def may_leave(self) -> bool:
-        """Another class would make torch.compile compile again, which a program may forbid."""
-        return self.param is self.whole and not (self.is_compiled or self.uses.given_up)
+        """Whether its ledger may make it plain, or track it again."""
+        return self.param is self.whole and not (self._keeps_class or self.uses.given_up)
 
     # What the optimizer tells it.
 
     def put_at(self, place: Place) -> None:
         if place != self.place:
+            if self.place.is_small and not place.is_small:
+                self.tally.explain(None)
             self.place = place
             self.tally.name = place.name
             self.tally.is_a_table |= place.in_embedding_layer
@@ -262,8 +264,13 @@ class Table:
         cause = f"{blame(operation)} looks up {vectors:,} ids in its {len(self.param):,} rows"
         self.note(left_to_torch_by=cause)
 
-    def note_compiled(self) -> None:
-        self.is_compiled = True
+    def keep_class(self) -> None:
+        """Something relies on its staying tracked, or plain.
+
+        torch.compile would compile again, which a program may forbid. A checkpoint would find that
+        the repetition of a lookup saves other tensors.
+        """
+        self._keeps_class = True
 
     def note_observers(self, has_any: bool) -> None:
         self.is_unobserved = not has_any
@@ -350,7 +357,7 @@ class Table:
     def keep_handle(self, tensor: Tensor, handle: object) -> None:
         """Keep alive what compiled code needs of one of its tensors."""
         self.aliases.handles[id(tensor)] = handle
-        self.is_compiled = True
+        self._keeps_class = True
 
     def hand_out(self, tensor: Tensor) -> None:
         """For a state dict: flush, and make this slot or alias ordinary until training goes on."""

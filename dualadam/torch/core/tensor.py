@@ -215,7 +215,7 @@ def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> 
         return _run_backward(func, *args, **kwargs)
     with dispatch.no_torch_function(), contextlib.ExitStack() as stack:
         for table in _tables_of(_tracked_among((*args, *kwargs.values()))):
-            leaving.book_call(table, func)  # which may make it plain
+            leaving.book_calls(table, func)  # which may make it plain
         tensors = _tracked_among((*args, *kwargs.values()))
         if internals.is_profiling():
             stack.enter_context(_locked(tensors))
@@ -255,6 +255,8 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
         return None
     trains = weight.requires_grad and torch.is_grad_enabled()
     table.note_lookup(trains)
+    if trains and internals.is_checkpointing():
+        table.keep_class()
     stays_sparse = found.sparse and not table.replaces_sparse_gradients
     # To pick columns, torch would first take a view of all rows, even with no gradient.
     if not (trains or found.columns) or not table.gives_row_gradients or stays_sparse:
@@ -263,11 +265,15 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
         table.note_large_lookup(func, found.ids.numel())
         return None
     try:
-        return lookup.look_up(found, trains)
+        result = lookup.look_up(found, trains)
     except Exception as error:
         if not table.shared.is_stock:
             raise
         failure = error
+    else:
+        if trains and not table.ledger.counts.lookups % leaving.SAMPLE_EVERY:
+            leaving.sample_lookup(table, result)
+        return result
     return _look_up_as_stock(functools.partial(func, *args, **kwargs), table, failure)
 
 

@@ -103,8 +103,8 @@ class TableUpdate(Update):
         uses = table.uses
         if isinstance(decision, Lazy) and (uses.flushed_by or self.penalty):
             table.tally.explain(_PENALIZED if self.penalty else uses.flushed_by)
-        if isinstance(decision, Dense):
-            let_gradient_shrink(table, decision.cause, uses)
+        if isinstance(decision, Dense) and is_passing(decision.cause, uses):
+            let_gradient_shrink(table)
         table.after_step(decision, self.binding)
         if table.shared.is_stock:
             warn_if_it_recurs(table, decision, uses)
@@ -350,10 +350,13 @@ def _dense(table: Table, gradient: Gradient) -> Tensor:
     return grad.to_dense()
 
 
-def let_gradient_shrink(table: Table, cause: str, uses: Uses) -> None:
+def is_passing(cause: str, uses: Uses) -> bool:
+    """Whether a dense gradient with this cause is likely to be followed by row gradients."""
+    return cause in (UNSEEN, uses.left_to_torch_by)
+
+
+def let_gradient_shrink(table: Table) -> None:
     """Under `zero_grad(set_to_none=False)`, a plain gradient would stay dense for good."""
-    if cause not in (UNSEEN, uses.left_to_torch_by):
-        return
     grad = table.param.grad
     is_lazy = table.may_fall_behind and table.wants_row_gradients
     if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:

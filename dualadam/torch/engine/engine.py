@@ -24,6 +24,7 @@ from dualadam.torch.core.shared import Place, Shared
 from dualadam.torch.core.step import Stepper, Work
 from dualadam.torch.core.table import Table, make_current
 from dualadam.torch.core.tensor import class_for
+from dualadam.torch.core.update import let_gradient_shrink
 from dualadam.torch.engine import local_step, reviews
 from dualadam.torch.features import borders, capture
 from dualadam.torch.features.wiring import CLOCKS, FEATURES
@@ -62,9 +63,9 @@ class Engine:
         self._settings: groups.SettingsCache | None = None
         self._has_duplicates = False
         self._sharded: set[Table] = set()
-        # As of the last `update`: the ids of each group's parameters, and which were on a GPU.
+        # As of the last `update`: the ids of each group's parameters, and their `_sizes_now`.
         self._ids: list[list[int]] | None = None
-        self._were_on_gpu: list[bool] = []
+        self._sizes: list[tuple[bool, int]] = []
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -91,11 +92,11 @@ class Engine:
                 table.follow(groups.read(self.rule_type, group))
 
     def update(self, param_groups: list[Group], at_step: bool = False) -> None:
-        """Follow the user's edits to the lists of parameters, and their moves to or from a GPU."""
+        """Follow the user's edits to the lists of parameters, and their moves or new sizes."""
         ids = [list(map(id, group["params"])) for group in param_groups]
         # A move gives a parameter other memory. The next step finds that and is not kept, so this
         # need not look at the devices while a step is kept.
-        if ids == self._ids and (self.shared.step or self._were_on_gpu == self._are_on_gpu()):
+        if ids == self._ids and (self.shared.step or self._sizes == self._sizes_now()):
             return
         self.join_process()
         with self.lock, dispatch.no_torch_function():
@@ -110,7 +111,7 @@ class Engine:
             self.tables = {
                 key: self.tables.get(key) or Table(x, self.shared) for key, x in params.items()
             }
-            self._were_on_gpu = self._are_on_gpu()
+            self._sizes = self._sizes_now()
             self.by_group = [[self.tables[key] for key in keys if key in params] for keys in ids]
             self._place_tables(param_groups)
             for group, tables in zip(param_groups, self.by_group, strict=True):
@@ -153,6 +154,7 @@ class Engine:
             moved = [each for each in priced if leaving.review(each.table)]
             for table, group, _ in moved:
                 self.follow(table, group)
+                let_gradient_shrink(table)  # if it has come back
             if moved:
                 self.shared.drop_step()
                 self.regroup()
@@ -161,9 +163,10 @@ class Engine:
             if table.uses.away and table.uses.streak > 1:  # One setback makes no habit.
                 warn_if_avoidable(table, table.uses.away)
 
-    def _are_on_gpu(self) -> list[bool]:
+    def _sizes_now(self) -> list[tuple[bool, int]]:
+        """Whether each parameter is on a GPU, and its number of elements."""
         with dispatch.no_torch_function():
-            return [cuda.is_gpu(table.whole.device) for table in self.tables.values()]
+            return [(cuda.is_gpu(x.whole.device), x.whole.numel()) for x in self.tables.values()]
 
     def join_process(self) -> None:
         """Let `uninstall()` find this engine, and start to note the modules that give names."""

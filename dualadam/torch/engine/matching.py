@@ -103,7 +103,7 @@ def objection_to(table: Table, group: Group) -> str | None:
     """Why our step would not give the stock result for this very table, if it would not."""
     param = table.param
     if param.dtype not in (torch.float32, torch.float64):
-        return f"it is {param.dtype}, and catch-up cannot round as the stock step does"
+        return f"it is {param.dtype}, and dualadam's step cannot round as the stock step does"
     if not (param.is_cpu or param.is_cuda) or param.layout is not torch.strided:
         return f"there is no fused kernel for a {param.layout} tensor on {param.device}"
     if group.get("capturable") and not choice.can_load("triton", param.device):

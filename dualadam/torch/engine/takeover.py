@@ -29,7 +29,7 @@ from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.report import Stopwatch
 from dualadam.torch.core.step import Work
 from dualadam.torch.core.table import Table, table_of
-from dualadam.torch.core.update import facts_of, let_gradient_shrink
+from dualadam.torch.core.update import facts_of, is_passing, let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.engine import Engine
@@ -214,7 +214,7 @@ class Takeover(Engine):
             self._had_state = set(map(id, optimizer.state))
             if is_compiled:
                 for table in taken:
-                    table.note_compiled()
+                    table.keep_class()
             self._pass_over(optimizer, taken, is_compiled)
         return loss
 
@@ -438,7 +438,8 @@ class Takeover(Engine):
             table, group, decision, uses = self._handed_back.pop()
             self.follow(table, group)
             table.unpause()
-            let_gradient_shrink(table, decision.cause, uses)
+            if is_passing(decision.cause, uses):
+                let_gradient_shrink(table)
             warn_if_it_recurs(table, decision, uses)
         self.regroup()
 

@@ -117,7 +117,7 @@ class _Compiler:
     def edit(self, inputs: list[dynamo.Input]) -> None:
         for absent in all_absent():
             if absent.uses.away and any(each.example is absent.param for each in inputs):
-                absent.note_compiled()
+                absent.keep_class()
         handles = (self._handle_for_stand_in(each.example) for each in inputs)
         tables = [(each, handle) for each, handle in zip(inputs, handles, strict=True) if handle]
         unfit = [(each, handle) for each, handle in tables if not _can_stay_lazy(each, handle)]

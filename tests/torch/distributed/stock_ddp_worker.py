@@ -146,7 +146,7 @@ def the_ledger():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "dualadam")
         ours, optimizer, _ = long_run(lazify, 12, evaluate_alone)
-    assert counts(optimizer)[0] >= 11, optimizer.report()
+    assert counts(optimizer)[:2] == (12, 0), optimizer.report()
     compare(ours, long_run(lambda x: x, 12, evaluate_alone)[0])
 
     def cover_at_first(net, step, loss):

@@ -26,7 +26,7 @@ def test_lazify_under_stock_ddp_equals_the_stock_run():
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)
 
 
-def test_ranks_agree_on_tables_that_rest_leave_and_come_back():
+def test_ranks_agree_on_tables_that_leave_and_come_back():
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", "the_ledger")
 
 

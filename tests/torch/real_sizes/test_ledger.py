@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdamW, lazify
 from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
@@ -179,6 +180,61 @@ def test_a_long_evaluation_makes_the_table_plain_until_training_goes_on(set_to_n
 
     ours = both_ways(LARGE.but(rtol=1e-5, atol=1e-5), program, counts=(41, 2, 2))
     assert "plain until the next step" in cause(ours)
+
+
+def test_an_evaluation_that_records_its_graphs_makes_the_table_plain_too():
+    def program(run):
+        run.train(20)
+        for ids in torch.arange(1500).split(1):
+            score = run.model(ids).sum()
+        assert is_plain(run.table)
+        run.train(3)
+        return score.detach()
+
+    both_ways(LARGE, program, counts=(22, 1, 1))
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_many_small_lookups_that_train_are_no_evaluation(accumulates):
+    def step(run):
+        run.optimizer.zero_grad()
+        losses = (run.loss(ids) for ids in torch.arange(1500).split(1))
+        for loss in losses if accumulates else [sum(losses)]:
+            loss.backward()
+        run.optimizer.step()
+
+    assert Run(LARGE.but(step=step), "lazify").train(3).counts == (3, 0, 0)
+
+
+def test_an_evaluation_at_the_very_start_costs_one_step():
+    def program(run):
+        evaluate(run.train(1))
+        run.train(20)
+
+    both_ways(MIDDLING.but(optimizer=FUSED), program, counts=(20, 1))
+
+
+def test_an_evaluation_within_a_checkpointed_step_leaves_its_backward_pass_whole():
+    def backward(run, ids):
+        loss = checkpoint(run.loss, ids, use_reentrant=False)
+        evaluate(run)
+        loss.backward()
+
+    both_ways(LARGE, lambda run: run.train(3, partial(backward, run)), counts=(3, 0))
+
+
+def test_a_table_that_grows_is_judged_again():
+    layer = nn.Embedding(10, 16)
+    optimizer = lazify(optim.SGD(layer.parameters(), weight_decay=0.1))
+    for step in range(12):
+        optimizer.zero_grad()
+        if step == 3:
+            layer.weight.data = torch.ones(500_000, 16)
+        layer(torch.arange(3)).sum().backward()
+        optimizer.step()
+    assert all_counts(optimizer)[0] >= 7
+    assert "500000" in optimizer.report()
+    assert "small" not in optimizer.report()
 
 
 def test_a_short_evaluation_costs_no_flush():
