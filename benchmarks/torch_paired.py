@@ -2,17 +2,20 @@
 
 import collections
 import ctypes
+import functools
 import gc
+import multiprocessing
 import os
 import pathlib
 import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
-from benchmarks.harness import M_MMAP_THRESHOLD, Record, keep_freed_memory, timed
+from benchmarks.harness import M_MMAP_THRESHOLD, Record, alternate, keep_freed_memory, timed
 from benchmarks.programs import GROCERY, LISTED, MOVIELENS, SPARSE_ADAM, Case, Program, drawn
 from dualadam.torch import lazify
 
@@ -72,12 +75,34 @@ def paired() -> Iterator[Record]:
     return map(compare, _cases())
 
 
+@functools.cache
+def _program_of(case: Case, is_lazy: bool) -> Program:
+    return Program(case, lazify if is_lazy else _as_it_is)
+
+
+def _turn(case: Case, is_lazy: bool) -> float:
+    program = _program_of(case, is_lazy)
+    return float(np.mean([timed(program.step, case.draw()) for _ in range(_EPOCH)]))
+
+
+def _turn_in(process: ProcessPoolExecutor, case: Case, is_lazy: bool) -> float:
+    time.sleep(0.05)  # The other process's threads spin for a while after their work.
+    return process.submit(_turn, case, is_lazy).result()
+
+
 def real_sizes() -> Iterator[Record]:
-    """The same for the sizes of two public data sets and for SparseAdam, with the allocator left at
-    its defaults, as a script has it."""
+    """Whole steps at the sizes of two public data sets, and of SparseAdam. The two sides take
+    turns, but each has a process of its own with the allocator at its defaults, as a script has."""
+    spawn = multiprocessing.get_context("spawn")
     for case in (MOVIELENS, GROCERY, SPARSE_ADAM):
-        record = compare(case, seconds=8)
-        yield record | {"speedup": 1 / record["ratio"]}
+        with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as own:
+            turns = {
+                "stock": functools.partial(_turn_in, theirs, case, False),
+                "ours": functools.partial(_turn_in, own, case, True),
+            }
+            (stock,), (ours,) = alternate(turns, seconds=8).values()
+        speedup = stock.median / ours.median
+        yield {**case.describe(), "stock ms": stock, "ms": ours, "speedup": speedup}
 
 
 def _megabytes(field: str) -> float:

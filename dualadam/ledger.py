@@ -16,7 +16,8 @@ from typing import NamedTuple
 # start. The second bounds what old savings can pay for, so that they hide no lasting loss.
 _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
-_GRADIENTS_PER_PENALTY = 10  # A penalty and its gradient move that many table-sized tensors.
+# In torch, a penalty and its gradient move about ten table-sized tensors. Our pass moves seven.
+_GRADIENTS_PER_PENALTY = 3
 _WAIT_PER_LOSS = 50  # a table stays away for at least this many times as long as its trial has lost
 
 
@@ -97,7 +98,7 @@ class Counts:
     lookups: int = 0  # that autograd has recorded
     backwards: int = 0  # of those
     calls: int = 0
-    passes: int = 0  # over the whole table, as by a flush
+    passes: int = 0  # over the whole table, as by a flush, besides that of a penalty
     penalties: int = 0  # each would have cost a plain table several dense gradients
 
 

@@ -53,7 +53,7 @@ class Rates(NamedTuple):
     """The prices of one kind of device, in microseconds."""
 
     # For each megabyte.
-    cached: float  # moved, if the table fits the cache
+    cached: float  # moved, if the optimizer's parameters, gradients and slots fit the cache
     uncached: float  # moved, if it does not
     fresh: float  # allocated, if the allocator gets the pages from the system
     row: float  # of the weight and its slots, in the distinct rows of a lazy step
@@ -80,7 +80,7 @@ CPU = Rates(
     cached=7.5,
     uncached=15,
     fresh=300,
-    row=150,
+    row=120,
     entry=125,
     gradient_entry=20,
     flushed=250,
@@ -89,7 +89,7 @@ CPU = Rates(
     gradient_id=0.055,
     sparse_id=0.02,
     operator=3,
-    optimizer=180,
+    optimizer=150,
     dense_step=12,
     lazy_step=25,
     lookup=35,
@@ -97,7 +97,7 @@ CPU = Rates(
     decision=500,
     comeback=2000,
 )
-_MOST_CACHED = 6 * 2**20  # the bytes of a table whose gradient and slots fit the cache too
+_CACHE = 16 * 2**20  # in bytes
 _FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
 _LEAST_SAVING = 25  # Fewer microseconds are within the error of the prices, and not worth a trial.
 _FASTEST_GPU = 8000  # in gigabytes a second, for a GPU that does not tell its bandwidth
@@ -137,17 +137,25 @@ def _rates_of(device: torch.device) -> Rates:
     return _of_gpu(cuda.gigabytes_per_second(device) or _FASTEST_GPU)
 
 
-def of_table(param: Tensor, effort: Effort, share: float) -> Prices:
-    """`share` is the table's part of the optimizer's fixed price."""
+def of_table(param: Tensor, effort: Effort, share: float, all_bytes: int) -> Prices:
+    """`share` is its part of the optimizer's fixed price. `all_bytes` counts all the parameters."""
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
-    return _prices(param.numel() * param.element_size(), row_bytes, rates, effort, share)
+    is_cached = all_bytes * (2 + effort.slots) <= _CACHE
+    return _prices(bytes_of(param), row_bytes, is_cached, rates, effort, share)
+
+
+def bytes_of(param: Tensor) -> int:
+    """Unlike `nbytes`, this takes a sparse parameter too."""
+    return param.numel() * param.element_size()
 
 
 @functools.lru_cache(maxsize=1024)
-def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, share: float) -> Prices:
+def _prices(
+    size: int, row_bytes: int, is_cached: bool, rates: Rates, effort: Effort, share: float
+) -> Prices:
     megabytes = size / 1e6
-    array = megabytes * (rates.cached if size <= _MOST_CACHED else rates.uncached)
+    array = megabytes * (rates.cached if is_cached else rates.uncached)
     fresh = megabytes * rates.fresh if size >= _FEWEST_FRESH else 0
     buffers = 1 + effort.slots
     fixed = share * rates.optimizer
@@ -167,7 +175,7 @@ def _prices(size: int, row_bytes: int, rates: Rates, effort: Effort, share: floa
         sparse_step=sparse_step,
         sparse_entry=sparse_entry,
         dense_step=fixed + rates.dense_step + arrays_of_fused_step(effort.slots) * array,
-        gradient=array + fresh,
+        gradient=2 * rates.operator + array + fresh,
         gradient_entry=rates.gradient_id + vector * rates.gradient_entry,
         lazy_step=fixed + rates.lazy_step + replay,
         entry=rates.sorted_id + vector * rates.entry,
@@ -187,16 +195,17 @@ def are_small(params: Sequence[Tensor], efforts: Sequence[Effort], is_free: bool
     """
     if is_free:
         return [not param.numel() for param in params]
-    savings = list(map(_best_saving, params, efforts))
+    all_bytes = sum(map(bytes_of, params))
+    savings = [_best_saving(*pair, all_bytes) for pair in zip(params, efforts, strict=True)]
     gaining = [(param, saving) for param, saving in zip(params, savings, strict=True) if saving > 0]
     price = max((_rates_of(param.device).optimizer for param, _ in gaining), default=0)
     is_enough = sum(saving for _, saving in gaining) > price
     return [saving <= 0 or not is_enough for saving in savings]
 
 
-def _best_saving(param: Tensor, effort: Effort) -> float:
+def _best_saving(param: Tensor, effort: Effort, all_bytes: int) -> float:
     """For a step with one id, before the optimizer's fixed price."""
-    prices = of_table(param, effort, share=0)
+    prices = of_table(param, effort, share=0, all_bytes=all_bytes)
     batch = Batch(1, 1, is_sparse=False)
     by_dense_step = prices.stock_step - prices.dense_step if effort.stock else 0
     saving = max(by_dense_step, 0) + max(prices.gain(batch), 0)

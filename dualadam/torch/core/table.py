@@ -341,8 +341,8 @@ class Table:
         self.unsettle()
         norms = last_step.measure()
         self._note_read(_ALL_ROWS)
-        self.ledger.counts.passes += 1
         if not last_step.operand.plan.penalized:  # a penalty's pass is part of its step
+            self.ledger.counts.passes += 1
             self.tally.count_flush()
         return norms
 

@@ -1,7 +1,7 @@
 """The prices of an optimizer's tables, and when their ledgers are next to be looked at."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from dualadam.torch.core import prices
@@ -49,13 +49,15 @@ def _could_gain(table: Table) -> bool:
     return bool(table.param.dim()) and not why_ruled_out(uses, table.place.is_small)
 
 
-def set_prices(priced: list[Priced], all_tables: Iterable[Table]) -> None:
+def set_prices(priced: list[Priced], all_tables: Collection[Table]) -> None:
     """Those that take our steps share the optimizer's fixed price, by their size."""
-    total = sum(x.table.param.nbytes for x in priced if not isinstance(x.table.uses.away, Stock))
+    sizes = {table: prices.bytes_of(table.param) for table in all_tables}
+    all_bytes = sum(sizes.values())
+    sharing = sum(sizes[x.table] for x in priced if not isinstance(x.table.uses.away, Stock))
     found = {}
     for table, _, effort in priced:
-        size = table.param.nbytes
-        found[table] = prices.of_table(table.param, effort, share=size / max(total, size))
+        share = sizes[table] / max(sharing, sizes[table], 1)
+        found[table] = prices.of_table(table.param, effort, share, all_bytes)
     for table in all_tables:
         table.set_prices(found.get(table))
 
