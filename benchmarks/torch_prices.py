@@ -1,7 +1,7 @@
 """PyTorch on the CPU: measuring the rates that the ledger's prices are made of.
 
 Each is the difference between two timings that differ in only that respect, over the difference in
-size. `dualadam.torch.core.prices.CPU` holds them, rounded against the lazy step.
+size. `dualadam.torch.core.prices.CPU` holds the rates that the ledger uses.
 """
 
 import os
