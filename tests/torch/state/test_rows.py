@@ -113,7 +113,7 @@ def test_a_vocabulary_changes_between_backward_and_step_under_catch_up(way):
         optimizer.detach()
         optimizer = lazify(torch.optim.Adam(layer.parameters(), 0.1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dualadam.torch.core.update._PATIENCE", 99)
+        patch.setattr("dualadam.torch.core.complaints._PATIENCE", 99)
         for step in range(12):
             ids = torch.tensor([step * 7, -1 - step % 3, 5]) % layer.num_embeddings
             optimizer.zero_grad(), stock.zero_grad()
