@@ -7,21 +7,36 @@ failed to load. The backend is reached only through a function that loads it.
 import dataclasses
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
-from dualadam import notices, patching, switch
+from dualadam import notices, patching, summary, switch
 from dualadam.patches import for_keras
 from dualadam.text_table import TextTable
 
-KNOWN = "Adam", "AdamW", "Adamax", "Adagrad", "RMSprop", "SGD"  # the steps that we can match
+# The steps that we can match. Keras 2's Nadam computes a product of its own in each trace.
+KNOWN_IN_KERAS_2 = (
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adagrad",
+    "Adadelta",
+    "RMSprop",
+    "SGD",
+    "Ftrl",
+    "Lion",
+)
+KNOWN = *KNOWN_IN_KERAS_2, "Nadam"
 
 Optimizer = TypeVar("Optimizer")
 
 _CHOICE = "_dualadam_choice"  # the attribute of an optimizer that holds its `_Choice`
 _OFF = "the environment variable DUALADAM is off"
 _UNINSTALLED = "`dualadam.uninstall()` was called"
+_GRAPH_MODE = "TensorFlow 1's graph mode runs steps where dualadam cannot follow them"
+_LEFT_ALONE = "dualadam has made it, to compare with"
 _WRAPPER = "this optimizer only wraps others, so ask those"
 
 uninstalls = 0  # how often `uninstall()` has been called
@@ -58,8 +73,6 @@ class Backend(Protocol):
     def take_over(self, optimizer: object) -> Takeover:
         """This optimizer's takeover, which is the same object at each call."""
 
-    def summarise_at_exit(self) -> None: ...
-
 
 @dataclasses.dataclass(frozen=True)
 class _Choice:
@@ -75,7 +88,7 @@ class Lazified:
     _dualadam_version: "Version"
 
     def attach(self, model: Model) -> None:
-        """Get ready for a training loop of your own, and build the optimizer for `model`."""
+        """Build the optimizer for `model`, unless it is built, and listen to the model's tables."""
         if takeover := takeover_of(self):
             takeover.attach(model)
         elif model.built:
@@ -92,7 +105,7 @@ class Lazified:
             takeover.flush()
 
     def report(self) -> str:
-        """A table of the variables: whether their step is lazy or dense, and the cause."""
+        """A table of the variables: the kind of their latest step, and why if it was not lazy."""
         if takeover := takeover_of(self):
             return takeover.report()
         cause = self._dualadam_version.cause_for(self) or _WRAPPER
@@ -119,6 +132,8 @@ class Version:
 
     def cause_for(self, optimizer: object) -> str:
         """Why this optimizer takes stock steps alone, or else an empty string."""
+        if is_in_graph_mode():
+            return _GRAPH_MODE
         for choice in (vars(optimizer).get(_CHOICE), self._for_all):
             if choice and choice.uninstalls == uninstalls:
                 return choice.cause
@@ -146,18 +161,13 @@ class Version:
         for addition in for_keras.of(self.package, for_keras.OPTIMIZER_METHODS):
             addition.apply(methods)
         if switch.is_off() or self.backend:  # There is then no import to put off.
-            self._start_for_all(load)
+            self._for_all = self._start(load)
             return
         self._for_all = _Choice("no optimizer has been made since `install()`", uninstalls)
         self._waiting = self._for_all
         wrap = functools.partial(self._loading_backend_first, load)
         for replacement in for_keras.of(self.package, for_keras.NEW_OPTIMIZER):
             replacement.apply(wrap)
-
-    def _start_for_all(self, load: Callable[[], Backend]) -> None:
-        self._for_all = self._start(load)
-        if self.backend and not self._for_all.cause:
-            self.backend.summarise_at_exit()
 
     def _loading_backend_first(
         self, load: Callable[[], Backend], initialise: Callable[..., None]
@@ -166,7 +176,7 @@ class Version:
         def wrapper(*args: object, **kwargs: object) -> None:
             waiting = self._waiting
             if waiting and self._for_all is waiting and waiting.uninstalls == uninstalls:
-                self._start_for_all(load)
+                self._for_all = self._start(load)
             initialise(*args, **kwargs)
 
         return wrapper
@@ -210,8 +220,9 @@ class Subclasses:
         inner: Any = getattr(optimizer, "inner_optimizer", optimizer)
         kind = type(inner)
         if kind not in self._by_stock and not (_version_of(inner) and _steps_by_itself(inner)):
+            known = ", ".join(sorted({stock.__name__ for stock in self._by_stock}))
             raise TypeError(
-                f"lazify takes an instance of {', '.join(sorted(KNOWN))} from this version of "
+                f"lazify takes an instance of {known} from this version of "
                 f"Keras, and cannot match {kind.__module__}.{kind.__name__}. Use one of those, or "
                 "one of dualadam's optimizers with catch_up=True."
             )
@@ -219,9 +230,20 @@ class Subclasses:
             self._version.choose(inner, self._load)
         inner.__class__ = self._by_stock.get(kind, kind)
         keep_methods(optimizer)
+        takeover_of(inner)  # If it is built, this starts to listen to its tables.
         if model is not None and model.built and model.trainable_variables:
             inner.attach(model)
         return optimizer
+
+
+def is_in_graph_mode() -> bool:
+    """As it is after `disable_eager_execution()`, within a `tf.Graph` and in an estimator."""
+    return not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions()
+
+
+def leave_alone(optimizer: object) -> None:
+    """Keep this optimizer's steps stock ones, even under `install()`."""
+    vars(optimizer)[_CHOICE] = _Choice(_LEFT_ALONE, uninstalls)
 
 
 def _version_of(optimizer: object) -> Version | None:
@@ -242,6 +264,8 @@ def is_lazified(optimizer: object) -> bool:
 def takeover_of(optimizer: object) -> Takeover | None:
     """None unless this is a stock optimizer whose tables may be lazy."""
     version = _version_of(optimizer)
+    if version and is_in_graph_mode():
+        summary.of_this_process().explain(f"nothing was lazy, since {_GRAPH_MODE}.")
     if not (version and version.backend and is_lazified(optimizer) and _steps_by_itself(optimizer)):
         return None
     try:

@@ -68,7 +68,12 @@ def _hook_keras(name: str, ours: str) -> None:
     from dualadam import lazified_keras
 
     keras = sys.modules[name]
-    if keras.backend.backend() != "tensorflow" or (name == "keras" and keras.__version__ < "3"):
+    if name == "keras" and keras.__version__ < "3":
+        return
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        cause = f"nothing of Keras was lazy, since it runs on {backend} and not on TensorFlow."
+        summary.of_this_process().explain(cause)
         return
     lazified_keras.VERSIONS[name].install(lambda: importlib.import_module(ours).load_backend())
 

@@ -22,12 +22,23 @@ def heading(text: str) -> str:
     return f"dualadam on rank {rank}: {text}" if rank else f"dualadam: {text}"
 
 
+def count_of_lazy(lazy: int, tables: int, kind: str) -> str:
+    return heading(f"{lazy} of {tables} tables of {kind} were lazy.")
+
+
+def count_of_small(small: int) -> list[str]:
+    """The line that stands for all the small tables, if there are any."""
+    count = "1 table is" if small == 1 else f"{small} tables are"
+    return [f"{count} too small to gain, and took stock steps."] if small else []
+
+
 class Summary:
     def __init__(self) -> None:
         self._process = os.getpid()
         self._started = time.perf_counter()
         self._parts: list[Part] = []
         self._is_promised = False
+        self._explanation = _NO_OPTIMIZER
         self._is_printed = False
 
     @property
@@ -39,6 +50,10 @@ class Summary:
         """Have it appear even if the process takes no step."""
         self._is_promised = True
         atexit.register(self._print)
+
+    def explain(self, cause: str) -> None:
+        """Say why no step was seen, for the case that none is."""
+        self._explanation = cause
 
     def add(self, part: Part) -> None:
         import multiprocessing.util  # which takes a while, unless a framework has imported it
@@ -53,7 +68,7 @@ class Summary:
         self._is_printed = True
         lines = [line for part in self._parts for line in part()]
         if not lines and self._is_promised and notices.is_installed and not _is_worker():
-            lines = [heading(_NO_OPTIMIZER)]
+            lines = [heading(self._explanation)]
         if lines and sys.stderr:
             # The script may have left a progress bar, or another line with no end.
             sys.stderr.write("\n".join(["", *lines, ""]))

@@ -80,8 +80,8 @@ def any_size(monkeypatch):
 
 @pytest.fixture
 def any_keras_size(monkeypatch):
-    """Only a large table is lazified, or draws a warning if it is not lazy. With this, any is."""
-    monkeypatch.setattr("dualadam.tf.core.tables.FEWEST_ELEMENTS", 0)
+    """With this, any table is lazy, or draws a warning if it is not. A failure of ours raises."""
+    monkeypatch.setenv("DUALADAM", "always")
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

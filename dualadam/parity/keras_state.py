@@ -1,6 +1,7 @@
 """Reading and replacing the state of a Keras optimizer, whether it is ours or a stock one."""
 
 import dataclasses
+import gc
 import importlib
 from typing import Any
 
@@ -16,17 +17,32 @@ from dualadam import spec
 from dualadam.parity import conversion
 from dualadam.parity.conversion import as_rule, with_slot
 from dualadam.parity.records import TableState
-from dualadam.spec.rules.keras import KerasAdagrad, KerasAdamax, KerasMomentum
+from dualadam.spec.rules.keras import (
+    KerasAdagrad,
+    KerasAdam,
+    KerasAdamax,
+    KerasFtrl,
+    KerasLion,
+    KerasMomentum,
+)
 from dualadam.tf import stock_rules
-from dualadam.tf._private import graphs, internals, keras3, listening
+from dualadam.tf._private import internals, keras3, listening
+from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf.base import LazyOptimizer
 from dualadam.tf.core import arguments
-from dualadam.tf.core.step import ENGINE
+from dualadam.tf.core.engine import ENGINE
 from dualadam.tf.core.variables import Variable, dtype_name
 
 IS_TORCH = False
 _NO_EPSILON = 1e-30  # Keras's is under Adagrad's root, so in a file it is part of the sum
-_NEUTRAL = {KerasAdagrad: spec.Adagrad, KerasAdamax: spec.Adamax, KerasMomentum: spec.Momentum}
+_NEUTRAL = {
+    KerasAdam: spec.Adam,
+    KerasFtrl: spec.Ftrl,
+    KerasLion: spec.Lion,
+    KerasAdagrad: spec.Adagrad,
+    KerasAdamax: spec.Adamax,
+    KerasMomentum: spec.Momentum,
+}
 
 
 class _Ours:
@@ -48,7 +64,7 @@ class _Ours:
 
     def slots(self, variable: Variable) -> dict[str, Variable]:
         table = self._tables[id(variable)]
-        return {slot.name: x for slot, x in zip(table.slots, table.state, strict=True)}
+        return {slot.name: x for slot, x in zip(table.slots, table.slot_variables, strict=True)}
 
     def decays(self, variable: Variable) -> bool:
         return bool(self._tables[id(variable)].decays)
@@ -65,30 +81,32 @@ class _Ours:
         return arguments.to_options(rule)
 
     def can_change_to(self, rule: spec.Rule) -> bool:
-        catch_up = self.optimizer._engine().catch_up
-        return not catch_up or catch_up.suits(rule)
+        history = self.optimizer._engine().history
+        return not history or history.suits(rule)
 
     def set_exclusions(self, decays: list[tuple[Variable, bool]]) -> None:
         for variable, value in decays:
-            self._tables[id(variable)].decays = value
+            self._tables[id(variable)].set_decays(value)
 
     def finish(self) -> None:
         for table in self._tables.values():
             if table.accumulator:
                 table.accumulator.count.assign(0)
-        self.optimizer._state_replaced()
+        self.optimizer._engine().mark_current()
 
 
 class _Stock:
     """A stock optimizer of either Keras, lazified or not."""
 
-    def __init__(self, stock: internals.Stock) -> None:
+    def __init__(self, stock: StockOptimizer) -> None:
         self.optimizer = stock.optimizer
         self._stock = stock
         self.rule = stock_rules.rule_of(stock)
         self.calls = stock.optimizer._iterations
         self.rule_type = spec.Momentum if stock.kind == "SGD" else type(self.rule)
         self.rule_type = _NEUTRAL.get(self.rule_type, self.rule_type)
+        if self.rule_type not in spec.RULES.values():
+            raise ValueError("a neutral file has no rule for it")
         self.trains = stock.trains
         self.decays = stock.decays
 
@@ -150,10 +168,10 @@ def _side(optimizer: internals.Optimizer) -> _Ours | _Stock:
             "Our optimizers for Keras 2 have no neutral file. To move a LazyAdam's run, save a "
             "`tf.train.Checkpoint`, and read that with `parity.import_addons`."
         )
-    stocks: list[type[internals.Stock]] = [keras3.Stock]
+    stocks: list[type[StockOptimizer]] = [keras3.Keras3Optimizer]
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         keras2 = importlib.import_module("dualadam.tf._private.keras2")
-        stocks = [keras2.Stock, keras2.LegacyStock]
+        stocks = [keras2.Keras2Optimizer, keras2.LegacyOptimizer]
     try:
         return _Stock(next(x(optimizer) for x in stocks if isinstance(optimizer, x.base)))
     except ValueError as error:
@@ -243,7 +261,7 @@ def restore(
 def _is_traced(count: Variable) -> bool:
     """Whether a training step that can still run holds the optimizer's count of steps."""
     copies = internals.copies_of(internals.unwrap(count))
-    graphs.release(copies)
+    gc.collect()  # A function is full of reference cycles, so only this frees it.
     return any(map(listening.is_held, copies))
 
 

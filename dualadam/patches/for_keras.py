@@ -40,29 +40,48 @@ OPTIMIZER_METHODS = tuple(
 
 # The optimizers' steps.
 
-_STEP_REASON = (
-    "A lazified optimizer steps its tables here, and leaves its other variables to the stock step."
-)
+_BASE_OF_KERAS_3 = "keras.src.optimizers.base_optimizer:BaseOptimizer"
+_BACKEND_OF_KERAS_3 = "keras.src.backend.tensorflow.optimizer:TFOptimizer"
+_BASE_OF_KERAS_2 = "tf_keras.src.optimizers.optimizer:_BaseOptimizer"
+_BUILD = "A lazified optimizer starts to listen to its large variables as soon as it knows them."
+_STEP = "The patches of the step's stages act only within the step of a lazified optimizer."
+_DECAY = "A lazified optimizer puts the weight decay of its tables off, since they decay lazily."
+_UPDATE = "A lazified optimizer steps its tables here, and leaves the rest to the stock update."
+
+BUILD_OF_KERAS_3 = Replacement(f"{_BASE_OF_KERAS_3}.build", _BUILD, ("variables",))
 STEP_OF_KERAS_3 = Replacement(
-    "keras:optimizers.Optimizer._backend_apply_gradients",
-    _STEP_REASON,
-    parameters=("grads", "trainable_variables"),
+    f"{_BASE_OF_KERAS_3}._backend_apply_gradients", _STEP, ("grads", "trainable_variables")
 )
-STEP_OF_KERAS_2 = Replacement(
-    "tf_keras:optimizers.Optimizer._internal_apply_gradients",
-    _STEP_REASON,
-    parameters=("grads_and_vars",),
+CLIPPING_OF_KERAS_3 = Replacement(
+    f"{_BASE_OF_KERAS_3}._clip_gradients",
+    "In a lazified optimizer, clipping by the global norm leaves a sparse gradient sparse.",
+    parameters=("grads",),
+)
+DECAY_OF_KERAS_3 = Replacement(f"{_BACKEND_OF_KERAS_3}._apply_weight_decay", _DECAY, ("variables",))
+UPDATE_OF_KERAS_3 = Replacement(
+    f"{_BACKEND_OF_KERAS_3}._backend_update_step",
+    _UPDATE,
+    parameters=("grads", "trainable_variables", "learning_rate"),
+)
+
+BUILD_OF_KERAS_2 = Replacement(f"{_BASE_OF_KERAS_2}.build", _BUILD, ("var_list",))
+STEP_OF_KERAS_2 = Replacement(f"{_BASE_OF_KERAS_2}.apply_gradients", _STEP)
+DECAY_OF_KERAS_2 = Replacement(
+    "tf_keras:optimizers.Optimizer._apply_weight_decay", _DECAY, ("variables",)
+)
+UPDATE_OF_KERAS_2 = Replacement(
+    "tf_keras:optimizers.Optimizer._internal_apply_gradients", _UPDATE, ("grads_and_vars",)
+)
+
+BUILD_OF_LEGACY = Replacement(
+    "tf_keras:optimizers.legacy.Optimizer._create_all_weights", _BUILD, ("var_list",)
 )
 STEP_OF_LEGACY = Replacement(
     "tf_keras:optimizers.legacy.Optimizer._distributed_apply",
-    _STEP_REASON,
+    _UPDATE,
     parameters=("distribution", "grads_and_vars"),
 )
-DECAY_OF_KERAS_2 = Replacement(
-    "tf_keras:optimizers.Optimizer._apply_weight_decay",
-    "A lazified optimizer puts weight decay off until it knows its tables, which decay lazily.",
-    parameters=("variables",),
-)
+
 VARIABLE_KEY = tuple(
     Replacement(
         target, "An optimizer can tell which variable it has without bringing a table up to date."
@@ -104,39 +123,13 @@ REGULARIZERS = tuple(
 
 # Models.
 
-FIT = tuple(
-    Replacement(f"{package}:Model.fit", "When fit ends, every table is brought up to date.")
-    for package in _PACKAGES
-)
 MAKE_TRAIN_FUNCTION = tuple(
     Replacement(
         f"{package}:Model.make_train_function",
-        "A lazy optimizer starts to follow the model's tables before the training step is traced.",
+        "An optimizer that has been built listens to the model's tables before its step is traced.",
         parameters=("force",),
     )
     for package in _PACKAGES
-)
-MAKE_INFERENCE_FUNCTION = tuple(
-    Replacement(
-        f"{package}:Model.make_{name}_function",
-        "The model is noted, so that this function can be traced again before rows fall behind.",
-        parameters=("force",),
-    )
-    for package in _PACKAGES
-    for name in ("test", "predict")
-)
-EXPORT = tuple(
-    Replacement(
-        f"{package}:{method}",
-        "What is exported holds current tables and none of the optimizer, even during training.",
-    )
-    for package in _PACKAGES
-    for method in (
-        "Model.export",
-        # From Keras 3.14 on, `ExportArchive()` gives an instance of another, private class.
-        "export.ExportArchive().__class__.add_endpoint",
-        "export.ExportArchive().__class__.write_out",
-    )
 )
 
 # Lookups in a variable of Keras 3, which TensorFlow would read whole.
@@ -163,10 +156,19 @@ EMBEDDING_LOOKUP = Registration(
 
 # Following the uses of a table whose rows may be behind.
 
-NEW_FUNCTION = Replacement(
-    "tensorflow.python.eager.polymorphic_function.atomic_function:from_func_graph",
-    "Each traced function is noted, so that a graph that can no longer run keeps no table dense.",
-    parameters=("name", "graph"),
+_FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
+CALL = Replacement(
+    f"{_FUNCTIONS}.concrete_function:ConcreteFunction._call_flat",
+    "A table is brought up to date before a traced function runs that uses its memory directly.",
+    parameters=("tensor_inputs", "captured_inputs"),
+)
+CONCRETE_FUNCTION = Replacement(
+    f"{_FUNCTIONS}.polymorphic_function:Function.get_concrete_function",
+    "A graph that is exported, or that a dataset runs, holds nothing of dualadam's.",
+)
+TRACE_KEY = Replacement(
+    f"{_FUNCTIONS}.function_context:make_function_context",
+    "An export does not reuse a trace that catches rows up.",
 )
 NEW_OP = Replacement(
     "tensorflow:__internal__.FuncGraph._create_op_internal",
@@ -186,12 +188,14 @@ def of(package: str, patches: Iterable[_Kind]) -> list[_Kind]:
 
 def needed_by(package: str) -> list[Patch]:
     """All that lazy steps may come to need in this version of Keras."""
-    in_either = *VARIABLE_KEY, *WRAPPER_METHODS, *REGULARIZERS, *FIT, *EXPORT
-    needed: list[Patch] = [NEW_FUNCTION, NEW_OP, TAPE_SOURCE]
-    needed += of(package, [*in_either, *MAKE_TRAIN_FUNCTION, *MAKE_INFERENCE_FUNCTION])
+    in_either = *VARIABLE_KEY, *WRAPPER_METHODS, *REGULARIZERS, *MAKE_TRAIN_FUNCTION
+    needed: list[Patch] = [CALL, CONCRETE_FUNCTION, TRACE_KEY, NEW_OP, TAPE_SOURCE]
+    needed += of(package, in_either)
     if package == "keras":
-        needed += [STEP_OF_KERAS_3, OVERFLOW_CHECK, TAKE]
+        needed += [BUILD_OF_KERAS_3, STEP_OF_KERAS_3, CLIPPING_OF_KERAS_3, DECAY_OF_KERAS_3]
+        needed += [UPDATE_OF_KERAS_3, OVERFLOW_CHECK, TAKE]
         needed += [DISPATCHABLE_TYPE, SHAPE, CONVERSION, EMBEDDING_LOOKUP]
     else:
-        needed += [STEP_OF_KERAS_2, STEP_OF_LEGACY, DECAY_OF_KERAS_2]
+        needed += [BUILD_OF_KERAS_2, STEP_OF_KERAS_2, DECAY_OF_KERAS_2, UPDATE_OF_KERAS_2]
+        needed += [BUILD_OF_LEGACY, STEP_OF_LEGACY]
     return needed

@@ -15,14 +15,16 @@ from dualadam.tf._private.keras3 import KerasOptimizer, Placeholder
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
 from dualadam.tf.core.accumulation import Accumulator
+from dualadam.tf.core.catch_up import Stored, check_can_catch_up
+from dualadam.tf.core.engine import ENGINE, Engine
 from dualadam.tf.core.gradients import Limits
-from dualadam.tf.core.step import ENGINE, Engine, Options
-from dualadam.tf.core.tables import Table
+from dualadam.tf.core.history import History
+from dualadam.tf.core.step import Options
+from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import Variable, constrain, dtype_name, on_each_copy, path
 from dualadam.tf.hooks import BACKEND
 from dualadam.tf.keywords import LearningRate, check_keras_options, check_learning_rate
 from dualadam.tf.methods import LazyMethods
-from dualadam.tf.tables.catch_up import CatchUp, Stored, check_can_catch_up
 
 _EXCLUDED = "excluded_from_weight_decay"
 
@@ -59,8 +61,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         BACKEND.hook()
         if self._uninstalls != lazified_keras.uninstalls:
             self.__dict__["_uninstalls"] = lazified_keras.uninstalls
-            for table in self._tables:
-                internals.set_looked_up(table.variable, True)
+            self._engine().listen()
 
     @property
     def _tables(self) -> list[Table]:
@@ -69,11 +70,16 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
     def _catches_up(self) -> bool:
         return bool(vars(self).get("catch_up"))
 
-    def _find_tables(self, variables: Sequence[Variable], build: bool = False) -> None:
+    def _is_built(self) -> bool:
+        return bool(self.built)
+
+    def _build_for(self, variables: Sequence[Variable]) -> None:
+        with own_strategy(self):
+            self.build(variables)
+
+    def _prepare_for(self, model: internals.Layer) -> None:
         self._take_up()
-        if build:
-            with own_strategy(self):
-                self.build(variables)
+        self._engine().listen()
 
     def _options(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in arguments.option_names(self.rule_type)}
@@ -111,6 +117,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         check_can_catch_up(rule, plans)
         self._build_without_accumulators(variables)
         engine = self._engine()
+        if rule.catch_up and variables:
+            # Under accumulation, `iterations` is computed from the count of calls.
+            engine.history = History(rule, variables[0], now=lambda: self.iterations)
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
             internals.set_looked_up(variable, True)
             add = functools.partial(self._add_state, position, variable)
@@ -120,7 +129,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                 add(slot.name, slot.shape(variable.shape), slot.dtype, rule.initial_value(slot))
                 for slot in plan.slots
             ]
-            accumulator = None
+            table = Table(variable, position)
+            table.set_slots(plan.slots, state)
+            table.set_decays(self._decays(variable))
             if self.gradient_accumulation_steps:
                 rows = tuple(variable.shape[:1]) or (1,)
                 accumulator = Accumulator(
@@ -129,22 +140,18 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                     add("row_places", rows, "int64"),
                     add("listed_count", (), "int64"),
                 )
-            decays = self._decays(variable)
-            engine.add(Table(variable, position, decays, plan.slots, state, accumulator))
+                table.set_accumulator(accumulator)
+            engine.add(table)
         self._share_accumulators([t.accumulator.total for t in self._tables if t.accumulator])
-        if rule.catch_up:
+        if engine.history:
             with tf.init_scope():
-                # Under accumulation, `iterations` is computed from the count of calls.
-                engine.catch_up = CatchUp(rule, now=lambda: self.iterations)
-                for table in engine.tables:
-                    engine.catch_up.add(table)
-                self._catch_up = Stored(engine.catch_up)
+                self._catch_up = Stored(engine.history, engine.tables)
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called at the end of `fit`."""
         self.flush()
         super().finalize_variable_values(var_list)
-        self._engine().raise_if_ids_were_bad()
+        self._engine().id_check.raise_if_flagged()
 
     def _add_state(
         self,
@@ -180,19 +187,13 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         engine = self._engine()
         tables = [self._tables[self._position(x)] for x in variables]
         changes = self.gradient_accumulation_steps, self.loss_scale_factor, *self._clipping()
-        updates = [
-            engine.update_for(*pair, any(changes)) for pair in zip(tables, grads, strict=True)
-        ]
-        for update in updates:
-            if self.use_ema and update.table.step == "lazy":
-                update.table.warn_not_lazy(
-                    "`use_ema` averages it whole. Average checkpoints instead"
-                )
-            if self.loss_scale_factor:
+        if engine.history:
+            engine.history.refuse_unless_suited(self._rule())
+        pairs = zip(tables, grads, strict=True)
+        updates = [engine.update_for(*pair, any(changes), self.use_ema) for pair in pairs]
+        if self.loss_scale_factor:
+            for update in updates:
                 update.grad = gradients.divide(update.grad, self.loss_scale_factor)
-        if engine.catch_up:
-            engine.catch_up.refuse_unless_suited(self._rule())
-            engine.catch_up.choose(updates, engine.is_waiting)
 
         def finish() -> None:
             self._finish_densely(tables)
@@ -233,11 +234,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         self.flush()
         pairs = zip(self.variables, weights, strict=False)
         super().set_weights([x.numpy() if isinstance(x, Placeholder) else y for x, y in pairs])
-        self._state_replaced()
-
-    def _state_replaced(self) -> None:
-        if catch_up := self._engine().catch_up:
-            catch_up.mark_current()
+        self._engine().mark_current()
 
     def save_own_variables(self, store: Any) -> None:
         """Save the state, and the exclusions from weight decay, which Keras would forget."""
@@ -267,11 +264,11 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                 "load them before compiling."
             )
         super().load_own_variables({key: store[key] for key in keys})
-        self._state_replaced()
+        self._engine().mark_current()
         if len(keys) != len(store.keys()):
             excluded = set(np.asarray(store[_EXCLUDED]).tolist())
             for table in self._tables:
-                table.decays = table.position not in excluded
+                table.set_decays(table.position not in excluded)
 
     def _could_have_saved(self, shapes: list[tuple[int, ...]]) -> bool:
         """Whether these are the shapes of this optimizer's state for some list of variables."""

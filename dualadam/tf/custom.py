@@ -9,7 +9,7 @@ import keras
 from dualadam import spec
 from dualadam.tf.base import LazyOptimizer
 from dualadam.tf.core import arguments
-from dualadam.tf.core.executor import without_and_with_decay
+from dualadam.tf.core.history import without_and_with_decay
 from dualadam.tf.keywords import LearningRate
 
 # An option becomes an attribute of the optimizer.

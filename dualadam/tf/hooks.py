@@ -1,9 +1,9 @@
 """Applying the patches that lazy steps need in Keras 3."""
 
+from dualadam.tf import lookups
 from dualadam.tf._private import keras3
+from dualadam.tf.backend import Backend, takeover_of
 from dualadam.tf.loss_scale import mend_stock_wrapper
-from dualadam.tf.tables import lookups
-from dualadam.tf.takeover import Backend, takeover_of
 
 
 def _hook_keras() -> None:
@@ -12,4 +12,4 @@ def _hook_keras() -> None:
     mend_stock_wrapper()
 
 
-BACKEND = Backend("keras", [keras3.Stock], _hook_keras)
+BACKEND = Backend("keras", [keras3.Keras3Optimizer], _hook_keras)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from dualadam.tf._private import internals, models
-from dualadam.tf.core.step import ENGINE, Engine
-from dualadam.tf.core.tables import report
-from dualadam.tf.tables.catch_up import CatchUp
+from dualadam.tf.core.engine import ENGINE, Engine
 
 
 class LazyMethods:
@@ -15,20 +13,26 @@ class LazyMethods:
         """Whether rows may fall behind. Afterwards the optimizer has an engine."""
         raise NotImplementedError
 
-    def _find_tables(self, variables: Sequence[internals.Variable], build: bool = False) -> None:
-        """Give the engine those that the optimizer has state for. `build` makes it, if need be."""
+    def _is_built(self) -> bool:
         raise NotImplementedError
 
-    def _engine(self) -> Engine[CatchUp]:
+    def _build_for(self, variables: Sequence[internals.Variable]) -> None:
+        raise NotImplementedError
+
+    def _prepare_for(self, model: internals.Layer) -> None:
+        """Listen to those of its tables that the optimizer is built for."""
+        raise NotImplementedError
+
+    def _engine(self) -> Engine:
         self._catches_up()
-        engine: Engine[CatchUp] = vars(self)[ENGINE]
+        engine: Engine = vars(self)[ENGINE]
         return engine
 
     def attach(self, model: internals.Layer) -> None:
-        """Under catch-up: get ready for a training loop of your own. `fit` does this by itself.
+        """Under catch-up: build the optimizer for a model, unless it is built, and listen to it.
 
-        Call it before any `tf.function` uses the model. It builds the optimizer for the model's
-        trainable variables, unless it is built.
+        An optimizer does this by itself at its first step. That is too late only if a `tf.function`
+        that the step calls has been traced by then.
 
         >>> import keras
         >>> from dualadam.tf import LazyAdam
@@ -41,32 +45,25 @@ class LazyMethods:
         """
         if not self._catches_up():
             raise ValueError("attach() has no effect unless the optimizer has catch_up=True.")
-        engine = self._engine()
         variables = models.weights_of(model)
-        if variables:
-            self._find_tables(variables if engine.tables else model.trainable_variables, True)
-        own = {id(internals.unwrap(table.variable)) for table in engine.tables}
+        if variables and not self._is_built():
+            self._build_for(model.trainable_variables)
+        self._prepare_for(model)
+        own = {id(internals.unwrap(table.variable)) for table in self._engine().tables}
         if not any(id(internals.unwrap(x)) in own for x in variables):
             raise ValueError(
                 "This optimizer trains none of the model's variables. Build the model."
             )
-        models.remember(model)
-        for user in models.using(variables):
-            models.forget_training(user)
-        if engine.catch_up:
-            engine.catch_up.attach()
 
     def detach(self) -> None:
         """Flush, and leave the model as if it had never met this optimizer. The state stays.
 
+        Its next step takes the model's tables up again.
+
         >>> from dualadam.tf import LazyAdam
         >>> LazyAdam(catch_up=True).detach()
         """
-        engine = self._engine()
-        if engine.catch_up:
-            engine.catch_up.detach()
-        for table in engine.tables:
-            internals.set_looked_up(table.variable, False)
+        self._engine().detach()
 
     def flush(self) -> None:
         """Under catch-up: bring every row up to date. Any read does that by itself, if need be.
@@ -77,9 +74,7 @@ class LazyMethods:
         self._engine().flush()
 
     def report(self) -> str:
-        """A table of the variables: whether their step is lazy or dense, and the cause.
-
-        A graph's steps are all alike, so it describes the step that was last run or traced.
+        """A table of the variables: the kind of their latest step, and why if it was not lazy.
 
         >>> import tensorflow as tf
         >>> from dualadam.tf import LazyAdam
@@ -89,8 +84,4 @@ class LazyMethods:
         variable  shape      step  cause
         words     (1000, 8)  lazy
         """
-        engine = self._engine()
-        engine.raise_if_ids_were_bad()
-        if engine.catch_up:
-            engine.catch_up.note_retired_steps()
-        return report(engine.tables)
+        return self._engine().report()

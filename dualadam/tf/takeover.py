@@ -5,37 +5,54 @@ step, the tables take ours, on the stock slots. A table whose step we cannot mat
 date and left to the stock step too.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from dualadam import lazified_keras, patching, spec, summary, text_table
-from dualadam.patches import for_keras
-from dualadam.spec.rules.keras import KerasAdamax
-from dualadam.tf._private import graphs, internals, listening
-from dualadam.tf._private.internals import Pair, Variable, unwrap
+from dualadam import lazified_keras, notices, switch
+from dualadam.decisions import ALREADY_SPARSE, Decision, Lazy, Stock
+from dualadam.ledger import Batch, Prices
+from dualadam.tf import matching, self_test, summary
+from dualadam.tf._private import internals, models
+from dualadam.tf._private.internals import Pair, Raw, Scalar, Variable, unwrap
+from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf._private.strategies import own_strategy
-from dualadam.tf.core import penalties
-from dualadam.tf.core.gradients import Repeats
-from dualadam.tf.core.step import ENGINE, Engine, Options, Update
-from dualadam.tf.core.tables import Table, is_large
-from dualadam.tf.core.variables import dtype_name, path
+from dualadam.tf.core import bad_ids, calls, catch_up
+from dualadam.tf.core.calls import Decisions
+from dualadam.tf.core.decide import StockFacts, decide
+from dualadam.tf.core.engine import Engine
+from dualadam.tf.core.gated_step import GatedStep
+from dualadam.tf.core.history import History
+from dualadam.tf.core.prices import prices_of
+from dualadam.tf.core.report import report_of
+from dualadam.tf.core.step import Options, Update
+from dualadam.tf.core.table import State, Table
+from dualadam.tf.core.variables import allow_plain_reads, dtype_name, on_each_copy
+from dualadam.tf.matching import Match
 from dualadam.tf.methods import LazyMethods
-from dualadam.tf.stock_rules import rule_of
-from dualadam.tf.tables import fitting
-from dualadam.tf.tables.catch_up import CatchUp, detach_all
 
-_SMALL = "it is small, so a dense step is faster"
+_FEWEST_ELEMENTS = 2**16  # No smaller table gains, whatever the optimizer and the mode.
+_MOST_BETWEEN_ID_CHECKS = 256
 
 
-class Takeover(Engine[CatchUp], LazyMethods):
+class Takeover(Engine, LazyMethods):
     """The engine behind a stock optimizer."""
 
-    def __init__(self, stock: internals.Stock) -> None:
+    def __init__(self, stock: StockOptimizer) -> None:
         super().__init__()
         self.stock = stock
-        self._known: dict[int, Table] = {}
+        self.has_joined_late = stock.is_built()  # If so, steps may have been traced without it.
+        self._by_variable: dict[int, Table] = {}
+        self._candidates: set[Table] = set()  # those that are large enough for a closer look
+        self._failure: str | None = None
+        self._gated_step = GatedStep()
+        self._calls = 0
+        self.add_variables(stock.built_for())
+
+    # What `LazyMethods` needs.
 
     def _catches_up(self) -> bool:
         return True
@@ -43,198 +60,265 @@ class Takeover(Engine[CatchUp], LazyMethods):
     def _engine(self) -> "Takeover":
         return self
 
-    def _find_tables(self, variables: Sequence[Variable], build: bool = False) -> None:
-        if not build:
-            self.find_tables(variables)
-            return
+    def _build_for(self, variables: Sequence[Variable]) -> None:
         with own_strategy(self.stock.optimizer):
             self.stock.build(variables)
-            self.find_tables(variables)
+        self.add_variables([x for x in variables if self.stock.trains(x)])
 
-    def match(self) -> spec.Rule | str:
-        """The rule under which catch-up gives the stock result, or else why there is none."""
-        for name in ("use_ema", "gradient_accumulation_steps"):
-            if self.stock.option(name):
-                return f"`{name}` visits it whole"
-        if isinstance(self.stock.strategy(), tf.distribute.ParameterServerStrategy):
-            return "parameter servers take steps in no one order"
-        try:
-            rule = rule_of(self.stock)
-        except ValueError as error:
-            return str(error).rstrip(".")
-        if self.catch_up and not self.catch_up.suits(rule):
+    def _is_built(self) -> bool:
+        return self.stock.is_built()
+
+    def _prepare_for(self, model: internals.Layer) -> None:
+        """An optimizer with no slots makes no variables, so even its first trace will run."""
+        variables = models.weights_of(model)
+        if self.stock.is_built():
+            self.add_variables([x for x in variables if self.stock.trains(x)])
+        elif isinstance(match := self._match(), Match) and not match.rule.moments():
+            self.add_variables([x for x in variables if x.trainable])
+        self.listen()
+
+    # Finding the tables.
+
+    def add_variables(self, variables: Sequence[Variable]) -> None:
+        """Start to listen to the large ones among those that are new."""
+        new = []
+        for variable in variables:
+            if _key(variable) not in self._by_variable:
+                table = Table(variable, len(self.tables), self._equip_for_lookup)
+                self._by_variable[_key(variable)] = table
+                self.tables.append(table)
+                summary.follow(type(self.stock.optimizer).__name__, table.tally)
+                new.append(table)
+        self._candidates.update(x for x in new if _is_large_enough(x.variable))
+        self._watch(new)
+
+    def listen(self) -> None:
+        self._watch(self.tables)
+
+    def _watch(self, tables: Sequence[Table]) -> None:
+        tables = [table for table in tables if table in self._candidates]
+        if tables and self.can_match():
+            for table in tables:
+                if not matching.objection_to(table.variable):
+                    table.watch()
+
+    def may_take(self, variable: Variable) -> bool:
+        return self._by_variable.get(_key(variable)) in self._candidates
+
+    def can_match(self) -> bool:
+        return isinstance(self._match(), Match)
+
+    def _match(self) -> Match | str:
+        match = self._failure or matching.match(self.stock)
+        if isinstance(match, Match) and self.history and not self.history.suits(match.rule):
             return "its betas or its epsilon have changed"
-        return rule
-
-    def find_tables(self, variables: Sequence[Variable]) -> None:
-        """Take note of those that the optimizer has state for."""
-        new = [x for x in variables if id(unwrap(x)) not in self._known and self.stock.trains(x)]
-        rule = self.match() if new else ""
-        for variable in new:
-            table = Table(variable, len(self.tables), self.stock.decays(variable), (), [])
-            self.add(self._known.setdefault(id(unwrap(variable)), table))
-            if isinstance(rule, str) or _unsuitable(variable):
-                continue
-            plan = rule.plan(dtype_name(variable), len(variable.shape))
-            table.slots = plan.slots
-            table.state = self.stock.slots(variable)
-            with tf.init_scope(), own_strategy(self.stock.optimizer):
-                self.catch_up = self.catch_up or CatchUp(rule)
-                self.catch_up.add(table)
+        return match
 
     def start_again(self) -> None:
         """After the optimizer's state, options or exclusions from decay have been replaced."""
         for table in self.tables:
-            table.decays = self.stock.decays(table.variable)
-        catch_up = self.catch_up
-        if not catch_up:
-            return
-        catch_up.mark_current()
-        if isinstance(self.match(), str):  # then no graph uses the old histories
-            variables = [x.variable for x in self.tables]
-            was_training = catch_up.is_training
-            catch_up.detach()
-            self.catch_up = None
+            table.set_decays(self.stock.decays(table.variable))
+        self.mark_current()
+        if self.history and not self.can_match():  # Then no graph uses the old history.
+            variables = [table.variable for table in self.tables]
+            self.detach()
+            self.history = None
             self.tables = []
-            self._known = {}
-            self.find_tables(variables)
-            if was_training and self.catch_up:
-                self.catch_up.attach()
+            self._by_variable = {}
+            self._candidates = set()
+            self.add_variables(variables)
 
-    def take(self, pairs: Sequence[Pair], repeats: bool, is_reduced: bool = False) -> list[Pair]:
+    def _equip_for_lookup(self, table: Table) -> None:
+        """A lookup is being traced for training, and catches its rows up if that may be needed."""
+        match = self._match()
+        if not (isinstance(match, Match) and lazified_keras.is_lazified(self.stock.optimizer)):
+            return
+        has_state = self.stock.trains(table.variable) or not match.rule.moments()
+        facts = self._stock_facts(table, match, entries=0)
+        if has_state and not (facts.is_small or facts.is_sparse or facts.is_too_dear):
+            with self._failing_safely():
+                self._equip(table, match, falls_behind=True)
+
+    def _equip(self, table: Table, match: Match, falls_behind: bool) -> None:
+        """Get the table ready for our step. Nothing is written until the self-test has passed."""
+        variable = table.variable
+        self_test.check(self.stock, match, variable)
+        if self.stock.trains(variable):
+            table.set_decays(self.stock.decays(variable))
+            slots = match.rule.plan(dtype_name(variable), len(variable.shape)).slots
+            table.set_slots(slots, self.stock.slots(variable))
+        if falls_behind and not table.tracking:
+            self.history = self.history or History(match.rule, variable)
+            table.allow_catch_up(self.history, self._prices(table, match))
+
+    @contextlib.contextmanager
+    def _failing_safely(self) -> Iterator[None]:
+        """After a failure of ours, every later step is left to the stock optimizer."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = notices.report_failure(error)
+
+    # Choosing.
+
+    def _prices(self, table: Table, match: Match) -> Prices | None:
+        """None for a table that is lazy whatever that costs."""
+        if switch.is_always():
+            return None
+        sizes = {x: math.prod(x.variable.shape) for x in self._candidates}
+        return prices_of(table.variable, match.rule, match.cost, sizes[table] / sum(sizes.values()))
+
+    def _stock_facts(self, table: Table, match: Match | str, entries: int) -> StockFacts:
+        facts = StockFacts(table not in self._candidates, None, False, False, False)
+        if facts.is_small:
+            return facts
+        if isinstance(match, str):
+            return facts._replace(objection=match)
+        facts = facts._replace(objection=matching.objection_to(table.variable))
+        prices = None if facts.objection else self._prices(table, match)
+        if not prices:
+            return facts
+        if not match.cost.in_graph and not match.rule.weight_decay:
+            return facts._replace(is_sparse=True)
+        # Most ids may be repeats, which only the ledger can find out.
+        batch = Batch(entries, 0, is_sparse=False)
+        at_best = min(prices.lazy_step + prices.lookup, prices.dense_step + _LEAST_GAIN)
+        return facts._replace(
+            is_small=prices.stock_step < at_best,
+            is_too_dear=prices.gain(batch) <= 0,
+            is_cheaper=prices.favours_stock(batch),
+        )
+
+    def _choose(self, table: Table, grad: Raw, match: Match | str) -> Update:
+        rows, penalty = self._split(table, grad, needs_whole=False)
+        facts = self._facts(table, rows, penalty)
+        entries = rows.indices.shape.num_elements() if facts.has_rows else None
+        stock = self._stock_facts(table, match, entries or 0)
+        exposure = (
+            table.exposure() if facts.has_rows and not (stock.is_small or stock.objection) else None
+        )
+        facts = facts._replace(exposure=exposure, stock=stock)
+        decision = decide(facts)
+        # The first trace of a step builds the optimizer, and so is exposed. It never runs.
+        self._get_ready(table, decide(facts._replace(exposure=None)), match)
+        if isinstance(decision, Stock):
+            return Update(table, decision, grad)
+        return self._update(table, decision, rows, penalty)
+
+    def _get_ready(self, table: Table, decision: Decision, match: Match | str) -> None:
+        """Put the table in the state that suits the next trace of such a step."""
+        if not isinstance(decision, Stock):
+            assert isinstance(match, Match)
+            self._equip(table, match, falls_behind=isinstance(decision, Lazy))
+        if isinstance(decision, Lazy):
+            table.track()
+        elif table.state is not State.PLAIN and not table.lazy_calls:
+            table.release()
+            if isinstance(decision, Stock) and decision.cause != ALREADY_SPARSE.cause:
+                internals.set_looked_up(table.variable, False)
+
+    # Stepping.
+
+    def take(
+        self,
+        pairs: Sequence[Pair],
+        rate: "Scalar | None" = None,
+        *,
+        is_reduced: bool,
+        is_summed: bool = False,
+    ) -> list[Pair]:
         """Step the tables, and return the other pairs of a gradient and its variable.
 
-        `repeats` says that the stock step squares a repeated id's vectors before it sums them.
-        `is_reduced` says that the gradients have been summed over the replicas.
+        `is_reduced` says that the gradients have been summed over the replicas. `is_summed` says
+        that the stock step would sum a repeated id's vectors, even if it usually does not.
         """
-        self.find_tables([variable for _, variable in pairs])
-        rule = self.match()
+        self.add_variables([variable for _, variable in pairs])
+        tables = [self._by_variable[_key(variable)] for _, variable in pairs]
+        match = self._match() if self._candidates else ""
+        if len(set(tables)) < len(tables):
+            match = "it is listed twice in one step"
         updates = []
-        ours = []
-        for grad, variable in pairs:
-            table = self._known[id(unwrap(variable))]
-            cause = _unsuitable(variable) or (rule if isinstance(rule, str) else None)
-            if not cause and self.catch_up and table in self.catch_up.tracked:
-                updates.append(self.update_for(table, grad))
-                continue
-            table.step = "dense"
-            table.cause = cause or ""
-            table.had_sparse_gradient |= isinstance(grad, tf.IndexedSlices)
-            if table.had_sparse_gradient and cause is not _SMALL:
-                table.warn_not_lazy(cause or "its first step could not be matched")
-        if self.catch_up:
-            self.catch_up.choose(updates, self.is_waiting)
-            ours = [x for x in updates if x.falls_behind or x.is_penalized]
-            options = functools.partial(self._options, rule, ours, repeats)
-            self.step_on_all_replicas(ours, options, is_reduced=is_reduced)
-        _summary().note(self)
-        taken = {update.table for update in ours}
-        return [pair for pair in pairs if self._known[id(unwrap(pair[1]))] not in taken]
-
-    def _options(self, rule: spec.Rule | str, updates: list[Update], repeats: bool) -> Options:
-        """`rule` is what `match` gave, so it is a rule if any table takes our step."""
-        assert self.catch_up
-        stock = self.stock
+        with self._failing_safely():
+            updates = [
+                self._choose(x, grad, match) for x, (grad, _) in zip(tables, pairs, strict=True)
+            ]
         if not updates:
-            rule = self.catch_up.rules[1]
-        assert isinstance(rule, spec.Rule)
-        repeated: Repeats = None
-        if repeats and any(not moment.signed for moment in rule.moments()):
-            repeated = "magnitudes" if isinstance(rule, KerasAdamax) else "squares"
-        checks = stock.checks(rule) if updates else ()
-        return Options(rule, stock.rate(), stock.taken(), repeats=repeated, checks=checks)
+            updates = [Update(x, self._after_failure(), None) for x in tables]
+        options = functools.partial(self._options, match, rate, is_summed)
+        self.step_on_all_replicas(updates, options, is_reduced=is_reduced)
+        is_left = (isinstance(update.decision, Stock) for update in updates)
+        return [pair for pair, left in zip(pairs, is_left, strict=True) if left]
 
+    def _after_failure(self) -> Stock:
+        return Stock(self._failure or "", is_fallback=False)  # It has had its warning.
 
-def _unsuitable(variable: Variable) -> str | None:
-    if not (is_large(variable) and len(variable.shape)):
-        return _SMALL
-    if dtype_name(variable) not in ("float32", "float64"):
-        return f"it is {dtype_name(variable)}, and catch-up cannot round as the stock step does"
-    if not all(map(listening.can_have_listener, internals.copies_of(unwrap(variable)))):
-        return f"its reads cannot be followed through its class, {type(variable).__name__}"
-    return None
+    def _options(self, match: Match | str, rate: "Scalar | None", is_summed: bool) -> Options:
+        assert isinstance(match, Match)  # No table takes our step otherwise.
+        stock = self.stock
+        return Options(
+            match.rule,
+            stock.rate() if rate is None else rate,
+            stock.taken(),
+            live=stock.live_options(match.kind),
+            repeats=None if is_summed else match.repeats,
+            checks=stock.checks(match.rule),
+        )
 
-
-def takeover_of(optimizer: object) -> Takeover | None:
-    takeover = lazified_keras.takeover_of(optimizer)
-    return takeover if isinstance(takeover, Takeover) else None
-
-
-class Backend:
-    """What lazy steps need of one version of Keras, under `lazify` and in our own optimizers."""
-
-    def __init__(
-        self, package: str, stocks: Sequence[type[internals.Stock]], hook_keras: Callable[[], None]
+    def step(
+        self,
+        updates: Sequence[Update],
+        read_options: Callable[[], Options],
+        finish: Callable[[], object] = lambda: None,
     ) -> None:
-        """`hook_keras` applies the patches that the other version of Keras does not share."""
-        self._package = package
-        self._stocks = stocks
-        self._hook_keras = hook_keras
-        self._hooked_at: int | None = None  # the count of uninstalls then
+        ours = [update for update in updates if not isinstance(update.decision, Stock)]
+        with calls.around_step(self, {update.table: update.decision for update in updates}):
+            for update in updates:
+                if isinstance(update.decision, Stock) and update.table in self._candidates:
+                    _before_stock_step(update.table.variable)
+            if not ours:
+                return
+            if internals.in_xla():  # There the stock step skips a bad id too. Elsewhere both raise.
+                self.id_check.flag([(update.table.variable, update.grad) for update in ours])
+            self._gated_step(ours, read_options(), self.history)
 
-    def hook(self) -> None:
-        """Apply the patches, unless they are in place. If one does not fit, none is applied."""
-        if self._hooked_at == lazified_keras.uninstalls:
-            return
-        for patch in for_keras.needed_by(self._package):
-            patch.probe()
-        patching.before_undoing(_release)
-        self._hook_keras()
-        for patch in for_keras.of(self._package, for_keras.VARIABLE_KEY):
-            patch.apply(listening.as_plain.around)
-        lazified_keras.add_methods_to_wrappers(self._package)
-        graphs.hook()
-        penalties.hook(self._package)
-        fitting.hook(self._package)
-        self._hooked_at = lazified_keras.uninstalls
+    def running(
+        self, decisions: Decisions, trace: tf.Graph | None
+    ) -> contextlib.AbstractContextManager[object]:
+        if not lazified_keras.is_lazified(self.stock.optimizer):
+            return contextlib.nullcontext()  # `uninstall()` has closed its gates.
+        self._calls += 1
+        if self._calls.bit_count() == 1 or self._calls % _MOST_BETWEEN_ID_CHECKS == 0:
+            self._warn_of_bad_ids()
+        return super().running(decisions, trace)
 
-    def take_over(self, optimizer: object) -> Takeover:
-        takeover: Takeover | None = vars(optimizer).get(ENGINE)
-        if not takeover:
-            (stock,) = (stock for stock in self._stocks if isinstance(optimizer, stock.base))
-            takeover = Takeover(stock(optimizer))
-            vars(optimizer)[ENGINE] = takeover
-        return takeover
+    def _warn_of_bad_ids(self) -> None:
+        if self.id_check.was_flagged():
+            notices.warn(bad_ids.SKIPPED)
 
-    def summarise_at_exit(self) -> None:
-        _summary().is_wanted = True
+    def report(self) -> str:
+        self._warn_of_bad_ids()
+        return report_of(table.tally for table in self.tables)
 
 
-def _release() -> None:
-    """Make every variable and model plain, so that none needs a patch."""
-    released = detach_all()
-    looked_up = internals.all_looked_up()
-    for variable in looked_up:
-        internals.set_looked_up(variable, False)
-    fitting.release([*released, *looked_up])
-    _summary().is_wanted = False
+_LEAST_GAIN = 300
 
 
-class _Summary:
-    """What became of the tables of this process. It outlives the optimizers."""
-
-    def __init__(self) -> None:
-        self.is_wanted = False
-        self._lines: dict[str, dict[str, tuple[str, ...]]] = {}  # by optimizer class and variable
-        summary.of_this_process().add(self._part)
-
-    def note(self, engine: Takeover) -> None:
-        if self.is_wanted:
-            lines = self._lines.setdefault(type(engine.stock.optimizer).__name__, {})
-            tables = (x for x in engine.tables if x.had_sparse_gradient or x.is_named_a_table)
-            lines.update((path(table.variable), table.line) for table in tables)
-
-    def _part(self) -> list[str]:
-        parts = []
-        for kind, lines in self._lines.items():
-            if not lines:
-                continue
-            lazy = sum(line[2] == "lazy" for line in lines.values())
-            parts.append(summary.heading(f"{lazy} of {len(lines)} tables of {kind} were lazy."))
-            parts.append(text_table.lay_out([Table.HEADING, *lines.values()], "<<<<"))
-        if self._lines and not parts:
-            return [summary.heading(summary.NO_TABLE)]
-        return parts
+def _key(variable: Variable) -> int:
+    own = unwrap(variable)
+    return id(variable if own is None else own)
 
 
-_summary = functools.cache(_Summary)
+def _is_large_enough(variable: Variable) -> bool:
+    if not (
+        internals.is_variable(variable)
+        and variable.shape is not None
+        and catch_up.has_rows(variable)
+    ):
+        return False
+    return math.prod(variable.shape) >= _FEWEST_ELEMENTS or switch.is_always()
+
+
+def _before_stock_step(variable: Variable) -> None:
+    """A lookup by rows has left it in copy-on-read mode, in which a dense step would copy it."""
+    if getattr(variable, "was_looked_up", False) and not internals.is_writing_saved_model():
+        on_each_copy(variable, functools.partial(allow_plain_reads, variable))

@@ -67,14 +67,11 @@ class _Part:
 
 def _lines_of(kind: str, tallies: list[Tally], stopwatch: Stopwatch) -> list[str]:
     lazy = sum(x.lazy_steps > x.dense_steps + x.stock_steps for x in tallies)
-    lines = [summary.heading(f"{lazy} of {len(tallies)} tables of {kind} were lazy.")]
+    lines = [summary.count_of_lazy(lazy, len(tallies), kind)]
     large = [x for x in tallies if not x.is_small or x.lazy_steps]
     if large:
         lines.append(report_of(large))
-    small = len(tallies) - len(large)
-    if small:
-        count = "1 table is" if small == 1 else f"{small} tables are"
-        lines.append(f"{count} too small to gain, and took stock steps.")
+    lines += summary.count_of_small(len(tallies) - len(large))
     run = summary.of_this_process().seconds
     # A GPU may finish a step after the call has returned.
     where = ", on the host" if torch.cuda.is_initialized() else ""

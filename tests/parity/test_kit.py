@@ -229,7 +229,7 @@ def test_check_with_only_torch_reports_a_broken_executor():
     assert float(adam[1]) <= TOLERANCE
     assert adam[-1] == "MISMATCH"
     assert "needs `tensorflow`" in result.stdout
-    assert "12 of 12 pass" in result.stdout
+    assert "14 of 14 pass" in result.stdout
 
 
 @pytest.mark.slow

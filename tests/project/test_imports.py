@@ -72,7 +72,7 @@ TORCH_FOLDERS = (
 LAYERS = [
     [f"dualadam.torch.{name}" for name in TORCH_FOLDERS],
     [f"dualadam.kernels.{name}" for name in ("contract", "eager", "cpu", "gpu")],
-    [f"dualadam.tf.{name}" for name in ("_private", "core", "tables")],
+    [f"dualadam.tf.{name}" for name in ("_private", "core")],
 ]
 
 

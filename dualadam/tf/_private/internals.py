@@ -1,9 +1,9 @@
 """Small private interfaces of TensorFlow, and those that both versions of Keras share."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -12,9 +12,8 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
-from dualadam import spec
-from dualadam.tf._private import graphs
-from dualadam.tf._private.listening import Context, as_plain, can_have_listener
+from dualadam.tf._private import functions
+from dualadam.tf._private.listening import as_plain, can_have_listener
 
 if TYPE_CHECKING:
     import keras
@@ -33,13 +32,8 @@ Raw: TypeAlias = tf.Tensor | tf.IndexedSlices  # a gradient whose repeated ids a
 Pair: TypeAlias = tuple[Raw, Variable]
 Scalar: TypeAlias = "float | tf.Tensor | Variable"
 
-exporting = Context()  # within it, Keras traces a model for serving
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
 is_writing_saved_model = save_context.in_save_context
-
-
-def is_exporting() -> bool:
-    return bool(exporting or is_writing_saved_model())
 
 
 def unwrap(variable: Variable) -> tf.Variable:
@@ -119,6 +113,17 @@ def local_copy(variable: tf.distribute.DistributedValues) -> tf.Variable:
     return variable._get_on_device_or_primary()
 
 
+def strategy_of(variable: Variable) -> tf.distribute.Strategy | None:
+    """The one in whose scope it was made."""
+    return getattr(unwrap(variable), "_distribute_strategy", None)
+
+
+def has_other_workers(variable: Variable) -> bool:
+    """Whether other processes hold copies of it."""
+    strategy = strategy_of(variable)
+    return bool(strategy and strategy.extended._in_multi_worker_mode())
+
+
 def was_looked_up(variable: Variable) -> bool:
     """Whether a lookup in it is known of. Of a `tf.Variable`, only the current graph can tell."""
     if not isinstance(variable, tf.Variable):
@@ -128,14 +133,14 @@ def was_looked_up(variable: Variable) -> bool:
         handles = {id(getattr(x, "_variable", x).handle) for x in copies_of(variable)}
     if tf.executing_eagerly():
         return False
-    for graph in graphs.being_traced():
+    for graph in functions.graphs_being_traced():
         inside = (inner for outer, inner in graph.captures if id(outer) in handles)
         if any(op.type == "ResourceGather" for handle in inside for op in handle.consumers()):
             return True
     return False
 
 
-looked_up_class: dict[type, type] = {}  # for the variables of Keras 3: see `tables.lookups`
+looked_up_class: dict[type, type] = {}  # for the variables of Keras 3: see `dualadam.tf.lookups`
 _looked_up: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
@@ -153,81 +158,3 @@ def set_looked_up(variable: Variable, is_on: bool) -> None:
 def all_looked_up() -> list[Variable]:
     """The variables whose class `set_looked_up` has changed."""
     return list(_looked_up.values())
-
-
-class Stock:
-    """What a takeover needs of a stock optimizer. There is a subclass for each base class."""
-
-    base: ClassVar[type]
-    known: ClassVar[dict[str, type]]  # the classes whose step is one of our rules
-    step_methods: ClassVar[Sequence[str]]  # all that shape that step
-    has_weight_decay = True
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-
-        def steps_as(kind: type) -> bool:
-            own = (getattr(optimizer, name) for name in self.step_methods)
-            stock = (getattr(kind, name) for name in self.step_methods)
-            return [getattr(x, "__func__", x) for x in own] == list(stock)
-
-        self.kind = next((name for name, kind in self.known.items() if steps_as(kind)), None)
-
-    def option(self, name: str) -> Any:
-        return getattr(self.optimizer, name, None)
-
-    def strategy(self) -> tf.distribute.Strategy:
-        return self.optimizer._distribution_strategy
-
-    def rate(self) -> Scalar:
-        return self.optimizer.learning_rate
-
-    def taken(self) -> Scalar:
-        return self.optimizer.iterations
-
-    def checks(self, rule: spec.Rule) -> list[tf.Operation]:
-        """Assertions that the options are still those of `rule`, if they are variables."""
-        return []
-
-    def decays(self, variable: Variable) -> bool:
-        return bool(self.optimizer._use_weight_decay(variable))
-
-    def set_exclusions(self, decays: Sequence[tuple[Variable, bool]]) -> None:
-        """Say of some variables whether they decay. Keras allows that only before it builds."""
-        raise NotImplementedError
-
-    def has_momentum(self) -> bool:
-        return bool(self.optimizer.momentum)
-
-    def position(self, variable: Variable) -> int | None:
-        """Its place in the optimizer's lists of slots, if it has one."""
-        raise NotImplementedError
-
-    def trains(self, variable: Variable) -> bool:
-        return self.position(variable) is not None
-
-    def slots(self, variable: Variable) -> list[Variable]:
-        """In the order of the rule's moments."""
-        names = "_momentums _velocities _velocity_hats _m _u _accumulators momentums"
-        if self.kind == "RMSprop":
-            names = "_velocities _average_gradients _momentums"
-        lists = (getattr(self.optimizer, name, None) for name in names.split())
-        return [slots[self.position(variable)] for slots in lists if slots]
-
-    def build(self, variables: Sequence[Variable]) -> None:
-        self.optimizer.build(list(variables))
-
-
-class Takeover(Protocol):
-    """What the patched step of a stock optimizer needs of `dualadam.tf.takeover.Takeover`."""
-
-    stock: Stock
-
-    def match(self) -> spec.Rule | str: ...
-
-    def take(
-        self, pairs: Sequence[Pair], repeats: bool, is_reduced: bool = False
-    ) -> list[Pair]: ...
-
-
-FindTakeover = Callable[[Optimizer], Takeover | None]

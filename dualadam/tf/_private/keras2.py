@@ -9,11 +9,13 @@ import tensorflow as tf
 import tf_keras
 
 from dualadam import spec
-from dualadam.lazified_keras import KNOWN
+from dualadam.lazified_keras import KNOWN_IN_KERAS_2
 from dualadam.patches import for_keras
-from dualadam.tf._private import internals
-from dualadam.tf._private.internals import FindTakeover, Pair, Raw, Scalar, Variable
-from dualadam.tf._private.listening import Context, as_plain
+from dualadam.patching import Replacement
+from dualadam.tf._private import stock_step
+from dualadam.tf._private.internals import Pair, Raw, Scalar, Variable
+from dualadam.tf._private.stock import FindTakeover, StockOptimizer, wrapping
+from dualadam.tf._private.stock_step import taking_over
 
 _LEGACY = tf_keras.optimizers.legacy.Optimizer
 _HOOKS = (
@@ -23,13 +25,14 @@ _HOOKS = (
 )
 ADVICE = "For Keras 3, import it from `dualadam.tf`"
 
-_tables_taken = Context()  # within it, weight decay is given only the variables that are no tables
 
-
-class Stock(internals.Stock):
+class Keras2Optimizer(StockOptimizer):
     base = tf_keras.optimizers.Optimizer
-    known: ClassVar = {name: getattr(tf_keras.optimizers, name) for name in KNOWN}
+    known: ClassVar = {name: getattr(tf_keras.optimizers, name) for name in KNOWN_IN_KERAS_2}
     step_methods = "update_step", "_update_step", "_apply_weight_decay", "_internal_apply_gradients"
+
+    def is_built(self) -> bool:
+        return bool(getattr(self.optimizer, "_built", False))
 
     def position(self, variable: Variable) -> int | None:
         return getattr(self.optimizer, "_index_dict", {}).get(self.optimizer._var_key(variable))
@@ -46,13 +49,16 @@ class Stock(internals.Stock):
         return True  # it keeps a velocity even if that is zero
 
 
-class LegacyStock(internals.Stock):
+class LegacyOptimizer(StockOptimizer):
     """Its other classes update only the rows of a sparse gradient anyway."""
 
     base = _LEGACY
     known: ClassVar = {"Adam": tf_keras.optimizers.legacy.Adam}
     step_methods = *_HOOKS, "_prepare_local", "_distributed_apply"
     has_weight_decay = False
+
+    def is_built(self) -> bool:
+        return bool(self.optimizer._hypers_created)
 
     def set_exclusions(self, decays: Sequence[tuple[Variable, bool]]) -> None:
         pass
@@ -77,8 +83,7 @@ class LegacyStock(internals.Stock):
         return False
 
     def trains(self, variable: Variable) -> bool:
-        slots = self.optimizer._slots
-        return bool(slots) and (not self.kind or _key(variable) in slots)
+        return _key(variable) in self.optimizer._slots
 
     def slots(self, variable: Variable) -> list[Variable]:
         return [self.optimizer.get_slot(variable, x) for x in self.optimizer.get_slot_names()]
@@ -106,58 +111,60 @@ def constant_betas(
 
 
 def hook_optimizers(takeover_of: FindTakeover) -> None:
-    """Let an optimizer's takeover, if it has one, step its tables once they are clipped."""
-    for_keras.DECAY_OF_KERAS_2.apply(functools.partial(_decaying_later, takeover_of))
-    for_keras.STEP_OF_KERAS_2.apply(functools.partial(_taking_over, takeover_of))
-    for_keras.STEP_OF_LEGACY.apply(functools.partial(_taking_over_legacy, takeover_of))
+    """Let an optimizer's takeover, if it has one, step its tables. See `stock_step`."""
+    wrappers: dict[Replacement, Callable[..., object]] = {
+        for_keras.BUILD_OF_KERAS_2: stock_step.noting_variables,
+        for_keras.DECAY_OF_KERAS_2: stock_step.putting_off_decay,
+        for_keras.UPDATE_OF_KERAS_2: _updating_tables,
+        for_keras.STEP_OF_KERAS_2: _taking_over,
+        for_keras.BUILD_OF_LEGACY: stock_step.noting_variables,
+        for_keras.STEP_OF_LEGACY: _taking_over_legacy,
+    }
+    for patch, wrapper in wrappers.items():
+        patch.apply(functools.partial(wrapper, takeover_of))
 
 
-def _decaying_later(takeover_of: FindTakeover, stock_decay: Callable[..., None]) -> object:
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(stock_decay)
-    def decay(optimizer: tf_keras.optimizers.Optimizer, variables: Sequence[tf.Variable]) -> None:
+def _taking_over(takeover_of: FindTakeover, stock: Callable[..., object]) -> object:
+    @wrapping(stock)
+    def step(optimizer: tf_keras.optimizers.Optimizer, *args: object, **kwargs: object) -> object:
         takeover = takeover_of(optimizer)
-        is_matched = takeover is not None and takeover.stock.kind is not None
-        if _tables_taken or not is_matched:
-            stock_decay(optimizer, variables)
-
-    return decay
-
-
-def _taking_over(takeover_of: FindTakeover, stock_step: Callable[..., object]) -> object:
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(stock_step)
-    def step(optimizer: tf_keras.optimizers.Optimizer, grads_and_vars: Sequence[Pair]) -> object:
-        takeover = takeover_of(optimizer)
-        if not takeover:
-            return stock_step(optimizer, grads_and_vars)
-        others = takeover.take(grads_and_vars, repeats=False, is_reduced=True)
-        with as_plain:
-            if takeover.stock.kind:
-                with _tables_taken:
-                    optimizer._apply_weight_decay([variable for _, variable in others])
-            return stock_step(optimizer, others)
+        if not (takeover and takeover.can_match()):
+            return stock(optimizer, *args, **kwargs)
+        with taking_over:
+            return stock(optimizer, *args, **kwargs)
 
     return step
 
 
-def _taking_over_legacy(takeover_of: FindTakeover, stock_step: Callable[..., object]) -> object:
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(stock_step)
+def _updating_tables(takeover_of: FindTakeover, stock: Callable[..., object]) -> object:
+    @wrapping(stock)
+    def update(optimizer: tf_keras.optimizers.Optimizer, grads_and_vars: Sequence[Pair]) -> object:
+        takeover = takeover_of(optimizer)
+        if takeover and taking_over:
+            grads_and_vars = takeover.take(grads_and_vars, is_reduced=True)
+            stock_step.decay_late(optimizer, takeover, grads_and_vars)
+        elif takeover and not takeover.can_match():
+            takeover.take(grads_and_vars, is_reduced=True)  # This only notes why, for the report.
+        return stock(optimizer, grads_and_vars)
+
+    return update
+
+
+def _taking_over_legacy(takeover_of: FindTakeover, stock: Callable[..., object]) -> object:
+    @wrapping(stock)
     def step(
         optimizer: tf_keras.optimizers.legacy.Optimizer,
         distribution: tf.distribute.Strategy,
         grads_and_vars: Sequence[Pair],
-        **rest: object,
+        *args: object,
+        **kwargs: object,
     ) -> object:
-        takeover = takeover_of(optimizer)
-        if not (takeover and takeover.stock.kind):
-            return stock_step(optimizer, distribution, grads_and_vars, **rest)
-        pairs = [(distribution.experimental_local_results(x)[0], y) for x, y in grads_and_vars]
-        left = {id(x) for _, x in takeover.take(pairs, repeats=False, is_reduced=True)}
-        others = [pair for pair in grads_and_vars if id(pair[1]) in left]
-        with as_plain:
-            return stock_step(optimizer, distribution, others, **rest)
+        if takeover := takeover_of(optimizer):
+            # Every replica holds the same sums, so the first one's serve all.
+            pairs = [(distribution.experimental_local_results(x)[0], y) for x, y in grads_and_vars]
+            left = {id(x) for _, x in takeover.take(pairs, is_reduced=True)}
+            grads_and_vars = [pair for pair in grads_and_vars if id(pair[1]) in left]
+        return stock(optimizer, distribution, grads_and_vars, *args, **kwargs)
 
     return step
 

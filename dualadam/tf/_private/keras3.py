@@ -6,24 +6,39 @@ from contextlib import AbstractContextManager
 from typing import ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dualadam.lazified_keras import KNOWN
 from dualadam.patches import for_keras
-from dualadam.tf._private import internals
-from dualadam.tf._private.internals import FindTakeover, Raw, Variable, copies_of, unwrap
+from dualadam.patching import Replacement
+from dualadam.tf._private import stock_step
+from dualadam.tf._private.internals import Raw, Scalar, Variable, copies_of, unwrap
 from dualadam.tf._private.listening import as_plain, listener_of
+from dualadam.tf._private.stock import FindTakeover, StockOptimizer, wrapping
+from dualadam.tf._private.stock_step import taking_over
 
 _ADVICE = "For tf_keras, import it from `dualadam.tf.legacy`"
 
 
-class Stock(internals.Stock):
+class Keras3Optimizer(StockOptimizer):
     base = keras.optimizers.Optimizer
     known: ClassVar = {name: getattr(keras.optimizers, name) for name in KNOWN}
     step_methods = (
-        *("update_step", "_backend_update_step", "_apply_weight_decay", "_backend_apply_gradients"),
-        *("assign", "assign_add", "assign_sub"),
+        *("_backend_apply_gradients", "_clip_gradients", "_apply_weight_decay"),
+        *("_backend_update_step", "update_step", "assign", "assign_add", "assign_sub"),
     )
+    sums_repeats = False
+
+    def is_built(self) -> bool:
+        return bool(self.optimizer.built)
+
+    def built_for(self) -> Sequence[Variable]:
+        return list(self.optimizer._trainable_variables)
+
+    @staticmethod
+    def new_variable(value: np.ndarray) -> Variable:
+        return keras.Variable(value, dtype=value.dtype.name, name="table")
 
     def position(self, variable: Variable) -> int | None:
         key = self.optimizer._var_key(unwrap(variable))
@@ -36,44 +51,78 @@ class Stock(internals.Stock):
 
 
 def hook_optimizers(takeover_of: FindTakeover) -> None:
-    """Let an optimizer's takeover, if it has one, step its tables between clipping and decay."""
-    for_keras.STEP_OF_KERAS_3.apply(functools.partial(_taking_over, takeover_of))
+    """Let an optimizer's takeover, if it has one, step its tables. See `stock_step`."""
+    wrappers: dict[Replacement, Callable[..., object]] = {
+        for_keras.BUILD_OF_KERAS_3: stock_step.noting_variables,
+        for_keras.DECAY_OF_KERAS_3: stock_step.putting_off_decay,
+        for_keras.CLIPPING_OF_KERAS_3: _keeping_sparse,
+        for_keras.UPDATE_OF_KERAS_3: _updating_tables,
+        for_keras.STEP_OF_KERAS_3: _taking_over,
+    }
+    for patch, wrapper in wrappers.items():
+        patch.apply(functools.partial(wrapper, takeover_of))
 
 
-def _taking_over(takeover_of: FindTakeover, stock_step: Callable[..., None]) -> object:
-    @tf.autograph.experimental.do_not_convert
-    @functools.wraps(stock_step)
+def _taking_over(takeover_of: FindTakeover, stock: Callable[..., None]) -> object:
+    @wrapping(stock)
     def step(
         optimizer: keras.Optimizer, grads: Sequence[Raw], trainable_variables: Sequence[Variable]
     ) -> None:
         takeover = takeover_of(optimizer)
         if not takeover:
-            return stock_step(optimizer, grads, trainable_variables)
-        if isinstance(takeover.match(), str):
-            takeover.take(list(zip(grads, trainable_variables, strict=True)), repeats=True)
-            with as_plain:
-                return stock_step(optimizer, grads, trainable_variables)
-        # Clipping by the global norm makes every gradient dense, which sums repeated ids.
-        is_summed = bool(optimizer.global_clipnorm and optimizer.global_clipnorm > 0)
-        pairs = list(zip(_clipped(optimizer, grads), trainable_variables, strict=True))
-        others = takeover.take(pairs, repeats=not is_summed)
-        grads = [tf.convert_to_tensor(grad) if is_summed else grad for grad, _ in others]
-        variables = [variable for _, variable in others]
-        if variables:
-            with as_plain:
-                optimizer._apply_weight_decay(variables)
-                optimizer._backend_update_step(grads, variables, optimizer.learning_rate)
+            return stock(optimizer, grads, trainable_variables)
+        takeover.add_variables(trainable_variables)
+        if any(map(takeover.may_take, trainable_variables)) and takeover.can_match():
+            with taking_over:
+                return stock(optimizer, grads, trainable_variables)
+        # This takes nothing, and notes why for the report.
+        takeover.take(list(zip(grads, trainable_variables, strict=True)), is_reduced=False)
+        return stock(optimizer, grads, trainable_variables)
 
     return step
 
 
-def _clipped(optimizer: keras.Optimizer, grads: Sequence[Raw]) -> list[Raw]:
-    """By the stock code, which treats a sparse gradient's values as if no id were repeated."""
-    values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in grads]
-    return [
-        tf.IndexedSlices(new, x.indices, x.dense_shape) if isinstance(x, tf.IndexedSlices) else new
-        for x, new in zip(grads, optimizer._clip_gradients(values), strict=True)
-    ]
+def _clips_by_global_norm(optimizer: keras.Optimizer) -> bool:
+    return bool(optimizer.global_clipnorm and optimizer.global_clipnorm > 0)
+
+
+def _keeping_sparse(takeover_of: FindTakeover, stock: Callable[..., list[Raw]]) -> object:
+    """Clipping by the global norm only scales each gradient, but Keras makes it dense for that."""
+
+    @wrapping(stock)
+    def clip(optimizer: keras.Optimizer, grads: Sequence[Raw]) -> list[Raw]:
+        if not (taking_over and _clips_by_global_norm(optimizer)):
+            return stock(optimizer, grads)
+        values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in grads]
+        clipped = stock(optimizer, values)
+        for number, grad in enumerate(grads):
+            if isinstance(grad, tf.IndexedSlices):
+                clipped[number] = tf.IndexedSlices(clipped[number], grad.indices, grad.dense_shape)
+        return clipped
+
+    return clip
+
+
+def _updating_tables(takeover_of: FindTakeover, stock: Callable[..., None]) -> object:
+    @wrapping(stock)
+    def update(
+        optimizer: keras.Optimizer,
+        grads: Sequence[Raw],
+        trainable_variables: Sequence[Variable],
+        learning_rate: Scalar,
+    ) -> None:
+        takeover = takeover_of(optimizer) if taking_over else None
+        if not takeover:
+            return stock(optimizer, grads, trainable_variables, learning_rate)
+        # The stock clipping would have made every gradient dense, which sums repeated ids.
+        is_summed = _clips_by_global_norm(optimizer)
+        pairs = list(zip(grads, trainable_variables, strict=True))
+        left = takeover.take(pairs, learning_rate, is_reduced=False, is_summed=is_summed)
+        stock_step.decay_late(optimizer, takeover, left)
+        grads = [tf.convert_to_tensor(grad) if is_summed else grad for grad, _ in left]
+        return stock(optimizer, grads, [variable for _, variable in left], learning_rate)
+
+    return update
 
 
 class SavesItself(keras.Variable):  # type: ignore[misc]
@@ -83,7 +132,7 @@ class SavesItself(keras.Variable):  # type: ignore[misc]
         for copy in copies_of(unwrap(self)):
             if listener := listener_of(copy):
                 with as_plain:
-                    listener.before_direct_use(copy)
+                    listener.before_checkpoint()
         return super()._serialize_to_tensors()
 
 

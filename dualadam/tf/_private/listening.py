@@ -1,8 +1,9 @@
 """Being told of every use of a `tf.Variable`.
 
-A *listener* answers lookups and plain reads itself. Every other use goes through the variable's
-resource handle, and the listener is told first: in eager mode when the handle is taken, and in a
-graph when an op is made on it. So the default is right, and the exceptions below only buy speed.
+A *listener* answers lookups itself. Every other use is *direct*: it goes through the variable's
+resource handle, and the listener is told first. That happens in eager mode when the handle is
+taken, and in a graph when an op is made on it. So the default is right, and the exceptions below
+only buy speed.
 """
 
 import functools
@@ -20,24 +21,29 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _LISTENER = "_dualadam_listener"
-_OWNER = "_dualadam_owner"
-# These ops read no values. For one that calls a function, the listener is told as that is traced.
+# These ops read no values. The listener hears of a branch, a loop or a function by other ways.
 _PASSING_ON = {
     *("VariableShape", "VarIsInitializedOp", "DisableCopyOnRead", "Identity", "IdentityN"),
     *("PartitionedCall", "StatefulPartitionedCall", "If", "Case", "While", "OptionalFromValue"),
 }
 
 
+# The variables that have a listener, by the identity of their handles.
+_heard: dict[int, "weakref.ref[tf.Variable]"] = {}
+
+
 class Listener(Protocol):
-    """Each method is given the plain variable that is used."""
-
     def look_up(self, copy: tf.Variable, ids: tf.Tensor, name: str | None) -> tf.Tensor:
-        """What `tf.gather` is to give."""
+        """What `tf.gather` is to give, of this plain variable."""
 
-    def whole(self, copy: tf.Variable) -> tf.Tensor: ...
+    def before_direct_use(self) -> None:
+        """The variable's memory is about to be read or written."""
 
-    def before_direct_use(self, copy: tf.Variable) -> None:
-        """Its memory is about to be read or written."""
+    def before_checkpoint(self) -> None:
+        """It is about to be saved or restored."""
+
+    def before_use_in_dataset(self) -> None:
+        """From now on, it may be read at any time, and nobody is told."""
 
 
 class Context(threading.local):
@@ -72,6 +78,26 @@ def listener_of(copy: tf.Variable) -> Listener | None:
     return listener
 
 
+def listeners_of(tensors: Sequence[tf.Tensor]) -> set[Listener]:
+    """Those of the variables whose handles are among `tensors`."""
+    if not _heard:
+        return set()
+    if not tf.executing_eagerly():
+        tensors = [outermost(x) for x in tensors if x.dtype == tf.resource]
+    copies = (_heard[key]() for key in map(id, tensors) if key in _heard)
+    return {_own_listener(copy) for copy in copies if copy is not None}
+
+
+def all_listeners() -> set[Listener]:
+    copies = (reference() for reference in list(_heard.values()))
+    return {_own_listener(copy) for copy in copies if copy is not None}
+
+
+def handle_of(copy: tf.Variable) -> tf.Tensor:
+    """The handle of a plain variable. Its listener is not told."""
+    return vars(copy)["_handle"]
+
+
 def can_have_listener(copy: tf.Variable) -> bool:
     """False for a variable that wraps another, as those of mixed precision in Keras 2 do."""
     return "_handle" in vars(copy)
@@ -84,11 +110,13 @@ def set_listener(copy: tf.Variable, listener: Listener | None) -> None:
         for_keras.TAPE_SOURCE.apply(as_plain.around)
     plain: Any = getattr(type(copy), "plain_class", type(copy))
     copy.__class__ = _listening_class(plain) if listener else plain
-    vars(copy).pop(_LISTENER, None)
+    key = id(handle_of(copy))
     if listener:
         vars(copy)[_LISTENER] = listener
-    owner = weakref.ref(copy) if listener else None
-    setattr(vars(copy)["_handle"], _OWNER, owner)
+        _heard[key] = weakref.ref(copy, lambda _: _heard.pop(key, None))
+    else:
+        _heard.pop(key, None)
+        vars(copy).pop(_LISTENER, None)
 
 
 def is_held(copy: tf.Variable) -> bool:
@@ -105,7 +133,7 @@ def _own_listener(copy: tf.Variable) -> Listener:
 
 def _tell(copy: tf.Variable) -> None:
     with as_plain:
-        _own_listener(copy).before_direct_use(copy)
+        _own_listener(copy).before_direct_use()
 
 
 @functools.cache
@@ -128,32 +156,31 @@ def _listening_class(plain: Any) -> type:
         return answered(name, answer)
 
     def read(copy: tf.Variable, no_copy: bool = False) -> tf.Tensor:
-        # Only a checkpoint asks for no copy, and it has announced itself.
-        return plain._read_variable_op(copy, True) if no_copy else _own_listener(copy).whole(copy)
+        if not no_copy:  # Only a checkpoint asks for no copy, and it has announced itself.
+            _tell(copy)
+        return plain._read_variable_op(copy, no_copy)
+
+    def serialize(copy: tf.Variable) -> object:
+        _own_listener(copy).before_checkpoint()
+        return plain._serialize_to_tensors(copy)
 
     def rows(
         copy: tf.Variable, indices: tf.types.experimental.TensorLike, name: str | None = None
     ) -> tf.Tensor:
         return _own_listener(copy).look_up(copy, tf.convert_to_tensor(indices), name)
 
-    def elements(
-        copy: tf.Variable, indices: tf.types.experimental.TensorLike, name: str | None = None
-    ) -> tf.Tensor:
-        return tf.gather_nd(_own_listener(copy).whole(copy), indices, name=name)
-
     def handle(copy: tf.Variable) -> tf.Tensor:
         if not as_plain and tf.executing_eagerly():
             _tell(copy)
-        return vars(copy)["_handle"]
+        return handle_of(copy)
 
     attributes = {
         "_read_variable_op": answered("_read_variable_op", read),
         "sparse_read": answered("sparse_read", rows),
-        "gather_nd": answered("gather_nd", elements),
         "_handle": property(handle, lambda copy, value: vars(copy).update(_handle=value)),
         "__tf_tracing_type__": announced("__tf_tracing_type__"),  # as an argument of a function
         # A checkpoint calls the first for all its variables, before it saves or restores any.
-        "_serialize_to_tensors": announced("_serialize_to_tensors"),
+        "_serialize_to_tensors": answered("_serialize_to_tensors", serialize),
         "_restore_from_tensors": as_plain.around(plain._restore_from_tensors),
         "device": property(as_plain.around(plain.device.fget)),
         "plain_class": plain,
@@ -168,10 +195,9 @@ def _telling_first(create: Callable[..., tf.Operation]) -> Callable[..., tf.Oper
         graph: tf.Graph, op_type: str, inputs: Sequence[tf.Tensor], *args: object, **kwargs: object
     ) -> tf.Operation:
         if not as_plain and op_type not in _PASSING_ON:
-            for tensor in inputs:
-                copy = _owner_of(tensor) if tensor.dtype == tf.resource else None
-                if copy is not None:
-                    _tell(copy)
+            for listener in listeners_of(inputs):
+                with as_plain:
+                    listener.before_direct_use()
         return create(graph, op_type, inputs, *args, **kwargs)
 
     return create_op
@@ -183,8 +209,3 @@ def outermost(handle: tf.Tensor | None) -> tf.Tensor | None:
         captures = getattr(handle.graph, "captures", ())
         handle = next((outer for outer, inner in captures if inner is handle), None)
     return handle
-
-
-def _owner_of(handle: tf.Tensor) -> tf.Variable | None:
-    owner = getattr(outermost(handle), _OWNER, None)
-    return owner() if owner else None

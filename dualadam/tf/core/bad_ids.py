@@ -1,19 +1,29 @@
 """Raising for an id out of range: before the step's writes, or under XLA as soon as can be."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from dualadam.tf._private.internals import (
-    copies_of,
     fail_at_next_call_if,
     in_xla,
     is_writing_saved_model,
 )
 from dualadam.tf.core.gradients import Raw
-from dualadam.tf.core.variables import Variable, on_each_copy, path, read, write
+from dualadam.tf.core.variables import (
+    Variable,
+    assign_now,
+    new_variable,
+    on_each_copy,
+    path,
+    read,
+    read_now,
+    write,
+)
 
 _FIX = "Check the ids against the table's size."
+SKIPPED = f"Under XLA, a gradient had an id out of range for its table. {_FIX} That id was skipped."
 
 
 class IdCheck:
@@ -24,33 +34,43 @@ class IdCheck:
     """
 
     def __init__(self) -> None:
-        with tf.init_scope():
-            self._flag = tf.Variable(0, False, dtype=tf.int64)
+        self._flag: tf.Variable | None = None  # made when XLA first needs it
 
     def __call__(self, grads: Iterable[tuple[Variable, Raw]]) -> list[tf.Operation]:
         """The ops that the step's writes must wait for."""
         sparse = [x for x in grads if isinstance(x[1], tf.IndexedSlices)]
         if not in_xla():
             return [_assertion(variable, grad.indices) for variable, grad in sparse]
-        if sparse and not is_writing_saved_model():
-            ids = [(grad.indices, variable.shape[0]) for variable, grad in sparse]
-            bad = tf.reduce_any([tf.reduce_any((x < 0) | (x >= height)) for x, height in ids])
-            on_each_copy(self._flag, lambda: self._update_flag(tf.cast(bad, tf.int64)))
+        self.flag(sparse, "an earlier gradient had an id out of range for its table")
         return []
 
-    def _update_flag(self, bad: tf.Tensor) -> None:
-        problem = "an earlier gradient had an id out of range for its table"
-        earlier = fail_at_next_call_if(read(self._flag), problem)
-        write(self._flag, None, tf.maximum(earlier, bad))
+    def flag(self, grads: Sequence[tuple[Variable, tf.IndexedSlices]], problem: str = "") -> None:
+        """Under XLA, set the flag if an id is bad. With a `problem`, the next call then raises."""
+        if not grads or is_writing_saved_model():
+            return
+        if self._flag is None:
+            self._flag = new_variable(np.array(0, np.int64), grads[0][0])
+        flag = self._flag
+        ids = [(grad.indices, variable.shape[0]) for variable, grad in grads]
+        is_bad = tf.reduce_any([tf.reduce_any((x < 0) | (x >= height)) for x, height in ids])
+
+        def update() -> None:
+            earlier = fail_at_next_call_if(read(flag), problem) if problem else read(flag)
+            write(flag, None, tf.maximum(earlier, tf.cast(is_bad, tf.int64)))
+
+        on_each_copy(flag, update)
+
+    def was_flagged(self) -> bool:
+        """Whether compiled steps have skipped an id since this was last asked."""
+        if self._flag is None or not tf.executing_eagerly() or not read_now(self._flag):
+            return False
+        assign_now(self._flag, 0)
+        return True
 
     def raise_if_flagged(self) -> None:
         """Raise once for the ids that compiled steps have skipped. Steps can then go on."""
-        copies = copies_of(self._flag)
-        if tf.executing_eagerly() and any(copies):
-            for copy in copies:
-                copy.assign(0)
-            message = f"Under XLA, a gradient had an id out of range for its table. {_FIX}"
-            raise tf.errors.InvalidArgumentError(None, None, f"{message} That id was skipped.")
+        if self.was_flagged():
+            raise tf.errors.InvalidArgumentError(None, None, SKIPPED)
 
 
 def _assertion(variable: Variable, ids: tf.Tensor) -> tf.Operation:

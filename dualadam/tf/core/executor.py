@@ -13,8 +13,9 @@ from dualadam.spec.rounding import noise_key
 from dualadam.tf._private.internals import Scalar
 from dualadam.tf.core.fusing import can_fuse
 from dualadam.tf.core.gradients import Summed
+from dualadam.tf.core.history import without_and_with_decay
 from dualadam.tf.core.namespace import Namespace, for_rounding
-from dualadam.tf.core.tables import Table
+from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import allow_plain_reads, dtype_name, read, run_last, write
 
 # Takes tables and their gradients, and gives what `stored_rows` does, but up to date.
@@ -32,6 +33,7 @@ class Step:
         live: Mapping[str, tf.Tensor] | None = None,
     ) -> None:
         """`live` holds float64 tensors that take the place of some of the rule's options."""
+        self.rule = rule
         self.lr = lr
         self.number = number
         self._live = live
@@ -61,6 +63,8 @@ class Step:
 
     def _compute(self, rule: spec.Rule, plan: spec.Plan) -> spec.Coefficients:
         if tf.executing_eagerly():  # Python is much faster than a dozen scalar ops
+            if self._live:
+                rule = rule.with_arrays(rule.log, {x: float(y) for x, y in self._live.items()})
             return rule.coefficients(plan, float(self.lr), int(self.number))
 
         def cast(scalars: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
@@ -87,8 +91,9 @@ class Step:
             return
         width = math.prod(shape[1:])
         scalars = self.coefficients(first.decays, plan)
-        if rows is None and due is None and can_fuse(first):
-            return _step_all_rows(first, plan, scalars, grad=grads[0].values)
+        if rows is None and due is None and can_fuse(first.buffers):
+            given = {} if squares is None else {"squares": squares}
+            return _step_all_rows(first, plan, scalars, grad=grads[0].values, **given)
         if penalty:
             plan = plan.with_penalty
             scalars = scalars._replace(update=(*scalars.update, *penalty))
@@ -146,23 +151,21 @@ def _step_all_rows(
     width = math.prod(table.variable.shape[1:])
     variables = table.buffers
 
-    def step(coefficients: tf.Tensor, grad: tf.Tensor | None = None) -> None:
+    def step(
+        coefficients: tf.Tensor, grad: tf.Tensor | None = None, squares: tf.Tensor | None = None
+    ) -> None:
         rows = _as_matrices([read(x) for x in variables], plan, width)
         grad = tf.zeros_like(rows[0]) if grad is None else _reshape(grad, [-1, width])
         each = Namespace.unstack(coefficients)
         scalars = spec.Coefficients(each[:2], each[2:])
-        results = spec.step_rows(Namespace, plan, rows, grad, width, scalars)
+        squares = None if squares is None else _reshape(squares, [-1, width])
+        results = spec.step_rows(Namespace, plan, rows, grad, width, scalars, squares=squares)
         for variable, new in zip(variables, results, strict=True):
             write(variable, None, tf.reshape(new, variable.shape))
 
     fused = table.fused.setdefault(plan, tf.function(step, autograph=False, jit_compile=True))
     each = (tf.convert_to_tensor(x, plan.compute_dtype) for x in (*scalars.decay, *scalars.update))
     run_last(fused, coefficients=tf.stack(list(each)), **grad)
-
-
-def without_and_with_decay(rule: spec.Rule) -> tuple[spec.Rule, spec.Rule]:
-    """The rule of each table, by its `decays`."""
-    return dataclasses.replace(rule, weight_decay=0.0) if rule.weight_decay else rule, rule
 
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:

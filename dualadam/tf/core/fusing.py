@@ -4,25 +4,24 @@ TensorFlow would run it as dozens of ops, each with a temporary. XLA makes one l
 compiles anew for every shape, so lists of rows are padded to one of a few lengths.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import tensorflow as tf
 
 from dualadam.tf._private.internals import in_xla, without_colocation
-from dualadam.tf.core.tables import Table, is_large
-from dualadam.tf.core.variables import dtype_name
+from dualadam.tf.core.variables import Variable, dtype_name, is_large
 
 Result = TypeVar("Result")
 
 _LENGTHS = [x << shift for shift in range(6, 29) for x in (4, 5, 6, 7)]
 
 
-def can_fuse(table: Table) -> bool:
-    """Whether its arithmetic is worth compiling here."""
+def can_fuse(buffers: Sequence[Variable]) -> bool:
+    """Whether the arithmetic on a table and its slots is worth compiling here."""
     in_plain_graph = not (tf.executing_eagerly() or in_xla() or tf.distribute.has_strategy())
-    is_exact = all(dtype_name(x) in ("float32", "float64") for x in table.buffers)
-    return in_plain_graph and is_exact and is_large(table.variable)
+    is_exact = all(dtype_name(x) in ("float32", "float64") for x in buffers)
+    return in_plain_graph and is_exact and is_large(buffers[0])
 
 
 def padded(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:

@@ -110,7 +110,11 @@ def sum_duplicates(grad: Raw, variable: Variable, repeats: Repeats = None) -> Su
 
 
 def _by_segment(
-    rows: tf.Tensor, values: tf.Tensor, segments: tf.Tensor, count: tf.Tensor, repeats: Repeats
+    rows: tf.Tensor | None,
+    values: tf.Tensor,
+    segments: tf.Tensor,
+    count: tf.Tensor,
+    repeats: Repeats,
 ) -> Summed:
     add_up = functools.partial(
         tf.math.unsorted_segment_sum, segment_ids=segments, num_segments=count
@@ -120,10 +124,19 @@ def _by_segment(
     return Summed(rows, add_up(values), squares=add_up(tf.square(values)) if repeats else None)
 
 
-def densified(grad: Summed, variable: Variable) -> Summed:
-    if grad.rows is None:
-        return grad
-    return Summed(None, tf.math.unsorted_segment_sum(grad.values, grad.rows, variable.shape[0]))
+def summed_densely(grad: tf.IndexedSlices, variable: Variable, repeats: Repeats) -> Summed:
+    """One vector for every row of the table."""
+    return _by_segment(None, grad.values, grad.indices, variable.shape[0], repeats)
+
+
+def emptied_unless(
+    condition: tf.Tensor, grad: tf.IndexedSlices, variable: Variable
+) -> tf.IndexedSlices:
+    if in_xla():  # Shapes are static there, so all the ids become padding.
+        ids = tf.where(condition, grad.indices, variable.shape[0])
+        return tf.IndexedSlices(grad.values, ids, grad.dense_shape)
+    count = tf.where(condition, tf.size(grad.indices), 0)
+    return tf.IndexedSlices(grad.values[:count], grad.indices[:count], grad.dense_shape)
 
 
 def clippers(

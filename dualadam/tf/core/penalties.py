@@ -12,10 +12,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from dualadam.patches import for_keras
-from dualadam.tf._private import internals
+from dualadam.tf._private import functions, internals
 from dualadam.tf._private.internals import Raw, Variable, unwrap
-from dualadam.tf.core.tables import is_large
-from dualadam.tf.core.variables import allow_plain_reads
+from dualadam.tf.core.variables import allow_plain_reads, is_large
 
 _MARK = "_dualadam_penalty"  # an attribute of a regularizer's gradient
 
@@ -41,6 +40,8 @@ def _marking(stock: Callable[..., tf.Tensor]) -> object:
         variable = unwrap(x) if internals.is_variable(x) else None
         if variable is None or tf.executing_eagerly() or not is_large(variable):
             return stock(regularizer, x)
+        if not (functions.current() and tf.compat.v1.executing_eagerly_outside_functions()):
+            return stock(regularizer, x)  # as in TensorFlow 1
         if tf.distribute.has_strategy() or not internals.is_plain(x):
             return stock(regularizer, x)
         l1 = float(getattr(regularizer, "l1", 0))

@@ -9,16 +9,28 @@ clamps and a scatter drops.
 
 import contextlib
 import contextvars
+import math
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from dualadam import pages
+from dualadam import pages, switch
+from dualadam.tf._private import functions
 from dualadam.tf._private.internals import Variable as Variable
-from dualadam.tf._private.internals import copies_of, in_xla, under_gradient_tape, unwrap
-from dualadam.tf._private.listening import as_plain, listener_of
+from dualadam.tf._private.internals import (
+    copies_of,
+    in_xla,
+    strategy_of,
+    under_gradient_tape,
+    unwrap,
+)
+from dualadam.tf._private.listening import as_plain, can_have_listener, listener_of
+
+_FEWEST_FOR_LARGE = 2**18
 
 Result = TypeVar("Result")
 _Write = tuple[Callable[..., object], dict[str, tf.Tensor]]  # an op and its inputs
@@ -31,6 +43,74 @@ def path(variable: Variable) -> str:
 
 def dtype_name(variable: Variable) -> str:
     return str(tf.as_dtype(variable.dtype).name)
+
+
+def is_large(variable: Variable) -> bool:
+    """Whether a pass over it takes long enough to be worth compiling, or a warning."""
+    shape = tuple(variable.shape)
+    if None in shape:
+        return False
+    return math.prod(shape) >= _FEWEST_FOR_LARGE or switch.is_always()
+
+
+def apart_from_tracing(function: Callable[[], Result]) -> Result:
+    """Call it in eager mode, outside every scope that this thread has open.
+
+    Within `tf.init_scope`, a `tf.function` would still hear of a new variable. It would then be
+    traced again, or raise. Scopes belong to a thread, so this uses a new one.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="dualadam").start()
+    return outcome.result()
+
+
+def new_variable(value: np.ndarray, beside: Variable) -> tf.Variable:
+    """A variable for our own use, with a copy wherever `beside` has one."""
+    strategy = strategy_of(beside)
+    device = None if strategy else unwrap(beside).device
+
+    def make() -> tf.Variable:
+        with strategy.scope() if strategy else tf.device(device):
+            return tf.Variable(value, trainable=False)
+
+    variable = apart_from_tracing(make)
+    for copy in filter(can_have_listener, copies_of(variable)):
+        functions.mark_as_ours(copy)
+    return variable
+
+
+def assign_now(variable: tf.Variable, value: int) -> None:
+    """Fill each copy of one of our variables, even while a function is being traced."""
+    with tf.init_scope():
+        for copy in copies_of(variable):
+            filled = tf.fill(copy.shape, tf.constant(value, copy.dtype))
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=filled)
+
+
+def read_now(variable: tf.Variable) -> np.ndarray:
+    """The value of one of our variables, even while a function is being traced."""
+    with tf.init_scope():
+        return np.asarray(read(copies_of(variable)[0]))
+
+
+def only_if(condition: tf.Tensor, action: Callable[[], object]) -> None:
+    """Trace an action that writes variables, so that it runs only if the condition holds."""
+
+    def act(*_: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    if in_xla():  # It would copy each variable that a branch writes, but not one that a loop does.
+        tf.while_loop(tf.identity, act, [condition])
+    else:
+        tf.cond(condition, act, lambda: [tf.constant(False)])
 
 
 @as_plain.around

@@ -10,17 +10,19 @@ import tf_keras
 
 from dualadam import spec
 from dualadam.spec import checks
-from dualadam.tf._private.internals import Pair, Raw
+from dualadam.tf._private.internals import Layer, Pair, Raw
 from dualadam.tf._private.keras2 import ADVICE, KerasOptimizer, constant_betas
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import arguments, gradients
+from dualadam.tf.core.catch_up import check_can_catch_up
+from dualadam.tf.core.engine import ENGINE, Engine
 from dualadam.tf.core.gradients import Limits
-from dualadam.tf.core.step import ENGINE, Engine, Options
-from dualadam.tf.core.tables import Table
+from dualadam.tf.core.history import History
+from dualadam.tf.core.step import Options
+from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy
 from dualadam.tf.legacy.hooks import BACKEND
 from dualadam.tf.methods import LazyMethods
-from dualadam.tf.tables.catch_up import CatchUp, check_can_catch_up
 
 # The value of an option that may change as training goes on.
 Live: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float]
@@ -81,11 +83,17 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
             self.__dict__.update({ENGINE: Engine(), "_tables": {}})
         return bool(self.catch_up)
 
-    def _find_tables(self, variables: Sequence[tf.Variable], build: bool = False) -> None:
+    def _is_built(self) -> bool:
+        return bool(self._engine().tables)
+
+    def _build_for(self, variables: Sequence[tf.Variable]) -> None:
         self._take_up()
-        if build and not self._engine().tables:
-            with own_strategy(self):
-                self.build(variables)
+        with own_strategy(self):
+            self.build(variables)
+
+    def _prepare_for(self, model: Layer) -> None:
+        self._take_up()
+        self._engine().listen()
 
     def get_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
@@ -120,7 +128,7 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if new and self.catch_up:
             rule = self._rule()
             check_can_catch_up(rule, [rule.plan(dtype_name(x), len(x.shape)) for x in new.values()])
-            engine.catch_up = engine.catch_up or CatchUp(rule)
+            engine.history = engine.history or History(rule, variables[0])
         # An .h5 file stores by position: each variable's first slot, then each one's second.
         for name in dict.fromkeys(name for each in slots.values() for name in each):
             for key, variable in new.items():
@@ -128,11 +136,10 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
                     self.add_slot(variable, name)
         for key, variable in new.items():
             state = [self.get_slot(variable, name) for name in slots[key]]
-            own = tuple(slots[key].values())
-            engine.add(Table(variable, len(engine.tables), True, own, state))
-            self._tables[key] = engine.tables[-1]
-            if engine.catch_up:
-                engine.catch_up.add(engine.tables[-1])
+            table = Table(variable, len(engine.tables))
+            table.set_slots(tuple(slots[key].values()), state)
+            engine.add(table)
+            self._tables[key] = table
 
     def add_slot(
         self,
@@ -175,10 +182,9 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         if len(set(tables)) != len(tables):
             raise ValueError("A variable is listed twice. List it once, with its total gradient.")
         is_clipped = any(self._clipping())
+        if engine.history:
+            engine.history.refuse_unless_suited(self._rule())
         updates = [engine.update_for(*pair, is_clipped) for pair in zip(tables, grads, strict=True)]
-        if engine.catch_up:
-            engine.catch_up.refuse_unless_suited(self._rule())
-            engine.catch_up.choose(updates, engine.is_waiting)
 
         def finish() -> None:
             for variable in variables:

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import tf_keras
 
-from dualadam.lazified_keras import KNOWN, Backend, Subclasses
+from dualadam.lazified_keras import KNOWN_IN_KERAS_2, Backend, Subclasses
 
 Optimizer = TypeVar("Optimizer")  # Keras 2 has two base classes.
 
@@ -18,7 +18,7 @@ def load_backend() -> Backend:
 
 _register = tf_keras.utils.register_keras_serializable
 _SUBCLASSES = Subclasses("tf_keras", load_backend)
-_SUBCLASSES.add(tf_keras.optimizers, KNOWN, _register("dualadam.lazified"))
+_SUBCLASSES.add(tf_keras.optimizers, KNOWN_IN_KERAS_2, _register("dualadam.lazified"))
 _SUBCLASSES.add(tf_keras.optimizers.legacy, ("Adam",), _register("dualadam.lazified.legacy"))
 
 

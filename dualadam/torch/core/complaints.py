@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from dualadam import notices
+from dualadam.decisions import Decision, Dense, Lazy, Stock
 from dualadam.torch._private import internals
-from dualadam.torch.core.decide import Decision, Dense, Lazy, Stock, Uses
+from dualadam.torch.core.decide import Uses
 from dualadam.torch.core.table import Table
 
 _PATIENCE = 5  # table-sized steps in a row before the warning; saving or evaluating causes one

@@ -1,49 +1,14 @@
 """Which step a table takes. Only this module chooses, and it changes nothing.
 
-A *lazy* step updates the rows of the batch. A *dense* step updates all rows, on our kernel. Under
-catch-up both give the same result, so a table takes a dense one whenever that is faster, or
-whenever it could be read unseen. Under `lazify` there is also the optimizer's own, *stock* step.
-
 This is the choice for one step, to which `worth` adds what the prices say. Whether a table is worth
 tracking at all is a matter for `leaving`.
 """
 
-import dataclasses
 from typing import NamedTuple
 
+from dualadam.decisions import LAZY, NOT_LOOKED_UP, SMALL, Decision, Dense, Lazy, Stock, as_stock
 
-@dataclasses.dataclass(frozen=True)
-class Lazy:
-    """The step updates only the rows that the gradient holds."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Dense:
-    """The step visits the whole table."""
-
-    cause: str
-    is_avoidable: bool = True  # if so, it draws a warning when it recurs
-
-
-@dataclasses.dataclass(frozen=True)
-class Stock:
-    """The table is made plain, and the stock optimizer steps it."""
-
-    cause: str
-    is_fallback: bool = True  # whether we cannot match the stock step, which draws a warning
-    is_avoidable: bool = False  # as for a dense step
-
-
-Decision = Lazy | Dense | Stock
-
-LAZY = Lazy()
 DENSE_GRADIENT = Dense("its gradient is dense", is_avoidable=False)
-NOT_LOOKED_UP = Dense("no lookup of its rows was seen", is_avoidable=False)
-SMALL = Dense("it is too small to gain", is_avoidable=False)
-NO_GAIN = Dense("at its size and batch, a lazy step is no faster", is_avoidable=False)
-READ_OFTEN = Dense("it is read so often between steps that lazy ones were no faster", False)
-ALREADY_SPARSE = Dense("the stock step already keeps to its batch", is_avoidable=False)
-
 UNSEEN = (
     "its gradient is dense: it is an older one, its first since it was frozen, or comes from "
     "TorchScript or compiled code"
@@ -114,11 +79,6 @@ def lasts(decision: Lazy | Dense, uses: Uses) -> bool:
     """Whether it holds for as long as the table hears of nothing new."""
     is_never_lazy = uses.away or uses.looked_up is False
     return bool(is_never_lazy) or (decision in (LAZY, DENSE_GRADIENT, SMALL) and not uses.streak)
-
-
-def as_stock(step: Dense | Stock) -> Stock:
-    """The stock step for the same cause, where it is only the cheaper way."""
-    return Stock(step.cause, is_fallback=False, is_avoidable=step.is_avoidable)
 
 
 def why_ruled_out(uses: Uses, is_small: bool) -> str | None:

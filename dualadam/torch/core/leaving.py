@@ -11,12 +11,12 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from dualadam.decisions import NO_GAIN, READ_OFTEN, Dense, Stock, as_stock
 from dualadam.kernels.contract import cuda
 from dualadam.ledger import Counts
 from dualadam.torch._private import internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import State
-from dualadam.torch.core.decide import NO_GAIN, READ_OFTEN, Dense, Stock, as_stock
 from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.table import Table
 

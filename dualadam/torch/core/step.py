@@ -14,13 +14,13 @@ from collections.abc import Hashable
 import torch
 
 from dualadam import interrupts
+from dualadam.decisions import Dense
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Executor, IdError, Launch, NativeCommit
 from dualadam.torch._private import internals
 from dualadam.torch.core import catch_up, update
 from dualadam.torch.core.cohort import Clocks, Cohort, NewCount, States, Writes, key_of
 from dualadam.torch.core.complaints import id_error
-from dualadam.torch.core.decide import Dense
 from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.shared import Shared
 from dualadam.torch.core.table import Table

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from dualadam.decisions import Decision, Dense, Lazy, Stock
 from dualadam.kernels.contract import cuda, records
 from dualadam.kernels.contract.executor import Executor, Gather, Operand
 from dualadam.ledger import Ledger, Prices
@@ -40,7 +41,7 @@ from dualadam.torch.core.aliases import (
     plain,
 )
 from dualadam.torch.core.binding import Binding
-from dualadam.torch.core.decide import Decision, Dense, Lazy, Stock, Uses, lasts
+from dualadam.torch.core.decide import Uses, lasts
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.core.registry import Registry

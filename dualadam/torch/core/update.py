@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dualadam import spec
+from dualadam.decisions import Dense, Lazy, Stock
 from dualadam.kernels import sums
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Update
@@ -18,17 +19,7 @@ from dualadam.torch.core import worth
 from dualadam.torch.core.aliases import LINK, State, is_tracked, why_untrackable
 from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
 from dualadam.torch.core.complaints import bad_index, id_error, warn_if_it_recurs
-from dualadam.torch.core.decide import (
-    UNSEEN,
-    Dense,
-    Facts,
-    Lazy,
-    Stock,
-    StockFacts,
-    Uses,
-    decide,
-    why_ruled_out,
-)
+from dualadam.torch.core.decide import UNSEEN, Facts, StockFacts, Uses, decide, why_ruled_out
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.table import Table, make_current, table_of
 from dualadam.torch.gradients import guard, sparse

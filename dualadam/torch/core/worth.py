@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dualadam.decisions import ALREADY_SPARSE, NO_GAIN, Dense
 from dualadam.kernels.contract import cuda
 from dualadam.ledger import Batch
 from dualadam.torch._private import internals
-from dualadam.torch.core.decide import ALREADY_SPARSE, NO_GAIN, Dense
 from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.row_gradient import RowGradient
 

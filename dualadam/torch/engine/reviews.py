@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from dualadam.decisions import Stock
 from dualadam.torch.core import prices
-from dualadam.torch.core.decide import Stock, why_ruled_out
+from dualadam.torch.core.decide import why_ruled_out
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.table import Table

@@ -18,12 +18,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dualadam import notices
+from dualadam.decisions import NOT_LOOKED_UP, Dense, Stock
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch.core import decide, leaving, worth
 from dualadam.torch.core.cohort import NewCount
 from dualadam.torch.core.complaints import BadIdError, warn_if_it_recurs
-from dualadam.torch.core.decide import Dense, Stock, StockFacts, Uses
+from dualadam.torch.core.decide import StockFacts, Uses
 from dualadam.torch.core.groups import Group, Settings
 from dualadam.torch.core.prices import Effort
 from dualadam.torch.core.report import Stopwatch
@@ -467,7 +468,7 @@ def _tables_in(work: list[Work]) -> list[Table]:
 
 def _why_ruled_out(table: Table) -> str | None:
     cause = decide.why_ruled_out(table.uses, table.place.is_small)
-    return cause or (None if table.whole.dim() else decide.NOT_LOOKED_UP.cause)
+    return cause or (None if table.whole.dim() else NOT_LOOKED_UP.cause)
 
 
 def _is_candidate(table: Table) -> bool:

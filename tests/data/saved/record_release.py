@@ -4,6 +4,7 @@ The `dualadam` that it imports must be the release's. As with `record`, never ru
 files of one.
 """
 
+import contextlib
 import os
 import pathlib
 import runpy
@@ -20,7 +21,8 @@ if __name__ == "__main__":
     folder = pathlib.Path(sys.argv[1])
     # The recorders' tables are tiny, and `lazify` would leave them to the stock step.
     os.environ["DUALADAM"] = "always"
-    mock.patch("dualadam.tf.core.tables.FEWEST_ELEMENTS", 0).start()
+    with contextlib.suppress(AttributeError):  # Up to release 0.3, that variable did not do.
+        mock.patch("dualadam.tf.core.tables.FEWEST_ELEMENTS", 0).start()
     record.record(folder)
     for name in RECORDERS:
         sys.argv[1] = str(folder / name)
