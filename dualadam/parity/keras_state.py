@@ -36,7 +36,6 @@ from dualadam.tf.core.variables import Variable, dtype_name
 IS_TORCH = False
 _NO_EPSILON = 1e-30  # Keras's is under Adagrad's root, so in a file it is part of the sum
 _NEUTRAL = {
-    KerasAdam: spec.Adam,
     KerasFtrl: spec.Ftrl,
     KerasLion: spec.Lion,
     KerasAdagrad: spec.Adagrad,
@@ -102,6 +101,8 @@ class _Stock:
         self.optimizer = stock.optimizer
         self._stock = stock
         self.rule = stock_rules.rule_of(stock)
+        if isinstance(self.rule, KerasAdam):  # It differs only in its rounding.
+            self.rule = as_rule(self.rule, spec.Adam)
         self.calls = stock.optimizer._iterations
         self.rule_type = spec.Momentum if stock.kind == "SGD" else type(self.rule)
         self.rule_type = _NEUTRAL.get(self.rule_type, self.rule_type)

@@ -1,7 +1,7 @@
 """The Keras optimizer protocol: building, applying, saving."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,12 @@ from dualadam.tf.core.variables import Variable, constrain, dtype_name, on_each_
 from dualadam.tf.hooks import BACKEND
 from dualadam.tf.keywords import LearningRate, check_keras_options, check_learning_rate
 from dualadam.tf.methods import LazyMethods
+from dualadam.tf.options import SharedOptions
 
 _EXCLUDED = "excluded_from_weight_decay"
 
 
-class LazyOptimizer(LazyMethods, KerasOptimizer):
+class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
     """Runs one rule of the spec on sparse and dense gradients."""
 
     rule_type: type[spec.Rule]
@@ -39,14 +40,16 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         self,
         learning_rate: LearningRate,
         name: str | None,
-        kwargs: dict[str, Any],
-        **options: object,
+        kwargs: Mapping[str, object],
+        **own: object,
     ) -> None:
+        shared, keras_options = self._split_options(kwargs)
+        options = shared | own
         rule = arguments.make_rule(self.rule_type, options)
         super().__init__(
             learning_rate=check_learning_rate(learning_rate),
             name=name,
-            **check_keras_options(kwargs),
+            **check_keras_options(keras_options),
         )
         for option, value in arguments.to_options(rule).items():
             setattr(self, option, value)

@@ -1,6 +1,6 @@
 """The public optimizers. Each is a signature and a rule of the spec."""
 
-from typing import Any
+from typing import ClassVar, Unpack
 
 import keras
 
@@ -8,11 +8,7 @@ from dualadam import spec
 from dualadam.spec import checks
 from dualadam.tf.base import LazyOptimizer
 from dualadam.tf.keywords import LearningRate
-
-
-def _options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments, from its `locals()`."""
-    return {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
+from dualadam.tf.options import AdamaxOptions, AdamOptions, Options, RMSpropOptions, RowwiseOptions
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -44,7 +40,7 @@ class LazyAdam(LazyOptimizer):
             `sqrt(1 - beta_2^t)`, as `torch.optim.Adam` does.
         bias_correction: With "row", `t` counts the steps that touched this row.
         rowwise: Keep one `v` per row, from the mean of `g^2`. Vectors and scalars are exempt.
-        catch_up: Give dense Adam's result at the lazy cost. Outside `fit`, call `attach(model)`.
+        catch_up: Give dense Adam's result at the lazy cost.
         state_dtype: "bfloat16" halves the state. By default it is float32, or float64 for
             float64 variables.
         seed: Keys the stochastic rounding of half-precision weights and state.
@@ -62,18 +58,17 @@ class LazyAdam(LazyOptimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str | None = None,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+        )
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -93,6 +88,7 @@ class LazyAdamW(LazyOptimizer):
     """
 
     rule_type = spec.Adam
+    _own_defaults: ClassVar = {"weight_decay": 0.004}
 
     def __init__(
         self,
@@ -102,18 +98,17 @@ class LazyAdamW(LazyOptimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str | None = None,
-        *,
-        weight_decay: float | None = 0.004,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+        )
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -143,17 +138,9 @@ class LazyAdamax(LazyOptimizer):
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         name: str | None = None,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamaxOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon)
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -183,15 +170,9 @@ class LazyMomentum(LazyOptimizer):
         momentum: float = 0.9,
         nesterov: bool = False,
         name: str | None = None,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, momentum=momentum, nesterov=nesterov)
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -220,15 +201,9 @@ class LazyQHM(LazyOptimizer):
         momentum: float = 0.999,
         nu: float = 0.7,
         name: str | None = None,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, momentum=momentum, nu=nu)
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -258,16 +233,15 @@ class LazyAdagrad(LazyOptimizer):
         initial_accumulator_value: float = 0.0,
         epsilon: float = 1e-7,
         name: str | None = None,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        rowwise: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        catch_up: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[RowwiseOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            initial_accumulator_value=initial_accumulator_value,
+            epsilon=epsilon,
+        )
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -294,19 +268,13 @@ class LazySGD(LazyOptimizer):
         nesterov: bool = False,
         *,
         name: str | None = None,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        options = _options(locals())
         if checks.has_momentum(momentum, nesterov=nesterov):
             self.__dict__["rule_type"] = spec.Momentum  # Keras allows no attribute this early
+            super().__init__(learning_rate, name, kwargs, momentum=momentum, nesterov=nesterov)
         else:
-            del options["momentum"], options["nesterov"]
-        super().__init__(**options)
+            super().__init__(learning_rate, name, kwargs)
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -343,16 +311,17 @@ class LazyRMSprop(LazyOptimizer):
         centered: bool = False,
         *,
         name: str | None = None,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        rowwise: bool = False,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[RMSpropOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            rho=rho,
+            momentum=momentum,
+            epsilon=epsilon,
+            centered=centered,
+        )
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -392,14 +361,19 @@ class LazyFtrl(LazyOptimizer):
         beta: float = 0.0,
         *,
         name: str | None = None,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            learning_rate_power=learning_rate_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            beta=beta,
+        )
 
 
 @keras.saving.register_keras_serializable(package="dualadam")
@@ -425,11 +399,6 @@ class LazyLion(LazyOptimizer):
         beta_2: float = 0.99,
         *,
         name: str | None = None,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        catch_up: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, beta_1=beta_1, beta_2=beta_2)

@@ -212,6 +212,8 @@ class Takeover(Engine, LazyMethods):
             self._equip(table, match, falls_behind=isinstance(decision, Lazy))
         if isinstance(decision, Lazy):
             table.track()
+        elif tf.executing_eagerly() and not self._calls:
+            return  # The forward pass came before the table listened, so its lookups are unknown.
         elif table.state is not State.PLAIN and not table.lazy_calls:
             table.release()
             if isinstance(decision, Stock) and decision.cause != ALREADY_SPARSE.cause:

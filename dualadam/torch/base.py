@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Unpack, get_args, get_origin
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
 from dualadam.kernels.contract import cuda
+from dualadam.signatures import list_options, shared_options
 from dualadam.torch import migrations
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.core import groups
@@ -20,7 +21,6 @@ from dualadam.torch.engine import stock
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.methods import LazyMethods
 from dualadam.torch.features import capture
-from dualadam.torch.signatures import list_options
 from dualadam.torch.state import files
 from dualadam.torch.state.loading import convert_state, initial_state
 from dualadam.torch.state.slots import plan_for, step_tensor
@@ -39,10 +39,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
     def __init_subclass__(cls) -> None:
         """The constructors take the options that they share as `**options: Unpack[...]`."""
         super().__init_subclass__()
-        annotation = getattr(vars(cls).get("__init__"), "__annotations__", {}).get("options")
-        if get_origin(annotation) is Unpack:
-            (options,) = get_args(annotation)
-            list_options(cls.__init__, options.__annotations__, cls._default_options())
+        if types := shared_options(cls):
+            list_options(cls.__init__, types, cls._default_options())
 
     @classmethod
     def _default_options(cls) -> dict[str, object]:

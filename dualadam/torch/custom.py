@@ -8,10 +8,10 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dualadam import spec
+from dualadam.signatures import list_options
 from dualadam.torch.base import LazyOptimizer
 from dualadam.torch.core import groups
 from dualadam.torch.optimizers import Options
-from dualadam.torch.signatures import list_options
 
 _TAKEN = {*groups.FRONT_END, "params", "param_names", "lr", "capturable", "differentiable"}
 

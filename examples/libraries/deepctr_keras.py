@@ -18,6 +18,7 @@ BATCH = 256
 run = Experiment(tf.keras)
 heights, columns, labels = run.clicks(BATCH * run.steps)
 features = [SparseFeat(name, height, embedding_dim=16) for name, height in heights.items()]
-model = DeepFM(features, features)
+# With ReLU, the last bit of a weight can switch a unit off, after which no two runs compare.
+model = DeepFM(features, features, dnn_activation="tanh")
 model.compile("adam", "binary_crossentropy")
 run.fit(model, columns, labels, BATCH)

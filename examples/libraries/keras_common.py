@@ -13,15 +13,11 @@ from examples.libraries.experiment import BaseExperiment
 class Experiment(BaseExperiment):
     def __init__(self, keras: Any, steps: int = 100, rows: int = 1_000_000) -> None:
         """`keras` is the module of either version."""
-        parser = argparse.ArgumentParser()
-        parser.add_argument("--rate-factor", type=float, help="multiplies the learning rate")
-        super().__init__(parser, steps, rows)
+        super().__init__(argparse.ArgumentParser(), steps, rows)
         self._keras = keras
         keras.utils.set_random_seed(0)
 
     def fit(self, model: Any, x: dict[str, np.ndarray], y: np.ndarray | None, batch: int) -> None:
-        if factor := self.options.rate_factor:
-            model.optimizer.learning_rate.assign(model.optimizer.learning_rate * factor)
         initial, ends = model.get_weights() if self.options.with_initial else [], []
         watch = self._keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())

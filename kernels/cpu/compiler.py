@@ -23,6 +23,10 @@ try:
 except RuntimeError:  # LLVM cannot list them on every system
     FEATURES = set()
 
+# Each owns the machine code of a kernel. None is ever freed, since the garbage collector could free
+# its LLVM context first, which crashes.
+_engines: list[llvm.ExecutionEngine] = []
+
 
 def compile_function(function: Callable[..., None], *constants: object) -> Any:
     """`function(address, *constants)`, which is `translated`, as a C function of the address."""
@@ -53,5 +57,5 @@ def compile_function(function: Callable[..., None], *constants: object) -> Any:
     engine = llvm.create_mcjit_compiler(code, machine)
     engine.finalize_object()
     result: Any = ctypes.CFUNCTYPE(None, ctypes.c_int64)(engine.get_function_address("kernel"))
-    result.engine = engine  # The engine owns the machine code, so it must live as long.
+    _engines.append(engine)
     return result

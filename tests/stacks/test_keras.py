@@ -20,19 +20,18 @@ def test_only_the_import_changes_and_addons_files_resume(tmp_path):
 def test_an_unedited_script_gives_the_stock_result(script, tmp_path):
     command = f"-m examples.libraries.{script} --rows 100000 --steps 20 --with-initial --save"
 
-    def run(*launcher, options=()):
-        printed = run_python(*launcher, *command.split(), tmp_path / "run", *options).stderr
+    def run(*launcher):
+        printed = run_python(*launcher, *command.split(), tmp_path / "run").stderr
         return *np.load(tmp_path / "run.npz").values(), printed
 
     expected, initial, _ = run()
     ours, _, printed = run("-m", "dualadam", "run")
-    assert re.search(r"\(100000, \d\d\) +lazy", printed), printed
+    # DeepCTR's regularizers move every row.
+    step = "dense  its regularizer takes one pass" if "deepctr" in script else "lazy"
+    assert re.search(rf"\(100000, \d\d\) +{step}", printed), printed
     # Stock Adam computes `1 - 0.999**step` in float32, so its step size is no more exact than this.
-    rounding, error = 2.0**-24 / 1e-3, np.linalg.norm(ours - expected)
-    if error > rounding * np.linalg.norm(expected - initial):
-        # That much can flip a ReLU, and then it moves the stock run itself as far.
-        nudged = (run(options=("--rate-factor", 1 + x))[0] for x in (rounding, -rounding))
-        assert any(error <= 2 * np.linalg.norm(x - expected) for x in nudged)
+    rounding = 2.0**-24 / 1e-3
+    assert np.linalg.norm(ours - expected) <= rounding * np.linalg.norm(expected - initial)
 
 
 @pytest.mark.stacks
@@ -43,8 +42,10 @@ def test_the_wrappers_of_addons():
         from dualadam.tf.legacy import LazyAdam
         from tests.tf.test_legacy import fit, model
         wrappers = tfa.optimizers.Lookahead, tfa.optimizers.MovingAverage, tfa.optimizers.SWA
-        for wrap in wrappers:
-            ours, theirs = (fit(model(wrap(x(0.01)))) for x in (LazyAdam, tfa.optimizers.LazyAdam))
+        makers = [lambda kind, wrap=wrap: wrap(kind(0.01)) for wrap in wrappers]
+        makers.append(lambda kind: tfa.optimizers.extend_with_decoupled_weight_decay(kind)(0.1))
+        for make in makers:
+            ours, theirs = (fit(model(make(x))) for x in (LazyAdam, tfa.optimizers.LazyAdam))
             np.testing.assert_allclose(ours[0], theirs[0], atol=1e-6)
 
         table = tf.Variable(tf.ones((2, 1)))

@@ -60,7 +60,7 @@ def changes(before):
 
 
 def train(version, optimizer):
-    layers = version.layers.Embedding(40_000, 8), version.layers.Dense(1)
+    layers = version.layers.Embedding(400_000, 8), version.layers.Dense(1)
     model = version.Sequential([version.Input((), dtype="int32"), *layers])
     model.compile(optimizer, "mse")
     model.fit(np.arange(8), np.ones(8), batch_size=4, verbose=0)
@@ -70,7 +70,6 @@ def train(version, optimizer):
 def main():
     for version, optimizers in OPTIMIZERS:  # so that all that they import lazily is there
         train(version, optimizers.Adam())
-        version.export.ExportArchive()
     before = scan()
     stages = {}
 

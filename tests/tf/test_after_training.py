@@ -1,7 +1,5 @@
 """After `fit`, a model can be frozen, quantized and exported as with a stock optimizer."""
 
-import contextlib
-
 import keras
 import numpy as np
 import pytest
@@ -78,9 +76,7 @@ def test_a_function_from_between_two_runs_of_fit_stays_right():
         watch = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs, serve=serve: seen.append(serve(IDS))
         )
-        warns = pytest.warns(UserWarning, match="traced before")
-        with warns if made is ours else contextlib.nullcontext():
-            fit(made, seed=1, callbacks=[watch])
+        fit(made, seed=1, callbacks=[watch])
     np.testing.assert_allclose(*np.split(np.array(seen), 2), atol=1e-4)
 
 

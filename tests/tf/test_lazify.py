@@ -80,6 +80,11 @@ STOCK = {
     "SGD": ("SGD", {"weight_decay": 0.2}),
     "momentum": ("SGD", {"momentum": 0.875}),
     "nesterov": ("SGD", {"momentum": 0.875, "nesterov": True, "weight_decay": 0.2}),
+    "Adadelta": ("Adadelta", {"epsilon": 1e-2, "rho": 0.75, "weight_decay": 0.2}),
+    "Nadam": ("Nadam", {"weight_decay": 0.2, **ADAM}),
+    "Ftrl": ("Ftrl", {"l1_regularization_strength": 0.01, "l2_regularization_strength": 0.1}),
+    "shrinkage": ("Ftrl", {"l2_shrinkage_regularization_strength": 0.1, "beta": 0.5}),
+    "Lion": ("Lion", {"weight_decay": 0.2}),
     "clipnorm": ("Adam", {"clipnorm": 0.5, **ADAM}),
     "clipvalue": ("Adam", {"clipvalue": 0.05, **ADAM}),
     "global_clipnorm": ("Adam", {"global_clipnorm": 0.5, **ADAM}),
@@ -90,6 +95,8 @@ STOCK = {
 @versions("keras 3", "keras 2")
 @pytest.mark.parametrize("case", STOCK)
 def test_the_stock_result_on_repeated_ids(case, version):
+    if (case, version) == ("Nadam", KERAS_2):
+        pytest.skip("`lazify` refuses it")
     schedule = version.optimizers.schedules.CosineDecay(0.05, 20)
     assert_fits_as_stock(version, *version.pair(*STOCK[case], schedule))
 
@@ -180,7 +187,7 @@ def test_an_unbuilt_model_and_a_schedule_that_cannot_be_saved(version):
 )
 def test_what_cannot_be_lazy_is_left_to_the_stock_step(version, option):
     with pytest.warns(UserWarning, match=next(iter(option))):
-        assert_fits_as_stock(version, *version.pair("Adam", ADAM | option), step="dense")
+        assert_fits_as_stock(version, *version.pair("Adam", ADAM | option), step="stock")
 
 
 @pytest.mark.slow
@@ -204,7 +211,7 @@ def test_a_regularizer_needs_no_dense_gradient(factors, version):
     regularizers = version.keras.regularizers
     regularizer = regularizers.L1L2(*factors) if factors[0] else regularizers.L2(factors[1])
     ours, stock = version.pair(embeddings_regularizer=regularizer)
-    assert_fits_as_stock(version, ours, stock)
+    assert_fits_as_stock(version, ours, stock, step="dense" if any(factors) else "lazy")
     assert ("one pass" in step_of_the_table(ours)) == any(factors)
     np.testing.assert_allclose(*(x.history.history["loss"] for x in (ours, stock)), 1e-5)
 
@@ -294,13 +301,14 @@ def test_nothing_keeps_a_table_alive(version):
 
 def test_a_small_table_is_left_to_the_stock_step(monkeypatch):
     monkeypatch.undo()
-    assert_fits_as_stock(KERAS_3, *KERAS_3.pair(), step="dense  it is small")
+    assert_fits_as_stock(KERAS_3, *KERAS_3.pair(), step="stock  it is too small")
 
 
 @pytest.mark.parametrize(
     ("lazify", "stock"),
     [
-        (dualadam.tf.lazify, keras.optimizers.Nadam),
+        (dualadam.tf.lazify, keras.optimizers.Adafactor),
+        (dualadam.tf.legacy.lazify, tf_keras.optimizers.Nadam),
         (dualadam.tf.lazify, dualadam.tf.LazyAdam),
         (dualadam.tf.lazify, tf_keras.optimizers.Adam),
         (dualadam.tf.legacy.lazify, keras.optimizers.Adam),

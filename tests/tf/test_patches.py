@@ -318,21 +318,21 @@ def test_no_patch_is_applied_unless_all_fit(version, make, monkeypatch):
 
 
 @everywhere
-@pytest.mark.usefixtures("any_keras_size")
+@pytest.mark.usefixtures("any_size")
 def test_a_missing_target_gives_the_stock_result_with_one_warning(version, monkeypatch):
-    monkeypatch.delattr(version.keras.Model, "export")
-    with pytest.warns(RuntimeWarning, match="Model.export` does not exist") as heard:
+    monkeypatch.delattr(version.keras.regularizers, "L1L2")
+    with pytest.warns(RuntimeWarning, match="L1L2.__call__` does not exist") as heard:
         ours, stock = version.pair()
     assert len(heard) == 1
-    assert "Model.export" in call_each_method(by_lazify(version), ours)  # and warns no more
+    assert "L1L2" in call_each_method(by_lazify(version), ours)  # and warns no more
     for made in (ours, stock):
         train(made, range(3))
     assert_same(ours.get_weights(), stock.get_weights())
 
 
-@pytest.mark.usefixtures("any_keras_size")
+@pytest.mark.usefixtures("any_size")
 def test_a_failure_halfway_through_the_patches_gives_the_stock_result(monkeypatch):
-    monkeypatch.setattr("dualadam.tf.tables.fitting.hook", lambda package: 1 / 0)
+    monkeypatch.setattr("dualadam.tf.fitting.hook", lambda package: 1 / 0)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
         ours, stock = KERAS_2.pair("AdamW", ADAM | {"weight_decay": 0.2})
     assert for_keras.DECAY_OF_KERAS_2.is_applied

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import dualadam
 from dualadam.tf import LazyAdamW
 from tests.tf.helpers import assert_same, compiled, data, fit, stored, worst_error
 from tests.tf.test_catch_up import BETAS, DenseAdamW, assert_close, halfway, pair
@@ -224,17 +225,16 @@ def test_a_write_lands_on_current_rows(traced):
     assert ours.error(dense) <= 1e-5
 
 
-def test_a_function_that_was_traced_before_attaching_keeps_the_table_current():
+def test_a_function_that_was_traced_before_attaching_finds_the_table_current():
     ours, dense, ids = Run(False), Run(False), tf.range(ROWS)
     early = tf.function(lambda: ours.net.words(ids))
     early()
     ours.optimizer = LazyAdamW(**OPTIONS, catch_up=True)
     ours.optimizer.attach(ours.net)
-    with pytest.warns(UserWarning, match="was traced before"):
+    for _ in range(2):
         ours.train(ours.stepper(layer_call)), dense.train(dense.stepper(layer_call))
-    np.testing.assert_allclose(early(), dense.net.words(ids), atol=1e-6)
-    del early
-    ours.optimizer.attach(ours.net)
+        assert "lazy" in ours.optimizer.report()
+        np.testing.assert_allclose(early(), dense.net.words(ids), atol=1e-6)
     ours.train(ours.stepper(layer_call)), dense.train(dense.stepper(layer_call))
     assert ours.stale_rows(ours.net.words.embeddings) > ROWS / 2
     assert ours.error(dense) <= 1e-5
@@ -253,7 +253,7 @@ def test_reads_through_the_handle_and_as_an_argument():
             np.testing.assert_allclose(read(), dense.net.words.embeddings, atol=1e-5)
 
 
-def test_detach_leaves_the_model_plain_and_current(capfd):
+def test_detach_leaves_the_model_plain_and_current():
     ours, dense = Run(True, "graph"), Run(False)
     step = ours.stepper(layer_call)
     ours.train(step), dense.train(dense.stepper(layer_call))
@@ -262,17 +262,13 @@ def test_detach_leaves_the_model_plain_and_current(capfd):
     assert [type(x) for x in ours.net.weights] == [keras.Variable] * 3
     assert type(ours.net.out.value) is type(tf.Variable(0))
     ours.train(step), dense.train(dense.stepper(layer_call))
-    assert ours.error(dense) <= 1e-5
-    assert capfd.readouterr().err.count("now visits a whole table") == 1
-    assert "dense  its step was traced before" in ours.optimizer.report()
-    ours.optimizer.attach(ours.net)
-    ours.train(step), dense.train(dense.stepper(layer_call))
+    assert ours.stale_rows(ours.net.words.embeddings) > ROWS / 2
     assert ours.error(dense) <= 1e-5
 
 
-def test_after_detach_a_step_that_xla_has_compiled_leaves_no_row_behind():
+def test_after_uninstall_a_step_that_xla_has_compiled_leaves_no_row_behind():
     ours, dense = Run(True, "xla"), Run(False)
-    ours.train(step := ours.stepper(layer_call)), ours.optimizer.detach(), ours.train(step)
+    ours.train(step := ours.stepper(layer_call)), dualadam.uninstall(), ours.train(step)
     assert ours.error(dense.train(dense.stepper(layer_call), steps=12)) <= 1e-5
 
 
@@ -283,7 +279,7 @@ def test_within_a_branch_it_leaves_no_row_behind():
         return tf.function(branch, jit_compile=True)
 
     ours, dense = Run(True, "graph"), Run(False, "graph")
-    ours.train(step := stepper(ours)), ours.optimizer.detach(), ours.train(step)
+    ours.train(step := stepper(ours)), dualadam.uninstall(), ours.train(step)
     dense.train(step := dense.stepper(layer_call)), dense.train(step)
     assert ours.error(dense) <= 1e-5
 

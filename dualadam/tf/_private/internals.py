@@ -125,17 +125,28 @@ def has_other_workers(variable: Variable) -> bool:
 
 
 def was_looked_up(variable: Variable) -> bool:
-    """Whether a lookup in it is known of. Of a `tf.Variable`, only the current graph can tell."""
-    if not isinstance(variable, tf.Variable):
-        # LoRA multiplies its two matrices first, and looks the product up.
-        return getattr(variable, "was_looked_up", False) or variable.name == "lora_embeddings_a"
-    with as_plain:
-        handles = {id(getattr(x, "_variable", x).handle) for x in copies_of(variable)}
-    if tf.executing_eagerly():
+    """Whether its class has heard of a lookup, or the graph that is being traced holds one."""
+    # LoRA multiplies its two matrices first, and looks the product up.
+    if getattr(variable, "was_looked_up", False) or variable.name == "lora_embeddings_a":
+        return True
+    if tf.executing_eagerly() or not is_variable(variable):
         return False
+    with as_plain:
+        handles = {id(getattr(x, "_variable", x).handle) for x in copies_of(unwrap(variable))}
     for graph in functions.graphs_being_traced():
         inside = (inner for outer, inner in graph.captures if id(outer) in handles)
-        if any(op.type == "ResourceGather" for handle in inside for op in handle.consumers()):
+        if any(map(_gathers_rows, inside)):
+            return True
+    return False
+
+
+def _gathers_rows(source: tf.Tensor) -> bool:
+    """Whether an op gathers rows of this handle or tensor, or of a plain read of it."""
+    for op in source.consumers():
+        if op.type in ("ReadVariableOp", "Identity") and _gathers_rows(op.outputs[0]):
+            return True
+        is_by_rows = op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) == 0
+        if is_by_rows or op.type == "ResourceGather":
             return True
     return False
 

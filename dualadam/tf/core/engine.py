@@ -95,11 +95,10 @@ class Engine:
 
     def _facts(self, table: Table, rows: Raw, penalty: Penalty | None) -> Facts:
         has_rows = isinstance(rows, tf.IndexedSlices)
-        if has_rows:
-            table.note_rows()
+        table.note_gradient(has_rows)
         return Facts(
             has_rows=has_rows,
-            was_looked_up=table.has_had_rows or internals.was_looked_up(table.variable),
+            was_looked_up=table.was_looked_up,
             is_penalized=bool(penalty and penalty.factors),
             is_constrained=table.variable.constraint is not None,
             is_averaged=False,

@@ -4,6 +4,7 @@ TensorFlow would run it as dozens of ops, each with a temporary. XLA makes one l
 compiles anew for every shape, so lists of rows are padded to one of a few lengths.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -32,8 +33,12 @@ def padded(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
 
 def shared(function: Callable[..., Result], is_fused: bool) -> Callable[..., Result]:
     """A function of tensors that is traced once, however many tables and graphs call it."""
+    # TensorFlow warns if one piece of code is traced often. It tells partial functions apart.
     traced: Callable[..., Result] = tf.function(
-        function, autograph=False, reduce_retracing=True, jit_compile=is_fused or None
+        functools.partial(function),
+        autograph=False,
+        reduce_retracing=True,
+        jit_compile=is_fused or None,
     )
 
     def call(*arguments: tf.Tensor) -> Result:

@@ -74,6 +74,7 @@ class Table:
         self.tracking: Tracking | None = None
         self.state = State.PLAIN
         self.has_had_rows = False  # whether any of its gradients has been sparse
+        self.was_looked_up = False
         self.lazy_calls = 0  # of a step that has found its gate open
         # For each plan, the compiled function that steps all rows: see `executor`.
         self.fused: dict[spec.Plan, Callable[..., None]] = {}
@@ -121,10 +122,10 @@ class Table:
         account = Account(self.variable, prices) if prices else None
         self.tracking = Tracking(history, last, gate, account)
 
-    def note_rows(self) -> None:
-        """Its gradient is sparse."""
-        self.has_had_rows = True
-        self.tally.is_a_table = True
+    def note_gradient(self, has_rows: bool) -> None:
+        self.has_had_rows |= has_rows
+        self.was_looked_up |= has_rows or (internals.was_looked_up(self.variable))
+        self.tally.is_a_table |= self.was_looked_up
 
     def rows(self, copy: tf.Variable | None = None) -> Rows:
         """Those on the replica of `copy`, or else the distributed ones."""
@@ -161,7 +162,6 @@ class Table:
         self.state = State.TRACKED
         if not self._has_been_tracked:
             self._has_been_tracked = True
-            self.tally.is_a_table = True
             self.mark_current()  # A checkpoint may have left an old step in `last`.
 
     def release(self) -> None:
@@ -324,6 +324,7 @@ class Table:
     def look_up(self, copy: tf.Variable, ids: tf.Tensor, name: str | None) -> tf.Tensor:
         trace = functions.current()
         is_slot = all(copy is not x for x in self.copies)
+        self.was_looked_up |= not is_slot
         if is_slot or (trace and not self._catches_up_in_trace()):
             self.before_direct_use()
             return copy.sparse_read(ids, name)

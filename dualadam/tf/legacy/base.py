@@ -23,6 +23,7 @@ from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy
 from dualadam.tf.legacy.hooks import BACKEND
 from dualadam.tf.methods import LazyMethods
+from dualadam.tf.options import SharedOptions
 
 # The value of an option that may change as training goes on.
 Live: TypeAlias = float | tf.Tensor | tf.Variable | Callable[[], float]
@@ -32,15 +33,17 @@ _LIVE = "beta_1", "beta_2", "momentum", "nu", "rho"
 _ONLY_IN_KERAS_3 = "use_ema", "gradient_accumulation_steps", "loss_scale_factor"
 
 
-class LazyOptimizer(LazyMethods, KerasOptimizer):
+class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
     """Runs one rule of the spec on sparse and dense gradients."""
 
     rule_type: type[spec.Rule]
     slot_names: ClassVar[Mapping[str, str]] = {}  # Keras 2's, where it has a slot of that meaning
 
     def __init__(
-        self, learning_rate: LearningRate, name: str, kwargs: dict[str, Any], **options: Any
-    ):
+        self, learning_rate: LearningRate, name: str, given: Mapping[str, object], **own: object
+    ) -> None:
+        shared, kwargs = self._split_options(given)
+        options = own | shared
         for option in _ONLY_IN_KERAS_3:
             if kwargs.pop(option, None):
                 raise TypeError(
@@ -54,7 +57,6 @@ class LazyOptimizer(LazyMethods, KerasOptimizer):
         live = {x: options.pop(x) for x in _LIVE if x in options}
         numbers = {x: value for x, value in live.items() if _is_fixed(value)}
         stand_ins = dict.fromkeys(live, 0.5) | numbers
-        options["catch_up"] = kwargs.pop("catch_up", False)
         changing = sorted(live.keys() - numbers.keys())
         if options["catch_up"] and changing:
             raise ValueError(

@@ -1,6 +1,6 @@
 """The public optimizers for Keras 2. Each is a signature and a rule of the spec."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, Unpack
 
 import tensorflow as tf
 import tf_keras
@@ -8,13 +8,9 @@ import tf_keras
 from dualadam import spec
 from dualadam.spec import checks
 from dualadam.tf.legacy.base import LazyOptimizer, LearningRate, Live
+from dualadam.tf.options import AdamaxOptions, AdamOptions, Options, RMSpropOptions, RowwiseOptions
 
 _ADAM_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "vhat"}
-
-
-def _options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments, from its `locals()`."""
-    return {k: v for k, v in arguments.items() if k not in ("self", "__class__")}
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -41,17 +37,17 @@ class LazyAdam(LazyOptimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str = "LazyAdam",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+        )
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -66,6 +62,7 @@ class LazyAdamW(LazyOptimizer):
 
     rule_type = spec.Adam
     slot_names: ClassVar = _ADAM_SLOTS
+    _own_defaults: ClassVar = {"weight_decay": 0.004}
 
     def __init__(
         self,
@@ -75,17 +72,17 @@ class LazyAdamW(LazyOptimizer):
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         name: str = "LazyAdamW",
-        *,
-        weight_decay: float | None = 0.004,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        rowwise: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            amsgrad=amsgrad,
+        )
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -108,16 +105,9 @@ class LazyAdamax(LazyOptimizer):
         beta_2: Live = 0.999,
         epsilon: float = 1e-7,
         name: str = "LazyAdamax",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str = "tensorflow",
-        bias_correction: str = "global",
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdamaxOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, beta_1=beta_1, beta_2=beta_2, epsilon=epsilon)
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -138,14 +128,9 @@ class LazyMomentum(LazyOptimizer):
         momentum: Live = 0.9,
         nesterov: bool = False,
         name: str = "LazyMomentum",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, momentum=momentum, nesterov=nesterov)
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -166,14 +151,9 @@ class LazyQHM(LazyOptimizer):
         momentum: Live = 0.999,
         nu: Live = 0.7,
         name: str = "LazyQHM",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, momentum=momentum, nu=nu)
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -195,15 +175,15 @@ class LazyAdagrad(LazyOptimizer):
         initial_accumulator_value: float = 0.1,
         epsilon: float = 1e-7,
         name: str = "LazyAdagrad",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        rowwise: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[RowwiseOptions],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            initial_accumulator_value=initial_accumulator_value,
+            epsilon=epsilon,
+        )
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -224,19 +204,13 @@ class LazySGD(LazyOptimizer):
         momentum: float = 0.0,
         nesterov: bool = False,
         name: str = "LazySGD",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        options = _options(locals())
         if checks.has_momentum(momentum, nesterov=nesterov):
             self.rule_type = spec.Momentum
+            super().__init__(learning_rate, name, kwargs, momentum=momentum, nesterov=nesterov)
         else:
-            del options["momentum"], options["nesterov"]
-        super().__init__(**options)
+            super().__init__(learning_rate, name, kwargs)
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -254,6 +228,7 @@ class LazyRMSprop(LazyOptimizer):
 
     rule_type = spec.RMSprop
     slot_names: ClassVar = {"square_avg": "rms", "grad_avg": "mg", "momentum_buffer": "momentum"}
+    _own_defaults: ClassVar = {"epsilon_mode": None}
 
     def __init__(
         self,
@@ -263,17 +238,19 @@ class LazyRMSprop(LazyOptimizer):
         epsilon: float = 1e-7,
         centered: bool = False,
         name: str = "LazyRMSprop",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        epsilon_mode: str | None = None,
-        rowwise: bool = False,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[RMSpropOptions],
     ) -> None:
-        epsilon_mode = epsilon_mode or ("torch" if momentum == 0 else "tensorflow")
-        super().__init__(**_options(locals()))
+        if not kwargs.get("epsilon_mode"):
+            kwargs["epsilon_mode"] = "torch" if momentum == 0 else "tensorflow"
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            rho=rho,
+            momentum=momentum,
+            epsilon=epsilon,
+            centered=centered,
+        )
 
     def _option_checks(self) -> list[tf.Operation]:
         if self._stand_ins["momentum"]:
@@ -305,14 +282,19 @@ class LazyFtrl(LazyOptimizer):
         name: str = "LazyFtrl",
         l2_shrinkage_regularization_strength: float = 0.0,
         beta: float = 0.0,
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(
+            learning_rate,
+            name,
+            kwargs,
+            learning_rate_power=learning_rate_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            beta=beta,
+        )
 
 
 @tf_keras.utils.register_keras_serializable(package="dualadam")
@@ -333,14 +315,9 @@ class LazyLion(LazyOptimizer):
         beta_1: Live = 0.9,
         beta_2: Live = 0.99,
         name: str = "LazyLion",
-        *,
-        weight_decay: float | None = None,
-        decoupled_weight_decay: bool = True,
-        state_dtype: str | None = None,
-        seed: int = 0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
-        super().__init__(**_options(locals()))
+        super().__init__(learning_rate, name, kwargs, beta_1=beta_1, beta_2=beta_2)
 
 
 # Saved models name their optimizer. Where Addons is not imported, ours takes its place.
