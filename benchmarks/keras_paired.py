@@ -60,7 +60,9 @@ print(time.perf_counter() - start)
 
 def _seconds(script: str, *launcher: str) -> float:
     command = [sys.executable, *launcher, "-c", script]
-    return float(subprocess.run(command, capture_output=True, check=True).stdout)
+    # An installed package has its bytecode, which here the first run writes.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    return float(subprocess.run(command, capture_output=True, check=True, env=environment).stdout)
 
 
 def keras_startup() -> Iterator[Record]:

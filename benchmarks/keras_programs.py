@@ -65,7 +65,7 @@ def drawn(count: int, seed: int) -> list[Case]:
     """So that the prices are not fitted to a list."""
     choose = random.Random(seed).choice
     optimizers = "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "RMSprop", "SGD", "Ftrl", "Lion"
-    return [
+    cases = [
         Case(
             choose((3000, 10_000, 30_000, 100_000)),
             choose((8, 32, 64)),
@@ -78,6 +78,12 @@ def drawn(count: int, seed: int) -> list[Case]:
         )
         for _ in range(count)
     ]
+    # XLA cannot compile Keras 3's own Adadelta on a sparse gradient.
+    return [x for x in cases if (x.version, x.optimizer, x.mode) != ("keras", "Adadelta", "xla")]
+
+
+def _of_any_size(*batch: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    return tuple(tf.compat.v1.placeholder_with_default(x, [None, x.shape[1]]) for x in batch)
 
 
 class Program:
@@ -138,8 +144,9 @@ class Program:
         )
         options = tf.data.Options()
         options.autotune.enabled = False  # Its thread can hold up the end of `fit` for seconds.
-        batches = tf.data.Dataset.from_tensor_slices((np.concatenate(ids), np.concatenate(targets)))
-        data = batches.batch(self.case.ids).with_options(options)
+        # As with arrays, the graph does not know the size of a batch.
+        batches = tf.data.Dataset.from_tensor_slices((ids, targets)).map(_of_any_size)
+        data = batches.with_options(options)
         self.models[0].fit(data, verbose=0, callbacks=[watch])
         return float(np.diff(ends).mean())
 

@@ -38,6 +38,7 @@ SUITES = {
     **dict.fromkeys(("rules", "restrict", "state_dir"), "torch_rows"),
     **dict.fromkeys(("exchange", "shard_speed", "shard_memory", "shard_traffic"), "distributed"),
     **dict.fromkeys(("keras_paired", "keras_startup"), "keras_paired"),
+    "keras_prices": "keras_prices",
     "fit": "keras_fit",
     "fit_options": "keras_fit",
     "fit_catch_up": "keras_fit",

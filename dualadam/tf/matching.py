@@ -1,5 +1,6 @@
 """Whether our step can take the place of a stock optimizer's."""
 
+import operator
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -31,8 +32,24 @@ class Match(NamedTuple):
     cost: StockCost
 
 
-def match(stock: StockOptimizer) -> Match | str:
-    """The match for the optimizer's options as they are now, or else why there is none."""
+class Matcher:
+    """An eager step asks several times, so the answer is kept while nothing has changed."""
+
+    def __init__(self, stock: StockOptimizer) -> None:
+        self._stock = stock
+        self._seen: list[object] = []
+        self._answer: Match | str = ""
+
+    def match(self) -> Match | str:
+        """The match for the optimizer's options as they are now, or else why there is none."""
+        parts = self._stock.parts_of_step()
+        if len(parts) != len(self._seen) or not all(map(operator.is_, parts, self._seen)):
+            self._answer = _match(self._stock)
+            self._seen = parts
+        return self._answer
+
+
+def _match(stock: StockOptimizer) -> Match | str:
     strategy = type(stock.strategy())
     if not any(x.__name__ in _STRATEGIES for x in strategy.__mro__) or stock.option("_mesh"):
         return f"dualadam cannot follow its copies under {strategy.__name__}"

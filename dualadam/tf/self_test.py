@@ -1,7 +1,8 @@
-"""The self-test: a few lazy steps on a tiny table, beside a fresh instance of the stock class.
+"""The self-test: a few of our steps on a tiny table, beside a fresh instance of the stock class.
 
 `matching` finds that the step is Keras's own code. This finds whether that code still does what our
-rule does, in this release of Keras, with the user's options, and on the table's device.
+rule does, in this release of Keras, with the user's options, and on the table's device. Our
+steps are dense ones, which need no tracing. Catch-up stands for just such steps.
 """
 
 import functools
@@ -10,19 +11,18 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import lazified_keras, spec
-from dualadam.decisions import LAZY
+from dualadam.decisions import SMALL
 from dualadam.tf import stock_rules
 from dualadam.tf._private.internals import Variable, copies_of, unwrap
 from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf.core import gradients
-from dualadam.tf.core.history import History
 from dualadam.tf.core.step import Options, Update, take_step
 from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import apart_from_tracing, dtype_name
 from dualadam.tf.matching import Match
 
 _SHAPE = 6, 4
-_IDS = [1, 3, 3], [3, 4, 5], [4, 4, 1]  # with repeats, and with rows that fall behind
+_IDS = [1, 3, 3], [3, 4, 5], [4, 4, 1]  # with repeats, and with rows that a step leaves out
 _RATE = 0.125
 _TOLERANCE = 1e-3  # of the distance moved, or of a slot's size. It looks for another formula.
 
@@ -62,7 +62,6 @@ def _compare(
         theirs = stock.new_variable(initial)
         stock.build([theirs])
         table = _table_like([theirs, *stock.slots(theirs)], match.rule)
-        assert table.tracking
         for taken, ids in enumerate(_IDS):
             # The smallest vectors show where epsilon stands.
             values = random.normal(0, 1, (len(ids), _SHAPE[1])) * np.logspace(0, -6, _SHAPE[1])
@@ -70,11 +69,10 @@ def _compare(
                 tf.constant(values, dtype), tf.constant(ids), tf.constant(_SHAPE)
             )
             optimizer.apply_gradients([(grad, theirs)])
-            update = Update(table, LAZY, gradients.prepare(grad, theirs))
+            update = Update(table, SMALL, gradients.prepare(grad, theirs))
             live = stock.live_options(match.kind)
             step = Options(match.rule, _RATE, np.int64(taken), live, repeats=match.repeats)
-            take_step([update], step, table.tracking.history)
-        table.rows().flush()
+            take_step([update], step, None)
     names = "weights", *(slot.name for slot in table.slots)
     for name, actual, expected in zip(
         names, table.buffers, [theirs, *stock.slots(theirs)], strict=True
@@ -91,5 +89,4 @@ def _table_like(buffers: list[Variable], rule: spec.Rule) -> Table:
     variable, *slots = (tf.Variable(buffer.numpy()) for buffer in buffers)
     table = Table(variable, 0)
     table.set_slots(rule.plan(dtype_name(variable), len(_SHAPE)).slots, slots)
-    table.allow_catch_up(History(rule, variable))
     return table

@@ -20,7 +20,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "Adam": _Kind(
-        rules.KerasAdam, "beta1 beta2 eps amsgrad", StockCost(1.7, 1.5), StockCost(3.2, 0.6)
+        rules.KerasAdam, "beta1 beta2 eps amsgrad", StockCost(1.7, 1.5), StockCost(2.8, 0.6)
     ),
     "Adamax": _Kind(rules.KerasAdamax, "beta1 beta2 eps", StockCost(1.4, 1.4), StockCost(2.8, 0.6)),
     "Nadam": _Kind(rules.KerasNadam, "beta1 beta2 eps", StockCost(2.1, 1.5), StockCost(0, 0)),
@@ -29,7 +29,7 @@ _KINDS = {
     ),
     "Adadelta": _Kind(rules.KerasAdadelta, "alpha eps", StockCost(2.9, 1.5), StockCost(3.6, 0.6)),
     "RMSprop": _Kind(
-        spec.RMSprop, "alpha eps momentum centered", StockCost(1.4, 1.4), StockCost(0.9, 0.1)
+        spec.RMSprop, "alpha eps momentum centered", StockCost(1.4, 1.4), StockCost(0.7, 0.15)
     ),
     "SGD": _Kind(
         rules.KerasMomentum, "momentum nesterov", StockCost(0.7, 0.7), StockCost(1.1, 0.3)
@@ -40,7 +40,7 @@ _KINDS = {
         StockCost(3.1, 1.5),
         StockCost(4.6, 1.5),
     ),
-    "Lion": _Kind(rules.KerasLion, "beta1 beta2", StockCost(1.2, 0.7), StockCost(2.2, 0.6)),
+    "Lion": _Kind(rules.KerasLion, "beta1 beta2", StockCost(1.5, 0.9), StockCost(1.8, 0.5)),
 }
 _KINDS["AdamW"] = _KINDS["Adam"]
 

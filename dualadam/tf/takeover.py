@@ -35,6 +35,10 @@ from dualadam.tf.matching import Match
 from dualadam.tf.methods import LazyMethods
 
 _FEWEST_ELEMENTS = 2**16  # No smaller table gains, whatever the optimizer and the mode.
+# Our steps take a while to compile, and their prices are rough. So the stock step must be dearer
+# by this factor, and by this many microseconds.
+_MARGIN = 1.25
+_LEAST_GAIN = 100
 _MOST_BETWEEN_ID_CHECKS = 256
 
 
@@ -47,6 +51,7 @@ class Takeover(Engine, LazyMethods):
         self.has_joined_late = stock.is_built()  # If so, steps may have been traced without it.
         self._by_variable: dict[int, Table] = {}
         self._candidates: set[Table] = set()  # those that are large enough for a closer look
+        self._matcher = matching.Matcher(stock)
         self._failure: str | None = None
         self._gated_step = GatedStep()
         self._calls = 0
@@ -109,7 +114,7 @@ class Takeover(Engine, LazyMethods):
         return isinstance(self._match(), Match)
 
     def _match(self) -> Match | str:
-        match = self._failure or matching.match(self.stock)
+        match = self._failure or self._matcher.match()
         if isinstance(match, Match) and self.history and not self.history.suits(match.rule):
             return "its betas or its epsilon have changed"
         return match
@@ -182,14 +187,14 @@ class Takeover(Engine, LazyMethods):
             return facts._replace(is_sparse=True)
         # Most ids may be repeats, which only the ledger can find out.
         batch = Batch(entries, 0, is_sparse=False)
-        at_best = min(prices.lazy_step + prices.lookup, prices.dense_step + _LEAST_GAIN)
+        at_best = min(prices.lazy_step + prices.lookup, prices.dense_step)
         return facts._replace(
-            is_small=prices.stock_step < at_best,
+            is_small=prices.stock_step < _LEAST_GAIN + _MARGIN * at_best,
             is_too_dear=prices.gain(batch) <= 0,
-            is_cheaper=prices.favours_stock(batch),
+            is_cheaper=prices.stock_step < _MARGIN * prices.dense_step,
         )
 
-    def _choose(self, table: Table, grad: Raw, match: Match | str) -> Update:
+    def _choose(self, table: Table, grad: Raw, match: Match | str, rate: "Scalar | None") -> Update:
         rows, penalty = self._split(table, grad, needs_whole=False)
         facts = self._facts(table, rows, penalty)
         entries = rows.indices.shape.num_elements() if facts.has_rows else None
@@ -203,7 +208,11 @@ class Takeover(Engine, LazyMethods):
         self._get_ready(table, decide(facts._replace(exposure=None)), match)
         if isinstance(decision, Stock):
             return Update(table, decision, grad)
-        return self._update(table, decision, rows, penalty)
+        update = self._update(table, decision, rows, penalty)
+        if stock.is_cheaper and update.falls_behind and not tf.distribute.has_strategy():
+            update.stock_step = functools.partial(self.stock.step_alone, grad, table.variable, rate)
+        table.set_closed_step(is_stock=bool(update.stock_step))
+        return update
 
     def _get_ready(self, table: Table, decision: Decision, match: Match | str) -> None:
         """Put the table in the state that suits the next trace of such a step."""
@@ -242,7 +251,8 @@ class Takeover(Engine, LazyMethods):
         updates = []
         with self._failing_safely():
             updates = [
-                self._choose(x, grad, match) for x, (grad, _) in zip(tables, pairs, strict=True)
+                self._choose(x, grad, match, rate)
+                for x, (grad, _) in zip(tables, pairs, strict=True)
             ]
         if not updates:
             updates = [Update(x, self._after_failure(), None) for x in tables]
@@ -300,9 +310,6 @@ class Takeover(Engine, LazyMethods):
     def report(self) -> str:
         self._warn_of_bad_ids()
         return report_of(table.tally for table in self.tables)
-
-
-_LEAST_GAIN = 300
 
 
 def _key(variable: Variable) -> int:

@@ -149,7 +149,7 @@ def test_a_regularizer_gives_no_dense_gradient(factor):
     )
     initial = ours.get_weights()
     assert worst_error(fit(ours), fit(expected), initial) <= TOLERANCE
-    assert "lazy" in ours.optimizer.report()
+    assert ("takes one pass" if factor else "lazy") in ours.optimizer.report()
 
 
 def test_catch_up():

@@ -31,6 +31,14 @@ class Keras2Optimizer(StockOptimizer):
     known: ClassVar = {name: getattr(tf_keras.optimizers, name) for name in KNOWN_IN_KERAS_2}
     step_methods = "update_step", "_update_step", "_apply_weight_decay", "_internal_apply_gradients"
 
+    def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
+        optimizer = self.optimizer
+        stock_step.decay(optimizer, [variable])
+        if optimizer.jit_compile:
+            optimizer._update_step_xla(grad, variable, id(optimizer._var_key(variable)))
+        else:
+            optimizer._update_step(grad, variable)
+
     def is_built(self) -> bool:
         return bool(getattr(self.optimizer, "_built", False))
 
@@ -57,6 +65,9 @@ class LegacyOptimizer(StockOptimizer):
     step_methods = *_HOOKS, "_prepare_local", "_distributed_apply"
     has_weight_decay = False
 
+    def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
+        self.optimizer._resource_apply_sparse_duplicate_indices(grad.values, variable, grad.indices)
+
     def is_built(self) -> bool:
         return bool(self.optimizer._hypers_created)
 
@@ -71,6 +82,10 @@ class LegacyOptimizer(StockOptimizer):
             with tf.init_scope():
                 return float(value)
         return value
+
+    def parts_of_step(self) -> list[object]:
+        """Its betas are variables, which change in place."""
+        return [object()]
 
     def checks(self, rule: spec.Rule) -> list[tf.Operation]:
         assert isinstance(rule, spec.Adam)

@@ -30,6 +30,12 @@ class Keras3Optimizer(StockOptimizer):
     )
     sums_repeats = False
 
+    def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
+        stock_step.decay(self.optimizer, [variable])
+        if _clips_by_global_norm(self.optimizer):
+            grad = tf.convert_to_tensor(grad)
+        self.optimizer.update_step(grad, unwrap(variable), rate)
+
     def is_built(self) -> bool:
         return bool(self.optimizer.built)
 

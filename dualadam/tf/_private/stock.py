@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import spec
-from dualadam.tf._private.internals import Optimizer, Pair, Scalar, Variable
+from dualadam.tf._private.internals import Optimizer, Pair, Raw, Scalar, Variable
 
 # The attributes that hold lists of slots, in the order of the rules' moments.
 _SLOTS = (
@@ -19,6 +19,8 @@ _SLOTS = (
     *("momentums", "_accumulated_grads", "_accumulated_delta_vars"),
 )
 _SLOTS_OF_RMSPROP = "_velocities", "_average_gradients", "_momentums"
+
+_OPTION_TYPES = int, float, str, type(None), np.generic, tf.Variable, FunctionType
 
 _within_our_wrappers: "weakref.WeakKeyDictionary[object, object]" = weakref.WeakKeyDictionary()
 
@@ -43,6 +45,13 @@ class StockOptimizer:
             if own == [getattr(kind, x) for x in self.step_methods] and self._is_unpatched(kind):
                 return name
         return None
+
+    def parts_of_step(self) -> list[object]:
+        """The optimizer's methods and options. While these are the same objects, so is its step."""
+        classes = type(self.optimizer).__mro__
+        owners = [vars(self.optimizer), *map(vars, classes)]
+        methods = [owner[name] for owner in owners for name in self.step_methods if name in owner]
+        return [*methods, *(x for x in owners[0].values() if isinstance(x, _OPTION_TYPES))]
 
     def _is_unpatched(self, kind: type) -> bool:
         package = self.base.__module__.partition(".")[0]
@@ -75,6 +84,10 @@ class StockOptimizer:
     def checks(self, rule: spec.Rule) -> list[tf.Operation]:
         """Assertions that the options are still those of `rule`, if they are variables."""
         return []
+
+    def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
+        """The stock decay and update of one variable that has no replicas."""
+        raise NotImplementedError
 
     def is_built(self) -> bool:
         raise NotImplementedError

@@ -34,17 +34,22 @@ def noting_variables(takeover_of: FindTakeover, stock_build: Callable[..., objec
 
 def putting_off_decay(takeover_of: FindTakeover, stock_decay: Callable[..., None]) -> object:
     @wrapping(stock_decay)
-    def decay(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+    def decay_others(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
         takeover = takeover_of(optimizer) if taking_over and not _decaying_late else None
         if takeover:
             variables = [x for x in variables if not takeover.may_take(x)]
         stock_decay(optimizer, variables)
 
-    return decay
+    return decay_others
 
 
 def decay_late(optimizer: Optimizer, takeover: Takeover, left: Sequence[Pair]) -> None:
     """Make up for the decay that was put off, in those that are `left` to the stock update."""
     if variables := [x for _, x in left if takeover.may_take(x)]:
-        with _decaying_late:
-            optimizer._apply_weight_decay(variables)
+        decay(optimizer, variables)
+
+
+def decay(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
+    """The stock decay, with nothing put off."""
+    with _decaying_late:
+        optimizer._apply_weight_decay(variables)

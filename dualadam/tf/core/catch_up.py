@@ -77,7 +77,7 @@ def refresh(tables: Sequence[Table], grads: Sequence[Summed]) -> list[tf.Tensor]
     is_fused = all(fusing.can_fuse(table.buffers) for table in tables)
     if is_fused:
         count = tf.add_n([tf.size(x) for x in rows])
-        rows[-1] = fusing.padded(rows[-1], count)
+        (rows[-1],) = fusing.padded(count, rows[-1])
     steps = joined([read(last, ids) for last, ids in zip(lasts, rows, strict=True)])
     current = tables[0].rows().current(steps, stored_rows(tables, rows), is_fused=is_fused)
     step = _tracking(tables[0]).history.now() + 1

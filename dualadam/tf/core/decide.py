@@ -72,11 +72,10 @@ def decide(facts: Facts) -> Decision:
         return PENALIZED
     if facts.has_rows and stock.is_sparse:
         return as_stock(ALREADY_SPARSE)
-    if dense:
-        return as_stock(dense)
-    if stock.is_too_dear:
+    # A table that no lazy step would suit has not caught its lookups up, and so is exposed.
+    if stock.is_too_dear and dense in (None, USED_DIRECTLY):
         return as_stock(NO_GAIN) if stock.is_cheaper else NO_GAIN
-    return LAZY
+    return as_stock(dense) if dense else LAZY
 
 
 def _why_dense(facts: Facts) -> Dense | None:

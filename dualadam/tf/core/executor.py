@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import tensorflow as tf
 from dualadam import interrupts, spec
 from dualadam.spec.rounding import noise_key
 from dualadam.tf._private.internals import Scalar
+from dualadam.tf.core import fusing
 from dualadam.tf.core.fusing import can_fuse
 from dualadam.tf.core.gradients import Summed
 from dualadam.tf.core.history import without_and_with_decay
@@ -84,12 +86,14 @@ class Step:
         width and one plan, which rounds nothing.
         """
         first = tables[0]
-        rows, _, due, squares, penalty = grads[0]
+        rows, _, due, squares, penalty, padded_rows = grads[0]
         shape = tuple(first.variable.shape)
         plan = self.plan(first)
         if not math.prod(shape):
             return
         width = math.prod(shape[1:])
+        if padded_rows is not None:
+            return self._apply_fused(first, plan, grads[0])
         scalars = self.coefficients(first.decays, plan)
         if rows is None and due is None and can_fuse(first.buffers):
             given = {} if squares is None else {"squares": squares}
@@ -122,6 +126,17 @@ class Step:
             for table in tables:
                 allow_plain_reads(table.variable)
 
+    def _apply_fused(self, table: Table, plan: spec.Plan, grad: Summed) -> None:
+        """With one temporary for each buffer, where each op of the formula would make its own."""
+        count = tf.size(grad.rows)
+        formula = _fused_formula(self._rules[table.decays], plan)
+        lr = self.lr if tf.is_tensor(self.lr) else tf.constant(self.lr, tf.float64)
+        stored = stored_rows([table], [grad.padded_rows])
+        results = formula(stored, grad.values, lr, self.number, dict(self._live or {}))
+        for buffer, new in zip(table.buffers, results, strict=True):
+            write(buffer, grad.rows, new[:count])
+        allow_plain_reads(table.variable)
+
     def _noise(
         self, table: Table, rows: tf.Tensor | None
     ) -> tuple[type[Namespace], tf.Tensor, tf.Tensor]:
@@ -144,28 +159,65 @@ def stored_rows(tables: Sequence[Table], rows: Sequence[tf.Tensor | None]) -> li
     return [joined(parts) for parts in zip(*each, strict=True)]
 
 
+@functools.lru_cache(maxsize=64)
+def _fused_formula(rule: spec.Rule, plan: spec.Plan) -> Callable[..., list[tf.Tensor]]:
+    """It also computes the coefficients, which would be dozens of ops on scalars."""
+
+    def step(
+        stored: list[tf.Tensor],
+        grad: tf.Tensor,
+        lr: tf.Tensor,
+        number: tf.Tensor,
+        live: dict[str, tf.Tensor],
+    ) -> list[tf.Tensor]:
+        scalars = Step(rule, lr, number, live).coefficients(True, plan)
+        return _stepped(plan, _packed(scalars, plan), stored, grad)
+
+    return fusing.shared(step, is_fused=True)
+
+
 def _step_all_rows(
     table: Table, plan: spec.Plan, scalars: spec.Coefficients, **grad: tf.Tensor
 ) -> None:
     """In one pass and in place, where each op of the formula would make a table-sized temporary."""
-    width = math.prod(table.variable.shape[1:])
     variables = table.buffers
 
     def step(
         coefficients: tf.Tensor, grad: tf.Tensor | None = None, squares: tf.Tensor | None = None
     ) -> None:
-        rows = _as_matrices([read(x) for x in variables], plan, width)
-        grad = tf.zeros_like(rows[0]) if grad is None else _reshape(grad, [-1, width])
-        each = Namespace.unstack(coefficients)
-        scalars = spec.Coefficients(each[:2], each[2:])
-        squares = None if squares is None else _reshape(squares, [-1, width])
-        results = spec.step_rows(Namespace, plan, rows, grad, width, scalars, squares=squares)
+        stored = [read(x) for x in variables]
+        grad = tf.zeros_like(stored[0]) if grad is None else grad
+        results = _stepped(plan, coefficients, stored, grad, squares)
         for variable, new in zip(variables, results, strict=True):
-            write(variable, None, tf.reshape(new, variable.shape))
+            write(variable, None, new)
 
-    fused = table.fused.setdefault(plan, tf.function(step, autograph=False, jit_compile=True))
-    each = (tf.convert_to_tensor(x, plan.compute_dtype) for x in (*scalars.decay, *scalars.update))
-    run_last(fused, coefficients=tf.stack(list(each)), **grad)
+    if plan not in table.fused:
+        table.fused[plan] = fusing.shared(step, is_fused=True)
+    run_last(table.fused[plan], coefficients=_packed(scalars, plan), **grad)
+
+
+def _packed(scalars: spec.Coefficients, plan: spec.Plan) -> tf.Tensor:
+    each = (*scalars.decay, *scalars.update)
+    return tf.stack([tf.convert_to_tensor(x, plan.compute_dtype) for x in each])
+
+
+def _stepped(
+    plan: spec.Plan,
+    coefficients: tf.Tensor,
+    stored: Sequence[tf.Tensor],
+    grad: tf.Tensor,
+    squares: tf.Tensor | None = None,
+) -> list[tf.Tensor]:
+    """The new values of a weight and its slots, given coefficients that were `_packed`."""
+    width = tf.reduce_prod(tf.shape(stored[0])[1:])
+    rows = _as_matrices(stored, plan, width)
+    grad = _reshape(grad, [-1, width])
+    squares = None if squares is None else _reshape(squares, [-1, width])
+    each = Namespace.unstack(coefficients)
+    scalars = spec.Coefficients(each[:2], each[2:])
+    divisor = tf.cast(width, plan.compute_dtype)
+    results = spec.step_rows(Namespace, plan, rows, grad, divisor, scalars, squares=squares)
+    return [tf.reshape(new, tf.shape(old)) for new, old in zip(results, stored, strict=True)]
 
 
 def uninterrupted() -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from dualadam.tf._private.internals import in_xla, without_colocation
@@ -25,10 +26,11 @@ def can_fuse(buffers: Sequence[Variable]) -> bool:
     return in_plain_graph and is_exact and is_large(buffers[0])
 
 
-def padded(rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """The last `rows` of `count` in all, with the zeros that bring those to one of the lengths."""
-    extra = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, count[None]))[0] - count
-    return tf.pad(rows, [[0, extra], *[[0, 0]] * (rows.shape.rank - 1)])  # free if it adds none
+def padded(count: tf.Tensor, *lists: tf.Tensor) -> list[tf.Tensor]:
+    """Each list ends `count` rows. It gains the zeros that bring those to one of the lengths."""
+    extra = tf.gather(_LENGTHS, tf.searchsorted(_LENGTHS, count[None])) - count
+    # The factor picks the end of the first dimension. Padding is free if it adds nothing.
+    return [tf.pad(x, extra * np.eye(x.shape.rank, 2, 1, np.int32)) for x in lists]
 
 
 def shared(function: Callable[..., Result], is_fused: bool) -> Callable[..., Result]:
@@ -41,9 +43,9 @@ def shared(function: Callable[..., Result], is_fused: bool) -> Callable[..., Res
         jit_compile=is_fused or None,
     )
 
-    def call(*arguments: tf.Tensor) -> Result:
+    def call(*arguments: tf.Tensor, **named: tf.Tensor) -> Result:
         # Within `embedding_lookup`, the cached graph would keep its first caller's variables alive.
         with without_colocation():
-            return traced(*arguments)
+            return traced(*arguments, **named)
 
     return call

@@ -1,4 +1,4 @@
-"""The step of a stock optimizer's tables: each takes a lazy or a dense one, as its gate says.
+"""The step of a stock optimizer's tables: each is lazy or not, as its gate says.
 
 It is a `tf.function` of its own. So it is traced once, however often the program's step is, and a
 failure in tracing it leaves nothing in the program's graph. An eager step calls it too, which is
@@ -47,10 +47,7 @@ class GatedStep:
         # These hold no tensors, which would keep the program's first graph alive.
         blanks = [_without_tensors(update) for update in updates]
         fixed = Options(options.rule, 0.0, 0.0, repeats=options.repeats)
-        kinds = tuple(
-            (x.table, x.table.decays, x.decision, x.is_penalized, not x.penalty) for x in updates
-        )
-        key = fixed, kinds, internals.in_xla()
+        key = fixed, tuple(map(_kind_of, updates)), internals.in_xla()
         step: Callable[[_Tensors], None] = functools.partial(_step, blanks, fixed, history)
         is_eager = tf.executing_eagerly()
         if key not in self._traced and not (is_eager and len(self._traced) >= _MOST_EAGER_TRACES):
@@ -59,6 +56,15 @@ class GatedStep:
             self._traced[key] = tf.function(step, signature, autograph=False)
         with tf.control_dependencies(options.checks), as_plain, internals.unrecorded():
             self._traced.get(key, step)(tensors)
+            for update in updates:
+                if update.stock_step:
+                    only_if(~catch_up.is_gate_open(update.table), update.stock_step)
+
+
+def _kind_of(update: Update) -> tuple[object, ...]:
+    """All of an update that its trace depends on."""
+    has_parts = bool(update.penalty), update.is_penalized, bool(update.stock_step)
+    return update.table, update.table.decays, update.decision, has_parts
 
 
 def _any_batch(tensor: tf.Tensor) -> tf.TensorSpec:
@@ -85,7 +91,12 @@ def _tensors_of(updates: Sequence[Update], options: Options) -> _Tensors:
 
 def _without_tensors(update: Update) -> Update:
     penalty = update.penalty and update.penalty._replace(factors=(), value=None)
-    return dataclasses.replace(update, grad=None, penalty=penalty)
+    stock_step = update.stock_step and _taken_by_caller
+    return dataclasses.replace(update, grad=None, penalty=penalty, stock_step=stock_step)
+
+
+def _taken_by_caller() -> None:
+    """A stock step is traced in the program's own graph, as it is without us."""
 
 
 def _step(
@@ -106,8 +117,9 @@ def _step(
     gated = [update for update in updates if update.falls_behind]
     for update in gated:
         update.condition = catch_up.is_gate_open(update.table)
-        dense = dataclasses.replace(update, decision=NO_GAIN)
-        only_if(~update.condition, functools.partial(take_step, [dense], options, None))
+        if not update.stock_step:
+            dense = dataclasses.replace(update, decision=NO_GAIN)
+            only_if(~update.condition, functools.partial(take_step, [dense], options, None))
     if gated:
         is_any_open = tf.reduce_any([update.condition for update in gated])
         only_if(is_any_open, functools.partial(take_step, gated, options, history))

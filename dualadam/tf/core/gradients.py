@@ -9,6 +9,7 @@ import tensorflow as tf
 from dualadam.spec.plan import compute_dtype
 from dualadam.tf._private.internals import Raw as Raw
 from dualadam.tf._private.internals import at_its_bound, in_xla
+from dualadam.tf.core import fusing
 from dualadam.tf.core.variables import Variable, dtype_name, path
 
 Limits = tuple[float | None, float | None, float | None]  # by value, by norm and by the global norm
@@ -24,6 +25,7 @@ class Summed(NamedTuple):
     due: tf.Tensor | None = None  # if given and false, a dense gradient is not to be applied
     squares: tf.Tensor | None = None  # if they are not those of `values`
     penalty: tuple[tf.Tensor, ...] = ()  # the factors of one whose gradient is to be added
+    padded_rows: tf.Tensor | None = None  # if `values` is padded too: see `fusing`
 
     def squared_norm(self) -> tf.Tensor:
         return tf.reduce_sum(tf.square(self.values))
@@ -122,6 +124,15 @@ def _by_segment(
     if repeats == "magnitudes":
         return Summed(rows, add_up(values), squares=tf.square(add_up(tf.abs(values))))
     return Summed(rows, add_up(values), squares=add_up(tf.square(values)) if repeats else None)
+
+
+def summed_and_padded(grad: tf.IndexedSlices) -> Summed:
+    """Outside XLA. Padding the sums afterwards would copy them."""
+    rows, segments = tf.unique(grad.indices)
+    (padded,) = fusing.padded(tf.size(rows), rows)
+    return _by_segment(rows, grad.values, segments, tf.size(padded), None)._replace(
+        padded_rows=padded
+    )
 
 
 def summed_densely(grad: tf.IndexedSlices, variable: Variable, repeats: Repeats) -> Summed:

@@ -20,28 +20,28 @@ class StockCost(NamedTuple):
     in_xla: float
 
 
-# In nanoseconds for each float32 element.
+# `python -m benchmarks keras_prices` measures these. The first are in nanoseconds for each float32
+# element.
 _DECAY = 0.4  # the stock weight decay, outside XLA
-_DENSE_BUFFER = 0.15  # reading and writing one buffer in our dense step
-_DENSE_GRADIENT = 0.25
-_ENTRY = 2.5  # of a looked-up vector: catching it up, and summing its gradient
-_ROW_BUFFER = 2.0  # of a distinct row: gathering, catching up, updating and scattering one buffer
-_FLUSH_BUFFER = 1.0
-_REPLAYED_BUFFER = 1.0
+_DENSE = 1.0  # our dense step, with its dense gradient
+_ENTRY_BUFFER = 1.8  # of a looked-up vector, for each buffer that catching it up reads
+_ROW_BUFFER = 3.5  # of a distinct row: gathering, catching up, updating and scattering one buffer
+_FLUSH_BUFFER = 2.0
+_REPLAYED_STEP = 3.0
 
 # In microseconds.
-_STOCK_STEP = 30
-_DENSE_STEP = 80
-_LAZY_TABLE = 150
-_LAZY_OPTIMIZER = 150
-_QUADRATURE = 150
-_LOOKUP = 80
-_EAGER_CALL = 300  # of one of our traced functions
+_STOCK_STEP = 50
+_DENSE_STEP = 100
+_LAZY_TABLE = 40
+_LAZY_OPTIMIZER = 130
+_QUADRATURE = 100
+_LOOKUP = 40
+_EAGER_CALL = 400  # of one of our traced functions
 _FLUSH = 3000
 
 # From this size on, the allocator takes each temporary from the system, and its pages fault.
 _FEWEST_FRESH_BYTES = 32 * 2**20
-_FRESH = 3
+_FRESH = 2
 # Nothing has been measured on a GPU. So that tables lean towards the stock step there, its passes
 # count as fast as the fastest card's, and each of our many small ops as a launch.
 _PASS_ON_GPU = 0.01
@@ -70,19 +70,22 @@ def prices_of(variable: Variable, rule: spec.Rule, stock: StockCost, share: floa
     call = _EAGER_CALL if tf.executing_eagerly() else 0
     lazy_step = fixed * (_LAZY_TABLE + share * (shared + call))
     lazy_step += height / idle_steps.unfused_period * row
-    if isinstance(idle_steps, Replay):
-        lazy_step += table_pass * _REPLAYED_BUFFER * buffers
+    entry = row_pass * _ENTRY_BUFFER * buffers
+    if isinstance(idle_steps, Replay):  # Each row takes every step, sooner or later.
+        lazy_step += table_pass * _REPLAYED_STEP
+        entry += row_pass * _REPLAYED_STEP * idle_steps.unfused_period
+    # Under XLA, the stock step is fused too.
+    dense_step = math.inf if in_xla() else fixed * _DENSE_STEP + table_pass * _DENSE * fresh
     flush = _FLUSH + table_pass * _FLUSH_BUFFER * buffers
     return Prices(
         stock_step=_STOCK_STEP + table_pass * stock_pass,
         sparse_step=math.inf,
         sparse_entry=0,
-        dense_step=fixed * _DENSE_STEP
-        + table_pass * (_DENSE_BUFFER * buffers + fresh * _DENSE_GRADIENT),
+        dense_step=dense_step,
         gradient=0,  # The stock gradient is sparse too.
         gradient_entry=0,
         lazy_step=lazy_step,
-        entry=row_pass * _ENTRY,
+        entry=entry,
         row=row,
         lookup=fixed * _LOOKUP + call,
         call=fixed * _LOOKUP + call,

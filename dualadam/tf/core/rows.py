@@ -59,8 +59,7 @@ class Rows(NamedTuple):
         ids = tf.reshape(ids, [-1])
         weights = tf.reshape(stored, [-1, *self.buffers[0].shape[1:]])
         if is_fused:
-            ids = fusing.padded(ids, count)
-            weights = fusing.padded(weights, count)
+            ids, weights = fusing.padded(count, ids, weights)
         last, *slots = (read(x, ids) for x in (self.last, *self.buffers[1:]))
         current = self._weights(last, [weights, *slots], is_fused)
         return tf.reshape(current[:count], tf.shape(stored))
@@ -114,10 +113,8 @@ class Rows(NamedTuple):
         stop = tf.cast(condition, tf.int64) * height
 
         def chunk(start: tf.Tensor) -> tuple[tf.Tensor]:
-            if internals.in_xla():  # which drops rows beyond the table
-                visit(start + tf.range(size, dtype=tf.int64))
-            else:
-                visit(tf.range(start, tf.minimum(start + size, height)))
+            # The last chunk overlaps the one before, since XLA compiles anew for each size.
+            visit(tf.minimum(start, height - size) + tf.range(size, dtype=tf.int64))
             return (start + size,)
 
         tf.while_loop(lambda start: start < stop, chunk, (tf.zeros((), tf.int64),))

@@ -11,7 +11,7 @@ from dualadam import spec
 from dualadam.decisions import Decision, Lazy
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Scalar
-from dualadam.tf.core import catch_up, gradients
+from dualadam.tf.core import catch_up, fusing, gradients
 from dualadam.tf.core.accumulation import Mean
 from dualadam.tf.core.executor import Step, uninterrupted
 from dualadam.tf.core.gradients import Limits, Raw, Summed
@@ -30,6 +30,8 @@ class Update:
     grad: Raw
     penalty: Penalty | None = None  # which was split off `grad`
     condition: tf.Tensor | None = None  # if given and false, a lazy step leaves the table out
+    # What takes the table while its gate is closed, if that is not a dense step of ours.
+    stock_step: Callable[[], None] | None = None
 
     @property
     def is_penalized(self) -> bool:
@@ -100,8 +102,12 @@ def _summed(update: Update, options: Options, now: tf.Tensor | None) -> Summed:
         return gradients.sum_duplicates(grad, table.variable)._replace(
             penalty=update.penalty.factors
         )
-    if not (options.rule.catch_up and isinstance(grad, tf.IndexedSlices)):
-        return gradients.sum_duplicates(grad, table.variable, repeats)
+    if not isinstance(grad, tf.IndexedSlices):
+        return Summed(None, grad)
+    if not options.rule.catch_up:
+        if fusing.can_fuse(table.buffers) and not options.accumulation:
+            return gradients.summed_and_padded(grad)
+        return gradients.sum_duplicates(grad, table.variable)
     if not update.falls_behind:
         return gradients.summed_densely(grad, table.variable, repeats)
     swept = catch_up.with_sweep(table, grad, now)

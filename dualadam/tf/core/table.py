@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import interrupts, spec
-from dualadam.decisions import LAZY, Decision, Dense, Lazy
+from dualadam.decisions import LAZY, Decision, Dense, Lazy, as_stock
 from dualadam.ledger import Prices
 from dualadam.tf._private import functions, internals, listening
 from dualadam.tf._private.internals import copies_of, unwrap
@@ -36,8 +36,8 @@ from dualadam.tf.core.report import Tally
 from dualadam.tf.core.rows import CURRENT, Rows
 from dualadam.tf.core.variables import Variable
 
-# An inference function that is first traced within this many steps is taken to alternate with them,
-# so it catches its rows up. A later one is plain: it costs a flush, and then runs as stock does.
+# An optimizer of ours has no ledger to step in if a plain inference function alternates with its
+# steps. So one that is traced within this many steps catches its rows up.
 _FIRST_STEPS = 8
 # A step that has not ended after this many seconds is waiting for the thread that waits for it.
 _LONGEST_WAIT = 2
@@ -88,6 +88,7 @@ class Table:
         self._lasting_exposure: Dense | None = None
         self._may_be_behind = False
         self._is_gate_open = False
+        self._is_closed_step_stock = False
         self._has_been_tracked = False
         self._lookups: dict[int, Callable[..., tf.Tensor]] = {}  # traced once for each copy
 
@@ -115,6 +116,10 @@ class Table:
 
     def set_accumulator(self, accumulator: Accumulator) -> None:
         self.accumulator = accumulator
+
+    def set_closed_step(self, is_stock: bool) -> None:
+        """For the report: which step a graph takes while the gate is closed."""
+        self._is_closed_step_stock = is_stock
 
     def allow_catch_up(self, history: History, prices: Prices | None = None) -> None:
         last = variables.new_variable(np.full(self.variable.shape[0], CURRENT), self.variable)
@@ -276,6 +281,8 @@ class Table:
             return decision
         if isinstance(decision, Lazy):
             decision = self._why_gate_is_closed(trace) or LAZY
+            if isinstance(decision, Dense) and self._is_closed_step_stock:
+                decision = as_stock(decision)
         if not isinstance(decision, Lazy):
             self._close_gate()
             return decision
@@ -325,7 +332,7 @@ class Table:
         trace = functions.current()
         is_slot = all(copy is not x for x in self.copies)
         self.was_looked_up |= not is_slot
-        if is_slot or (trace and not self._catches_up_in_trace()):
+        if is_slot or (trace and not self._catches_up_in(trace)):
             self.before_direct_use()
             return copy.sparse_read(ids, name)
         if trace:
@@ -340,12 +347,14 @@ class Table:
         current.set_shape(stored.shape)  # The function may have been traced for any shape.
         return _in_place_of(stored, current)
 
-    def _catches_up_in_trace(self) -> bool:
+    def _catches_up_in(self, trace: tf.Graph) -> bool:
+        """Inference is plain as a rule. That costs one flush, and nothing for each call."""
         is_training = internals.under_gradient_tape()
         if self._is_traced_for_export(is_training) or self._lasting_exposure:
             return False
         if not is_training:
-            return self.state is State.TRACKED and self.lazy_calls < _FIRST_STEPS
+            is_early = self.lazy_calls < (1 if self._equip else _FIRST_STEPS)
+            return self.state is State.TRACKED and self._expects_rows_behind.get(trace, is_early)
         if self._equip and not self.tracking:
             self._equip(self)
         if self.tracking:
