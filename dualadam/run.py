@@ -38,6 +38,7 @@ def install_in_child() -> None:
     notices.is_installed = True
     hooks: dict[str, Callable[[], None]] = {
         "torch": _hook_torch,
+        "tensorflow": _hook_tensorflow,
         "keras": functools.partial(_hook_keras, "keras", "dualadam.tf.lazify"),
         "tf_keras": functools.partial(_hook_keras, "tf_keras", "dualadam.tf.legacy.lazify"),
     }
@@ -61,6 +62,11 @@ def _or_report(hook: Callable[[], None]) -> None:
         hook()
     except Exception as error:
         notices.report_failure(error)
+
+
+def _hook_tensorflow() -> None:
+    if not switch.is_off():
+        importlib.import_module("dualadam.tf_datasets").start()
 
 
 def _hook_keras(name: str, ours: str) -> None:

@@ -64,9 +64,9 @@ FAULTS = {
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],
     ("tests/tf/test_catch_up.py", "large_table and qhm"): [
-        ("dualadam/tf/tables/table.py", "return (start + size,)", "return (start + size + 1,)"),
+        ("dualadam/tf/core/rows.py", "return (start + size,)", "return (start + size + 1,)"),
         (
-            "dualadam/tf/tables/catch_up.py",
+            "dualadam/tf/core/catch_up.py",
             "(first + tf.range(count",
             "(first // count + tf.range(count",
         ),

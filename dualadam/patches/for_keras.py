@@ -170,6 +170,10 @@ TRACE_KEY = Replacement(
     f"{_FUNCTIONS}.function_context:make_function_context",
     "An export does not reuse a trace that catches rows up.",
 )
+DATASET_FUNCTION = Replacement(
+    "tensorflow.python.data.ops.structured_function:StructuredFunctionWrapper.__init__",
+    "No row falls behind in a table that a tf.data pipeline reads.",
+)
 NEW_OP = Replacement(
     "tensorflow:__internal__.FuncGraph._create_op_internal",
     "A table is brought up to date before any op in a graph uses its memory directly.",
@@ -189,7 +193,14 @@ def of(package: str, patches: Iterable[_Kind]) -> list[_Kind]:
 def needed_by(package: str) -> list[Patch]:
     """All that lazy steps may come to need in this version of Keras."""
     in_either = *VARIABLE_KEY, *WRAPPER_METHODS, *REGULARIZERS, *MAKE_TRAIN_FUNCTION
-    needed: list[Patch] = [CALL, CONCRETE_FUNCTION, TRACE_KEY, NEW_OP, TAPE_SOURCE]
+    needed: list[Patch] = [
+        CALL,
+        CONCRETE_FUNCTION,
+        TRACE_KEY,
+        DATASET_FUNCTION,
+        NEW_OP,
+        TAPE_SOURCE,
+    ]
     needed += of(package, in_either)
     if package == "keras":
         needed += [BUILD_OF_KERAS_3, STEP_OF_KERAS_3, CLIPPING_OF_KERAS_3, DECAY_OF_KERAS_3]

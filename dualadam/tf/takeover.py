@@ -18,6 +18,7 @@ from dualadam.ledger import Batch, Prices
 from dualadam.tf import matching, self_test, summary
 from dualadam.tf._private import internals, models
 from dualadam.tf._private.internals import Pair, Raw, Scalar, Variable, unwrap
+from dualadam.tf._private.listening import as_plain
 from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf._private.strategies import own_strategy
 from dualadam.tf.core import bad_ids, calls, catch_up
@@ -30,7 +31,7 @@ from dualadam.tf.core.prices import prices_of
 from dualadam.tf.core.report import report_of
 from dualadam.tf.core.step import Options, Update
 from dualadam.tf.core.table import State, Table
-from dualadam.tf.core.variables import allow_plain_reads, dtype_name, on_each_copy
+from dualadam.tf.core.variables import allow_plain_reads, dtype_name, on_each_copy, only_if
 from dualadam.tf.matching import Match
 from dualadam.tf.methods import LazyMethods
 
@@ -89,7 +90,7 @@ class Takeover(Engine, LazyMethods):
         new = []
         for variable in variables:
             if _key(variable) not in self._by_variable:
-                table = Table(variable, len(self.tables), self._equip_for_lookup)
+                table = Table(variable, len(self.tables), keeper=self)
                 self._by_variable[_key(variable)] = table
                 self.tables.append(table)
                 summary.follow(type(self.stock.optimizer).__name__, table.tally)
@@ -133,7 +134,7 @@ class Takeover(Engine, LazyMethods):
             self._candidates = set()
             self.add_variables(variables)
 
-    def _equip_for_lookup(self, table: Table) -> None:
+    def equip_for_lookup(self, table: Table) -> None:
         """A lookup is being traced for training, and catches its rows up if that may be needed."""
         match = self._match()
         if not (isinstance(match, Match) and lazified_keras.is_lazified(self.stock.optimizer)):
@@ -141,7 +142,7 @@ class Takeover(Engine, LazyMethods):
         has_state = self.stock.trains(table.variable) or not match.rule.moments()
         facts = self._stock_facts(table, match, entries=0)
         if has_state and not (facts.is_small or facts.is_sparse or facts.is_too_dear):
-            with self._failing_safely():
+            with self.failing_safely():
                 self._equip(table, match, falls_behind=True)
 
     def _equip(self, table: Table, match: Match, falls_behind: bool) -> None:
@@ -157,10 +158,12 @@ class Takeover(Engine, LazyMethods):
             table.allow_catch_up(self.history, self._prices(table, match))
 
     @contextlib.contextmanager
-    def _failing_safely(self) -> Iterator[None]:
+    def failing_safely(self) -> Iterator[None]:
         """After a failure of ours, every later step is left to the stock optimizer."""
         try:
             yield
+        except tf.errors.OpError:
+            raise  # An op has met bad data or run out of memory, as a stock one would.
         except Exception as error:
             self._failure = notices.report_failure(error)
 
@@ -249,17 +252,20 @@ class Takeover(Engine, LazyMethods):
         if len(set(tables)) < len(tables):
             match = "it is listed twice in one step"
         updates = []
-        with self._failing_safely():
-            updates = [
-                self._choose(x, grad, match, rate)
-                for x, (grad, _) in zip(tables, pairs, strict=True)
-            ]
-        if not updates:
-            updates = [Update(x, self._after_failure(), None) for x in tables]
+        with self.failing_safely():
+            for table, (grad, _) in zip(tables, pairs, strict=True):
+                updates.append(self._choose(table, grad, match, rate))
+        if self._failure:
+            updates = [Update(table, self._after_failure(), None) for table in tables]
         options = functools.partial(self._options, match, rate, is_summed)
         self.step_on_all_replicas(updates, options, is_reduced=is_reduced)
-        is_left = (isinstance(update.decision, Stock) for update in updates)
-        return [pair for pair, left in zip(pairs, is_left, strict=True) if left]
+        if self._failure:
+            return list(pairs)
+        return [
+            x
+            for x, update in zip(pairs, updates, strict=True)
+            if isinstance(update.decision, Stock)
+        ]
 
     def _after_failure(self) -> Stock:
         return Stock(self._failure or "", is_fallback=False)  # It has had its warning.
@@ -291,7 +297,16 @@ class Takeover(Engine, LazyMethods):
                 return
             if internals.in_xla():  # There the stock step skips a bad id too. Elsewhere both raise.
                 self.id_check.flag([(update.table.variable, update.grad) for update in ours])
-            self._gated_step(ours, read_options(), self.history)
+            options = read_options()
+            with self.failing_safely():
+                self._gated_step(ours, options, self.history)
+        if self._failure:
+            left = [Update(update.table, self._after_failure(), None) for update in updates]
+            return self.step(left, read_options)
+        with as_plain:
+            for update in ours:
+                if update.stock_step:
+                    only_if(~catch_up.is_gate_open(update.table), update.stock_step)
 
     def running(
         self, decisions: Decisions, trace: tf.Graph | None

@@ -10,19 +10,15 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from dualadam.patches import for_keras
 from dualadam.tf._private import listening
 from dualadam.tf._private.listening import Context, as_plain
 
 _OURS = "_dualadam_is_ours"  # an attribute of the handle of a variable that dualadam has made
-_IN_DATASET = "_dualadam_is_in_dataset"  # and of a handle that a dataset's function has captured
-_DATASET_FUNCTION = "_tf_data_function"
 
 exporting = Context()  # Within it, a function is traced for someone who may take its graph away.
 _tracing_anew = Context()  # Within it, no trace is reused that was made outside it.
-_in_earlier_datasets: set[tuple[int, ...]] = set()  # the shapes of variables: see `_scan_datasets`
 
 
 class Concrete(Protocol):
@@ -73,29 +69,10 @@ def mark_as_ours(copy: tf.Variable) -> None:
     setattr(listening.handle_of(copy), _OURS, True)
 
 
-def is_in_dataset(copy: tf.Variable) -> bool:
-    """Whether a `tf.data` pipeline may read it. Those run their functions without Python."""
-    is_marked = hasattr(listening.handle_of(copy), _IN_DATASET)
-    return is_marked or tuple(copy.shape) in _in_earlier_datasets
-
-
 def hook(around_call: AroundCall) -> None:
-    if not for_keras.CONCRETE_FUNCTION.is_applied:
-        _scan_datasets()
     for_keras.CALL.apply(functools.partial(_heard, around_call))
     for_keras.CONCRETE_FUNCTION.apply(_for_export)
     for_keras.TRACE_KEY.apply(_keeping_exports_apart)
-
-
-def _scan_datasets() -> None:
-    """Of a pipeline from before our patch, only the definitions of its functions are left."""
-    runtime = context.context()
-    for name in runtime.list_function_names():
-        if "Dataset" not in name and "tf_data" not in name:
-            continue
-        for argument in runtime.get_function_def(name).signature.input_arg:
-            shapes = (tuple(tf.TensorShape(x.shape).dims or ()) for x in argument.handle_data)
-            _in_earlier_datasets.update(tuple(x.value for x in shape) for shape in shapes)
 
 
 def _heard(around_call: AroundCall, stock: Callable[..., object]) -> Callable[..., object]:
@@ -126,12 +103,6 @@ def _for_export(stock: Callable[..., Concrete]) -> Callable[..., Concrete]:
             if any(hasattr(x, _OURS) for x in _handles_of(concrete)):
                 with _tracing_anew:
                     concrete = stock(function, *args, **kwargs)
-        if _DATASET_FUNCTION in vars(function)["_attributes"]:
-            handles = _handles_of(concrete)
-            for handle in handles:
-                setattr(handle, _IN_DATASET, True)
-            for listener in listening.listeners_of(handles):
-                listener.before_use_in_dataset()
         return concrete
 
     return get_concrete_function

@@ -34,6 +34,10 @@ USED_DIRECTLY = Dense(
 )
 EXPORTED = Dense("its step was traced by `get_concrete_function`, as for an export", False)
 IN_DATASET = Dense("a `tf.data` pipeline reads it, which can happen at any time")
+IN_EARLIER_DATASET = Dense(
+    "a `tf.data` pipeline from before the optimizer reads some variable, which may be this one. "
+    "If it is another, make the optimizer first"
+)
 ON_ANOTHER_THREAD = Dense("another thread has read it in the middle of a step")
 
 

@@ -22,6 +22,7 @@ from dualadam.tf.core.variables import allow_plain_reads, dtype_name, read, run_
 
 # Takes tables and their gradients, and gives what `stored_rows` does, but up to date.
 Refresh = Callable[[Sequence[Table], Sequence[Summed]], list[tf.Tensor]]
+_FEWEST_TO_FUSE = 2**16  # On fewer elements, the formula's ops cost less than a call into XLA.
 
 
 class Step:
@@ -161,7 +162,7 @@ def stored_rows(tables: Sequence[Table], rows: Sequence[tf.Tensor | None]) -> li
 
 @functools.lru_cache(maxsize=64)
 def _fused_formula(rule: spec.Rule, plan: spec.Plan) -> Callable[..., list[tf.Tensor]]:
-    """It also computes the coefficients, which would be dozens of ops on scalars."""
+    """It takes the stored rows, their gradient, and the last three arguments of a `Step`."""
 
     def step(
         stored: list[tf.Tensor],
@@ -173,7 +174,13 @@ def _fused_formula(rule: spec.Rule, plan: spec.Plan) -> Callable[..., list[tf.Te
         scalars = Step(rule, lr, number, live).coefficients(True, plan)
         return _stepped(plan, _packed(scalars, plan), stored, grad)
 
-    return fusing.shared(step, is_fused=True)
+    fused = fusing.shared(step, is_fused=True)
+
+    def by_size(stored: list[tf.Tensor], grad: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        branches = (functools.partial(x, stored, grad, *rest) for x in (step, fused))
+        return list(tf.cond(tf.size(grad) < _FEWEST_TO_FUSE, *branches))
+
+    return by_size
 
 
 def _step_all_rows(

@@ -42,7 +42,7 @@ class GatedStep:
     def __call__(
         self, updates: Sequence[Update], options: Options, history: History | None
     ) -> None:
-        """Every gradient must be sparse."""
+        """Every gradient must be sparse. A `stock_step` is left to the caller."""
         tensors = _tensors_of(updates, options)
         # These hold no tensors, which would keep the program's first graph alive.
         blanks = [_without_tensors(update) for update in updates]
@@ -56,9 +56,6 @@ class GatedStep:
             self._traced[key] = tf.function(step, signature, autograph=False)
         with tf.control_dependencies(options.checks), as_plain, internals.unrecorded():
             self._traced.get(key, step)(tensors)
-            for update in updates:
-                if update.stock_step:
-                    only_if(~catch_up.is_gate_open(update.table), update.stock_step)
 
 
 def _kind_of(update: Update) -> tuple[object, ...]:

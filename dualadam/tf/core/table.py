@@ -15,7 +15,8 @@ import enum
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -23,13 +24,19 @@ import tensorflow as tf
 from dualadam import interrupts, spec
 from dualadam.decisions import LAZY, Decision, Dense, Lazy, as_stock
 from dualadam.ledger import Prices
-from dualadam.tf._private import functions, internals, listening
+from dualadam.tf._private import datasets, functions, internals, listening
 from dualadam.tf._private.internals import copies_of, unwrap
 from dualadam.tf._private.listening import as_plain
 from dualadam.tf.core import fusing, variables
 from dualadam.tf.core.account import Account
 from dualadam.tf.core.accumulation import Accumulator
-from dualadam.tf.core.decide import EXPORTED, IN_DATASET, ON_ANOTHER_THREAD, USED_DIRECTLY
+from dualadam.tf.core.decide import (
+    EXPORTED,
+    IN_DATASET,
+    IN_EARLIER_DATASET,
+    ON_ANOTHER_THREAD,
+    USED_DIRECTLY,
+)
 from dualadam.tf.core.history import History
 from dualadam.tf.core.idle_steps import catch_up_function
 from dualadam.tf.core.report import Tally
@@ -58,13 +65,21 @@ class Tracking(NamedTuple):
     account: Account | None  # None for a table that is lazy whatever that costs
 
 
+class Keeper(Protocol):
+    """What a table needs of the takeover of a stock optimizer."""
+
+    def equip_for_lookup(self, table: "Table") -> None:
+        """Give the table its slots and allow it to catch up, if its steps may be lazy."""
+
+    def failing_safely(self) -> AbstractContextManager[None]:
+        """A scope that swallows a failure of ours."""
+
+
 class Table:
     """A variable and its state."""
 
-    def __init__(
-        self, variable: Variable, position: int, equip: Callable[["Table"], None] | None = None
-    ) -> None:
-        """For a stock optimizer, `equip` gives the table its slots at a first lookup."""
+    def __init__(self, variable: Variable, position: int, keeper: Keeper | None = None) -> None:
+        """A table of one of our own optimizers has no `keeper`."""
         self.variable = variable
         self.position = position
         self.decays = True
@@ -81,7 +96,7 @@ class Table:
         name = variables.path(variable)
         is_large = variables.is_large(variable)
         self.tally = Tally(name, tuple(variable.shape), is_large, name.endswith("embeddings"))
-        self._equip = equip
+        self._keeper = keeper
         self._expects_rows_behind: weakref.WeakKeyDictionary[tf.Graph, bool] = (
             weakref.WeakKeyDictionary()
         )
@@ -187,8 +202,7 @@ class Table:
             self._expects_rows_behind[trace] = False
         for copy in copies:
             listening.set_listener(copy, self)
-        if any(map(functions.is_in_dataset, copies)):
-            self._lasting_exposure = IN_DATASET
+        self._lasting_exposure = self._lasting_exposure or _exposure_to_datasets(copies)
 
     # Bringing rows up to date.
 
@@ -242,8 +256,8 @@ class Table:
         trace = functions.current()
         if trace and self._is_traced_for_export(is_training=True):
             return EXPORTED
-        if self._lasting_exposure or any(map(functions.is_in_dataset, self.copies)):
-            return self._lasting_exposure or IN_DATASET
+        if lasting := self._lasting_exposure or _exposure_to_datasets(self.copies):
+            return lasting
         if self.state is State.PLAIN and trace in functions.having_captured(self.copies):
             return USED_DIRECTLY
         if trace and not self._expects_rows_behind.get(trace, True):
@@ -254,7 +268,7 @@ class Table:
         """An export gets nothing of ours. Only our own optimizers are trusted to want otherwise."""
         if internals.is_writing_saved_model():
             return True
-        return bool(functions.exporting) and (bool(self._equip) or not is_training)
+        return bool(functions.exporting) and (bool(self._keeper) or not is_training)
 
     def trace_step(self, trace: tf.Graph, decision: Decision | None) -> None:
         """`trace` holds a step of the optimizer. With no decision, that leaves this table out."""
@@ -342,6 +356,12 @@ class Table:
         stored = variables.look_up(copy, ids, name)
         if not (trace or self._may_be_behind):
             return stored
+        with self._keeper.failing_safely() if self._keeper else nullcontext():
+            return self._caught_up(copy, ids, stored)
+        self.before_direct_use()  # After a failure, the rows are read as they are without us.
+        return copy.sparse_read(ids)
+
+    def _caught_up(self, copy: tf.Variable, ids: tf.Tensor, stored: tf.Tensor) -> tf.Tensor:
         with internals.unrecorded():
             current = self._lookup_in(copy)(ids, tf.stop_gradient(stored))
         current.set_shape(stored.shape)  # The function may have been traced for any shape.
@@ -353,10 +373,10 @@ class Table:
         if self._is_traced_for_export(is_training) or self._lasting_exposure:
             return False
         if not is_training:
-            is_early = self.lazy_calls < (1 if self._equip else _FIRST_STEPS)
+            is_early = self.lazy_calls < (1 if self._keeper else _FIRST_STEPS)
             return self.state is State.TRACKED and self._expects_rows_behind.get(trace, is_early)
-        if self._equip and not self.tracking:
-            self._equip(self)
+        if self._keeper and not self.tracking:
+            self._keeper.equip_for_lookup(self)
         if self.tracking:
             self.track()
         return self.state is State.TRACKED
@@ -367,6 +387,12 @@ class Table:
         if id(copy) not in self._lookups:
             self._lookups[id(copy)] = fusing.shared(self.rows(copy).look_up, is_fused=False)
         return self._lookups[id(copy)]
+
+
+def _exposure_to_datasets(copies: Sequence[tf.Variable]) -> Dense | None:
+    if any(map(datasets.reads, copies)):
+        return IN_DATASET
+    return IN_EARLIER_DATASET if datasets.has_earlier_reader() else None
 
 
 def _copies_of_all(buffers: Sequence[Variable]) -> list[tf.Variable]:

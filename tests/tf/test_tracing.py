@@ -1,0 +1,232 @@
+"""Under `run`, a program is traced as often as without it, and each of its graphs stays right."""
+
+import gc
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import dualadam
+from tests.tf.helpers import ROWS, data, fit, stored, traced_step
+from tests.tf.test_lazify import ADAM, KERAS_2, everywhere, step_of_the_table, versions
+
+pytestmark = pytest.mark.usefixtures("any_keras_size")
+ALL_IDS = np.arange(ROWS, dtype="int32").reshape(-1, 4)
+
+
+@pytest.fixture
+def with_and_without():
+    """Gives a program's result under `install()`, and then the stock one."""
+
+    def run(program):
+        dualadam.uninstall()
+        expected = program(False)
+        dualadam.install()
+        return program(True), expected
+
+    yield run
+    dualadam.uninstall()
+
+
+def adam(version):
+    return version.optimizers.Adam(0.05, **ADAM)
+
+
+def is_behind(made):
+    memory = stored(made.weights[0])
+    return np.abs(memory - made.weights[0].numpy()).max() > 1e-3
+
+
+def counting_model(version, traces, words=None, dropout=0.0):
+    layers = version.keras.layers
+
+    class Head(layers.Dense):
+        def call(self, x):
+            traces.append(self.name)  # Python runs this only while a graph is traced.
+            return super().call(x)
+
+    ids = version.keras.Input((4,), dtype="int32")
+    vectors = (words or layers.Embedding(ROWS, 3, name="words"))(ids)
+    hidden = layers.Dropout(dropout)(layers.Flatten()(vectors))
+    made = version.keras.Model(ids, Head(1, name="head")(hidden))
+    made.compile(adam(version), "mse", jit_compile=False)
+    return made
+
+
+@everywhere
+def test_a_seeded_model_with_dropout(version, with_and_without):
+    def program(is_ours):
+        version.keras.utils.set_random_seed(0)
+        made = counting_model(version, traces := [], dropout=0.5)
+        fit(made, validation_data=data(seed=1), epochs=2)
+        made.predict(ALL_IDS, verbose=0)
+        weights = fit(made, seed=2)
+        assert not is_ours or step_of_the_table(made) == "lazy"
+        return weights, len(traces)
+
+    (ours, our_traces), (stock, stock_traces) = with_and_without(program)
+    version.assert_close(ours, stock)
+    assert our_traces == stock_traces
+
+
+@pytest.mark.slow
+@everywhere
+def test_two_models_that_share_a_table_and_take_turns(version, with_and_without):
+    def program(is_ours):
+        version.keras.utils.set_random_seed(0)
+        words, traces, seen = version.keras.layers.Embedding(ROWS, 3, name="words"), [], []
+        models = [counting_model(version, traces, words) for _ in range(2)]
+        for seed in range(12):
+            made = models[seed // 2 % 2]
+            made.train_on_batch(*data(3, seed))
+            if seed % 3 == 0:
+                seen.append(models[0].predict_on_batch(ALL_IDS))
+        assert not is_ours or [step_of_the_table(x) for x in models] == ["lazy"] * 2
+        return np.concatenate([*seen, *words.get_weights()], None), len(traces)
+
+    (ours, our_traces), (stock, stock_traces) = with_and_without(program)
+    np.testing.assert_allclose(ours, stock, atol=1e-5)
+    assert our_traces == stock_traces
+
+
+@everywhere
+@pytest.mark.parametrize("is_xla", [False, True], ids=["graph", "xla"])
+def test_a_loop_under_tf_function_needs_no_edit(version, is_xla, with_and_without):
+    def program(is_ours):
+        made, optimizer = version.model("sgd"), adam(version)
+        step = tf.function(traced_step(made, optimizer).python_function, jit_compile=is_xla)
+        for seed in range(8):
+            step(*data(3, seed))
+        assert is_behind(made) == is_ours
+        return made.get_weights(), step.experimental_get_tracing_count()
+
+    (ours, our_traces), (stock, stock_traces) = with_and_without(program)
+    version.assert_close(ours, stock)
+    assert our_traces == stock_traces
+
+
+def reading_whole(made, step):
+    return lambda x, y: (step(x, y), tf.reduce_sum(made.weights[0] ** 2))[1]
+
+
+def reading_whole_in_a_loop(made, step):
+    def loop(x, y):
+        def body(count, total):
+            total += tf.reduce_sum(made.weights[0] ** 2)
+            step(x, y)
+            return count + 1, total
+
+        return tf.while_loop(lambda count, _: count < 3, body, (0, 0.0))[1]
+
+    return loop
+
+
+def calling_an_earlier_function(made, step):
+    (earlier := tf.function(lambda: tf.reduce_sum(made(ALL_IDS))))()
+    return lambda x, y: (step(x, y), earlier())[1]
+
+
+@versions("keras 3", "keras 2")
+@pytest.mark.parametrize(
+    "wrap", [reading_whole, reading_whole_in_a_loop, calling_an_earlier_function]
+)
+def test_a_function_that_both_steps_and_reads_plainly(version, wrap, with_and_without):
+    def program(is_ours):
+        made = version.model("sgd")
+        step = traced_step(made, adam(version))
+        both = tf.function(wrap(made, step), autograph=False)
+        seen = []
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for seed in range(9):
+                if seed % 3 < 2:
+                    step(*data(3, seed))
+                    assert seed < 3 or is_behind(made) == is_ours
+                else:
+                    seen += [step(*data(3, seed)) or both(*data(3, seed + 1))]
+        assert sum("also uses it whole" in str(x.message) for x in caught) == is_ours
+        return seen
+
+    np.testing.assert_allclose(*with_and_without(program), rtol=1e-5)
+
+
+@versions("keras 3", "keras 2")
+@pytest.mark.parametrize("moment", ["before lazify", "before the optimizer", "in training"])
+def test_a_dataset_that_reads_the_table(version, moment, with_and_without):
+    start = 4 if moment == "in training" else 0
+
+    def program(is_ours):
+        if moment == "before lazify":
+            dualadam.uninstall()
+        made, seen = version.model("sgd"), []
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for seed in range(8):
+                if seed == start:
+                    pipeline = tf.data.Dataset.from_tensors(ALL_IDS).map(made.layers[1])
+                if seed == 0:
+                    optimizer = version.lazify(adam(version)) if is_ours else adam(version)
+                    step = traced_step(made, optimizer)
+                step(*data(3, seed))
+                seen += list(pipeline) if seed >= start else []
+        assert sum("`tf.data` pipeline" in str(x.message) for x in caught) == is_ours
+        return seen
+
+    np.testing.assert_allclose(*with_and_without(program), atol=1e-5)
+    gc.collect()  # or its pipelines would keep the next test's table dense
+
+
+@versions("keras 3", "keras 2")
+def test_a_training_step_can_be_exported(version, with_and_without, tmp_path):
+    def program(is_ours):
+        made, optimizer, module = version.model("sgd"), adam(version), tf.Module()
+        module.step = traced_step(made, optimizer)
+        module.read = tf.function(lambda: made(ALL_IDS))
+        for seed in range(4):
+            module.step(*data(3, seed))
+        concrete = module.step.get_concrete_function(*data(3))
+        module.kept = list(concrete.variables)
+        assert len(concrete.captured_inputs) == len([*made.weights, *optimizer.variables]) + (
+            version is KERAS_2
+        )
+        module.read()
+        tf.saved_model.save(module, str(tmp_path / str(is_ours)))
+        loaded = tf.saved_model.load(str(tmp_path / str(is_ours)))
+        loaded.step(*data(3, 4))
+        return loaded.read()
+
+    np.testing.assert_allclose(*with_and_without(program), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Each step visits")
+@versions("keras 3", "keras 2")
+def test_a_step_that_waits_for_python_to_read_the_table(version, with_and_without):
+    def program(is_ours):
+        made, seen = version.model("sgd"), []
+        step = traced_step(made, adam(version))
+
+        def read(x):
+            reader = threading.Thread(target=lambda: seen.append(made.get_weights()[0]))
+            reader.start(), reader.join()
+            return x
+
+        waiting = tf.function(
+            lambda x, y: step(tf.reshape(tf.numpy_function(read, [x], x.dtype), (3, 4)), y)
+        )
+        for seed in range(8):
+            (waiting if seed > 3 else step)(*data(3, seed))
+        return [*seen, made.get_weights()[0]]
+
+    np.testing.assert_allclose(*with_and_without(program), atol=1e-5)
+
+
+def test_the_tensorboard_callback_of_keras_2(with_and_without, monkeypatch, tmp_path):
+    # Only this needs the package `tensorboard`.
+    monkeypatch.setattr(tf.compat.v2.summary, "scalar", lambda *args, **kwargs: None, raising=False)
+
+    def program(is_ours):
+        board = KERAS_2.keras.callbacks.TensorBoard(str(tmp_path))
+        return fit(KERAS_2.model(adam(KERAS_2)), callbacks=[board])
+
+    KERAS_2.assert_close(*with_and_without(program))
