@@ -33,8 +33,8 @@ def lazify(optimizer: Optimizer, model: keras.Layer | None = None) -> Optimizer:
     >>> model.compile(optimizer=lazify(keras.optimizers.AdamW()), loss="mse")
 
     Args:
-        optimizer: An `Adam`, `AdamW`, `Adamax`, `Adagrad`, `RMSprop` or `SGD` from
-            `keras.optimizers`, or a `LossScaleOptimizer` around one.
-        model: For a training loop of your own, the model that it trains: see `attach`.
+        optimizer: An `Adam`, `AdamW`, `Adamax`, `Nadam`, `Adagrad`, `Adadelta`, `RMSprop`, `SGD`,
+            `Ftrl` or `Lion` from `keras.optimizers`, or a `LossScaleOptimizer` around one.
+        model: If it is given and built, the optimizer is built for it at once: see `attach`.
     """
     return _SUBCLASSES.lazify(optimizer, model)

@@ -29,8 +29,8 @@ def lazify(optimizer: Optimizer, model: tf_keras.layers.Layer | None = None) -> 
     >>> model.compile(optimizer=lazify(tf_keras.optimizers.Adam()), loss="mse")
 
     Args:
-        optimizer: An `Adam`, `AdamW`, `Adamax`, `Adagrad`, `RMSprop` or `SGD` from
-            `tf_keras.optimizers`, the `Adam` of its `legacy`, or a `LossScaleOptimizer` around one.
-        model: For a training loop of your own, the model that it trains: see `attach`.
+        optimizer: One of the same classes from `tf_keras.optimizers`, except for `Nadam`; the
+            `Adam` of its `legacy`; or a `LossScaleOptimizer` around one.
+        model: If it is given and built, the optimizer is built for it at once: see `attach`.
     """
     return _SUBCLASSES.lazify(optimizer, model)
