@@ -59,5 +59,5 @@ def _release() -> None:
     """Make every variable plain, so that none needs a patch. Traced steps become dense ones."""
     table.release_all()
     for variable in internals.all_looked_up():
-        internals.set_looked_up(variable, False)
+        internals.set_reads_by_row(variable, False)
     fitting.release()

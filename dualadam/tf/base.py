@@ -19,7 +19,7 @@ from dualadam.tf.core.catch_up import Stored, check_can_catch_up
 from dualadam.tf.core.engine import ENGINE, Engine
 from dualadam.tf.core.gradients import Limits
 from dualadam.tf.core.history import History
-from dualadam.tf.core.step import Options
+from dualadam.tf.core.step import StepOptions
 from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import Variable, constrain, dtype_name, on_each_copy, path
 from dualadam.tf.hooks import BACKEND
@@ -124,7 +124,7 @@ class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
             # Under accumulation, `iterations` is computed from the count of calls.
             engine.history = History(rule, variables[0], now=lambda: self.iterations)
         for position, (variable, plan) in enumerate(zip(variables, plans, strict=True)):
-            internals.set_looked_up(variable, True)
+            internals.set_reads_by_row(variable, True)
             add = functools.partial(self._add_state, position, variable)
             for name in unread:  # Adam's first moment is the first slot.
                 setattr(self, f"_{name}_{position}", self._add_placeholder(f"{name}_{position}"))
@@ -208,10 +208,10 @@ class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
     def _clipping(self) -> Limits:
         return self.clipvalue, self.clipnorm, self.global_clipnorm
 
-    def _step_options(self) -> Options:
+    def _step_options(self) -> StepOptions:
         steps = self.gradient_accumulation_steps
         rule = self._running_rule()
-        options = Options(rule, self.learning_rate, self.iterations, None, self._clipping())
+        options = StepOptions(rule, self.learning_rate, self.iterations, None, self._clipping())
         return options._replace(accumulation=(steps, self._calls)) if steps else options
 
     @tf.autograph.experimental.do_not_convert
@@ -222,7 +222,7 @@ class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
         self._take_up()
         update = self._engine().update_for(self._tables[self._position(variable)], gradient)
         rule = self._running_rule()
-        self._engine().step([update], lambda: Options(rule, learning_rate, self.iterations))
+        self._engine().step([update], lambda: StepOptions(rule, learning_rate, self.iterations))
 
     def _finish_densely(self, tables: list[Table]) -> None:
         """The features that visit whole variables, in Keras's order."""

@@ -65,7 +65,8 @@ def _match(stock: StockOptimizer) -> Match | str:
     if unknown := stock_rules.unknown_options(stock, kind):
         return f"dualadam does not know the option `{unknown[0]}`"
     repeats: Repeats = None
-    if not stock.sums_repeats and any(not moment.signed for moment in rule.moments()):
+    # Keras 2 sums the vectors of a repeated id first.
+    if stock.is_keras_3 and any(not moment.signed for moment in rule.moments()):
         repeats = "magnitudes" if isinstance(rule, KerasAdamax) else "squares"
     return Match(kind, rule, repeats, stock_rules.cost_of(stock, kind, rule))
 

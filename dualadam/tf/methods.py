@@ -58,7 +58,8 @@ class LazyMethods:
     def detach(self) -> None:
         """Flush, and leave the model as if it had never met this optimizer. The state stays.
 
-        Its next step takes the model's tables up again.
+        A step that is eager or already traced takes the model's tables up again, and so does `fit`.
+        Before you trace a new step of your own, call `attach`.
 
         >>> from dualadam.tf import LazyAdam
         >>> LazyAdam(catch_up=True).detach()

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import lazified_keras, spec
-from dualadam.decisions import SMALL
 from dualadam.tf import stock_rules
 from dualadam.tf._private.internals import Variable, copies_of, unwrap
 from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf.core import gradients
-from dualadam.tf.core.step import Options, Update, take_step
+from dualadam.tf.core.decide import ANY_DENSE
+from dualadam.tf.core.step import StepOptions, Update, take_step
 from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import apart_from_tracing, dtype_name
 from dualadam.tf.matching import Match
@@ -42,8 +42,17 @@ def check(stock: StockOptimizer, match: Match, variable: Variable) -> None:
         return
     names = [*stock_rules.option_names(stock).values(), "adaptive_epsilon"]
     options = {name: stock.option(name) for name in names if stock.option(name) is not None}
-    apart_from_tracing(functools.partial(_compare, type(stock), match, options, dtype, device))
+    try:
+        apart_from_tracing(functools.partial(_compare, type(stock), match, options, dtype, device))
+    except tf.errors.OpError as error:
+        raise SelfTestError(f"an op failed in a self-test: {error.message}") from error
     _passed.add(case)
+
+
+@tf.function(autograph=False, jit_compile=True)
+def _compiled(x: tf.Tensor) -> tf.Tensor:
+    """Our steps use XLA even where the program does not, and some machines lack parts of it."""
+    return tf.math.expm1(x)
 
 
 def _compare(
@@ -59,6 +68,7 @@ def _compare(
     random = np.random.default_rng(0)
     initial = random.normal(0, 1, _SHAPE).astype(dtype)
     with tf.device(device):
+        _compiled(tf.ones((), dtype))
         theirs = stock.new_variable(initial)
         stock.build([theirs])
         table = _table_like([theirs, *stock.slots(theirs)], match.rule)
@@ -69,9 +79,9 @@ def _compare(
                 tf.constant(values, dtype), tf.constant(ids), tf.constant(_SHAPE)
             )
             optimizer.apply_gradients([(grad, theirs)])
-            update = Update(table, SMALL, gradients.prepare(grad, theirs))
+            update = Update(table, ANY_DENSE, gradients.prepare(grad, theirs))
             live = stock.live_options(match.kind)
-            step = Options(match.rule, _RATE, np.int64(taken), live, repeats=match.repeats)
+            step = StepOptions(match.rule, _RATE, np.int64(taken), live, repeats=match.repeats)
             take_step([update], step, None)
     names = "weights", *(slot.name for slot in table.slots)
     for name, actual, expected in zip(

@@ -15,7 +15,7 @@ class _Kind(NamedTuple):
     rule_type: type[spec.Rule]
     options: str  # those of the rule that the stock class has
     in_keras_3: StockCost
-    in_keras_2: StockCost  # Zero is for a step that touches only the rows of its batch.
+    in_keras_2: StockCost | None  # Zero is for a step that touches only the rows of its batch.
 
 
 _KINDS = {
@@ -23,7 +23,7 @@ _KINDS = {
         rules.KerasAdam, "beta1 beta2 eps amsgrad", StockCost(1.7, 1.5), StockCost(2.8, 0.6)
     ),
     "Adamax": _Kind(rules.KerasAdamax, "beta1 beta2 eps", StockCost(1.4, 1.4), StockCost(2.8, 0.6)),
-    "Nadam": _Kind(rules.KerasNadam, "beta1 beta2 eps", StockCost(2.1, 1.5), StockCost(0, 0)),
+    "Nadam": _Kind(rules.KerasNadam, "beta1 beta2 eps", StockCost(2.1, 1.5), None),
     "Adagrad": _Kind(
         rules.KerasAdagrad, "eps initial_accumulator_value", StockCost(1.2, 1.2), StockCost(0, 0)
     ),
@@ -81,6 +81,8 @@ def rule_of(stock: StockOptimizer) -> spec.Rule:
         raise ValueError("one of its options, besides the rate, is no constant")
     if rule_type in (rules.KerasAdam, spec.RMSprop):
         values["eps_mode"] = "torch" if stock.option("adaptive_epsilon") else "tensorflow"
+    if rule_type is rules.KerasAdam and not stock.rounds_betas:
+        rule_type = spec.Adam
     if rule_type is rules.KerasNadam:
         values["eps_mode"] = "torch"
     decay = values.pop("weight_decay", None) or 0.0
@@ -96,4 +98,6 @@ def rule_of(stock: StockOptimizer) -> spec.Rule:
 def cost_of(stock: StockOptimizer, kind: str, rule: spec.Rule) -> StockCost:
     if type(rule) is spec.SGD:
         return StockCost(0, 0)
-    return _KINDS[kind].in_keras_2 if stock.sums_repeats else _KINDS[kind].in_keras_3
+    cost = _KINDS[kind].in_keras_3 if stock.is_keras_3 else _KINDS[kind].in_keras_2
+    assert cost  # A class that a version lacks matches nothing there.
+    return cost

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from dualadam import lazified_keras, notices, switch
-from dualadam.decisions import ALREADY_SPARSE, Decision, Lazy, Stock
-from dualadam.ledger import Batch, Prices
-from dualadam.tf import matching, self_test, summary
-from dualadam.tf._private import internals, models
+from dualadam import interrupts, lazified_keras, notices, switch
+from dualadam.decisions import Decision, Dense, Lazy, Stock
+from dualadam.ledger import Prices
+from dualadam.tf import matching, self_test, summary, worth
+from dualadam.tf._private import functions, internals, models
 from dualadam.tf._private.internals import Pair, Raw, Scalar, Variable, unwrap
 from dualadam.tf._private.listening import as_plain
 from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf._private.strategies import own_strategy
-from dualadam.tf.core import bad_ids, calls, catch_up
+from dualadam.tf.core import bad_ids
 from dualadam.tf.core.calls import Decisions
 from dualadam.tf.core.decide import StockFacts, decide
 from dualadam.tf.core.engine import Engine
@@ -29,18 +29,14 @@ from dualadam.tf.core.gated_step import GatedStep
 from dualadam.tf.core.history import History
 from dualadam.tf.core.prices import prices_of
 from dualadam.tf.core.report import report_of
-from dualadam.tf.core.step import Options, Update
+from dualadam.tf.core.step import StepOptions, Update
 from dualadam.tf.core.table import State, Table
 from dualadam.tf.core.variables import allow_plain_reads, dtype_name, on_each_copy, only_if
 from dualadam.tf.matching import Match
 from dualadam.tf.methods import LazyMethods
 
-_FEWEST_ELEMENTS = 2**16  # No smaller table gains, whatever the optimizer and the mode.
-# Our steps take a while to compile, and their prices are rough. So the stock step must be dearer
-# by this factor, and by this many microseconds.
-_MARGIN = 1.25
-_LEAST_GAIN = 100
-_MOST_BETWEEN_ID_CHECKS = 256
+_MOST_BETWEEN_CHECKS = 256  # in calls. The first checks come sooner.
+_MOST_EAGER_TRACES = 16  # of our step, which is traced for each set of options and of tables
 
 
 class Takeover(Engine, LazyMethods):
@@ -56,6 +52,7 @@ class Takeover(Engine, LazyMethods):
         self._failure: str | None = None
         self._gated_step = GatedStep()
         self._calls = 0
+        self._objection: str | None = None  # to the steps that have been traced
         self.add_variables(stock.built_for())
 
     # What `LazyMethods` needs.
@@ -95,7 +92,7 @@ class Takeover(Engine, LazyMethods):
                 self.tables.append(table)
                 summary.follow(type(self.stock.optimizer).__name__, table.tally)
                 new.append(table)
-        self._candidates.update(x for x in new if _is_large_enough(x.variable))
+        self._candidates.update(x for x in new if worth.is_candidate(x.variable))
         self._watch(new)
 
     def listen(self) -> None:
@@ -118,14 +115,19 @@ class Takeover(Engine, LazyMethods):
         match = self._failure or self._matcher.match()
         if isinstance(match, Match) and self.history and not self.history.suits(match.rule):
             return "its betas or its epsilon have changed"
+        if self._gated_step.trace_count >= _MOST_EAGER_TRACES and tf.executing_eagerly():
+            return "its options, or the tables that have a gradient, change too often"
         return match
 
     def start_again(self) -> None:
-        """After the optimizer's state, options or exclusions from decay have been replaced."""
+        """After the optimizer's state, options or exclusions from decay have been replaced.
+
+        The caller changes no option while a traced step is alive, so the history can be replaced.
+        """
         for table in self.tables:
             table.set_decays(self.stock.decays(table.variable))
         self.mark_current()
-        if self.history and not self.can_match():  # Then no graph uses the old history.
+        if self.history and not self.can_match():
             variables = [table.variable for table in self.tables]
             self.detach()
             self.history = None
@@ -159,13 +161,14 @@ class Takeover(Engine, LazyMethods):
 
     @contextlib.contextmanager
     def failing_safely(self) -> Iterator[None]:
-        """After a failure of ours, every later step is left to the stock optimizer."""
-        try:
-            yield
-        except tf.errors.OpError:
-            raise  # An op has met bad data or run out of memory, as a stock one would.
-        except Exception as error:
-            self._failure = notices.report_failure(error)
+        """After a failure of ours, no step is lazy again."""
+        with interrupts.Deferred():  # What a signal's handler raises is no failure of ours.
+            try:
+                yield
+            except tf.errors.OpError:
+                raise  # An op has met bad data or run out of memory, as a stock one would.
+            except Exception as error:
+                self._failure = notices.report_failure(error)
 
     # Choosing.
 
@@ -177,59 +180,58 @@ class Takeover(Engine, LazyMethods):
         return prices_of(table.variable, match.rule, match.cost, sizes[table] / sum(sizes.values()))
 
     def _stock_facts(self, table: Table, match: Match | str, entries: int) -> StockFacts:
-        facts = StockFacts(table not in self._candidates, None, False, False, False)
-        if facts.is_small:
-            return facts
+        if table not in self._candidates:
+            return StockFacts(is_small=True)
         if isinstance(match, str):
-            return facts._replace(objection=match)
-        facts = facts._replace(objection=matching.objection_to(table.variable))
-        prices = None if facts.objection else self._prices(table, match)
+            return StockFacts(objection=match)
+        if objection := matching.objection_to(table.variable):
+            return StockFacts(objection=objection)
+        prices = self._prices(table, match)
         if not prices:
-            return facts
-        if not match.cost.in_graph and not match.rule.weight_decay:
-            return facts._replace(is_sparse=True)
-        # Most ids may be repeats, which only the ledger can find out.
-        batch = Batch(entries, 0, is_sparse=False)
-        at_best = min(prices.lazy_step + prices.lookup, prices.dense_step)
-        return facts._replace(
-            is_small=prices.stock_step < _LEAST_GAIN + _MARGIN * at_best,
-            is_too_dear=prices.gain(batch) <= 0,
-            is_cheaper=prices.stock_step < _MARGIN * prices.dense_step,
-        )
+            return StockFacts()
+        is_exempt = self.stock.trains(table.variable) and not self.stock.decays(table.variable)
+        if not match.cost.in_graph and (is_exempt or not match.rule.weight_decay):
+            return StockFacts(is_sparse=True)
+        return worth.facts_from(prices, entries)
 
     def _choose(self, table: Table, grad: Raw, match: Match | str, rate: "Scalar | None") -> Update:
         rows, penalty = self._split(table, grad, needs_whole=False)
         facts = self._facts(table, rows, penalty)
         entries = rows.indices.shape.num_elements() if facts.has_rows else None
         stock = self._stock_facts(table, match, entries or 0)
-        exposure = (
-            table.exposure() if facts.has_rows and not (stock.is_small or stock.objection) else None
-        )
-        facts = facts._replace(exposure=exposure, stock=stock)
-        decision = decide(facts)
-        # The first trace of a step builds the optimizer, and so is exposed. It never runs.
-        self._get_ready(table, decide(facts._replace(exposure=None)), match)
+        facts = facts._replace(stock=stock)
+        # The trace that builds the optimizer has looked rows up unheard, and the next one will not.
+        # So the table gets ready for the step that it would take if it were not exposed.
+        decision = if_unexposed = decide(facts)
+        if not isinstance(if_unexposed, Stock):
+            decision = decide(facts._replace(exposure=table.exposure()))
+            assert isinstance(match, Match)
+            self._equip(table, match, falls_behind=isinstance(if_unexposed, Lazy))
+        if isinstance(if_unexposed, Lazy):
+            table.track()
+        else:
+            self._stop_listening(table, if_unexposed, stock)
+
         if isinstance(decision, Stock):
             return Update(table, decision, grad)
         update = self._update(table, decision, rows, penalty)
         if stock.is_cheaper and update.falls_behind and not tf.distribute.has_strategy():
-            update.stock_step = functools.partial(self.stock.step_alone, grad, table.variable, rate)
-        table.set_closed_step(is_stock=bool(update.stock_step))
+            update.while_closed = functools.partial(
+                self.stock.step_alone, grad, table.variable, rate
+            )
+        table.set_closed_step(is_stock=bool(update.while_closed))
         return update
 
-    def _get_ready(self, table: Table, decision: Decision, match: Match | str) -> None:
-        """Put the table in the state that suits the next trace of such a step."""
-        if not isinstance(decision, Stock):
-            assert isinstance(match, Match)
-            self._equip(table, match, falls_behind=isinstance(decision, Lazy))
-        if isinstance(decision, Lazy):
-            table.track()
-        elif tf.executing_eagerly() and not self._calls:
-            return  # The forward pass came before the table listened, so its lookups are unknown.
-        elif table.state is not State.PLAIN and not table.lazy_calls:
-            table.release()
-            if isinstance(decision, Stock) and decision.cause != ALREADY_SPARSE.cause:
-                internals.set_looked_up(table.variable, False)
+    def _stop_listening(self, table: Table, decision: Decision, stock: StockFacts) -> None:
+        """For a table whose step is not lazy, so that the next trace of it costs nothing."""
+        if table.state is State.PLAIN or table.lazy_calls:  # Another of its steps is lazy.
+            return
+        if tf.executing_eagerly() and not self._calls:
+            return  # The first forward pass came before it listened, so its lookups are unknown.
+        table.release()
+        # Before any step but a dense stock one, a lookup by rows spares the table a copy.
+        if isinstance(decision, Stock) and not (stock.is_sparse and table.has_had_rows):
+            internals.set_reads_by_row(table.variable, False)
 
     # Stepping.
 
@@ -248,7 +250,7 @@ class Takeover(Engine, LazyMethods):
         """
         self.add_variables([variable for _, variable in pairs])
         tables = [self._by_variable[_key(variable)] for _, variable in pairs]
-        match = self._match() if self._candidates else ""
+        match = self._match() if self._candidates else "none of its variables is large"
         if len(set(tables)) < len(tables):
             match = "it is listed twice in one step"
         updates = []
@@ -270,26 +272,27 @@ class Takeover(Engine, LazyMethods):
     def _after_failure(self) -> Stock:
         return Stock(self._failure or "", is_fallback=False)  # It has had its warning.
 
-    def _options(self, match: Match | str, rate: "Scalar | None", is_summed: bool) -> Options:
+    def _options(self, match: Match | str, rate: "Scalar | None", is_summed: bool) -> StepOptions:
         assert isinstance(match, Match)  # No table takes our step otherwise.
         stock = self.stock
-        return Options(
+        return StepOptions(
             match.rule,
             stock.rate() if rate is None else rate,
             stock.taken(),
             live=stock.live_options(match.kind),
             repeats=None if is_summed else match.repeats,
-            checks=stock.checks(match.rule),
         )
 
     def step(
         self,
         updates: Sequence[Update],
-        read_options: Callable[[], Options],
+        read_options: Callable[[], StepOptions],
         finish: Callable[[], object] = lambda: None,
     ) -> None:
+        """The stock optimizer counts the step, so there is nothing for `finish` to do."""
         ours = [update for update in updates if not isinstance(update.decision, Stock)]
-        with calls.around_step(self, {update.table: update.decision for update in updates}):
+        is_left = []
+        with self._around_step(updates):
             for update in updates:
                 if isinstance(update.decision, Stock) and update.table in self._candidates:
                     _before_stock_step(update.table.variable)
@@ -298,15 +301,16 @@ class Takeover(Engine, LazyMethods):
             if internals.in_xla():  # There the stock step skips a bad id too. Elsewhere both raise.
                 self.id_check.flag([(update.table.variable, update.grad) for update in ours])
             options = read_options()
+            self._note_lazy_steps(ours, options)
             with self.failing_safely():
-                self._gated_step(ours, options, self.history)
+                is_left = self._gated_step(ours, options, self.history)
         if self._failure:
             left = [Update(update.table, self._after_failure(), None) for update in updates]
             return self.step(left, read_options)
         with as_plain:
-            for update in ours:
-                if update.stock_step:
-                    only_if(~catch_up.is_gate_open(update.table), update.stock_step)
+            for update, condition in zip(ours, is_left, strict=True):
+                if update.while_closed:
+                    only_if(condition, update.while_closed)
 
     def running(
         self, decisions: Decisions, trace: tf.Graph | None
@@ -314,9 +318,20 @@ class Takeover(Engine, LazyMethods):
         if not lazified_keras.is_lazified(self.stock.optimizer):
             return contextlib.nullcontext()  # `uninstall()` has closed its gates.
         self._calls += 1
-        if self._calls.bit_count() == 1 or self._calls % _MOST_BETWEEN_ID_CHECKS == 0:
-            self._warn_of_bad_ids()
+        if trace and (self._calls.bit_count() == 1 or self._calls % _MOST_BETWEEN_CHECKS == 0):
+            self._check_traced_steps()
+        if trace and (cause := self._failure or self._objection):
+            dense = Dense(cause, is_avoidable=not self._failure)
+            lazy = (table for table, x in decisions.items() if isinstance(x, Lazy))
+            decisions = {**decisions, **{table: table.closed_step(dense) for table in lazy}}
         return super().running(decisions, trace)
+
+    def _check_traced_steps(self) -> None:
+        """For the report. A traced step is right without this, and it takes a while."""
+        self._warn_of_bad_ids()
+        if self.history:
+            match = self._match()
+            self._objection = match if isinstance(match, str) else None
 
     def _warn_of_bad_ids(self) -> None:
         if self.id_check.was_flagged():
@@ -332,17 +347,8 @@ def _key(variable: Variable) -> int:
     return id(variable if own is None else own)
 
 
-def _is_large_enough(variable: Variable) -> bool:
-    if not (
-        internals.is_variable(variable)
-        and variable.shape is not None
-        and catch_up.has_rows(variable)
-    ):
-        return False
-    return math.prod(variable.shape) >= _FEWEST_ELEMENTS or switch.is_always()
-
-
 def _before_stock_step(variable: Variable) -> None:
     """A lookup by rows has left it in copy-on-read mode, in which a dense step would copy it."""
-    if getattr(variable, "was_looked_up", False) and not internals.is_writing_saved_model():
+    is_exporting = functions.exporting or internals.is_writing_saved_model()
+    if getattr(variable, "was_looked_up", False) and not is_exporting:
         on_each_copy(variable, functools.partial(allow_plain_reads, variable))

@@ -1,16 +1,27 @@
 """Where dualadam is not sure of a stock step, or cannot run at all, the stock step runs."""
 
 import functools
+import signal
+import warnings
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from dualadam import notices
 from dualadam.tf import lazify, self_test
+from dualadam.tf.core.gated_step import GatedStep
 from tests.conftest import run_python
 from tests.tf.helpers import ROWS, assert_same, data, fit, worst_error
-from tests.tf.test_lazify import ADAM, KERAS_3, assert_fits_as_stock, step_of_the_table, versions
+from tests.tf.test_lazify import (
+    ADAM,
+    KERAS_3,
+    LEGACY,
+    assert_fits_as_stock,
+    step_of_the_table,
+    versions,
+)
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -166,3 +177,74 @@ def test_keras_on_another_backend_is_named():
         "-m", "dualadam", "run", "-c", "import keras", KERAS_BACKEND="torch"
     ).stderr
     assert "dualadam: nothing of Keras was lazy, since it runs on torch" in printed
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_callback_that_moves_the_betas_of_the_legacy_adam(mode):
+    def run(made):
+        def move(batch, logs):
+            made.optimizer.beta_1 = (0.90625, 0.5, 0.75)[batch // 2]
+
+        return fit(
+            made, epochs=2, callbacks=[LEGACY.keras.callbacks.LambdaCallback(on_batch_begin=move)]
+        )
+
+    with warnings.catch_warnings(action="ignore"):
+        LEGACY.assert_close(*map(run, LEGACY.pair(mode=mode)))
+
+
+@versions("keras 2")
+def test_a_variable_of_any_shape(version):
+    def run(convert):
+        variable = tf.Variable([1.0], shape=tf.TensorShape(None))
+        convert(version.optimizers.Adam(0.5)).apply_gradients([(tf.ones(1), variable)])
+        return [variable.numpy()]
+
+    assert_same(run(version.lazify), run(lambda x: x))
+
+
+@pytest.mark.filterwarnings("ignore:Each step visits")
+def test_a_table_that_is_exempt_from_decay_under_an_optimizer_with_no_slots():
+    def run(convert):
+        keras.utils.set_random_seed(0)
+        ids = keras.Input((4,), dtype="int32")
+        first, second = (keras.layers.Embedding(ROWS, 1) for _ in "ab")
+        made = keras.Model(ids, keras.layers.GlobalAveragePooling1D()(first(ids) + second(ids)))
+        optimizer = keras.optimizers.SGD(0.5, weight_decay=0.5)
+        optimizer.exclude_from_weight_decay(first.weights)
+        made.compile(convert(optimizer), "mse")
+        return fit(made, epochs=2)
+
+    np.testing.assert_allclose(run(lazify), run(lambda x: x), atol=1e-5)
+
+
+def test_what_a_signal_handler_raises_is_not_taken_for_a_failure(monkeypatch):
+    def expire(*_):
+        raise TimeoutError
+
+    def signalling(*args):
+        result = step(*args)
+        signal.raise_signal(signal.SIGUSR1)
+        return result
+
+    ours, stock = KERAS_3.pair(mode="eager")
+    step, earlier = GatedStep.__call__, signal.signal(signal.SIGUSR1, expire)
+    monkeypatch.setattr(GatedStep, "__call__", signalling)
+    try:
+        with pytest.raises(TimeoutError):
+            ours.train_on_batch(*data(3))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    stock.train_on_batch(*data(3))
+    KERAS_3.assert_close(ours.get_weights()[:1], stock.get_weights()[:1])
+
+
+@pytest.mark.slow
+def test_eager_steps_whose_options_keep_changing_are_not_traced_for_ever():
+    ours, stock = KERAS_3.pair("AdamW", mode="eager")
+    with pytest.warns(UserWarning, match="change too often"):  # noqa: PT031
+        for seed in range(20):
+            for made in (ours, stock):
+                made.optimizer.weight_decay = 0.01 * (seed + 1)
+                made.train_on_batch(*data(3, seed))
+    KERAS_3.assert_close(ours.get_weights(), stock.get_weights())

@@ -3,6 +3,7 @@
 import gc
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -230,3 +231,36 @@ def test_the_tensorboard_callback_of_keras_2(with_and_without, monkeypatch, tmp_
         return fit(KERAS_2.model(adam(KERAS_2)), callbacks=[board])
 
     KERAS_2.assert_close(*with_and_without(program))
+
+
+@versions("keras 3", "keras 2")
+def test_a_dataset_that_is_made_while_the_table_is_detached(version):
+    def run(convert):
+        made, optimizer = version.model("sgd"), convert(adam(version))
+        step = traced_step(made, optimizer)
+        step(*data(3))
+        getattr(optimizer, "detach", tuple)()
+        pipeline = tf.data.Dataset.from_tensors(ALL_IDS).map(made.layers[1])
+        step(*data(3, seed=1))
+        return list(pipeline)
+
+    with pytest.warns(UserWarning, match="pipeline reads it"):
+        np.testing.assert_allclose(run(version.lazify), run(lambda x: x), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Each step visits")
+@versions("keras 3", "keras 2")
+def test_threads_that_read_during_training_and_after_it(version):
+    def run(made):
+        with ThreadPoolExecutor(4) as pool:
+            for seed in range(30):
+                made.train_on_batch(*data(3, seed))
+                if seed == 9:
+                    reads = (made.get_weights, *[lambda: [made.layers[1](np.arange(ROWS))]] * 15)
+                    seen = [x[0] for x in pool.map(lambda read: read(), reads[::-1] + reads)]
+                if seed > 19:
+                    pool.submit(made.get_weights)
+        return [*seen, made.get_weights()[0]]
+
+    np.testing.assert_allclose(*map(run, version.pair()), atol=1e-5)

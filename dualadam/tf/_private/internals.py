@@ -155,7 +155,7 @@ looked_up_class: dict[type, type] = {}  # for the variables of Keras 3: see `dua
 _looked_up: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
-def set_looked_up(variable: Variable, is_on: bool) -> None:
+def set_reads_by_row(variable: Variable, is_on: bool) -> None:
     for plain, ours in looked_up_class.items():
         if type(variable) is (plain if is_on else ours):
             variable.__class__ = ours if is_on else plain
@@ -167,5 +167,5 @@ def set_looked_up(variable: Variable, is_on: bool) -> None:
 
 
 def all_looked_up() -> list[Variable]:
-    """The variables whose class `set_looked_up` has changed."""
+    """The variables whose class `set_reads_by_row` has changed."""
     return list(_looked_up.values())

@@ -2,13 +2,12 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
 import tf_keras
 
-from dualadam import spec
 from dualadam.lazified_keras import KNOWN_IN_KERAS_2
 from dualadam.patches import for_keras
 from dualadam.patching import Replacement
@@ -64,6 +63,7 @@ class LegacyOptimizer(StockOptimizer):
     known: ClassVar = {"Adam": tf_keras.optimizers.legacy.Adam}
     step_methods = *_HOOKS, "_prepare_local", "_distributed_apply"
     has_weight_decay = False
+    rounds_betas = False  # They are float32 variables.
 
     def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
         self.optimizer._resource_apply_sparse_duplicate_indices(grad.values, variable, grad.indices)
@@ -87,9 +87,8 @@ class LegacyOptimizer(StockOptimizer):
         """Its betas are variables, which change in place."""
         return [object()]
 
-    def checks(self, rule: spec.Rule) -> list[tf.Operation]:
-        assert isinstance(rule, spec.Adam)
-        return constant_betas(self.optimizer, {"beta_1": rule.beta1, "beta_2": rule.beta2})
+    def live_options(self, kind: str) -> Mapping[str, Scalar]:
+        return {f"beta{x}": self.optimizer._get_hyper(f"beta_{x}", tf.float32) for x in (1, 2)}
 
     def rate(self) -> Scalar:
         return self.optimizer._decayed_lr(tf.float32)

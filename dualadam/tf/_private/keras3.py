@@ -28,7 +28,7 @@ class Keras3Optimizer(StockOptimizer):
         *("_backend_apply_gradients", "_clip_gradients", "_apply_weight_decay"),
         *("_backend_update_step", "update_step", "assign", "assign_add", "assign_sub"),
     )
-    sums_repeats = False
+    is_keras_3 = True
 
     def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
         stock_step.decay(self.optimizer, [variable])

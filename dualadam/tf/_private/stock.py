@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dualadam import spec
 from dualadam.tf._private.internals import Optimizer, Pair, Raw, Scalar, Variable
 
 # The attributes that hold lists of slots, in the order of the rules' moments.
@@ -31,8 +30,9 @@ class StockOptimizer:
     base: ClassVar[type]
     known: ClassVar[dict[str, type]]  # the classes whose step is one of our rules
     step_methods: ClassVar[Sequence[str]]  # all that shape that step
+    is_keras_3 = False
     has_weight_decay = True
-    sums_repeats = True  # whether it sums the vectors of a repeated id before it squares them
+    rounds_betas = True  # whether it rounds them to float32 in the bias correction alone
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -80,10 +80,6 @@ class StockOptimizer:
     def live_options(self, kind: str) -> Mapping[str, Scalar]:
         """The rule's options that change from step to step."""
         return {"momentum_product": self.optimizer._u_product} if kind == "Nadam" else {}
-
-    def checks(self, rule: spec.Rule) -> list[tf.Operation]:
-        """Assertions that the options are still those of `rule`, if they are variables."""
-        return []
 
     def step_alone(self, grad: Raw, variable: Variable, rate: Scalar) -> None:
         """The stock decay and update of one variable that has no replicas."""
@@ -148,7 +144,7 @@ def _origin(method: object) -> tuple[str, str] | None:
     return method.__globals__.get("__name__", "").partition(".")[0], method.__code__.co_name
 
 
-class Takeover(Protocol):
+class TakingOver(Protocol):
     """What the patches of a stock optimizer need of `dualadam.tf.takeover.Takeover`."""
 
     def add_variables(self, variables: Sequence[Variable]) -> None: ...
@@ -168,4 +164,4 @@ class Takeover(Protocol):
 
 
 class FindTakeover(Protocol):
-    def __call__(self, optimizer: Optimizer, /) -> Takeover | None: ...
+    def __call__(self, optimizer: Optimizer, /) -> TakingOver | None: ...

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from dualadam.tf._private.internals import Optimizer, Pair, Variable
 from dualadam.tf._private.listening import Context
-from dualadam.tf._private.stock import FindTakeover, Takeover, wrapping
+from dualadam.tf._private.stock import FindTakeover, TakingOver, wrapping
 
 taking_over = Context()  # Within it, a stock step is under way whose tables we may take.
 _decaying_late = Context()
@@ -43,7 +43,7 @@ def putting_off_decay(takeover_of: FindTakeover, stock_decay: Callable[..., None
     return decay_others
 
 
-def decay_late(optimizer: Optimizer, takeover: Takeover, left: Sequence[Pair]) -> None:
+def decay_late(optimizer: Optimizer, takeover: TakingOver, left: Sequence[Pair]) -> None:
     """Make up for the decay that was put off, in those that are `left` to the stock update."""
     if variables := [x for _, x in left if takeover.may_take(x)]:
         decay(optimizer, variables)

@@ -40,7 +40,11 @@ def around_step(stepper: Stepper, decisions: Decisions) -> AbstractContextManage
     if not trace:
         return stepper.running(decisions, None)
     for table in stepper.tables:
-        table.trace_step(trace, decisions.get(table))
+        # A table that the step leaves out must not be behind either, since the history moves on.
+        if isinstance(decisions.get(table), Lazy):
+            table.traces.note_catching_up(trace)
+        else:
+            table.traces.note_direct_use(trace)
     _add_steps(trace, {stepper: decisions})
     return contextlib.nullcontext()
 
@@ -64,9 +68,9 @@ def _around_call(
         return None
     if not tf.executing_eagerly():  # A SavedModel's own graph is being put together.
         return None
-    for table in tables.difference(*steps.values()):
-        table.before_call(trace)
-    return _running(steps, trace) if steps else None
+    turns = {table.before_call(trace) for table in tables.difference(*steps.values())}
+    scopes = [stepper.running(decisions, trace) for stepper, decisions in steps.items()]
+    return _all_of([*scopes, *(x.running(is_step=False) for x in turns if x)])
 
 
 def _trace_call(outer: tf.Graph, inner: tf.Graph, steps: Steps, heard: Iterable[Table]) -> None:
@@ -78,13 +82,13 @@ def _trace_call(outer: tf.Graph, inner: tf.Graph, steps: Steps, heard: Iterable[
             if isinstance(decision, Lazy) and table.tracking:
                 table.track()  # so that it hears of what `outer` does next
     for table in tables:
-        table.trace_call(outer, inner)
+        table.traces.note_call(outer, inner)
     _add_steps(outer, steps)
 
 
 @contextlib.contextmanager
-def _running(steps: Steps, trace: tf.Graph) -> Iterator[None]:
+def _all_of(scopes: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for stepper, decisions in steps.items():
-            stack.enter_context(stepper.running(decisions, trace))
+        for scope in scopes:
+            stack.enter_context(scope)
         yield

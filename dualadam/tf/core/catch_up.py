@@ -15,7 +15,7 @@ from dualadam.tf.core.executor import Step, joined, stored_rows
 from dualadam.tf.core.gradients import Summed
 from dualadam.tf.core.history import History
 from dualadam.tf.core.table import Table, Tracking
-from dualadam.tf.core.variables import on_each_copy, read, write
+from dualadam.tf.core.variables import known_shape, on_each_copy, read, write
 
 
 def check_can_catch_up(rule: spec.Rule, plans: Sequence[spec.Plan]) -> None:
@@ -28,9 +28,10 @@ def check_can_catch_up(rule: spec.Rule, plans: Sequence[spec.Plan]) -> None:
         raise ValueError("catch_up needs steps in one order, which parameter servers lack.")
 
 
-def has_rows(variable: Variable) -> bool:
-    shape = tuple(variable.shape)
-    return bool(shape) and None not in shape and math.prod(shape) > 0
+def has_elements(variable: Variable) -> bool:
+    """Whether it has a known number of rows, which are not empty."""
+    shape = known_shape(variable)
+    return bool(shape) and math.prod(shape) > 0
 
 
 def is_gate_open(table: Table) -> tf.Tensor:
@@ -62,7 +63,7 @@ def start_ageing(
     history = _tracking(table).history
     rows = table.rows()
     if table.decays and rule.weight_decay:
-        follows = history.idle_steps[1].follows(tf.cast(rate, tf.float64) * rule.weight_decay)
+        follows = history.idle_steps[True].follows(tf.cast(rate, tf.float64) * rule.weight_decay)
         if follows is not True:
             must = _after(tf.cast(~follows & condition, tf.int64), grad.values) > 0
             on_each_copy(table.variable, functools.partial(rows.catch_up_if, must))
@@ -88,7 +89,7 @@ def refresh(tables: Sequence[Table], grads: Sequence[Summed]) -> list[tf.Tensor]
 
 def advance(history: History, step: Step, lazy: Collection[Table], due: tf.Tensor | None) -> None:
     for decays in sorted({table.decays for table in lazy}):
-        history.advance(step.rule, decays, step.exact_coefficients(decays), due)
+        history.advance(decays, step.exact_coefficients(decays), due)
 
 
 def flush_if_gate_is_closed(table: Table) -> None:

@@ -1,4 +1,4 @@
-"""Which step a table takes. Only this module chooses, and it changes nothing.
+"""Which step a table takes. This module chooses, and changes nothing.
 
 In a graph, the choice is made once, as the step is traced. A lazy step then has a *gate*, through
 which its table can still ask for a dense step at each call: see `table`.
@@ -18,6 +18,7 @@ from dualadam.decisions import (
     as_stock,
 )
 
+ANY_DENSE = Dense("", is_avoidable=False)  # for a step that is not reported
 DENSE_GRADIENT = Dense(
     "its gradient is dense, as it is with tied weights or LoRA. A regularizer makes it so too, "
     "except for Keras's L1, L2 and L1L2 in a graph without XLA, distribution, clipping or loss "
@@ -44,11 +45,11 @@ ON_ANOTHER_THREAD = Dense("another thread has read it in the middle of a step")
 class StockFacts(NamedTuple):
     """What matters only while the stock optimizer could still take the table."""
 
-    is_small: bool
-    objection: str | None  # why our step would not give the stock result, if it would not
-    is_sparse: bool  # whether the stock step, too, touches only the rows of the batch
-    is_too_dear: bool  # whether a lazy step is known to be no faster for this batch
-    is_cheaper: bool  # than a dense step on our kernel
+    is_small: bool = False
+    objection: str | None = None  # why our step would not give the stock result, if it would not
+    is_sparse: bool = False  # whether the stock step, too, touches only the rows of the batch
+    is_too_dear: bool = False  # whether a lazy step is known to be no faster for this batch
+    is_cheaper: bool = False  # than a dense step on our kernel
 
 
 class Facts(NamedTuple):
@@ -76,7 +77,7 @@ def decide(facts: Facts) -> Decision:
         return PENALIZED
     if facts.has_rows and stock.is_sparse:
         return as_stock(ALREADY_SPARSE)
-    # A table that no lazy step would suit has not caught its lookups up, and so is exposed.
+    # Its lookups were left direct because lazy steps are too dear, so that is the true cause.
     if stock.is_too_dear and dense in (None, USED_DIRECTLY):
         return as_stock(NO_GAIN) if stock.is_cheaper else NO_GAIN
     return as_stock(dense) if dense else LAZY

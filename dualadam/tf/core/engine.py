@@ -1,7 +1,7 @@
 """An optimizer's tables, and the way from their gradients to a step."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -16,7 +16,7 @@ from dualadam.tf.core.fusing import can_fuse
 from dualadam.tf.core.history import History
 from dualadam.tf.core.penalties import Penalty
 from dualadam.tf.core.report import report_of
-from dualadam.tf.core.step import Options, Update, take_step
+from dualadam.tf.core.step import StepOptions, Update, take_step
 from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import move_to_huge_pages
 
@@ -24,7 +24,7 @@ ENGINE = "_dualadam"  # the attribute of an optimizer that holds its `Engine`
 
 
 class Engine:
-    """That of one of our own optimizers. `Takeover` is the one for a stock optimizer."""
+    """The engine behind one of our own optimizers. `Takeover` extends it for a stock one."""
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
@@ -38,7 +38,7 @@ class Engine:
 
     def add(self, table: Table) -> None:
         self.tables.append(table)
-        if self.history and catch_up.has_rows(table.variable):
+        if self.history and catch_up.has_elements(table.variable):
             table.allow_catch_up(self.history)
             table.watch()
             if table.tally.is_a_table:
@@ -48,7 +48,7 @@ class Engine:
     def listen(self) -> None:
         """Take the tables up again, after `detach` or after another optimizer has had them."""
         for table in self.tables:
-            internals.set_looked_up(table.variable, True)
+            internals.set_reads_by_row(table.variable, True)
             if table.tracking:
                 table.watch()
 
@@ -67,7 +67,7 @@ class Engine:
         for table in self.tables:
             table.release()
             if not listening.listener_of(table.copies[0]):  # Another optimizer may have it now.
-                internals.set_looked_up(table.variable, False)
+                internals.set_reads_by_row(table.variable, False)
 
     def report(self) -> str:
         self.id_check.raise_if_flagged()
@@ -81,9 +81,8 @@ class Engine:
         """Check a gradient, and choose its step."""
         rows, penalty = self._split(table, grad, needs_whole_gradient)
         facts = self._facts(table, rows, penalty)._replace(is_averaged=is_averaged)
-        if not table.tracking:
-            facts = facts._replace(exposure=None)  # Without catch-up, no row is ever behind.
-        elif facts.has_rows:
+        if table.tracking and facts.has_rows:
+            facts = facts._replace(exposure=table.exposure())
             table.track()
         return self._update(table, decide(facts), rows, penalty)
 
@@ -102,7 +101,7 @@ class Engine:
             is_penalized=bool(penalty and penalty.factors),
             is_constrained=table.variable.constraint is not None,
             is_averaged=False,
-            exposure=table.exposure() if has_rows and self.history else None,
+            exposure=None,
             stock=None,
         )
 
@@ -124,7 +123,7 @@ class Engine:
     def step_on_all_replicas(
         self,
         updates: Sequence[Update],
-        read_options: Callable[[], Options],
+        read_options: Callable[[], StepOptions],
         finish: Callable[[], object] = lambda: None,
         *,
         is_reduced: bool = False,
@@ -147,18 +146,27 @@ class Engine:
     def step(
         self,
         updates: Sequence[Update],
-        read_options: Callable[[], Options],
+        read_options: Callable[[], StepOptions],
         finish: Callable[[], object] = lambda: None,
     ) -> None:
         """`finish` is called once the variables have been written, to count the step."""
         options = read_options()
         id_checks = self.id_check((x.table.variable, x.grad) for x in updates)
         options = options._replace(checks=[*options.checks, *id_checks])
-        with calls.around_step(self, {update.table: update.decision for update in updates}):
+        with self._around_step(updates):
+            self._note_lazy_steps(updates, options)
             take_step(updates, options, self.history, self.tables, finish)
+            # Clipping and accumulation join the tables, so none can branch to a dense step alone.
             for update in updates:
                 if update.falls_behind and not tf.executing_eagerly():
                     catch_up.flush_if_gate_is_closed(update.table)
+
+    def _around_step(self, updates: Sequence[Update]) -> contextlib.AbstractContextManager[object]:
+        return calls.around_step(self, {update.table: update.decision for update in updates})
+
+    def _note_lazy_steps(self, updates: Sequence[Update], options: StepOptions) -> None:
+        if self.history and any(update.falls_behind for update in updates):
+            self.history.note_step(options.rule)
 
     def running(
         self, decisions: Decisions, trace: tf.Graph | None
@@ -171,11 +179,22 @@ class Engine:
                     table.tally.record(decision)
         if not self.history:
             return contextlib.nullcontext()
-        with contextlib.ExitStack() as locked:
-            locked.enter_context(self.history.stepping)
-            is_lazy = False
+        lazy = []
+        with self.history.turns.lock:
             for table in self.tables:
                 if table.tracking and (taken := table.before_step(decisions.get(table), trace)):
                     table.tally.record(taken)
-                    is_lazy |= isinstance(taken, Lazy)
-            return locked.pop_all() if is_lazy else contextlib.nullcontext()
+                    if isinstance(taken, Lazy):
+                        lazy.append(table)
+        return _leaving_behind(lazy, self.history) if lazy else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _leaving_behind(tables: Sequence[Table], history: History) -> Iterator[None]:
+    with history.turns.running(is_step=True):
+        try:
+            yield
+        finally:
+            with history.turns.lock:
+                for table in tables:
+                    table.note_lazy_step()  # Another thread may have flushed it meanwhile.

@@ -36,7 +36,6 @@ class Step:
         live: Mapping[str, tf.Tensor] | None = None,
     ) -> None:
         """`live` holds float64 tensors that take the place of some of the rule's options."""
-        self.rule = rule
         self.lr = lr
         self.number = number
         self._live = live
@@ -87,19 +86,21 @@ class Step:
         width and one plan, which rounds nothing.
         """
         first = tables[0]
-        rows, _, due, squares, penalty, padded_rows = grads[0]
+        rows = grads[0].rows
+        due = grads[0].due
+        squares = grads[0].squares
         shape = tuple(first.variable.shape)
         plan = self.plan(first)
         if not math.prod(shape):
             return
         width = math.prod(shape[1:])
-        if padded_rows is not None:
+        if grads[0].padded_rows is not None:
             return self._apply_fused(first, plan, grads[0])
         scalars = self.coefficients(first.decays, plan)
         if rows is None and due is None and can_fuse(first.buffers):
             given = {} if squares is None else {"squares": squares}
             return _step_all_rows(first, plan, scalars, grad=grads[0].values, **given)
-        if penalty:
+        if penalty := grads[0].penalty:
             plan = plan.with_penalty
             scalars = scalars._replace(update=(*scalars.update, *penalty))
             # The writes come last, and this one first, so the batch's rows overwrite what it gives.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +13,7 @@ from dualadam.spec.replay import Replay
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Scalar, Variable
 from dualadam.tf.core.namespace import Namespace
+from dualadam.tf.core.turns import Turns
 from dualadam.tf.core.variables import new_variable, on_each_copy, read, write
 
 
@@ -29,12 +29,12 @@ class History:
         self, rule: spec.Rule, beside: Variable, now: Callable[[], Scalar] | None = None
     ) -> None:
         """`now` gives the number of steps so far, if the optimizer's own count is to be used."""
-        # These come in pairs: for the tables that are exempt from weight decay, and for the others.
+        # These are pairs, which a table indexes by its `decays`.
         self.rules = without_and_with_decay(rule)
         self.idle_steps = [x.idle_steps() for x in self.rules]
         blanks = (x.new_history(x.unfused_period + 1) for x in self.idle_steps)
         self.variables = [new_variable(blank, beside) for blank in blanks]
-        self.stepping = threading.RLock()  # held while a step runs that may leave rows behind
+        self.turns = Turns()
         self._count = None if now else new_variable(np.array(0, np.int64), beside)
         self._now = now or (lambda: self._count)
         self._has_steps = False
@@ -44,13 +44,13 @@ class History:
         """Whether it can go on with the steps of `rule`."""
         if self._has_steps and rule.history_key != self._history_key:
             return False
-        own = self.rules[1]
+        own = self.rules[True]
         if rule == own:
             return True
         if [x.idle_steps() for x in without_and_with_decay(rule)] != self.idle_steps:
             return False
         # Replay runs the update that the optimizer was built with.
-        return not isinstance(self.idle_steps[1], Replay) or rule.formula() is own.formula()
+        return not isinstance(self.idle_steps[True], Replay) or rule.formula() is own.formula()
 
     def refuse_unless_suited(self, rule: spec.Rule) -> None:
         if not self.suits(rule):
@@ -59,6 +59,11 @@ class History:
                 "of weight decay. Make a new optimizer."
             )
 
+    def note_step(self, rule: spec.Rule) -> None:
+        """A lazy step of `rule` is being taken or traced."""
+        self._has_steps = True
+        self._history_key = rule.history_key
+
     def forget(self) -> None:
         """Once no row is behind, the steps so far no longer matter."""
         self._has_steps = False
@@ -66,12 +71,8 @@ class History:
     def now(self) -> tf.Tensor:
         return tf.convert_to_tensor(self._now())
 
-    def advance(
-        self, rule: spec.Rule, decays: bool, coefficients: spec.Coefficients, due: tf.Tensor | None
-    ) -> None:
+    def advance(self, decays: bool, coefficients: spec.Coefficients, due: tf.Tensor | None) -> None:
         """Add the step that was just taken, if one was `due`."""
-        self._has_steps = True
-        self._history_key = rule.history_key
         variable = self.variables[decays]
         idle_steps = self.idle_steps[decays]
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from dualadam.patches import for_keras
 from dualadam.tf._private import functions, internals
 from dualadam.tf._private.internals import Raw, Variable, unwrap
-from dualadam.tf.core.variables import allow_plain_reads, is_large
+from dualadam.tf.core.variables import allow_plain_reads, is_large, known_shape
 
 _MARK = "_dualadam_penalty"  # an attribute of a regularizer's gradient
 
@@ -38,7 +38,11 @@ def _marking(stock: Callable[..., tf.Tensor]) -> object:
     @functools.wraps(stock)
     def call(regularizer: object, x: "Variable | tf.Tensor") -> tf.Tensor:
         variable = unwrap(x) if internals.is_variable(x) else None
-        if variable is None or tf.executing_eagerly() or not is_large(variable):
+        if (
+            variable is None
+            or tf.executing_eagerly()
+            or not (is_large(variable) and known_shape(variable))
+        ):
             return stock(regularizer, x)
         if not (functions.current() and tf.compat.v1.executing_eagerly_outside_functions()):
             return stock(regularizer, x)  # as in TensorFlow 1

@@ -30,8 +30,8 @@ class Update:
     grad: Raw
     penalty: Penalty | None = None  # which was split off `grad`
     condition: tf.Tensor | None = None  # if given and false, a lazy step leaves the table out
-    # What takes the table while its gate is closed, if that is not a dense step of ours.
-    stock_step: Callable[[], None] | None = None
+    # The stock step for this table alone, if that is to take it while its gate is closed.
+    while_closed: Callable[[], None] | None = None
 
     @property
     def is_penalized(self) -> bool:
@@ -43,7 +43,7 @@ class Update:
         return isinstance(self.decision, Lazy) and self.table.tracking is not None
 
 
-class Options(NamedTuple):
+class StepOptions(NamedTuple):
     """What a front end has to say of a step."""
 
     rule: spec.Rule
@@ -58,7 +58,7 @@ class Options(NamedTuple):
 
 def take_step(
     updates: Sequence[Update],
-    options: Options,
+    options: StepOptions,
     history: History | None,
     all_tables: Collection[Table] = (),
     finish: Callable[[], object] = lambda: None,
@@ -83,7 +83,8 @@ def take_step(
             catch_up.start_ageing(update.table, grad, options.rule, options.rate, condition)
         step = _Writing(options, history, {update.table for update in lazy})
         if options.accumulation:
-            # Catch-up follows Keras's own optimizers, which leave those for a later round.
+            # Catch-up follows Keras's own optimizers, in which a table with no gradient in this
+            # call waits for a later round.
             computed = step.accumulate(summed, summed if options.rule.catch_up else all_tables)
         else:
             computed = step.clip_and_update(summed)
@@ -93,7 +94,7 @@ def take_step(
                 history.count_step()
 
 
-def _summed(update: Update, options: Options, now: tf.Tensor | None) -> Summed:
+def _summed(update: Update, options: StepOptions, now: tf.Tensor | None) -> Summed:
     table = update.table
     grad = update.grad
     # With a penalty, the stock gradient is dense, so repeated ids have been summed.
@@ -124,7 +125,7 @@ class _Writing(NamedTuple):
     """The part of a step that writes the tables. Each method returns what other writes must wait
     for, if a step that fails is to change nothing."""
 
-    options: Options
+    options: StepOptions
     history: History | None
     lazy: set[Table]  # those whose rows fall behind
 

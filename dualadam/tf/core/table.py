@@ -1,19 +1,16 @@
 """The owner of one variable: it hears of each use, so that rows can fall behind unseen.
 
 In eager mode, a direct use of the table flushes it at once. A graph runs later and many times, so
-the table notes how each trace uses it, and acts whenever one is called:
+the table notes how each trace uses it (see `traces`), and acts whenever one is called. A trace that
+expects rows to be behind runs as it is. Any other, such as one from before the optimizer, finds the
+table flushed. So no graph has to be thrown away.
 
-- A trace whose only uses are lookups that catch their rows up, and lazy steps, *expects* rows to be
-  behind. It runs as it is.
-- Any other trace, such as one from before the optimizer, finds the table flushed.
-
-So no graph is ever traced again or thrown away. A lazy step reads the table's *gate*, a variable
-that is set before each call. While that is closed, the step leaves no row behind.
+A lazy step reads the table's *gate*, a variable that is set before each call. While that is closed,
+the step leaves no row behind.
 """
 
 import enum
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
@@ -22,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from dualadam import interrupts, spec
-from dualadam.decisions import LAZY, Decision, Dense, Lazy, as_stock
+from dualadam.decisions import LAZY, Decision, Dense, Lazy, Stock, as_stock
 from dualadam.ledger import Prices
 from dualadam.tf._private import datasets, functions, internals, listening
 from dualadam.tf._private.internals import copies_of, unwrap
@@ -41,13 +38,13 @@ from dualadam.tf.core.history import History
 from dualadam.tf.core.idle_steps import catch_up_function
 from dualadam.tf.core.report import Tally
 from dualadam.tf.core.rows import CURRENT, Rows
+from dualadam.tf.core.traces import Traces
+from dualadam.tf.core.turns import Turns
 from dualadam.tf.core.variables import Variable
 
 # An optimizer of ours has no ledger to step in if a plain inference function alternates with its
 # steps. So one that is traced within this many steps catches its rows up.
 _FIRST_STEPS = 8
-# A step that has not ended after this many seconds is waiting for the thread that waits for it.
-_LONGEST_WAIT = 2
 
 
 class State(enum.Enum):
@@ -95,11 +92,11 @@ class Table:
         self.fused: dict[spec.Plan, Callable[..., None]] = {}
         name = variables.path(variable)
         is_large = variables.is_large(variable)
-        self.tally = Tally(name, tuple(variable.shape), is_large, name.endswith("embeddings"))
-        self._keeper = keeper
-        self._expects_rows_behind: weakref.WeakKeyDictionary[tf.Graph, bool] = (
-            weakref.WeakKeyDictionary()
+        self.tally = Tally(
+            name, variables.known_shape(variable), is_large, name.endswith("embeddings")
         )
+        self._keeper = keeper
+        self.traces = Traces()
         self._lasting_exposure: Dense | None = None
         self._may_be_behind = False
         self._is_gate_open = False
@@ -128,6 +125,7 @@ class Table:
             self.flush()
             self.decays = decays
             self._lookups.clear()
+            self.traces.outdate()
 
     def set_accumulator(self, accumulator: Accumulator) -> None:
         self.accumulator = accumulator
@@ -171,7 +169,7 @@ class Table:
         if isinstance(other := listening.listener_of(self.copies[0]), Table):
             other.release()
         self._listen_to([self.variable])
-        internals.set_looked_up(self.variable, True)
+        internals.set_reads_by_row(self.variable, True)
         self.state = State.WATCHED
 
     def track(self) -> None:
@@ -190,7 +188,7 @@ class Table:
             return
         self._close_gate()
         for trace in functions.being_traced():
-            self._expects_rows_behind[trace] = False  # It may go on to use the table unheard.
+            self.traces.note_direct_use(trace)  # It may go on to use the table unheard.
         heard = self.buffers if self.state is State.TRACKED else [self.variable]
         for copy in _copies_of_all(heard):
             listening.set_listener(copy, None)
@@ -199,7 +197,7 @@ class Table:
     def _listen_to(self, buffers: Sequence[Variable]) -> None:
         copies = _copies_of_all(buffers)
         for trace in functions.having_captured(copies):
-            self._expects_rows_behind[trace] = False
+            self.traces.note_direct_use(trace)
         for copy in copies:
             listening.set_listener(copy, self)
         self._lasting_exposure = self._lasting_exposure or _exposure_to_datasets(copies)
@@ -211,29 +209,17 @@ class Table:
         if not self._may_be_behind:
             return
         assert self.tracking
-        lock = self.tracking.history.stepping
-        is_locked = self._wait_for_steps()
-        try:
-            with tf.init_scope(), interrupts.Deferred(), as_plain, internals.unrecorded():
+        history = self.tracking.history
+        with history.turns.lock, tf.init_scope(), as_plain, internals.unrecorded():
+            if history.turns.running_steps:
+                self._lasting_exposure = ON_ANOTHER_THREAD
+            history.turns.wait_for_calls(lambda: int(history.now()))
+            with interrupts.Deferred():
                 if self.account and not self.rows(self.copies[0]).is_current():
                     self.account.book_flush()
                 for copy in self.copies:
                     self.rows(copy).flush()
                 self._may_be_behind = False
-                if self._lasting_exposure:
-                    self._set_gate(False)
-        finally:
-            if is_locked:
-                lock.release()
-
-    def _wait_for_steps(self) -> bool:
-        """A flush must not meet a lazy step. Returns whether this thread has taken the lock."""
-        assert self.tracking
-        lock = self.tracking.history.stepping
-        if lock.acquire(blocking=False):
-            return True
-        self._lasting_exposure = ON_ANOTHER_THREAD
-        return lock.acquire(timeout=_LONGEST_WAIT)
 
     def mark_current(self) -> None:
         """For state that was loaded whole, which is up to date at whatever step it has."""
@@ -260,61 +246,58 @@ class Table:
             return lasting
         if self.state is State.PLAIN and trace in functions.having_captured(self.copies):
             return USED_DIRECTLY
-        if trace and not self._expects_rows_behind.get(trace, True):
-            return USED_DIRECTLY
-        return None
+        return USED_DIRECTLY if trace and self.traces.has_direct_use(trace) else None
 
     def _is_traced_for_export(self, is_training: bool) -> bool:
-        """An export gets nothing of ours. Only our own optimizers are trusted to want otherwise."""
+        """`get_concrete_function` gives a plain graph, unless an optimizer of ours trains in it."""
         if internals.is_writing_saved_model():
             return True
         return bool(functions.exporting) and (bool(self._keeper) or not is_training)
 
-    def trace_step(self, trace: tf.Graph, decision: Decision | None) -> None:
-        """`trace` holds a step of the optimizer. With no decision, that leaves this table out."""
-        if isinstance(decision, Lazy):
-            self._expects_rows_behind.setdefault(trace, True)
-        else:
-            self._expects_rows_behind[trace] = False
-
-    def trace_call(self, outer: tf.Graph, inner: tf.Graph) -> None:
-        """`outer` is being traced, and calls `inner`, which involves this table."""
-        expects = self._expects_rows_behind
-        expects[outer] = expects.get(outer, True) and expects.get(inner, False)
-
-    def before_call(self, trace: tf.Graph) -> None:
-        """`trace` is about to run. It uses this table, but holds no step of its optimizer."""
-        if self._expects_rows_behind.get(trace):
+    def before_call(self, trace: tf.Graph) -> Turns | None:
+        """`trace` will run, with no step on this table. Returns the turns that it must take."""
+        if self.traces.expects_rows_behind(trace):
             self._before_lookup()
         else:
             self.flush()
+        return self.tracking.history.turns if self.tracking and self._may_be_behind else None
 
     def before_step(self, decision: Decision | None, trace: tf.Graph | None) -> Decision | None:
-        """Set the gate for a step that is about to run. Returns the kind that the table takes."""
-        if not self.tracking:
-            return decision
+        """Set the gate for a step that is about to run. Returns the kind that the table takes.
+
+        With no `decision`, the step leaves this table out.
+        """
         if isinstance(decision, Lazy):
-            decision = self._why_gate_is_closed(trace) or LAZY
-            if isinstance(decision, Dense) and self._is_closed_step_stock:
-                decision = as_stock(decision)
+            decision = self._try_to_open_gate(trace)
         if not isinstance(decision, Lazy):
             self._close_gate()
-            return decision
-        self.track()
+        return decision
+
+    def _try_to_open_gate(self, trace: tf.Graph | None) -> Decision:
+        assert self.tracking
+        if self.tracking.history.turns.running_steps:
+            self._lasting_exposure = ON_ANOTHER_THREAD
+        if trace and not self.traces.expects_rows_behind(trace):
+            return self.closed_step(USED_DIRECTLY)
+        if self.account and not self._lasting_exposure:
+            self.account.before_step()
+            if self.account.away:
+                return self.closed_step(self.account.away)
+        if not self._lasting_exposure:
+            self.track()  # This may find that a dataset has come to read the table meanwhile.
+        if self._lasting_exposure:
+            return self.closed_step(self._lasting_exposure)
         self._set_gate(True)
-        self._may_be_behind = True
+        self.note_lazy_step()
         self.lazy_calls += 1
         return LAZY
 
-    def _why_gate_is_closed(self, trace: tf.Graph | None) -> Dense | None:
-        if trace and not self._expects_rows_behind.get(trace):
-            return USED_DIRECTLY
-        if self._lasting_exposure:
-            return self._lasting_exposure
-        if self.account:
-            self.account.before_step()
-            return self.account.away
-        return None
+    def closed_step(self, cause: Dense) -> Dense | Stock:
+        """What a lazy step turns into while the gate is closed."""
+        return as_stock(cause) if self._is_closed_step_stock else cause
+
+    def note_lazy_step(self) -> None:
+        self._may_be_behind = True
 
     def _before_lookup(self) -> None:
         """A long run of lookups, as in an evaluation, is cheaper on a table that is current."""
@@ -325,7 +308,7 @@ class Table:
 
     def before_direct_use(self) -> None:
         if trace := functions.current():
-            self._expects_rows_behind[trace] = False
+            self.traces.note_direct_use(trace)
         else:
             self.flush()
 
@@ -343,43 +326,51 @@ class Table:
         self._close_gate()
 
     def look_up(self, copy: tf.Variable, ids: tf.Tensor, name: str | None) -> tf.Tensor:
-        trace = functions.current()
-        is_slot = all(copy is not x for x in self.copies)
-        self.was_looked_up |= not is_slot
-        if is_slot or (trace and not self._catches_up_in(trace)):
-            self.before_direct_use()
-            return copy.sparse_read(ids, name)
-        if trace:
-            self._expects_rows_behind.setdefault(trace, True)
-        else:
-            self._before_lookup()
-        stored = variables.look_up(copy, ids, name)
-        if not (trace or self._may_be_behind):
-            return stored
-        with self._keeper.failing_safely() if self._keeper else nullcontext():
-            return self._caught_up(copy, ids, stored)
-        self.before_direct_use()  # After a failure, the rows are read as they are without us.
-        return copy.sparse_read(ids)
+        if all(copy is not x for x in self.copies):  # It is a slot.
+            return self._look_up_directly(copy, ids, name)
+        self.was_looked_up = True
+        if trace := functions.current():
+            return self._trace_lookup(trace, copy, ids, name)
+        self._before_lookup()
+        if not (self.tracking and self._may_be_behind):
+            return variables.look_up(copy, ids, name)
+        with self.tracking.history.turns.lock:  # Another thread must not flush in between.
+            return self._look_up_and_catch_up(copy, ids, name)
 
-    def _caught_up(self, copy: tf.Variable, ids: tf.Tensor, stored: tf.Tensor) -> tf.Tensor:
-        with internals.unrecorded():
-            current = self._lookup_in(copy)(ids, tf.stop_gradient(stored))
-        current.set_shape(stored.shape)  # The function may have been traced for any shape.
-        return _in_place_of(stored, current)
-
-    def _catches_up_in(self, trace: tf.Graph) -> bool:
-        """Inference is plain as a rule. That costs one flush, and nothing for each call."""
+    def _trace_lookup(
+        self, trace: tf.Graph, copy: tf.Variable, ids: tf.Tensor, name: str | None
+    ) -> tf.Tensor:
         is_training = internals.under_gradient_tape()
         if self._is_traced_for_export(is_training) or self._lasting_exposure:
-            return False
-        if not is_training:
-            is_early = self.lazy_calls < (1 if self._keeper else _FIRST_STEPS)
-            return self.state is State.TRACKED and self._expects_rows_behind.get(trace, is_early)
-        if self._keeper and not self.tracking:
+            return self._look_up_directly(copy, ids, name)
+        if is_training and self._keeper and not self.tracking:
             self._keeper.equip_for_lookup(self)
-        if self.tracking:
+        if is_training and self.tracking:
             self.track()
-        return self.state is State.TRACKED
+        # Inference is plain as a rule. That costs one flush, and nothing for each call.
+        is_early = self.lazy_calls < (1 if self._keeper else _FIRST_STEPS)
+        may_be_in_a_step = is_training or is_early or self.traces.expects_rows_behind(trace)
+        if self.state is not State.TRACKED or not may_be_in_a_step:
+            return self._look_up_directly(copy, ids, name)
+        self.traces.note_catching_up(trace)
+        return self._look_up_and_catch_up(copy, ids, name)
+
+    def _look_up_directly(self, copy: tf.Variable, ids: tf.Tensor, name: str | None) -> tf.Tensor:
+        self.before_direct_use()
+        return copy.sparse_read(ids, name)
+
+    def _look_up_and_catch_up(
+        self, copy: tf.Variable, ids: tf.Tensor, name: str | None
+    ) -> tf.Tensor:
+        stored = variables.look_up(copy, ids, name)
+        current = None
+        safely = self._keeper.failing_safely() if self._keeper else nullcontext()
+        with safely, internals.unrecorded():
+            current = self._lookup_in(copy)(ids, tf.stop_gradient(stored))
+        if current is None:  # The keeper has swallowed a failure.
+            return self._look_up_directly(copy, ids, name=None)
+        current.set_shape(stored.shape)  # The function may have been traced for any shape.
+        return _in_place_of(stored, current)
 
     def _lookup_in(self, copy: tf.Variable) -> Callable[..., tf.Tensor]:
         if internals.in_xla():  # A trace that was made outside XLA would not suit it.

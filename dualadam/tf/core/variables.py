@@ -45,12 +45,15 @@ def dtype_name(variable: Variable) -> str:
     return str(tf.as_dtype(variable.dtype).name)
 
 
+def known_shape(variable: Variable) -> tuple[int, ...]:
+    """It is empty for a variable whose shape can change."""
+    shape = tf.TensorShape(variable.shape)
+    return tuple(shape) if shape.is_fully_defined() else ()
+
+
 def is_large(variable: Variable) -> bool:
     """Whether a pass over it takes long enough to be worth compiling, or a warning."""
-    shape = tuple(variable.shape)
-    if None in shape:
-        return False
-    return math.prod(shape) >= _FEWEST_FOR_LARGE or switch.is_always()
+    return math.prod(known_shape(variable)) >= _FEWEST_FOR_LARGE or switch.is_always()
 
 
 def apart_from_tracing(function: Callable[[], Result]) -> Result:

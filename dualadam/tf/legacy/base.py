@@ -18,7 +18,7 @@ from dualadam.tf.core.catch_up import check_can_catch_up
 from dualadam.tf.core.engine import ENGINE, Engine
 from dualadam.tf.core.gradients import Limits
 from dualadam.tf.core.history import History
-from dualadam.tf.core.step import Options
+from dualadam.tf.core.step import StepOptions
 from dualadam.tf.core.table import Table
 from dualadam.tf.core.variables import constrain, dtype_name, on_each_copy
 from dualadam.tf.legacy.hooks import BACKEND
@@ -228,10 +228,10 @@ class LazyOptimizer(SharedOptions, LazyMethods, KerasOptimizer):
         """Assertions on the options that may change as training goes on."""
         return []
 
-    def _step_options(self) -> Options:
+    def _step_options(self) -> StepOptions:
         rule = self._rule()
         checks = self._option_checks()
-        options = Options(rule, self._current_rate(), self.iterations, checks=checks)
+        options = StepOptions(rule, self._current_rate(), self.iterations, checks=checks)
         if self.catch_up:
             return options._replace(checks=checks + constant_betas(self, self._stand_ins))
         names = arguments.option_names(self.rule_type)
