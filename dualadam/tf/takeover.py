@@ -197,7 +197,8 @@ class Takeover(Engine, LazyMethods):
     def _choose(self, table: Table, grad: Raw, match: Match | str, rate: "Scalar | None") -> Update:
         rows, penalty = self._split(table, grad, needs_whole=False)
         facts = self._facts(table, rows, penalty)
-        entries = rows.indices.shape.num_elements() if facts.has_rows else None
+        ids: tf.Tensor = rows.indices if facts.has_rows else None
+        entries = ids.shape.num_elements() if tf.is_tensor(ids) else None
         stock = self._stock_facts(table, match, entries or 0)
         facts = facts._replace(stock=stock)
         # The trace that builds the optimizer has looked rows up unheard, and the next one will not.

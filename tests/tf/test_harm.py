@@ -248,3 +248,16 @@ def test_eager_steps_whose_options_keep_changing_are_not_traced_for_ever():
                 made.optimizer.weight_decay = 0.01 * (seed + 1)
                 made.train_on_batch(*data(3, seed))
     KERAS_3.assert_close(ours.get_weights(), stock.get_weights())
+
+
+def test_ids_that_are_a_tuple():
+    def run(convert):
+        table, optimizer = (
+            keras.Variable(np.ones((5, 2), "float32")),
+            convert(keras.optimizers.Adam()),
+        )
+        for ids in ((0, 2), (1, 4)):
+            optimizer.apply([tf.IndexedSlices(tf.ones((2, 2)), ids, (5, 2))], [table])
+        return table.numpy()
+
+    np.testing.assert_allclose(run(lazify), run(lambda x: x), atol=1e-6)
