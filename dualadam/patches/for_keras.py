@@ -168,11 +168,26 @@ CONCRETE_FUNCTION = Replacement(
 )
 TRACE_KEY = Replacement(
     f"{_FUNCTIONS}.function_context:make_function_context",
-    "An export does not reuse a trace that catches rows up.",
+    "An export or a vectorization does not reuse a trace that catches rows up.",
+)
+VECTORIZATION = Replacement(
+    "tensorflow.python.ops.parallel_for.control_flow_ops:_pfor_impl",
+    "A lookup that is to be vectorized is a plain one, since that would drop our gradient.",
+)
+REPLICATED_GATHER = Addition(
+    "tensorflow.python.distribute.values:DistributedVariable",
+    "Gathering from a mirrored table reads only those rows of the replica's copy.",
+    names=("sparse_read",),
+)
+REPLICATED_LOOKUP = Replacement(
+    "tensorflow.python.ops.embedding_ops:_embedding_lookup_and_transform",
+    "An embedding lookup in a mirrored table reads only those rows of the replica's copy.",
+    parameters=("params",),
 )
 DATASET_FUNCTION = Replacement(
     "tensorflow.python.data.ops.structured_function:StructuredFunctionWrapper.__init__",
     "No row falls behind in a table that a tf.data pipeline reads.",
+    parameters=("func", "transformation_name"),
 )
 NEW_OP = Replacement(
     "tensorflow:__internal__.FuncGraph._create_op_internal",
@@ -201,6 +216,7 @@ def needed_by(package: str) -> list[Patch]:
         NEW_OP,
         TAPE_SOURCE,
     ]
+    needed += [VECTORIZATION, REPLICATED_GATHER, REPLICATED_LOOKUP]
     needed += of(package, in_either)
     if package == "keras":
         needed += [BUILD_OF_KERAS_3, STEP_OF_KERAS_3, CLIPPING_OF_KERAS_3, DECAY_OF_KERAS_3]

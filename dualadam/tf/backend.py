@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dualadam import lazified_keras, patching
 from dualadam.patches import for_keras
 from dualadam.tf import fitting
-from dualadam.tf._private import datasets, internals, listening
+from dualadam.tf._private import datasets, internals, listening, replicas
 from dualadam.tf._private.stock import StockOptimizer
 from dualadam.tf.core import calls, penalties, table
 from dualadam.tf.core.engine import ENGINE
@@ -42,6 +42,7 @@ class Backend:
         lazified_keras.add_methods_to_wrappers(self._package)
         calls.hook()
         datasets.hook()
+        replicas.hook()
         penalties.hook(self._package)
         fitting.hook(self._package)
         self._hooked_at = lazified_keras.uninstalls

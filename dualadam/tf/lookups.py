@@ -43,7 +43,7 @@ class LookedUp(SavesItself):
         value = self.value
         if not isinstance(value, tf.Variable):  # as when mixed precision has cast it
             return tf.gather(value, indices, name=name)
-        return look_up(value, indices, name)
+        return look_up(self.as_tensorflows(), indices, name)
 
     def as_tensorflows(self) -> tf.Variable:
         """For a lookup: this replica's plain `tf.Variable`."""

@@ -3,8 +3,6 @@
 import operator
 from typing import NamedTuple
 
-import tensorflow as tf
-
 from dualadam import spec
 from dualadam.spec.rules.keras import KerasAdamax
 from dualadam.tf import stock_rules
@@ -76,9 +74,7 @@ def objection_to(variable: Variable) -> str | None:
     if dtype_name(variable) not in ("float32", "float64"):
         return f"it is {dtype_name(variable)}, and catch-up cannot round as the stock step does"
     own = unwrap(variable)
-    is_known = isinstance(own, tf.Variable) and all(
-        map(listening.can_have_listener, copies_of(own))
-    )
+    is_known = all(map(listening.can_have_listener, copies_of(own)))
     if not is_known:
         return f"its reads cannot be followed through its class, {type(variable).__name__}"
     return None

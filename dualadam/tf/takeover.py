@@ -85,7 +85,7 @@ class Takeover(Engine, LazyMethods):
     def add_variables(self, variables: Sequence[Variable]) -> None:
         """Start to listen to the large ones among those that are new."""
         new = []
-        for variable in variables:
+        for variable in filter(internals.is_variable, variables):
             if _key(variable) not in self._by_variable:
                 table = Table(variable, len(self.tables), keeper=self)
                 self._by_variable[_key(variable)] = table
@@ -249,6 +249,8 @@ class Takeover(Engine, LazyMethods):
         `is_reduced` says that the gradients have been summed over the replicas. `is_summed` says
         that the stock step would sum a repeated id's vectors, even if it usually does not.
         """
+        if not all(internals.is_variable(variable) for _, variable in pairs):
+            return list(pairs)  # The stock step has its own way with those, if only an error.
         self.add_variables([variable for _, variable in pairs])
         tables = [self._by_variable[_key(variable)] for _, variable in pairs]
         match = self._match() if self._candidates else "none of its variables is large"
@@ -344,8 +346,7 @@ class Takeover(Engine, LazyMethods):
 
 
 def _key(variable: Variable) -> int:
-    own = unwrap(variable)
-    return id(variable if own is None else own)
+    return id(unwrap(variable))
 
 
 def _before_stock_step(variable: Variable) -> None:

@@ -4,7 +4,6 @@ import math
 
 from dualadam import switch
 from dualadam.ledger import Batch, Prices
-from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Variable
 from dualadam.tf.core import catch_up
 from dualadam.tf.core.decide import StockFacts
@@ -18,7 +17,7 @@ _LEAST_GAIN = 100
 
 def is_candidate(variable: Variable) -> bool:
     """Whether it is worth listening to, until the prices of its step are known."""
-    if not (internals.is_variable(variable) and catch_up.has_elements(variable)):
+    if not catch_up.has_elements(variable):
         return False
     return math.prod(variable.shape) >= _FEWEST_ELEMENTS or switch.is_always()
 

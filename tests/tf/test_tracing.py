@@ -1,5 +1,6 @@
 """Under `run`, a program is traced as often as without it, and each of its graphs stays right."""
 
+import functools
 import gc
 import threading
 import warnings
@@ -10,7 +11,8 @@ import pytest
 import tensorflow as tf
 
 import dualadam
-from tests.tf.helpers import ROWS, data, fit, stored, traced_step
+from tests.conftest import run_python
+from tests.tf.helpers import ROWS, compiled, data, fit, stored, traced_step
 from tests.tf.test_lazify import ADAM, KERAS_2, everywhere, step_of_the_table, versions
 
 pytestmark = pytest.mark.usefixtures("any_keras_size")
@@ -264,3 +266,94 @@ def test_threads_that_read_during_training_and_after_it(version):
         return [*seen, made.get_weights()[0]]
 
     np.testing.assert_allclose(*map(run, version.pair()), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Each step visits")
+@versions("keras 3", "keras 2")
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_a_lookup_that_is_vectorized_keeps_its_gradient(version, mode, with_and_without):
+    def program(is_ours):
+        made, optimizer = version.model("sgd"), adam(version)
+        # In a graph, TensorFlow itself loses the gradient of a function that it has vectorized.
+        inner = compiled(made.layers[1], "graph" if mode == "eager" else "eager")
+
+        def step(ids, look_up):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((look_up(ids) - 1) ** 2)
+            table = made.weights[0]
+            optimizer.apply_gradients([(tape.gradient(loss, table), table)])
+
+        step = compiled(step, mode)
+        optimizer.build(made.weights[:1])
+        for seed in range(6):
+            ids = tf.constant(data(3, seed)[0])
+            step(ids[0], inner)
+            step(ids, functools.partial(tf.vectorized_map, inner))
+        return made.get_weights()[0]
+
+    np.testing.assert_allclose(*with_and_without(program), atol=1e-5)
+
+
+@everywhere
+def test_loops_over_a_dataset_within_a_function(version, with_and_without):
+    def program(is_ours):
+        made, optimizer = version.model("sgd"), adam(version)
+        batches = tf.data.Dataset.from_tensor_slices(data()).batch(4)
+        step = traced_step(made, optimizer)
+        step(*data(4))
+
+        @tf.function
+        def train():
+            for x, y in batches:
+                step(x, y)
+
+        @tf.function
+        def evaluate():
+            total = 0.0
+            for x, _ in batches:
+                total += tf.reduce_sum(made(x))
+            return total
+
+        seen = []
+        for _ in range(2):
+            train()
+            seen.append(evaluate())
+            train()
+            seen.append(
+                batches.reduce(0.0, lambda total, batch: total + tf.reduce_sum(made(batch[0])))
+            )
+        batches.reduce(0, lambda count, batch: step(*batch) or count)
+        train()
+        assert is_behind(made) == is_ours
+        return np.concatenate([seen, made.get_weights()[0]], None)
+
+    np.testing.assert_allclose(*with_and_without(program), rtol=1e-5, atol=1e-5)
+
+
+MIRRORED = """
+import sys, numpy as np, tensorflow as tf, {keras} as keras
+two = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
+keras.utils.set_random_seed(0)
+with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    layers = keras.layers.Embedding(50_000, 32), keras.layers.Flatten(), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
+    model.compile(keras.optimizers.AdamW(0.01, 0.1, epsilon=1e-3), "mse")
+ids = np.random.default_rng(0).zipf(1.2, (96, 3)) % 50_000
+model.fit(ids, ids[:, 0] % 2.0, 8, epochs=2, validation_split=0.25, verbose=0, shuffle=False)
+table = getattr(model.weights[0], "_value", model.weights[0])
+np.save(sys.argv[1], [copy.numpy() for copy in table.values])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["keras", "tf_keras"])
+def test_a_mirrored_table(module, tmp_path, monkeypatch):
+    monkeypatch.delenv("DUALADAM")
+    script = "-c", MIRRORED.format(keras=module)
+    run_python(*script, tmp_path / "stock.npy")
+    printed = run_python("-m", "dualadam", "run", *script, tmp_path / "ours.npy").stderr
+    assert "1 of 1 tables of AdamW were lazy" in printed
+    ours, stock = (np.load(tmp_path / f"{name}.npy") for name in ("ours", "stock"))
+    assert np.array_equal(*ours)
+    np.testing.assert_allclose(ours, stock, atol=1e-5)

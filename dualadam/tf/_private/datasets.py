@@ -1,7 +1,6 @@
 """Whether a `tf.data` pipeline may read a variable."""
 
 import gc
-from collections.abc import Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -17,7 +16,7 @@ _earlier_readers: list[str] = []
 
 def hook() -> None:
     tf_datasets.start()
-    tf_datasets.observers.add(_tell_listeners)
+    tf_datasets.observers["pipeline"] = _tell_listeners
     if _find_earlier_readers():
         gc.collect()  # A function is full of reference cycles, so only this frees a dead one.
     _earlier_readers[:] = _find_earlier_readers()
@@ -31,15 +30,15 @@ def has_earlier_reader() -> bool:
     return any(map(context.context().has_function, _earlier_readers))
 
 
-def _tell_listeners(captured: Sequence[object]) -> None:
-    for listener in listening.listeners_of(captured):
+def _tell_listeners(function: tf_datasets.Function) -> None:
+    for listener in listening.listeners_of(function.captured_inputs):
         listener.before_use_in_dataset()
 
 
 def _find_earlier_readers() -> list[str]:
     names = context.context().list_function_names() - tf_datasets.noted_functions
     of_datasets = (name for name in names if "_Dataset_" in name or "tf_data" in name)
-    return list(filter(_reads_floats, of_datasets))
+    return [name for name in of_datasets if "scan_body" not in name and _reads_floats(name)]
 
 
 def _reads_floats(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from dualadam import tf_datasets
 from dualadam.patches import for_keras
 from dualadam.tf._private import listening
 from dualadam.tf._private.listening import Context, as_plain
@@ -18,6 +19,7 @@ from dualadam.tf._private.listening import Context, as_plain
 _OURS = "_dualadam_is_ours"  # an attribute of the handle of a variable that dualadam has made
 
 exporting = Context()  # Within it, a function is traced for someone who may take its graph away.
+vectorizing = Context()  # Within it, a function is traced whose ops will be replaced one by one.
 _tracing_anew = Context()  # Within it, no trace is reused that was made outside it.
 
 
@@ -72,7 +74,25 @@ def mark_as_ours(copy: tf.Variable) -> None:
 def hook(around_call: AroundCall) -> None:
     for_keras.CALL.apply(functools.partial(_heard, around_call))
     for_keras.CONCRETE_FUNCTION.apply(_for_export)
-    for_keras.TRACE_KEY.apply(_keeping_exports_apart)
+    for_keras.TRACE_KEY.apply(_keeping_traces_apart)
+    for_keras.VECTORIZATION.apply(_vectorizing_plainly)
+    tf_datasets.observers["loop"] = functools.partial(_hear_loop, around_call)
+
+
+def _hear_loop(around_call: AroundCall, body: Concrete) -> None:
+    """The op that runs this body of a loop over a dataset comes next, so it counts as a call."""
+    around_call(body.graph, listening.listeners_of(body.captured_inputs))
+
+
+def _vectorizing_plainly(stock: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(stock)
+    def vectorize(*args: object, **kwargs: object) -> object:
+        if not listening.all_listeners():
+            return stock(*args, **kwargs)
+        with vectorizing, _tracing_anew:
+            return stock(*args, **kwargs)
+
+    return vectorize
 
 
 def _heard(around_call: AroundCall, stock: Callable[..., object]) -> Callable[..., object]:
@@ -97,6 +117,8 @@ def _for_export(stock: Callable[..., Concrete]) -> Callable[..., Concrete]:
     def get_concrete_function(
         function: Callable[..., object], /, *args: object, **kwargs: object
     ) -> Concrete:
+        if tf_datasets.is_loop_body(function):
+            return stock(function, *args, **kwargs)
         with exporting:
             concrete = stock(function, *args, **kwargs)
             # It may have reused a trace from training, or call a function that does.
@@ -122,10 +144,10 @@ class _Key(Protocol):
     def _replace(self, context: object) -> "_Key": ...
 
 
-def _keeping_exports_apart(stock: Callable[..., _Key]) -> Callable[..., _Key]:
+def _keeping_traces_apart(stock: Callable[..., _Key]) -> Callable[..., _Key]:
     @functools.wraps(stock)
     def make_key(*args: object, **kwargs: object) -> _Key:
         key = stock(*args, **kwargs)
-        return key._replace(context=(key.context, "export")) if _tracing_anew else key
+        return key._replace(context=(key.context, "plain")) if _tracing_anew else key
 
     return make_key

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -33,6 +33,7 @@ Pair: TypeAlias = tuple[Raw, Variable]
 Scalar: TypeAlias = "float | tf.Tensor | Variable"
 
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
+eager_mode = context.eager_mode
 is_writing_saved_model = save_context.in_save_context
 
 

@@ -25,6 +25,7 @@ _LISTENER = "_dualadam_listener"
 _PASSING_ON = {
     *("VariableShape", "VarIsInitializedOp", "DisableCopyOnRead", "Identity", "IdentityN"),
     *("PartitionedCall", "StatefulPartitionedCall", "If", "Case", "While", "OptionalFromValue"),
+    *("ScanDataset", "ReduceDataset"),
 }
 
 

@@ -20,9 +20,9 @@ from dualadam.decisions import (
 
 ANY_DENSE = Dense("", is_avoidable=False)  # for a step that is not reported
 DENSE_GRADIENT = Dense(
-    "its gradient is dense, as it is with tied weights or LoRA. A regularizer makes it so too, "
-    "except for Keras's L1, L2 and L1L2 in a graph without XLA, distribution, clipping or loss "
-    "scaling (which mixed_float16 turns on)"
+    "its gradient is dense, as it is with tied weights, LoRA, `recompute_grad` or a lookup in a "
+    "loop. A regularizer makes it so too, except for Keras's L1, L2 and L1L2 in a graph without "
+    "XLA, distribution, clipping or loss scaling (which mixed_float16 turns on)"
 )
 PENALIZED = Dense("its regularizer takes one pass over it at each step", is_avoidable=False)
 CONSTRAINED = Dense("its constraint applies to it whole. Constrain the looked-up vectors instead")

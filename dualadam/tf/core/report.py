@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from dualadam import notices, text_table
 from dualadam.decisions import SMALL, Decision, Lazy, Stock
+from dualadam.tf.core.decide import USED_DIRECTLY
 
 
 @dataclasses.dataclass
@@ -18,6 +19,7 @@ class Tally:
     step: str = "-"  # the kind of its latest
     cause: str = ""  # why that was not lazy
     has_warned: bool = False
+    direct_steps: int = 0  # those whose function has used the table directly
 
     @property
     def is_small(self) -> bool:
@@ -30,6 +32,10 @@ class Tally:
         if isinstance(decision, Lazy):
             return
         self.cause = decision.cause
+        if self.cause == USED_DIRECTLY.cause:
+            self.direct_steps += 1
+            if self.direct_steps == 1:
+                return  # The trace that built the optimizer may be run, but only once.
         is_fallback = isinstance(decision, Stock) and decision.is_fallback
         if (is_fallback or decision.is_avoidable) and self.is_large and not self.has_warned:
             self.has_warned = True

@@ -142,7 +142,8 @@ class Table:
 
     def note_gradient(self, has_rows: bool) -> None:
         self.has_had_rows |= has_rows
-        self.was_looked_up |= has_rows or (internals.was_looked_up(self.variable))
+        is_known = has_rows or self.tally.is_a_table
+        self.was_looked_up |= is_known or internals.was_looked_up(self.variable)
         self.tally.is_a_table |= self.was_looked_up
 
     def rows(self, copy: tf.Variable | None = None) -> Rows:
@@ -213,6 +214,8 @@ class Table:
         with history.turns.lock, tf.init_scope(), as_plain, internals.unrecorded():
             if history.turns.running_steps:
                 self._lasting_exposure = ON_ANOTHER_THREAD
+                if self.rows(self.copies[0]).is_current():
+                    return  # The step has yet to begin, and may first have to be compiled.
             history.turns.wait_for_calls(lambda: int(history.now()))
             with interrupts.Deferred():
                 if self.account and not self.rows(self.copies[0]).is_current():
@@ -341,7 +344,11 @@ class Table:
         self, trace: tf.Graph, copy: tf.Variable, ids: tf.Tensor, name: str | None
     ) -> tf.Tensor:
         is_training = internals.under_gradient_tape()
-        if self._is_traced_for_export(is_training) or self._lasting_exposure:
+        if (
+            self._is_traced_for_export(is_training)
+            or self._lasting_exposure
+            or functions.vectorizing
+        ):
             return self._look_up_directly(copy, ids, name)
         if is_training and self._keeper and not self.tracking:
             self._keeper.equip_for_lookup(self)

@@ -23,6 +23,7 @@ from dualadam.tf._private import functions
 from dualadam.tf._private.internals import Variable as Variable
 from dualadam.tf._private.internals import (
     copies_of,
+    eager_mode,
     in_xla,
     strategy_of,
     under_gradient_tape,
@@ -66,7 +67,8 @@ def apart_from_tracing(function: Callable[[], Result]) -> Result:
 
     def run() -> None:
         try:
-            outcome.set_result(function())
+            with eager_mode():
+                outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
 
