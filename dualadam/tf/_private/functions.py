@@ -101,8 +101,8 @@ def _heard(around_call: AroundCall, stock: Callable[..., object]) -> Callable[..
         function: Concrete, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]
     ) -> object:
         scope = None
-        if not as_plain:
-            listeners = listening.listeners_of([*tensor_inputs, *captured_inputs])
+        if not as_plain.depth:  # Every call of every function comes here, so this is kept short.
+            listeners = listening.listeners_of(tensor_inputs + captured_inputs)
             scope = around_call(function.graph, listeners)
         if scope is None:
             return stock(function, tensor_inputs, captured_inputs)
@@ -148,6 +148,6 @@ def _keeping_traces_apart(stock: Callable[..., _Key]) -> Callable[..., _Key]:
     @functools.wraps(stock)
     def make_key(*args: object, **kwargs: object) -> _Key:
         key = stock(*args, **kwargs)
-        return key._replace(context=(key.context, "plain")) if _tracing_anew else key
+        return key._replace(context=(key.context, "plain")) if _tracing_anew.depth else key
 
     return make_key

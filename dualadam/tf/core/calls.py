@@ -22,6 +22,8 @@ class Stepper(Protocol):
 
     tables: list[Table]
 
+    def has_nothing_to_do_for(self, decisions: Decisions) -> bool: ...
+
     def running(
         self, decisions: Decisions, trace: tf.Graph | None
     ) -> AbstractContextManager[object]: ...
@@ -60,7 +62,7 @@ def _around_call(
     trace: tf.Graph, listeners: set[Listener]
 ) -> AbstractContextManager[object] | None:
     steps: Steps = getattr(trace, _STEPS, {})
-    if not (steps or listeners):
+    if not listeners and (not steps or _are_routine(steps)):
         return None
     tables = {x for x in listeners if isinstance(x, Table)}
     if outer := functions.current():
@@ -70,7 +72,16 @@ def _around_call(
         return None
     turns = {table.before_call(trace) for table in tables.difference(*steps.values())}
     scopes = [stepper.running(decisions, trace) for stepper, decisions in steps.items()]
-    return _all_of([*scopes, *(x.running(is_step=False) for x in turns if x)])
+    scopes += [x.running(is_step=False) for x in turns if x]
+    return _all_of(scopes) if scopes else None
+
+
+def _are_routine(steps: Steps) -> bool:
+    """Whether this call needs nothing of us, as when every table takes the stock step."""
+    for stepper, decisions in steps.items():
+        if not stepper.has_nothing_to_do_for(decisions):
+            return False
+    return bool(tf.executing_eagerly())
 
 
 def _trace_call(outer: tf.Graph, inner: tf.Graph, steps: Steps, heard: Iterable[Table]) -> None:

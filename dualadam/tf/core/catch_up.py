@@ -98,6 +98,11 @@ def flush_if_gate_is_closed(table: Table) -> None:
     on_each_copy(table.variable, flush)
 
 
+def flush_before_step_if(condition: tf.Tensor, table: Table, grad: tf.IndexedSlices) -> None:
+    must = _after(tf.cast(condition, tf.int64), grad.values) > 0
+    on_each_copy(table.variable, functools.partial(table.rows().flush, must))
+
+
 class Stored(tf.Module):  # type: ignore[misc]
     """What a `tf.train.Checkpoint` holds of catch-up. Saving flushes, but release 0.1 did not."""
 

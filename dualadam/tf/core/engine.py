@@ -168,6 +168,10 @@ class Engine:
         if self.history and any(update.falls_behind for update in updates):
             self.history.note_step(options.rule)
 
+    def has_nothing_to_do_for(self, decisions: Decisions) -> bool:
+        """Whether there is no gate to set, and the report has these steps already."""
+        return self.history is None and decisions is self._recorded
+
     def running(
         self, decisions: Decisions, trace: tf.Graph | None
     ) -> contextlib.AbstractContextManager[object]:

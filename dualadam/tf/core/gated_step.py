@@ -23,7 +23,7 @@ from dualadam.tf.core.history import History
 from dualadam.tf.core.penalties import Penalty
 from dualadam.tf.core.step import StepOptions, Update, take_step
 from dualadam.tf.core.table import Table
-from dualadam.tf.core.variables import on_each_copy, only_if
+from dualadam.tf.core.variables import only_if
 
 
 class _Kind(NamedTuple):
@@ -140,9 +140,7 @@ def _step(
         update.condition = catch_up.is_gate_open(update.table)
         if is_suited is not None:
             update.condition &= is_suited
-            on_each_copy(
-                update.table.variable, functools.partial(update.table.rows().flush, ~is_suited)
-            )
+            catch_up.flush_before_step_if(~is_suited, update.table, update.grad)
         is_left.append(~update.condition & kind.is_stock_while_closed)
         if not kind.is_stock_while_closed:
             dense = dataclasses.replace(update, decision=ANY_DENSE)
