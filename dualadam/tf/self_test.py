@@ -14,7 +14,7 @@ from dualadam import lazified_keras, spec
 from dualadam.tf import stock_rules
 from dualadam.tf._private.internals import Variable, copies_of, unwrap
 from dualadam.tf._private.stock import StockOptimizer
-from dualadam.tf.core import gradients
+from dualadam.tf.core import fusing, gradients
 from dualadam.tf.core.decide import ANY_DENSE
 from dualadam.tf.core.step import StepOptions, Update, take_step
 from dualadam.tf.core.table import Table
@@ -49,12 +49,6 @@ def check(stock: StockOptimizer, match: Match, variable: Variable) -> None:
     _passed.add(case)
 
 
-@tf.function(autograph=False, jit_compile=True)
-def _compiled(x: tf.Tensor) -> tf.Tensor:
-    """Our steps use XLA even where the program does not, and some machines lack parts of it."""
-    return tf.math.expm1(x)
-
-
 def _compare(
     stock_type: type[StockOptimizer],
     match: Match,
@@ -68,7 +62,8 @@ def _compare(
     random = np.random.default_rng(0)
     initial = random.normal(0, 1, _SHAPE).astype(dtype)
     with tf.device(device):
-        _compiled(tf.ones((), dtype))
+        # Our steps use XLA even where the program does not, and some machines lack parts of it.
+        fusing.shared(lambda x: tf.math.expm1(x), is_fused=True)(tf.ones((), dtype))
         theirs = stock.new_variable(initial)
         stock.build([theirs])
         table = _table_like([theirs, *stock.slots(theirs)], match.rule)

@@ -34,6 +34,7 @@ Scalar: TypeAlias = "float | tf.Tensor | Variable"
 
 unrecorded = record.stop_recording  # within it, no gradient tape sees any op
 eager_mode = context.eager_mode
+runtime = context.context  # It gives the object that holds all variables and traced functions.
 is_writing_saved_model = save_context.in_save_context
 
 

@@ -161,7 +161,7 @@ def stored_rows(tables: Sequence[Table], rows: Sequence[tf.Tensor | None]) -> li
     return [joined(parts) for parts in zip(*each, strict=True)]
 
 
-@functools.lru_cache(maxsize=64)
+@fusing.cached
 def _fused_formula(rule: spec.Rule, plan: spec.Plan) -> Callable[..., list[tf.Tensor]]:
     """It takes the stored rows, their gradient, and the last three arguments of a `Step`."""
 

@@ -5,13 +5,13 @@ compiles anew for every shape, so lists of rows are padded to one of a few lengt
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from dualadam.tf._private.internals import in_xla, without_colocation
+from dualadam.tf._private.internals import in_xla, runtime, without_colocation
 from dualadam.tf.core.variables import Variable, dtype_name, is_large
 
 Result = TypeVar("Result")
@@ -49,3 +49,13 @@ def shared(function: Callable[..., Result], is_fused: bool) -> Callable[..., Res
             return traced(*arguments, **named)
 
     return call
+
+
+def cached(make: Callable[..., Result]) -> Callable[..., Result]:
+    """For the maker of a traced function. That belongs to one runtime, which tests may replace."""
+
+    @functools.lru_cache(maxsize=256)
+    def make_in(owner: object, *arguments: Hashable) -> Result:
+        return make(*arguments)
+
+    return functools.wraps(make)(lambda *arguments: make_in(runtime(), *arguments))

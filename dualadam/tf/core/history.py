@@ -1,7 +1,6 @@
 """The latest lazy steps of an optimizer, in the form that brings rows up to date."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +11,7 @@ from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.replay import Replay
 from dualadam.tf._private import internals
 from dualadam.tf._private.internals import Scalar, Variable
+from dualadam.tf.core import fusing
 from dualadam.tf.core.namespace import Namespace
 from dualadam.tf.core.turns import Turns
 from dualadam.tf.core.variables import new_variable, on_each_copy, read, write
@@ -92,7 +92,7 @@ class History:
             on_each_copy(count, lambda: write(count, None, read(count) + 1))
 
 
-@functools.cache
+@fusing.cached
 def _advancer(idle_steps: IdleSteps, in_xla: bool) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     """A quadrature takes hundreds of small ops on arrays of one shape, so XLA fuses them."""
 

@@ -14,7 +14,7 @@ from dualadam.tf.core import fusing
 from dualadam.tf.core.namespace import Namespace
 
 
-@functools.cache
+@fusing.cached
 def catch_up_function(
     idle_steps: IdleSteps,
     plan: spec.Plan,
