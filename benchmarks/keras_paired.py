@@ -67,13 +67,13 @@ def _seconds(script: str, *launcher: str) -> float:
 
 def keras_startup() -> Iterator[Record]:
     """From making a model through three steps and a flush, in a fresh process: the seconds that
-    `run` adds. Each figure is the median of five pairs."""
+    `run` adds. Each figure is the median of three pairs."""
     cases = (100, False), (100_000, False), (100_000, True)
     for version in ("keras", "tf_keras"):
         for rows, is_xla in cases:
             script = _SCRIPT.format(version=version, rows=rows, is_xla=is_xla)
             pairs = [
-                (_seconds(script), _seconds(script, "-m", "dualadam", "run")) for _ in range(5)
+                (_seconds(script), _seconds(script, "-m", "dualadam", "run")) for _ in range(3)
             ]
             yield {
                 "version": version,

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from dualadam.patches import for_keras
 from dualadam.patching import Undo
-from dualadam.tf._private import internals
+from dualadam.tf._private import functions, internals
 from dualadam.tf._private.keras3 import SavesItself
 from dualadam.tf._private.listening import Context
 from dualadam.tf.core.variables import look_up
@@ -43,6 +43,8 @@ class LookedUp(SavesItself):
         value = self.value
         if not isinstance(value, tf.Variable):  # as when mixed precision has cast it
             return tf.gather(value, indices, name=name)
+        if functions.vectorizing:  # TensorFlow would vectorize another op, with another gradient.
+            return tf.gather(tf.convert_to_tensor(value), indices, name=name)
         return look_up(self.as_tensorflows(), indices, name)
 
     def as_tensorflows(self) -> tf.Variable:

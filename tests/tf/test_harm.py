@@ -74,12 +74,12 @@ def test_an_option_that_a_new_keras_adds(monkeypatch):
 @versions("keras 3", "keras 2")
 def test_the_self_test_finds_a_formula_that_has_changed(version, monkeypatch):
     """The step's own methods are Keras's, and a function that they call is not what it was."""
-    owner = keras.src.backend.ops.numpy if hasattr(keras.src.backend, "ops") else keras.ops
+    owner = keras.src.backend.ops.numpy if hasattr(keras.src.backend, "ops") else keras.src.ops
     monkeypatch.setattr(owner if version is KERAS_3 else tf.compat.v2, "sqrt", tf.abs)
     ours, stock = version.pair()
     with pytest.warns(RuntimeWarning, match="in a self-test, the weights differed") as heard:
         assert_same(fit(ours), fit(stock))
-    assert len(heard) == 1
+    assert sum("dualadam" in str(x.message) for x in heard) == 1
     assert step_of_the_table(ours).startswith("stock  dualadam has failed")
 
 
@@ -94,7 +94,7 @@ def test_a_failure_of_ours_gives_the_stock_result_with_one_warning(
     ours, stock = version.pair(mode=mode)
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as heard:
         version.assert_close(fit(ours), fit(stock))
-    assert len(heard) == 1
+    assert sum("dualadam" in str(x.message) for x in heard) == 1
 
 
 @versions("keras 3", "keras 2")

@@ -13,7 +13,7 @@ import tensorflow as tf
 import dualadam
 from tests.conftest import run_python
 from tests.tf.helpers import ROWS, compiled, data, fit, stored, traced_step
-from tests.tf.test_lazify import ADAM, KERAS_2, everywhere, step_of_the_table, versions
+from tests.tf.test_lazify import ADAM, KERAS_2, KERAS_3, everywhere, step_of_the_table, versions
 
 pytestmark = pytest.mark.usefixtures("any_keras_size")
 ALL_IDS = np.arange(ROWS, dtype="int32").reshape(-1, 4)
@@ -357,3 +357,36 @@ def test_a_mirrored_table(module, tmp_path, monkeypatch):
     ours, stock = (np.load(tmp_path / f"{name}.npy") for name in ("ours", "stock"))
     assert np.array_equal(*ours)
     np.testing.assert_allclose(ours, stock, atol=1e-5)
+
+
+WITHIN = {
+    "a loop": lambda words, ids: tf.map_fn(words, ids, fn_output_signature=tf.float32),
+    "a branch": lambda words, ids: tf.cond(ids[0, 0] > 3, lambda: words(ids), lambda: -words(ids)),
+    "one branch": lambda words, ids: tf.cond(
+        ids[0, 0] > 3, lambda: words(ids), lambda: tf.ones((3, 4, 3))
+    ),
+    "a function": lambda words, ids: tf.function(words)(ids),
+    "recompute_grad": lambda words, ids: tf.recompute_grad(lambda x: x * words(ids))(tf.ones(())),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Each step visits")
+@pytest.mark.parametrize("look_up", WITHIN.values(), ids=WITHIN)
+def test_a_gradient_is_as_sparse_as_without_us(look_up, with_and_without):
+    """That decides whether Keras 3 sums a repeated id's vectors before it squares them."""
+
+    def program(is_ours):
+        made, optimizer = KERAS_3.model("sgd"), adam(KERAS_3)
+        optimizer.build(tables := made.weights[:1])
+
+        @tf.function
+        def step(ids):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((look_up(made.layers[1], ids) - 1) ** 2)
+            optimizer.apply(tape.gradient(loss, tables), tables)
+
+        for seed in range(6):
+            step(data(3, seed)[0])
+        return made.get_weights()[0]
+
+    np.testing.assert_allclose(*with_and_without(program), atol=1e-5)

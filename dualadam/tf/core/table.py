@@ -142,7 +142,7 @@ class Table:
 
     def note_gradient(self, has_rows: bool) -> None:
         self.has_had_rows |= has_rows
-        is_known = has_rows or self.tally.is_a_table
+        is_known = has_rows or self.tally.name.endswith("/embeddings")  # as an `Embedding` names it
         self.was_looked_up |= is_known or internals.was_looked_up(self.variable)
         self.tally.is_a_table |= self.was_looked_up
 
