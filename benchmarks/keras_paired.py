@@ -44,9 +44,10 @@ def keras_paired() -> Iterator[Record]:
 
 
 _SCRIPT = """
-import time, numpy as np, tensorflow as tf, {version} as keras
+import gc, time, numpy as np, tensorflow as tf, {version} as keras
 tf.function(lambda x: x + 1)(tf.ones(()))  # TensorFlow's own first use is the same on both sides.
 ids = np.random.default_rng(0).integers({rows}, size=(3, 256, 1))
+gc.collect()  # or a full collection, which the imports have made due, would strike one side alone
 start = time.perf_counter()
 layers = keras.layers.Embedding({rows}, 32), keras.layers.Flatten(), keras.layers.Dense(1)
 model = keras.Sequential([keras.Input((1,), dtype="int64"), *layers])
