@@ -59,7 +59,7 @@ FAULTS = {
     (CATCH_UP, "large_table and (qhm or (every and eager))"): [
         ("dualadam/spec/catch_up.py", "-(-rows // period)", "1"),
         ("dualadam/spec/catch_up.py", "step % period * count", "step % period"),
-        ("kernels/contract/history.py", "self.ages > (period", "2 * self.ages > (period"),
+        ("kernels/contract/history.py", "if self.ages > period:", "if 2 * self.ages > period:"),
         ("kernels/eager/executor.py", "rows.split(_ROWS_AT_ONCE)", "rows.split(_ROWS_AT_ONCE)[:1]"),
         ("kernels/cpu/catch_up.py", "table.first_row + i", "table.first_row + i - start"),
     ],

@@ -18,7 +18,6 @@ BATCH = 256
 run = Experiment(tf.keras)
 heights, columns, labels = run.clicks(BATCH * run.steps)
 features = [SparseFeat(name, height, embedding_dim=16) for name, height in heights.items()]
-# With ReLU, the last bit of a weight can switch a unit off, after which no two runs compare.
-model = DeepFM(features, features, dnn_activation="tanh")
+model = DeepFM(features, features, dnn_activation=run.options.activation)
 model.compile("adam", "binary_crossentropy")
 run.fit(model, columns, labels, BATCH)

@@ -13,7 +13,9 @@ from examples.libraries.experiment import BaseExperiment
 class Experiment(BaseExperiment):
     def __init__(self, keras: Any, steps: int = 100, rows: int = 1_000_000) -> None:
         """`keras` is the module of either version."""
-        super().__init__(argparse.ArgumentParser(), steps, rows)
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--activation", default="relu", help="that of DeepCTR's hidden layers")
+        super().__init__(parser, steps, rows)
         self._keras = keras
         keras.utils.set_random_seed(0)
 

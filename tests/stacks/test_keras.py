@@ -18,7 +18,9 @@ def test_only_the_import_changes_and_addons_files_resume(tmp_path):
 @pytest.mark.stacks
 @pytest.mark.parametrize("script", IN_KERAS)
 def test_an_unedited_script_gives_the_stock_result(script, tmp_path):
-    command = f"-m examples.libraries.{script} --rows 100000 --steps 20 --with-initial --save"
+    # With ReLU, the last bit of a weight can switch a unit off, after which no two runs compare.
+    options = "--rows 100000 --steps 20 --activation tanh --with-initial --save"
+    command = f"-m examples.libraries.{script} {options}"
 
     def run(*launcher):
         printed = run_python(*launcher, *command.split(), tmp_path / "run").stderr
