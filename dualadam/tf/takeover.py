@@ -261,7 +261,7 @@ class Takeover(Engine, LazyMethods):
             for table, (grad, _) in zip(tables, pairs, strict=True):
                 updates.append(self._choose(table, grad, match, rate))
         if self._failure:
-            updates = [Update(table, self._after_failure(), None) for table in tables]
+            updates = self._after_failure(tables)
         options = functools.partial(self._options, match, rate, is_summed)
         self.step_on_all_replicas(updates, options, is_reduced=is_reduced)
         if self._failure:
@@ -272,8 +272,9 @@ class Takeover(Engine, LazyMethods):
             if isinstance(update.decision, Stock)
         ]
 
-    def _after_failure(self) -> Stock:
-        return Stock(self._failure or "", is_fallback=False)  # It has had its warning.
+    def _after_failure(self, tables: Sequence[Table]) -> list[Update]:
+        decision = Stock(self._failure or "", is_fallback=False)  # It has had its warning.
+        return [Update(table, decision, None) for table in tables]
 
     def _options(self, match: Match | str, rate: "Scalar | None", is_summed: bool) -> StepOptions:
         assert isinstance(match, Match)  # No table takes our step otherwise.
@@ -308,7 +309,7 @@ class Takeover(Engine, LazyMethods):
             with self.failing_safely():
                 is_left = self._gated_step(ours, options, self.history)
         if self._failure:
-            left = [Update(update.table, self._after_failure(), None) for update in updates]
+            left = self._after_failure([update.table for update in updates])
             return self.step(left, read_options)
         with as_plain:
             for update, condition in zip(ours, is_left, strict=True):

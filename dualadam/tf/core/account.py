@@ -1,7 +1,8 @@
 """Keeping a table's ledger, although Python does not see what the steps within a graph do.
 
 A lazy step adds its batch to a variable of counts. Now and then, a *review* reads that variable and
-settles the ledger. A table that leaves closes its gate, so the same graph then steps it densely.
+settles the ledger. A table that leaves closes its gate, so its steps in the same graph stop
+being lazy.
 """
 
 import numpy as np
@@ -28,9 +29,8 @@ class Account:
     def __init__(self, table: Variable, prices: Prices) -> None:
         self.ledger = Ledger()
         self.ledger.prices = prices
-        self.away: Dense | None = (
-            None  # while the ledger keeps the table from lazy steps, the cause
-        )
+        # While the ledger keeps the table from lazy steps, this holds the cause.
+        self.away: Dense | None = None
         self._counts = new_variable(np.zeros(3, np.int64), table)  # lazy steps, entries and rows
         self._has_other_workers = internals.has_other_workers(table)
         self._calls = 0

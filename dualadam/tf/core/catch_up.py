@@ -65,7 +65,7 @@ def start_ageing(
     if table.decays and rule.weight_decay:
         follows = history.idle_steps[True].follows(tf.cast(rate, tf.float64) * rule.weight_decay)
         if follows is not True:
-            must = _after(tf.cast(~follows & condition, tf.int64), grad.values) > 0
+            must = _holds_after(~follows & condition, grad.values)
             on_each_copy(table.variable, functools.partial(rows.catch_up_if, must))
     now = _after(history.now(), grad.values)
     on_each_copy(table.variable, functools.partial(rows.start_ageing, now, condition))
@@ -99,7 +99,7 @@ def flush_if_gate_is_closed(table: Table) -> None:
 
 
 def flush_before_step_if(condition: tf.Tensor, table: Table, grad: tf.IndexedSlices) -> None:
-    must = _after(tf.cast(condition, tf.int64), grad.values) > 0
+    must = _holds_after(condition, grad.values)
     on_each_copy(table.variable, functools.partial(table.rows().flush, must))
 
 
@@ -111,6 +111,11 @@ class Stored(tf.Module):  # type: ignore[misc]
         self.histories = list(history.variables)
         matrices = (x for x in tables if len(x.variable.shape) == 2)
         self.last = {str(x.position): x.tracking.last for x in matrices if x.tracking}
+
+
+def _holds_after(condition: tf.Tensor, earlier: tf.Tensor) -> tf.Tensor:
+    """`_after`, for a boolean."""
+    return _after(tf.cast(condition, tf.int64), earlier) > 0
 
 
 def _after(step: tf.Tensor, *earlier: tf.Tensor) -> tf.Tensor:

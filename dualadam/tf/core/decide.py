@@ -2,6 +2,9 @@
 
 In a graph, the choice is made once, as the step is traced. A lazy step then has a *gate*, through
 which its table can still ask for a dense step at each call: see `table`.
+
+A table is *exposed* if something could read its memory while rows are behind, without its hearing
+of that in time. No step of an exposed table may leave a row behind.
 """
 
 from typing import NamedTuple

@@ -41,7 +41,7 @@ class Engine:
         if self.history and catch_up.has_elements(table.variable):
             table.allow_catch_up(self.history)
             table.watch()
-            if table.tally.is_a_table:
+            if table.is_named_a_table:
                 table.track()
                 table.expect_restore()
 

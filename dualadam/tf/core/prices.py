@@ -20,8 +20,10 @@ class StockCost(NamedTuple):
     in_xla: float
 
 
-# `python -m benchmarks keras_prices` measures these. The first are in nanoseconds for each float32
-# element.
+# Most are round figures from `python -m benchmarks keras_prices`. The prices of decay, of an eager
+# call, of a lookup and of a flush's start are rougher.
+
+# In nanoseconds for each float32 element.
 _DECAY = 0.4  # the stock weight decay, outside XLA
 _DENSE = 1.0  # our dense step, with its dense gradient
 _ENTRY_BUFFER = 1.8  # of a looked-up vector, for each buffer that catching it up reads

@@ -91,10 +91,9 @@ class Table:
         # For each plan, the compiled function that steps all rows: see `executor`.
         self.fused: dict[spec.Plan, Callable[..., None]] = {}
         name = variables.path(variable)
+        self.is_named_a_table = name.endswith("embeddings")
         is_large = variables.is_large(variable)
-        self.tally = Tally(
-            name, variables.known_shape(variable), is_large, name.endswith("embeddings")
-        )
+        self.tally = Tally(name, variables.known_shape(variable), is_large, self.is_named_a_table)
         self._keeper = keeper
         self.traces = Traces()
         self._lasting_exposure: Dense | None = None
