@@ -85,7 +85,7 @@ class Program:
         if self.case.habit == "tied weights":
             return (first @ self.tables[0].weight.T).logsumexp(1).mean()
         loss = (first * sum(others, start=1)).sum(1).square().mean()
-        if self.case.habit == "L2 penalty":
+        if self.case.habit.startswith("L2 penalty"):
             return loss + 1e-6 * self.tables[0].weight.square().sum()
         return loss
 
@@ -109,6 +109,10 @@ class Program:
             self.scheduler.step()
         elif habit == "constraint":
             self.tables[0].weight.clamp_(-3, 3)
+        elif habit.endswith("logged norm"):
+            self.tables[0].weight.grad.norm().item()
+        elif habit == "logged median":
+            self.tables[0].weight.grad.flatten()[::1000].median().item()
         elif habit == "single rows":
             for one in batch[0].split(1):
                 self.tables[0](one)
@@ -159,6 +163,8 @@ LISTED = [
     Case((70_000,), 24, 256, "SGD", habit="decay by hand"),
     Case((70_000,), 24, 256, form="fused", habit="constraint"),
     Case((70_000,), 24, 256, form="fused", habit="L2 penalty"),
+    Case((70_000,), 24, 256, habit="L2 penalty, logged norm"),
+    Case((70_000,), 24, 256, "SGD", habit="logged median"),
     Case((70_000,), 24, 1024, form="fused", habit="single rows"),
     Case((70_000,), 24, 256, "Adam with L2", form="fused"),
     Case((70_000,), 24, 256, "RAdam"),

@@ -100,6 +100,7 @@ class Counts:
     calls: int = 0
     passes: int = 0  # over the whole table, as by a flush, besides that of a penalty
     penalties: int = 0  # each would have cost a plain table several dense gradients
+    fills: int = 0  # row gradients that were made dense after all
 
 
 class Ledger:
@@ -157,6 +158,7 @@ class Ledger:
             change -= counts.decisions * prices.decision
             change -= counts.calls * prices.call
             change -= counts.passes * prices.flush
+            change -= counts.fills * prices.gradient
 
         full_step = prices.of_full_step(self.batch)
         if self._balance is None:

@@ -51,6 +51,7 @@ from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
 
 Result = TypeVar("Result")
+_PASSES_PER_PENALTY = 5  # Computing one for all rows takes as long as so many flushes.
 _ALL_ROWS = -1  # stands for a flush in the hash of reads
 
 
@@ -256,6 +257,11 @@ class Table:
 
     def note_dense_gradient(self, cause: str) -> None:
         self.note(differentiated_by=self.uses.differentiated_by or cause)
+
+    def book_fill(self, has_penalty: bool) -> None:
+        """Its row gradient has been made dense, perhaps after the step that it served."""
+        self.ledger.counts.fills += 1
+        self.ledger.counts.passes += _PASSES_PER_PENALTY * has_penalty
 
     def note_whole_use(self, cause: str) -> None:
         self.note(differentiated_by=self.uses.differentiated_by or cause, is_used_whole=True)
@@ -463,7 +469,9 @@ class Table:
         flushed_by = self.uses.flushed_by
         if isinstance(decision, Lazy):
             counts.decisions += 1
-            self.setback = Dense(flushed_by) if flushed_by else None
+            # With a lazy step, the second can only be a read of the last step's gradient.
+            cause = flushed_by or self.uses.differentiated_by
+            self.setback = Dense(cause) if cause else None
             visited_whole = bool(flushed_by)
         else:
             counts.other_steps += 1

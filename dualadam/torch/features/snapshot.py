@@ -19,6 +19,8 @@ from dualadam.torch.core.aliases import State, plain
 from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.penalty import in_parts
 
+_PASSES_PER_UNDO = 3  # A copy with a step taken back takes as long as so many flushes.
+
 
 def snapshot_of(table: Table) -> "Snapshot | None":
     """The table's present values. None if they could be changed unseen."""
@@ -164,6 +166,7 @@ class Snapshot:
                 copy = weight.clone()
                 if self.undo:
                     _take_back(self.undo, copy, moments)
+            self._owner.table.ledger.counts.passes += _PASSES_PER_UNDO if self.undo else 1
             self._copy = copy
         self._owner = self.undo = None
 

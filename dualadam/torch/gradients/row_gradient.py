@@ -64,6 +64,8 @@ class Owner(Protocol):
 
     def note_dense_gradient(self, cause: str) -> None: ...
 
+    def book_fill(self, has_penalty: bool) -> None: ...
+
 
 OwnerReference = Callable[[], Owner | None]  # a weak one, since a parameter holds its gradient
 
@@ -284,6 +286,9 @@ class RowGradient(Tensor):
             check_same_side(contents.captured)
             with torch.inference_mode(False):
                 contents.dense = self.to_dense()
+            owner = contents.owner() if contents.owner else None
+            if owner:
+                owner.book_fill(has_penalty=contents.penalty is not None)
             contents.penalty = contents.fill = None
             contents.cause = self.note_dense_use(operation)
         return contents.dense

@@ -96,7 +96,7 @@ def test_what_loops_do_to_the_gradient_needs_no_table(before_step):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_skips_the_steps_that_it_would_skip(fused):
+def test_a_scaler_skips_the_steps_that_it_would_skip(fused, always):
     def train(run):
         scaler = torch.GradScaler("cpu")
         for step in range(4):
@@ -207,7 +207,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_a_gradient_keeps_its_values_when_the_table_changes(change):
+def test_a_gradient_keeps_its_values_when_the_table_changes(change, always):
     def at_the_first_and_last_steps(run):
         return change(run) if run.steps in (1, 4) else None
 

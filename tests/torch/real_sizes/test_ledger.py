@@ -106,6 +106,21 @@ def test_a_kept_view_does_not_make_a_sparse_stock_step_dense():
     assert_same(torch.from_numpy(kept), Run(setup, "stock").train().table.detach())
 
 
+@recurring
+@pytest.mark.parametrize("optimizer", [optim.Adam, FUSED])
+def test_a_penalty_whose_gradient_is_read_after_each_step_makes_the_table_leave(optimizer):
+    def step(run):
+        run.optimizer.zero_grad()
+        (run.loss(run.batch()) + 1e-4 * run.table.square().sum()).backward()
+        run.optimizer.step()
+        run.seen.append(run.table.grad.norm())
+
+    setup = MIDDLING.but(step=step, optimizer=optimizer, steps=20)
+    ours = both_ways(setup, counts=(AtLeast(1), AtLeast(15)))
+    assert is_plain(ours.table)
+    assert "`norm` at" in cause(ours)
+
+
 def constrained(run):
     run.train(1)
     with torch.no_grad():
