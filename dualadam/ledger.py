@@ -158,7 +158,7 @@ class Ledger:
             change -= counts.decisions * prices.decision
             change -= counts.calls * prices.call
             change -= counts.passes * prices.flush
-            change -= counts.fills * prices.gradient
+            change -= min(counts.fills, counts.lazy_steps) * prices.gradient
 
         full_step = prices.of_full_step(self.batch)
         if self._balance is None:
@@ -178,6 +178,11 @@ class Ledger:
         fair_wait = math.ceil(_WAIT_PER_LOSS * loss / self.prices.of_full_step(self.batch))
         self._wait = max(2 * self._wait, fair_wait)
         self.returns_at = step + self._wait
+
+    def open_anew(self) -> None:
+        """The table is to take lazy steps in another way, which gets the credit of a new table."""
+        self._start_counting()
+        self._balance = None
 
     def come_back(self) -> None:
         self._start_counting()

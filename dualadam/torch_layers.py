@@ -62,6 +62,13 @@ def names(params: Sequence[torch.Tensor]) -> dict[int, str]:
     return result
 
 
+def all_tensors() -> list[torch.Tensor]:
+    """The parameters and buffers of all modules."""
+    kinds = "_parameters", "_buffers"
+    held = (_own(module, kind).values() for module in list(_modules.values()) for kind in kinds)
+    return [tensor for tensors in held for tensor in tensors if tensor is not None]
+
+
 def _own(module: nn.Module, kind: str) -> dict[str, Any]:
     """A scripted module has objects of another type there, and one in the making has none."""
     found = vars(module).get(kind)

@@ -21,6 +21,11 @@ OPTIMIZER_METHODS = Addition(
     names=("report", "kernel_used", "flush", "detach", "resize"),
 )
 
+BACKWARD = Replacement(
+    "torch.autograd:_engine_run_backward",
+    "A table that gets gradients, but belongs to no optimizer of `torch.optim`, is found there.",
+)
+
 # Applied by `install()` too, or else with the first optimizer.
 
 MODULE_SETSTATE = Replacement(
@@ -54,6 +59,13 @@ TO_DLPACK = Replacement(
     "torch.utils.dlpack:to_dlpack",
     "It takes a tensor's address without calling an operator, so a table is flushed first.",
     is_imported_by_name=True,
+)
+
+# Applied when a table's steps are first recorded.
+
+OPTIMIZER_FOREACH_TYPES = Registration(
+    "torch.optim.optimizer:_foreach_supported_types",
+    "Without this, one table would turn off an optimizer's `foreach` form for its whole group.",
 )
 
 # Applied when a state dict first holds the tensors of a lazy table.

@@ -68,6 +68,11 @@ class NumPy:
     def row_sum(x: Array) -> Array:
         return x.sum(axis=1, keepdims=True)
 
+    @staticmethod
+    def row_total(x: Array, width: int) -> Array:
+        """The same for any value. A kernel pads rows, and `row_sum` needs zeros in that padding."""
+        return NumPy.row_sum(x)
+
 
 xp: Any = NumPy
 

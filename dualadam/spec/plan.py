@@ -51,6 +51,7 @@ class Plan:
     moments: tuple[Slot, ...]  # the slots that `update` takes
     coefficient_count: int  # the length of `Coefficients.update`
     penalized: bool = False  # whether the last two coefficients are those of `stages.penalty`
+    sums_rows: bool = False  # whether `update` calls `xp.row_total`
 
     @functools.cached_property
     def with_penalty(self) -> "Plan":
@@ -84,7 +85,7 @@ class Plan:
     @functools.cached_property
     def elementwise(self) -> bool:
         """Whether elements are independent, so that any split into rows gives the same result."""
-        return not any(slot.per_row for slot in self.slots)
+        return not (self.sums_rows or any(slot.per_row for slot in self.slots))
 
     @functools.cached_property
     def rounds(self) -> bool:

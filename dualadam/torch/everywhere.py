@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from dualadam import notices, switch, torch_layers
 from dualadam.patches import for_torch
-from dualadam.torch.engine import stock_code
+from dualadam.torch import unclaimed
 from dualadam.torch.engine.methods import ENGINE, LazyMethods
 from dualadam.torch.lazify import take_over
 from dualadam.torch.summary import part_of_process
@@ -29,12 +29,13 @@ def adopt_all() -> None:
     torch_layers.note_copies()
     for_torch.OPTIMIZER_INIT.apply(_adopting)
     for_torch.OPTIMIZER_SETSTATE.apply(_adopting)
+    unclaimed.watch()
 
 
 def _with_idle_engine(method: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(method)
     def wrapper(optimizer: Optimizer, *args: object, **kwargs: object) -> Result:
-        take_over(optimizer, warns=False)
+        take_over(optimizer)
         return method(optimizer, *args, **kwargs)
 
     return wrapper
@@ -57,7 +58,5 @@ def _adopting(method: Callable[..., None]) -> Callable[..., None]:
 
 
 def _adopt(optimizer: Optimizer) -> None:
-    # An unknown class gets no warning yet, since it may wrap another optimizer that does the work.
-    is_known = stock_code.class_with_step_of(type(optimizer)) is not None
-    if take_over(optimizer, warns=is_known):
+    if take_over(optimizer):
         part_of_process(os.getpid()).follow(type(optimizer).__name__, vars(optimizer)[ENGINE])

@@ -34,8 +34,9 @@ def lazify(optimizer: Optimizer) -> Optimizer:
     'weight' (shape (100000, 32))           1            0            0        0
 
     Args:
-        optimizer: Any optimizer of PyTorch, or a wrapper that holds some. Tables become lazy under
-            the step of `Adam`, `AdamW`, `Adamax`, `SGD`, `Adagrad`, `RMSprop` and `SparseAdam`.
+        optimizer: Any optimizer of PyTorch, or a wrapper that holds some. `Adam`, `AdamW`,
+            `Adamax`, `SGD`, `Adagrad`, `RMSprop` and `SparseAdam` have a fused step. The step of
+            any other is recorded, and is lazy if it treats each row by itself.
     """
     inner = innermost(optimizer)
     if not isinstance(inner[0], torch.optim.Optimizer):
@@ -45,20 +46,20 @@ def lazify(optimizer: Optimizer) -> Optimizer:
         )
     switch.setting()  # This raises if `DUALADAM` has an unknown value.
     for each in inner:
-        take_over(each, warns=True)
+        take_over(each)
     for each in (optimizer, *inner):
         if not isinstance(each, LazyMethods):
             each.__class__ = _with_methods(each.__class__)  # type: ignore[arg-type]
     return optimizer
 
 
-def take_over(optimizer: torch.optim.Optimizer, warns: bool) -> bool:
+def take_over(optimizer: torch.optim.Optimizer) -> bool:
     """Give the optimizer an engine, unless it has one. Returns whether it has a new one."""
     engine = vars(optimizer).get(ENGINE)
     if engine and not getattr(engine, "has_left", False):
         return False
     try:
-        importlib.import_module("dualadam.torch.hooks").attach_engine(optimizer, warns)
+        importlib.import_module("dualadam.torch.hooks").attach_engine(optimizer)
     except Warning:
         raise  # The program has turned warnings into errors.
     except Exception as error:

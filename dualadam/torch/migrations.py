@@ -73,7 +73,6 @@ def to_stock(
     pairs = list(zip(saved["param_groups"], param_groups, strict=False))
     if len(pairs) != len(saved["param_groups"]) or not all("kernel" in x for x, _ in pairs):
         return saved
-    assert engine.kind
     stock_names = stock.option_names(engine.kind)
     converted = []
     for theirs, group in pairs:

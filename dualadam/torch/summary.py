@@ -36,11 +36,12 @@ class _Part:
         self._engines: weakref.WeakKeyDictionary[_Engine, str] = weakref.WeakKeyDictionary()
         summary.of_this_process().add(self._lines)
 
-    def follow(self, kind: str, engine: _Engine) -> None:
-        """`kind` is the name of the optimizer's class."""
+    def follow(self, kind: str, engine: _Engine, is_timed: bool = True) -> None:
+        """`kind` names the optimizer. `is_timed` says that the engine knows when it steps."""
         self._engines[engine] = kind
         engine.on_departure = functools.partial(self._add, kind)
-        engine.stopwatch = self._stopwatches.setdefault(kind, engine.stopwatch)
+        if is_timed:
+            engine.stopwatch = self._stopwatches.setdefault(kind, engine.stopwatch)
 
     def _add(self, kind: str, tally: Tally) -> None:
         """A search over hyperparameters makes many optimizers, whose tables share a line."""
@@ -59,19 +60,21 @@ class _Part:
         lines = []
         for kind, tables in self._totals.items():
             if tables:
-                lines += _lines_of(kind, list(tables.values()), self._stopwatches[kind])
+                lines += _lines_of(kind, list(tables.values()), self._stopwatches.get(kind))
         if self._totals and not lines:
             return [summary.heading(summary.NO_TABLE)]
         return lines
 
 
-def _lines_of(kind: str, tallies: list[Tally], stopwatch: Stopwatch) -> list[str]:
+def _lines_of(kind: str, tallies: list[Tally], stopwatch: Stopwatch | None) -> list[str]:
     lazy = sum(x.lazy_steps > x.dense_steps + x.stock_steps for x in tallies)
     lines = [summary.count_of_lazy(lazy, len(tallies), kind)]
     large = [x for x in tallies if not x.is_small or x.lazy_steps]
     if large:
         lines.append(report_of(large))
     lines += summary.count_of_small(len(tallies) - len(large))
+    if not stopwatch:
+        return lines
     run = summary.of_this_process().seconds
     # A GPU may finish a step after the call has returned.
     where = ", on the host" if torch.cuda.is_initialized() else ""

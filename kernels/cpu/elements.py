@@ -150,3 +150,10 @@ class Namespace:
 
         for_each_vector(builder, width, add)
         return Lanes(builder, builder.load(total)).total()
+
+    @staticmethod
+    def row_total(x: Elements, width: int) -> Lanes:
+        def within_row(at: Piece) -> Lanes:
+            return at.of(x) if at.mask is None else at.mask.select(at.of(x), 0)
+
+        return Namespace.row_sum(Elements(x.span, within_row))

@@ -1,5 +1,6 @@
 """From tensors to jobs. Small steps are dominated by this code, so it does little per call."""
 
+import functools
 import math
 from array import array
 from collections.abc import Sequence
@@ -51,8 +52,6 @@ class CpuExecutor(Executor):
         strides = tuple(stride for pair in require_strides(layout) for stride in pair)
         width = fixed_width(layout.width) if layout.sparse else 0
         self._variant = Variant(plan, layout.strided, width)
-        task = update.update_sparse if layout.sparse else update.update_dense
-        self._update = worker(task, self._variant, layout.grad_dtype)
         self._summing = plan.compute_dtype, layout.grad_dtype, width
         self._is_sparse = layout.sparse
         self._sorter = Sorter(layout.width, plan.compute_dtype, strides)
@@ -60,6 +59,12 @@ class CpuExecutor(Executor):
         # Most steps have batches of the last step's sizes, and so divide the work in the same way.
         self._sizes: tuple[list[int], int, int] | None = None
         self._team = self._task_size = 0
+
+    @functools.cached_property
+    def _update(self) -> Worker:
+        """A table whose steps are recorded only catches rows up, and never needs this."""
+        task = update.update_sparse if self._is_sparse else update.update_dense
+        return worker(task, self._variant, self.layout.grad_dtype)
 
     def prepare(self, launch: Launch) -> Commit:
         described = records.of_launch(launch)

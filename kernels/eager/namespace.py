@@ -41,3 +41,7 @@ class Namespace:
     @staticmethod
     def row_sum(x: torch.Tensor) -> torch.Tensor:
         return x.sum(dim=1, keepdim=True)
+
+    @staticmethod
+    def row_total(x: torch.Tensor, width: int) -> torch.Tensor:
+        return Namespace.row_sum(x)

@@ -63,3 +63,8 @@ def abs(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def row_sum(x: tl.tensor) -> tl.tensor:
     return tl.sum(x, axis=1, keep_dims=True)
+
+
+@triton.jit
+def row_total(x: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    return row_sum(tl.where(tl.arange(0, x.shape[1])[None, :] < width, x, 0))

@@ -21,6 +21,7 @@ def blame(operation: object) -> str:
 
     That is `operation`, unless the line called a Python function, such as `clip_grad_norm_`.
     """
+    operation = getattr(operation, "overloadpacket", operation)
     name = getattr(operation, "__name__", str(operation))
     if name in ("__get__", "__set__"):
         descriptor = getattr(operation, "__self__", None)

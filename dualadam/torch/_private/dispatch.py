@@ -147,11 +147,11 @@ def register_kernel(operator_name: str, kernel: Callable[..., object], keys: Seq
 foreach_classes: list[type] = []
 
 
-def _register_foreach_classes(supported: list[type]) -> Undo:
-    supported.extend(foreach_classes)
+def register_classes(classes: Sequence[type], supported: list[type]) -> Undo:
+    supported.extend(classes)
 
     def undo() -> None:
-        supported[:] = [kind for kind in supported if kind not in foreach_classes]
+        supported[:] = [kind for kind in supported if kind not in classes]
 
     return undo
 
@@ -160,4 +160,4 @@ def prepare_for_subclasses() -> None:
     """Call this before one of our tensors goes on the dispatcher."""
     if not for_torch.FOREACH_TYPES.is_applied:
         for_torch.DATA_ASSIGNMENT.apply(_register_kernel)
-        for_torch.FOREACH_TYPES.apply(_register_foreach_classes)
+        for_torch.FOREACH_TYPES.apply(partial(register_classes, foreach_classes))

@@ -51,6 +51,7 @@ FOREACH_OF_CLIPPING = (
     FOREACH_CLAMP_MIN,
     FOREACH_CLAMP_MAX,
 )
+FOREACH_PREFIX = "_foreach_"
 UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_
 ANY_TRUE = _aten._is_any_true
 ALL_TRUE = _aten._is_all_true
@@ -91,6 +92,12 @@ def adding_one(counts: list[Tensor]) -> Callable[[], object]:
         return functools.partial(_add_to_each, counts, 1)
     # On the CPU, torch would make a tensor of a number for each count, which takes thrice as long.
     return functools.partial(_add_to_each, counts, one, alpha=1)
+
+
+def fused_steps(optimizer: str) -> list[torch._ops.OpOverload]:
+    """The operators with which a stock optimizer, such as "adam", steps under `fused=True`."""
+    packet = getattr(_aten, f"_fused_{optimizer}_")
+    return [getattr(packet, overload) for overload in packet.overloads()]
 
 
 def version(tensor: Tensor) -> int:

@@ -62,3 +62,8 @@ def replace_data(param: Tensor, value: Tensor) -> None:
     other = torch.float64 if value.dtype is torch.float32 else torch.float32
     param.data = value.new_empty(0, dtype=other)
     param.data = value
+
+
+def storage_id(tensor: Tensor) -> int:
+    """The same for all tensors that share some memory, even if that is a blank."""
+    return int(tensor.untyped_storage()._cdata)

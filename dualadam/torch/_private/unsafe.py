@@ -7,7 +7,8 @@ trial object and read back through torch's own interface, before any real tensor
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -108,10 +109,27 @@ def blank_like(like: Tensor) -> Tensor:
     with torch.inference_mode(like.is_inference()):
         blank: Tensor = unheard(partial(torch.empty, 0, dtype=like.dtype, device=like.device))
         unheard(partial(blank.set_, storage, like.storage_offset(), like.shape, like.stride()))
+    return _unreadable(blank)
+
+
+def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The same for a contiguous tensor, from within `__torch_dispatch__`."""
+    size = math.prod(shape) * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(0, device, size)
+    empty = torch.empty(0, dtype=dtype, device=device)
+    return _unreadable(empty.set_(storage, 0, shape, ()))  # No strides stand for contiguous ones.
+
+
+def on_dispatcher_like(cls: type[Tensor], like: Tensor) -> Tensor:
+    """An instance of the tensor subclass `cls`, with the metadata of `like` and no memory."""
+    return _unreadable(without_memory(cls, like.shape, like.stride(), like))
+
+
+def _unreadable(tensor: Tensor) -> Tensor:
     # torch has a flag against writing and one against reading, and lets Python set the first.
-    torch._C._set_throw_on_mutable_data_ptr(blank)
-    _flag_of(blank, _offset_of_read_guard()).value = True
-    return blank
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    _flag_of(tensor, _offset_of_read_guard()).value = True
+    return tensor
 
 
 def without_memory(cls: type, shape: Any, strides: Any, like: Tensor) -> Any:

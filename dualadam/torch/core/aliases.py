@@ -84,6 +84,18 @@ class Aliases:
             tensor.__class__ = self._class_for(kind, State.CURRENT)
         self.remember(tensor)
 
+    def new_behind(self, rows: Tensor, owner: Owner) -> Tensor:
+        """A new tensor on the dispatcher, which has the memory of `rows` set aside."""
+        tensor = unsafe.on_dispatcher_like(self._class_for(Tensor, State.BEHIND), rows)
+        vars(tensor)[LINK] = Link(owner, self, Tensor, rows)
+        self.remember(tensor)
+        return tensor
+
+    def let_go(self, tensor: Tensor) -> None:
+        """Make a tracked tensor other than the parameter plain, for good."""
+        make_plain(tensor)
+        self._others.pop(id(tensor), None)
+
     def hand_out(self, tensor: Tensor) -> None:
         """Make a slot or an alias ordinary, for a state dict, until `take_back` is called."""
         if tensor is not self._param and self.holds(tensor):
@@ -148,19 +160,26 @@ class Aliases:
                 make_plain(other)
         ours = _distinct([*tensors, *self.tracked()])
         known = collections.Counter(map(_storage_address, ours))
-        for x in filter(Tensor.numel, ours):
-            if unsafe.is_borrowed(x):
-                return "its memory is another library's, as after `from_numpy` (clone it)"
-            if memory.is_shared(x) and not files.folder_of(x):
-                return "it is in shared memory, where another process may read it"
-            if memory.holders(x) > known[_storage_address(x)]:
-                return (
-                    "another tensor shares its memory, such as a view, a NumPy array or the "
-                    "tensor given to `from_pretrained` (clone that, or delete it)"
-                )
-            if memory.is_held_unseen(x, collect=may_collect):
-                return "its storage is kept, or C++ code holds it, as TorchScript and DDP do"
+        causes = (why_exposed(x, known[_storage_address(x)], may_collect) for x in ours)
+        return next(filter(None, causes), None)
+
+
+def why_exposed(tensor: Tensor, known: int, may_collect: bool) -> str | None:
+    """How its memory could be read unseen, if so many tensors are known to have that."""
+    if not tensor.numel():
         return None
+    if unsafe.is_borrowed(tensor):
+        return "its memory is another library's, as after `from_numpy` (clone it)"
+    if memory.is_shared(tensor) and not files.folder_of(tensor):
+        return "it is in shared memory, where another process may read it"
+    if memory.holders(tensor) > known:
+        return (
+            "another tensor shares its memory, such as a view, a NumPy array or the "
+            "tensor given to `from_pretrained` (clone that, or delete it)"
+        )
+    if memory.is_held_unseen(tensor, collect=may_collect):
+        return "its storage is kept, or C++ code holds it, as TorchScript and DDP do"
+    return None
 
 
 def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

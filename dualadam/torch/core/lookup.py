@@ -194,6 +194,8 @@ def look_up(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     table.note_lookup(trains)
     read = functools.partial(_with_row_gradient, lookup)
     with table.lock:
+        if trains and table.recorder:
+            table.recorder.before_training_lookup()
         return table.read_rows(_rows_of(lookup), read, trains, lookup.max_norm is not None)
 
 
@@ -322,6 +324,10 @@ def _look_up_merged(lookup: Lookup[Tensor], trains: bool) -> Tensor:
             return read()
         table.note_lookup(trains)
         with table.lock:
+            if table.recorder:
+                table.recorder.close(is_flush=False)  # The parameter may have no memory until then.
+                if trains:
+                    table.recorder.before_training_lookup()
             return table.read_rows(kernels.locate(plain(weight), bags, bounds).rows, read, trains)
     except (IndexError, RuntimeError):  # torch's ops raise either
         refusal = on_torch_ops.refusal(weight, bags, bounds) if weight.is_cpu else None

@@ -34,6 +34,7 @@ class Effort(NamedTuple):
     slots: int
     replays: bool  # whether catch-up takes each missed step, for lack of a closed form
     stock: StockEffort | None  # None for our own classes
+    is_recorded: bool = False  # whether our step is the stock one's operators, and no rule
 
 
 def arrays_of_fused_step(slots: int) -> int:
@@ -45,8 +46,13 @@ def effort_of(settings: Settings, stock: StockEffort | None) -> Effort:
     return Effort(len(settings.rule.moments()), isinstance(settings.idle_steps, Replay), stock)
 
 
+_ARRAYS_OF_ADAM = 18
 # That of Adam at its defaults, for where the optimizer is not known.
-USUAL_EFFORT = Effort(2, False, StockEffort(arrays=18, operators=8, sparse_operators=None))
+USUAL_EFFORT = Effort(
+    2, False, StockEffort(arrays=_ARRAYS_OF_ADAM, operators=8, sparse_operators=None)
+)
+# The same as a recorded step, until a table's own record tells more.
+RECORDED_EFFORT = USUAL_EFFORT._replace(replays=True, is_recorded=True)
 
 
 class Rates(NamedTuple):
@@ -70,6 +76,8 @@ class Rates(NamedTuple):
     optimizer: float  # once for all the tables that take one of our steps
     dense_step: float
     lazy_step: float
+    recorded_step: float
+    recorded_operator: float
     lookup: float
     call: float
     decision: float
@@ -92,6 +100,8 @@ CPU = Rates(
     optimizer=150,
     dense_step=12,
     lazy_step=25,
+    recorded_step=500,
+    recorded_operator=80,
     lookup=35,
     call=14,
     decision=500,
@@ -100,6 +110,7 @@ CPU = Rates(
 _CACHE = 16 * 2**20  # in bytes
 _FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
 _LEAST_SAVING = 25  # Fewer microseconds are within the error of the prices, and not worth a trial.
+_STEPS_TO_RESUME = 4  # before a recorded table has found all its tensors, and has a formula
 _FASTEST_GPU = 8000  # in gigabytes a second, for a GPU that does not tell its bandwidth
 
 
@@ -124,6 +135,8 @@ def _of_gpu(gigabytes_per_second: float) -> Rates:
         optimizer=2000,
         dense_step=30,
         lazy_step=100,
+        recorded_step=4 * CPU.recorded_step,
+        recorded_operator=2 * CPU.recorded_operator,
         lookup=150,
         call=CPU.call,
         decision=2 * CPU.decision,
@@ -170,7 +183,7 @@ def _prices(
         sparse_step = stock.sparse_operators * rates.operator
         sparse_entry = stock.sparse_operators * (rates.sparse_id + vector * rates.gradient_entry)
     replay = megabytes * rates.replayed if effort.replays else 0
-    return Prices(
+    prices = Prices(
         stock_step=stock_step,
         sparse_step=sparse_step,
         sparse_entry=sparse_entry,
@@ -185,6 +198,18 @@ def _prices(
         flush=megabytes * rates.flushed,
         decision=rates.decision,
         comeback=rates.comeback,
+    )
+    if not (stock and effort.is_recorded):
+        return prices
+    recording = rates.recorded_step + stock.operators * rates.recorded_operator
+    # Replay does the arithmetic of the stock step, and the batch's rows take that step itself.
+    length = stock.arrays / _ARRAYS_OF_ADAM
+    return prices._replace(
+        dense_step=math.inf,
+        lazy_step=fixed + recording + length * replay,
+        row=prices.row + stock.arrays * vector * rates.uncached,
+        decision=recording,
+        comeback=rates.comeback + _STEPS_TO_RESUME * recording,
     )
 
 

@@ -1,14 +1,16 @@
 """What an optimizer gives its tables: what they share, each one's place, and the features."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from dualadam.locks import Lock
+from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.core.aliases import ClassFor
 from dualadam.torch.core.binding import Executors
+from dualadam.torch.core.prices import Effort
 
 TableType = TypeVar("TableType")  # always `Table`, whose module imports this one
 
@@ -32,6 +34,31 @@ class Watcher(Protocol):
 
     def after_flush(self) -> None:
         """From now on, the table does not hear of every write."""
+
+
+class Recorder(Protocol):
+    """Takes a table's steps from the program's own operators: see `features.recording`."""
+
+    effort: Effort  # of its latest lazy step
+    failure: Exception | None
+
+    def before_training_lookup(self) -> None: ...
+
+    def operate(
+        self, func: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """The result of a call on the dispatcher, or NotImplemented if it is not recorded."""
+
+    def assign(self, target: Tensor, source: Tensor) -> bool:
+        """Whether `target.data = source` has been recorded."""
+
+    def note_call(self, values: Iterable[object]) -> None:
+        """These are the arguments and the result of a call that was not recorded."""
+
+    def close(self, is_flush: bool) -> None:
+        """Some rows are about to be read, or all of them."""
+
+    def after_step(self) -> None: ...
 
 
 @dataclasses.dataclass(slots=True, eq=False)

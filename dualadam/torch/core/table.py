@@ -46,7 +46,7 @@ from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.report import Tally
-from dualadam.torch.core.shared import Place, Shared, Watcher
+from dualadam.torch.core.shared import Place, Recorder, Shared, Watcher
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
 
@@ -97,6 +97,8 @@ class Table:
         self.is_replicated = False  # whether other ranks hold copies, which must keep the same bits
         self.history_of_reads = 0  # if so, a hash of the rows that were caught up outside steps
         self.watcher: Watcher | None = None
+        self.recorder: Recorder | None = None  # It takes the steps, in the place of a rule.
+        self.flushing_operator: dispatch.Operator | None = None  # the latest one to flush it
         self._guard: RemovableHandle | None = None
         self._call: object = None  # the function that the user is calling on it, for messages
         self._is_paused = False  # whether it is plain only for the length of a stock step
@@ -184,13 +186,25 @@ class Table:
         elif self.state is State.PLAIN:
             self.track()
 
+    def record_with(self, recorder: Recorder) -> None:
+        """Until `stop_recording` or `release`, let the program's own code step it."""
+        self.forget_state()
+        self.before_write()
+        self.recorder = recorder
+        self.wants_row_gradients = self.may_fall_behind = True
+        self.track()
+
+    def stop_recording(self) -> None:
+        self.forget_last_step()
+        self.recorder = None
+
     def track(self) -> None:
         """Listen to the parameter, if it could be a table."""
         param = self.param
         if self.uses.given_up or self.uses.away or param is not self.whole:
             return  # a sharded layer gives row gradients by itself
         is_trained = param.requires_grad and param.is_leaf  # a differentiable step makes it no leaf
-        if is_trained and param.dim() and can_track(param):
+        if is_trained and param.dim() and can_track(param) and self.state is State.PLAIN:
             self.shared.features.guard_borders()
             self.guard()
             self._move_to(State.CURRENT)
@@ -316,6 +330,8 @@ class Table:
         if trains and not in_backward:
             self._trainer = thread
             self.trainer_id = thread.ident
+        if self.recorder:
+            self.recorder.close(is_flush=False)
         last_step = self._with_rows_behind()
         if not last_step:
             return read()
@@ -380,6 +396,9 @@ class Table:
         """Make every row current for `operation`, which `report()` names if training goes on."""
         if self.state is State.BEHIND:
             self.note(flushed_by=f"{blame(self._call or operation)} uses it whole")
+            self.flushing_operator = operation if isinstance(operation, dispatch.Operator) else None
+            if self.recorder:
+                self.recorder.close(is_flush=True)
             if self._with_rows_behind():
                 self.tally.count_flush()
             self.forget_last_step()
@@ -420,12 +439,10 @@ class Table:
     # Steps.
 
     def flush_if_viewed(self) -> None:
-        if (
-            self._is_viewed
-            and self.last_step
-            and self.aliases.is_view_alive(self.last_step.operand.buffers)
-        ):
-            self.forget_last_step()
+        if self._is_viewed and self.state is State.BEHIND:
+            buffers = self.last_step.operand.buffers if self.last_step else ()
+            if self.aliases.is_view_alive(buffers):
+                self.forget_last_step()
         self._is_viewed = False
 
     def find_exposure(self, tensors: Sequence[Tensor]) -> str | None:
@@ -505,6 +522,52 @@ class Table:
         self.tally.count_flush()
         self.tally.explain("it could be read unseen between the replays of a CUDA graph")
 
+    # Recorded steps.
+
+    def keep_only(self, tensors: Sequence[Tensor]) -> None:
+        """Track these from now on, besides the parameter. Any others must be up to date."""
+        kept = set(map(id, tensors))
+        for tensor in self.aliases.tracked():
+            if id(tensor) not in kept and tensor is not self.param:
+                self.aliases.let_go(tensor)
+        for tensor in tensors:
+            self._adopt(tensor)
+
+    def go_on_dispatcher(self) -> None:
+        """Set the memory aside, though no row is behind yet."""
+        self._move_to(State.BEHIND)
+
+    def new_behind(self, rows: Tensor) -> Tensor:
+        """While it is behind: a new tracked tensor, for this memory."""
+        return self.aliases.new_behind(rows, self)
+
+    def move_behind(self, tensor: Tensor, rows: Tensor) -> None:
+        """While it is behind: give one of its tensors this memory, of the same form."""
+        vars(tensor)[LINK].memory = rows
+
+    def start_history(self, last_step: LastStep) -> None:
+        self.last_step = last_step
+        self.tally.kernel = last_step.executor.name
+
+    def end_history(self) -> bool:
+        """Catch up every row, and stay on the dispatcher. Returns whether any was behind."""
+        was_behind = self.catch_up_all() is not None
+        self.last_step = None
+        return was_behind
+
+    def book_recorded_step(self, decision: Decision, rows: int) -> None:
+        """`rows` is the size of the batch of a lazy step."""
+        counts = self.ledger.counts
+        if isinstance(decision, Lazy):
+            counts.lazy_steps += 1
+            counts.entries += rows
+            counts.rows += rows
+        if isinstance(decision, Lazy) and not self.uses.flushed_by:
+            self.setback = None
+            self.start_next_step(streak=0)
+        else:
+            self._book_new_step(decision)
+
     # Letting go. All of these flush, and they differ in what goes and for how long.
     #
     #   forget_last_step, forget_graphs, forget_state    stay tracked, and let go of the slots
@@ -560,6 +623,7 @@ class Table:
         self.tally.explain(cause)
         self.wants_row_gradients = self.may_fall_behind = False
         self.stop_tracking()
+        self.recorder = None
 
     def release(self) -> None:
         """Leave the parameter as if it had never met the optimizer."""
@@ -570,6 +634,7 @@ class Table:
         self.binding = None
         self.wants_row_gradients = self.may_fall_behind = False
         self.stop_tracking()
+        self.recorder = None
 
     def release_for_swap(self) -> None:
         """torch cannot swap a tracked alias, and a swap cuts the guard off."""
@@ -625,15 +690,16 @@ class Table:
             internals.forget_compiled_code()
 
     def _take_memory(self) -> None:
-        assert self.last_step
-        for tensor in self.last_step.tensors:
+        tensors = self.last_step.tensors if self.last_step else ()
+        for tensor in tensors:
             self._adopt(tensor)
-        self._switch(State.BEHIND, [x.detach() for x in self.last_step.tensors])
+        self._switch(State.BEHIND, [x.detach() for x in tensors])
 
     def _give_memory_back(self) -> None:
-        assert self.last_step
-        last_step = self.last_step
-        if last_step.has_rows_behind:
+        if self.recorder:
+            self.recorder.close(is_flush=True)
+        last_step = self._with_rows_behind()
+        if last_step:
             self.take_turn()
             last_step.catch_up_all()
             self._note_read(_ALL_ROWS)
@@ -641,16 +707,14 @@ class Table:
         self._is_viewed = False
         if self.watcher:
             self.watcher.after_flush()
-        self._switch(State.CURRENT, self.last_step.tensors)
+        self._switch(State.CURRENT, self.last_step.tensors if self.last_step else ())
 
     def _switch(self, state: State, buffers: Sequence[Tensor]) -> None:
         """Change the tensors and the state together, with no signal handler in between."""
-        assert self.last_step
-        dispatch.unheard(
-            *self.aliases.switching(self.aliases.tracked(), state),
-            partial(setattr, self.last_step.operand, "buffers", buffers),
-            partial(setattr, self, "state", state),
-        )
+        calls = self.aliases.switching(self.aliases.tracked(), state)
+        if self.last_step:  # A table whose steps are recorded may have none.
+            calls.append(partial(setattr, self.last_step.operand, "buffers", buffers))
+        dispatch.unheard(*calls, partial(setattr, self, "state", state))
 
     def _end_tracking(self) -> None:
         self.before_write()

@@ -23,6 +23,7 @@ from dualadam.torch._private.call_site import blame
 from dualadam.torch.core import leaving, lookup, operators, request
 from dualadam.torch.core.aliases import State, plain_attributes, plain_class
 from dualadam.torch.core.request import Lookup
+from dualadam.torch.core.shared import Recorder
 from dualadam.torch.core.table import Table, make_current, table_of
 
 # The arguments and results of torch's functions can be anything.
@@ -108,13 +109,18 @@ class BehindTensor(TableTensor):
         kwargs = kwargs or {}
         with dispatch.no_torch_function():
             tensors = _tracked_among((*args, *kwargs.values()))
+            recorder = _recorder_among(tensors)
+            if recorder:
+                result = recorder.operate(func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
             if len(tensors) == 1:
                 result = operators.without_flush(func, tensors[0], args, kwargs)
                 if result is not NotImplemented:
                     return result
             with _locked(tensors):
                 for tensor in tensors:
-                    make_current(tensor, func.overloadpacket)
+                    make_current(tensor, func)
                 return func(*args, **kwargs)
 
     def _class(self) -> type:
@@ -154,6 +160,10 @@ def _tracked_among(values: Iterable[object]) -> list[Tensor]:
 
 def _tables_of(tensors: Iterable[Tensor]) -> list[Table]:
     return list(filter(None, map(table_of, tensors)))
+
+
+def _recorder_among(tensors: Iterable[Tensor]) -> Recorder | None:
+    return next((table.recorder for table in _tables_of(tensors) if table.recorder), None)
 
 
 def _locked(tensors: Iterable[Tensor]) -> locks.Lock:
@@ -301,6 +311,9 @@ def _call_whole(
 ) -> object:
     """Leave the call to torch. Where a table is behind, its operators reach the dispatcher."""
     tables = _tables_of(tensors)
+    recorder = _recorder_among(tensors)
+    if recorder and func == dispatch.assign_data and recorder.assign(*args):
+        return None
     for table in tables:
         if table.stream is not None or (is_lookup and table.may_fall_behind):
             table.take_turn()
@@ -323,6 +336,8 @@ def _call_whole(
     finally:
         for table in tables:
             table.note_call(None)
+    if recorder and not is_lookup and any(table.state is not State.BEHIND for table in tables):
+        recorder.note_call((*args, *kwargs.values(), result))
     if func in _CONVERSIONS and tables and tensors[0] is tables[0].param and _modules_swap():
         tables[0].release_for_swap()
     first = result[0] if isinstance(result, tuple) and result else result

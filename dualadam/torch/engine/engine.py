@@ -35,6 +35,16 @@ from dualadam.torch.state.resizing import Resizing
 from dualadam.torch.state.slots import step_tensor
 
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+# These hold a table only for as long as no optimizer does.
+_makeshifts: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def is_held(param: Tensor) -> bool:
+    return any(id(param) in engine.tables for engine in list(_engines))
+
+
+def make_way_for_optimizers(engine: "Engine") -> None:
+    _makeshifts.add(engine)
 
 
 def _leave_all() -> None:
@@ -103,6 +113,9 @@ class Engine:
             listed = itertools.chain.from_iterable(group["params"] for group in param_groups)
             # An uninitialised parameter joins once it has a shape.
             params = {id(x): x for x in listed if not torch.nn.parameter.is_lazy(x)}
+            for other in list(_makeshifts):
+                if other is not self and other.tables.keys() & params.keys():
+                    other.detach()
             if at_step and self.tables:
                 guard.check_newcomers(params.values())
             self.shared.drop_step()

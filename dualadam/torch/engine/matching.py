@@ -20,19 +20,15 @@ from dualadam.torch.engine import stock, stock_code
 
 
 class Matcher:
-    """For one stock optimizer. `kind` is None if its step is not one that we know."""
+    """For one optimizer, which steps with the code of the stock class `kind`."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.kind = stock_code.class_with_step_of(type(optimizer))
-        self.unknown_step = (
-            f"the step of {type(optimizer).__name__} is not one of torch's that dualadam can "
-            "match. Give the tables to Adam, AdamW, Adamax, Adagrad, RMSprop, SGD or SparseAdam, "
-            "and do not patch their step"
-        )
+    def __init__(self, optimizer: Optimizer, kind: type) -> None:
+        self.kind = kind
+        self._patched = f"the step of {type(optimizer).__name__} was patched after it was made"
         # SparseAdam's step is lazy by itself, so its tables need no catch-up and no tracking.
-        self.is_sparse_adam = bool(self.kind and self.kind.__name__ == stock_code.SPARSE_ADAM)
+        self.is_sparse_adam = kind.__name__ == stock_code.SPARSE_ADAM
         self._defaults = optimizer.defaults
-        names = stock.option_names(self.kind) if self.kind else ()
+        names = stock.option_names(kind)
         self.cache = groups.SettingsCache(
             names, functools.partial(_settings_for, self.kind, self._defaults)
         )
@@ -40,14 +36,10 @@ class Matcher:
 
     def options(self, group: Group) -> Mapping[str, Any]:
         """`group` in the words of our own optimizers."""
-        if self.kind is None:
-            raise ValueError(self.unknown_step)
         return stock.as_our_options(self.kind, self._defaults, group)
 
     def match(self, group: Group) -> Settings | str:
         """The settings under which our step equals the stock one, or else why there are none."""
-        if self.kind is None:
-            return self.unknown_step
         try:
             settings = self.cache.read(group)
             # A capturable rate may be on the GPU, and checking it would wait for the device.
@@ -62,21 +54,20 @@ class Matcher:
         if self.is_sparse_adam:
             return None
         match = self.match(group)
-        if self.kind is None or isinstance(match, str):
+        if isinstance(match, str):
             return prices.USUAL_EFFORT
         slots = len(match.rule.moments())
         return prices.effort_of(match, stock.effort_of(self.kind, group, slots))
 
     def obstacle(self, optimizer: Optimizer) -> str | None:
         """Why no table can take our step this time, if none can."""
-        assert self.kind
         parts = stock_code.parts_of_step(type(optimizer), self.kind)
         if parts != self._parts_of_step:
             if stock_code.class_with_step_of(type(optimizer)) is not self.kind:
-                return self.unknown_step
+                return self._patched
             self._parts_of_step = parts
         if stock_code.GATHERING in vars(optimizer):
-            return self.unknown_step
+            return self._patched
         if self.is_sparse_adam and not all(map(_suits_sparse_adam, optimizer.param_groups)):
             return "SparseAdam has been given a dense gradient"  # and is about to say so
         if internals.is_recording():
@@ -90,8 +81,7 @@ def _suits_sparse_adam(group: Group) -> bool:
     return all(x.grad is None or x.grad.is_sparse for x in group["params"])
 
 
-def _settings_for(kind: type | None, defaults: Mapping[str, Any], group: Group) -> Settings:
-    assert kind
+def _settings_for(kind: type, defaults: Mapping[str, Any], group: Group) -> Settings:
     options = stock.as_our_options(kind, defaults, group)
     for name in stock.option_names(kind):
         if name not in options and group.get(name):

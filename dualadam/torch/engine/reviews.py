@@ -40,7 +40,10 @@ def with_a_ledger(grouped: Grouped, effort_of: EffortOf) -> list[Priced]:
         # The host's time does not count within a CUDA graph.
         effort = effort_of(group) if could_gain and not group.get("capturable") else None
         if effort:
-            priced += [Priced(table, group, effort) for table in could_gain]
+            priced += [
+                Priced(table, group, table.recorder.effort if table.recorder else effort)
+                for table in could_gain
+            ]
     return priced
 
 

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
+from dualadam.torch.core.comparing import SelfTestError, require_close
 from dualadam.torch.core.decide import NOT_WARMED_UP
 from dualadam.torch.core.groups import Group
 from dualadam.torch.engine import stock, stock_code
@@ -29,14 +30,8 @@ _ROWS = 5
 # Row 0 is caught up by a lookup, and rows 1 to 3 by the flush. Row 4 never has a gradient.
 _BATCHES = [0, 1, 1], [2, 3, 2], [3, 3, 3], [0, 0, 0]
 _RATE = 0.05  # The group's own rate may be zero, or too small to move a float32 weight.
-# This is a share of the distance moved. A wrong step is off by far more, and rounding by far less.
-_TOLERANCE = 1e-3
 
 _verdicts: dict[tuple[object, ...], Verdict] = {}
-
-
-class SelfTestError(RuntimeError):
-    """Our step has given another result than the stock one."""
 
 
 def verdict_for(optimizer: Optimizer, group: Group, table: Tensor) -> Verdict:
@@ -92,22 +87,22 @@ def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:
     ours = _fresh_like(optimizer, group, actual)
     step = stock_code.bare_step(type(optimizer))
     engine = _OnTrial(ours)
-    engine.start(ours)
+    engine.start()
     try:
         for batch in _BATCHES:
             seen_by_them = _backward(expected, batch, engine.is_sparse_adam)
             seen_by_us = _backward(actual, batch, engine.is_sparse_adam)
-            _require_close("a lookup", seen_by_us, seen_by_them, initial[batch])
+            require_close("a lookup", seen_by_us, seen_by_them, initial[batch])
             if _writes_to_gradient(theirs, expected):
                 return Verdict(_WRITES_TO_GRADIENT, ())
-            arguments = engine.before_step(ours, (ours,), {}, is_compiled=False)
+            arguments = engine.before_step((ours,), {}, is_compiled=False)
             assert arguments
             args, kwargs = arguments
             with torch.no_grad():
                 step(*args, **kwargs)
-            engine.after_step(ours)
+            engine.after_step()
         engine.require_lazy_steps()
-        _require_close("the table", actual.detach().clone(), expected.detach(), initial)
+        require_close("the table", actual.detach().clone(), expected.detach(), initial)
     finally:
         engine.release()
     state = ours.state[actual]
@@ -116,7 +111,7 @@ def _compare(optimizer: Optimizer, group: Group, blank: Tensor) -> Verdict:
         raise SelfTestError(f"The self-test's state has {list(state)}, not {list(expected_state)}.")
     for name, slot in expected_state.items():
         if isinstance(slot, Tensor):
-            _require_close(f"`{name}`", state[name], slot, torch.zeros_like(slot))
+            require_close(f"`{name}`", state[name], slot, torch.zeros_like(slot))
         elif repr(state[name]) != repr(slot):  # SparseAdam counts in an `int`
             raise SelfTestError(f"In the self-test, `{name}` is {state[name]!r}, not {slot!r}.")
     return Verdict(None, tuple(expected_state))
@@ -172,26 +167,12 @@ def _writes_to_gradient(optimizer: Optimizer, table: Tensor) -> bool:
     return not table.grad.to_dense().equal(before.to_dense())
 
 
-def _require_close(what: str, actual: Tensor, expected: Tensor, initial: Tensor) -> None:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise SelfTestError(f"In the self-test, {what} has another shape or dtype than in torch.")
-    if not expected.numel():
-        return
-    moved = (expected - initial).abs().max()
-    rounding = 16 * torch.finfo(expected.dtype).eps * expected.abs().max()
-    error = (actual.to(expected.device) - expected).abs().max()
-    if not error <= _TOLERANCE * moved + rounding:
-        raise SelfTestError(
-            f"In the self-test on {expected.device}, {what} is {error:.3g} away from the stock "
-            f"result, which has moved by {moved:.3g}."
-        )
-
-
 class _OnTrial(Takeover):
     """The engine of the tiny table. It is lazy whatever that costs, and hides no failure."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__(optimizer, warns=False, self_test=lambda *_: Verdict(None, ()))
+        super().__init__(optimizer, type(optimizer), self_test=lambda *_: Verdict(None, ()))
+        self._has_warned = True  # The real table's engine does any warning.
         self.shared.ignores_costs = True
         # Otherwise, taking up the tiny table could drop the program's compiled graphs.
         self.shared.may_be_compiled = False

@@ -45,9 +45,9 @@ def option_names(kind: type) -> list[str]:
     return [name for name in inspect.signature(kind).parameters if name not in others]
 
 
-def refusing_sparse(kind: type | None, param_groups: list[groups.Group]) -> set[int]:
+def refusing_sparse(kind: type, param_groups: list[groups.Group]) -> set[int]:
     """The ids of the parameters for whose sparse gradient the stock step is known to raise."""
-    effort = MATCHES[kind].effort if kind else None
+    effort = MATCHES[kind].effort
     refusing: set[int] = set()
     for group in param_groups:
         if effort and not _takes_sparse(effort, group):

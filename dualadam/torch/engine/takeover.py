@@ -7,38 +7,31 @@ gradient as usual. After any failure of ours, all are handed back for good.
 """
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dualadam import notices
-from dualadam.decisions import NOT_LOOKED_UP, Dense, Stock
+from dualadam.decisions import Dense, Stock
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.core import decide, leaving, worth
+from dualadam.torch.core import decide, worth
 from dualadam.torch.core.cohort import NewCount
-from dualadam.torch.core.complaints import BadIdError, warn_if_it_recurs
+from dualadam.torch.core.complaints import warn_if_it_recurs
 from dualadam.torch.core.decide import StockFacts, Uses
 from dualadam.torch.core.groups import Group, Settings
-from dualadam.torch.core.prices import Effort
-from dualadam.torch.core.report import Stopwatch
+from dualadam.torch.core.prices import Effort, bytes_of
 from dualadam.torch.core.step import Work
-from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.core.table import Table
 from dualadam.torch.core.update import facts_of, is_passing, let_gradient_shrink
-from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine import stock, stock_code, stock_step
-from dualadam.torch.engine.engine import Engine
-from dualadam.torch.engine.idling import Idling
 from dualadam.torch.engine.matching import Matcher, objection_to
-from dualadam.torch.engine.methods import innermost
+from dualadam.torch.engine.stock_engine import Arguments, StockEngine, closure_of, why_ruled_out
 from dualadam.torch.engine.verdicts import SelfTest, Verdicts
-from dualadam.torch.features import compiling
 from dualadam.torch.gradients.row_gradient import RowGradient, check_same_side
 from dualadam.torch.state.slots import UnfitStateError
 
@@ -52,28 +45,20 @@ class _HandedBack(NamedTuple):
     uses: Uses  # those that have led to it
 
 
-class Takeover(Engine):
-    """The engine behind a stock optimizer. `kind` is None if its step is not one that we know."""
+class Takeover(StockEngine):
+    """The engine behind an optimizer that steps with the code of the stock class `kind`."""
 
-    def __init__(self, optimizer: Optimizer, warns: bool, self_test: SelfTest) -> None:
-        self._matcher = Matcher(optimizer)
-        self.kind = self._matcher.kind
-        match = stock.MATCHES[self.kind] if self.kind else None
-        new_count: NewCount = internals.new_stock_count if match and match.counts_steps else None
+    def __init__(self, optimizer: Optimizer, kind: type, self_test: SelfTest) -> None:
+        self._matcher = Matcher(optimizer, kind)
+        self.kind = kind
+        match = stock.MATCHES[kind]
+        new_count: NewCount = internals.new_stock_count if match.counts_steps else None
         if self._matcher.is_sparse_adam:
             new_count = _plain_count
-        super().__init__(match.rule_type if match else None, new_count, is_stock=True)
-        self.stopped: str | None = None  # why every parameter is left to the stock step for good
-        self.has_left = False  # whether `uninstall()` has been called
-        # A step that raises leaves these two set.
-        self.awaits_after_step = False
-        self.is_stepping = False  # whether that has more to do than to count the step
-        self.stopwatch = Stopwatch()
-        self.idling: Idling | None = None  # while it has no table that could take our step
-        self._optimizer = weakref.ref(optimizer)
+        super().__init__(optimizer, match.rule_type, new_count)
+        # Whether `after_step` has more to do than to count the step. One that raises leaves it set.
+        self._is_stepping = False
         self._verdicts = Verdicts(self_test)
-        self._warns_at_once = warns  # if not, it waits to see whether it only wraps another
-        self._has_warned = False
         self._candidates: list[list[Table]] = []  # of each group, those that may be looked up
         # These describe the step that is under way.
         self._work: list[Work] = []
@@ -81,12 +66,15 @@ class Takeover(Engine):
         self._replaced: list[tuple[Tensor, Tensor | None]] = []  # parameters and their gradients
         self._had_state: set[int] = set()  # the ids of the parameters that had state before it
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return bool, ()  # some subclasses of `Optimizer` pickle all their attributes
+    @property
+    def _stock(self) -> Optimizer:
+        """Within a step, the optimizer is alive."""
+        return cast(Optimizer, self._optimizer())
 
     @property
     def may_take_tables(self) -> bool:
-        return any(not x.uses.given_up for tables in self._candidates for x in tables)
+        has_candidates = any(not x.uses.given_up for tables in self._candidates for x in tables)
+        return has_candidates or super().may_take_tables
 
     def options(self, group: Group) -> Mapping[str, Any]:
         return self._matcher.options(group)
@@ -96,35 +84,20 @@ class Takeover(Engine):
 
     # Between steps.
 
-    def start(self, optimizer: Optimizer) -> None:
-        self._without_harm(self._update, optimizer)
-
-    def _update(self, optimizer: Optimizer) -> None:
-        self.update(optimizer.param_groups)
-        if not self.stopped:
-            stock_ddp.hook_if_distributed()
-
     def regroup(self) -> None:
         super().regroup()
-        self._stop_idling()
         self._matcher.cache.forget()
-        stock_ddp.follow(self)
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
-        if self.kind is None or self.stopped or not any(self._candidates):
+        if self.stopped or not any(self._candidates):
             self._candidates = []
 
     def follow(self, table: Table, group: Group) -> None:
-        table.note(given_up=table.uses.given_up or self.stopped)
-        if self.shared.may_be_compiled and not _why_ruled_out(table):
-            table.note(given_up=compiling.why_it_would_be_given_back(table))
+        self._note_if_given_up(table)
+        if table.recorder and not why_ruled_out(table):
+            return
         if not _is_candidate(table) or self.stopped:
             table.make_ordinary()
-            table.tally.explain(_why_ruled_out(table))
-            return
-        if self.kind is None:
-            table.tally.explain(self._matcher.unknown_step)
-            if table.place.in_embedding_layer:  # nothing else tells that it is looked up
-                self._note_fallback(table, self._matcher.unknown_step)
+            table.tally.explain(why_ruled_out(table))
             return
         if self._matcher.is_sparse_adam:
             return
@@ -134,72 +107,39 @@ class Takeover(Engine):
         elif table.uses.looked_up is None:
             table.track()  # only to learn whether it is looked up, and so deserves a warning
 
-    def recall(self, table: Table) -> None:
-        """Track a table that is away, without waiting for its turn."""
-        optimizer = self._optimizer()
-        if optimizer and leaving.come_back(table):
-            self._ids = None
-            self.start(optimizer)
-
     def stop(self, cause: str) -> None:
-        """Leave every parameter to the stock step, for good."""
-        self._stop_idling()
-        self.stopped = cause
         self._candidates = []
         self._work = []
         self._handed_back = []
-        with self.lock, dispatch.no_torch_function():
-            for table in self.tables.values():
-                table.give_up(cause)
-                table.make_ordinary()
+        super().stop(cause)
 
     def leave(self) -> None:
-        self.stop("dualadam was uninstalled")
-        self.has_left = True
-        optimizer = self._optimizer()
-        if optimizer:
-            stock_step.lift_restriction(optimizer)  # which a step that has raised leaves behind
-
-    def _without_harm(self, action: Callable[[Optimizer], None], optimizer: Optimizer) -> None:
-        """Do something that, if it fails, has written to no table."""
-        try:
-            action(optimizer)
-        except (Warning, BadIdError):
-            raise  # the program has made warnings errors, or has built a gradient with bad ids
-        except Exception as error:
-            if cuda.is_capturing():
-                raise  # the graph would record the flush
-            self.fail(error)
-
-    def fail(self, error: Exception) -> None:
-        self.stop(notices.report_failure(error))
+        super().leave()
+        if self._optimizer() is not None:
+            stock_step.lift_restriction(self._stock)  # which a step that has raised leaves behind
 
     # Before the stock step.
 
     def before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiled: bool
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        self, args: tuple[object, ...], kwargs: dict[str, object], is_compiled: bool
+    ) -> Arguments | None:
         """Choose the tables within the closure, so that this follows all hooks and any backward."""
-        if self.is_stepping and self.kind:  # the last step has raised
+        optimizer = self._stock
+        if self._is_stepping:  # The last step has raised.
             self._work = []
-            self._replaced = []  # the program may have cleared those gradients since, unheard
+            self._replaced = []  # The program may have cleared those gradients since, unheard.
             self._finish_step(optimizer)
-        self.awaits_after_step = True
-        self.stopwatch.start()
-        if self.idling:
-            self._stop_idling()
+        self._begin_step()
         # The closure looks at the groups too, so while a step is kept, once is enough.
         if not (self.shared.step and self._candidates):
-            self.start(optimizer)
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self.stopwatch.counts_closure |= bool(closure and not self.kind)
-        self.is_stepping = bool(self._candidates or closure or not self.kind)
-        if not self.is_stepping:
+            self.start()
+        closure = cast(Closure, closure_of(args, kwargs))
+        self._is_stepping = bool(self._candidates or closure)
+        if not self._is_stepping:
             self._ready_for_stock_step(optimizer, self.tables.values())
-        elif self.kind:
-            ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
-            return args[:1] + args[2:], kwargs | {"closure": ours}
-        return None
+            return None
+        ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
+        return args[:1] + args[2:], kwargs | {"closure": ours}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _closure_and_choice(self, optimizer: Optimizer, closure: Closure, is_compiled: bool) -> Any:
@@ -208,7 +148,7 @@ class Takeover(Engine):
             loss = closure()
             self.stopwatch.start()
         with self.lock, dispatch.no_torch_function():
-            self._without_harm(self._choose_tables, optimizer)
+            self._without_harm(self._choose_tables)
             taken = _tables_in(self._work)
             is_taken = set(taken).__contains__
             self._ready_for_stock_step(optimizer, filterfalse(is_taken, self.tables.values()))
@@ -229,10 +169,11 @@ class Takeover(Engine):
         elif tables:
             stock_step.restrict(optimizer, passed_over={id(table.whole) for table in tables})
 
-    def _choose_tables(self, optimizer: Optimizer) -> None:
-        self._update(optimizer)
+    def _choose_tables(self) -> None:
+        self._update()
         if not self._candidates:
             return
+        optimizer = self._stock
         obstacle = self._matcher.obstacle(optimizer)
         is_capturing = cuda.is_capturing()
         for group, candidates in zip(optimizer.param_groups, self._candidates, strict=False):
@@ -294,23 +235,14 @@ class Takeover(Engine):
         if decision.is_fallback:
             self._note_fallback(table, decision.cause)
 
-    def _note_fallback(self, table: Table, cause: str) -> None:
-        table.tally.explain(cause)
-        has_had_warning = self._has_warned or cause.startswith(notices.FAILED)
-        if self._warns_at_once and not has_had_warning:
-            self._has_warned = True
-            notices.warn(
-                f"dualadam leaves the {table.label} to the stock step: {cause}. The result is "
-                "right, but no faster. See `optimizer.report()`."
-            )
-
     def _ready_for_stock_step(self, optimizer: Optimizer, tables: Iterable[Table]) -> None:
         """Count the stock step of each, and check its gradient."""
         with_sparse_gradients = []
         for table in tables:
             grad = table.whole.grad
             if grad is not None:
-                table.tally.count_stock_step()
+                if not table.recorder:
+                    table.tally.count_stock_step()
                 if grad.is_sparse:
                     with_sparse_gradients.append((table.whole, grad))
         if with_sparse_gradients:
@@ -324,46 +256,44 @@ class Takeover(Engine):
         """Until the stock step has ended."""
         self._replaced.append((param, param.grad))
         param.grad = grad
-        self.is_stepping = True
+        self._is_stepping = True
 
     # After the stock step.
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self) -> None:
+        optimizer = self._stock
         # If a subclass's step calls that of its parent, torch runs the hooks twice.
         self.awaits_after_step = False
-        if self.is_stepping:
+        if self._is_stepping:
             self._finish_step(optimizer)
-        if self.count_step():
-            self._without_harm(self._review, optimizer)
-        if self.kind and not self._candidates:
-            self._start_idling(optimizer)
+        if self._recorded:
+            self._without_harm(self._after_recorded_step)
+        if self._recorded or not self.shared.step:  # A flush would have dropped that step.
+            self._without_harm(self._follow_habits)
+        self._review_if_due()
+        if not (self._candidates or self._recorded):
+            refusing = stock.refusing_sparse(self.kind, optimizer.param_groups)
+            self._start_idling(self.tables.values(), refusing)
         self.stopwatch.stop()
 
-    def _start_idling(self, optimizer: Optimizer) -> None:
-        self.idling = Idling(
-            optimizer.param_groups,
-            self.tables.values(),
-            steps_left=self.shared.next_review - self.shared.steps - 1,
-            refusing_sparse=stock.refusing_sparse(self.kind, optimizer.param_groups),
-            stopwatch=self.stopwatch,
-        )
+    def _follow_habits(self) -> None:
+        """Record the steps of a table that the program flushes after each, or stop doing so."""
+        flushed = [x for tables in self._candidates for x in tables if x.uses.streak]
+        if not (flushed or self._recorded):
+            return
+        # Most programs never need this, and importing it would add to their start-up.
+        from dualadam.torch.features.recording import habits
 
-    def _stop_idling(self) -> None:
-        if self.idling:
-            self.shared.steps += self.idling.steps
-            self.idling = None
-
-    def release(self) -> None:
-        self._stop_idling()
-        super().release()
-
-    def _review(self, optimizer: Optimizer) -> None:
-        self.review(optimizer.param_groups)
+        all_bytes = sum(bytes_of(table.param) for table in self.tables.values())
+        with self.lock, dispatch.no_torch_function():
+            ended = [x for x in self._recorded if not x.recorder or habits.end_if_due(x)]
+            started = [x for x in flushed if habits.start_if_due(x, all_bytes)]
+        if ended or started:
+            self._ids = None
+            self._update()
 
     def _finish_step(self, optimizer: Optimizer) -> None:
         with self.lock, dispatch.no_torch_function():
-            if not self.kind:
-                self._count_unknown_step(optimizer)
             stock_step.lift_restriction(optimizer)
             self._restore_gradients()
             work = self._work
@@ -375,18 +305,8 @@ class Takeover(Engine):
                 names = self._verdicts.state_names(_tables_in(work))
                 stock_step.order_state(optimizer, self._had_state, names)
             if self._handed_back:
-                self._without_harm(self._follow_again, optimizer)
-        self.is_stepping = False
-
-    def _count_unknown_step(self, optimizer: Optimizer) -> None:
-        # A wrapper may hold another optimizer, which has taken some tables.
-        tables = [table for table in self.tables.values() if not table_of(table.whole)]
-        self._ready_for_stock_step(optimizer, tables)
-        if not (self.shared.steps or self._warns_at_once) and innermost(optimizer) == [optimizer]:
-            self._warns_at_once = True
-            for table in tables:
-                if table.place.in_embedding_layer and _is_candidate(table):
-                    self._note_fallback(table, self._matcher.unknown_step)
+                self._without_harm(self._follow_again)
+        self._is_stepping = False
 
     def _restore_gradients(self) -> None:
         while self._replaced:
@@ -396,11 +316,12 @@ class Takeover(Engine):
     def _step_tables(self, optimizer: Optimizer) -> None:
         work = self._work
         steps = self._stepper.steps
-        self._without_harm(self._try_our_step, optimizer)
+        self._without_harm(self._try_our_step)
         if self._stepper.steps == steps:
             self._take_stock_step(optimizer, _tables_in(work))
 
-    def _try_our_step(self, optimizer: Optimizer) -> None:
+    def _try_our_step(self) -> None:
+        optimizer = self._stock
         work = self._work
         # GradScaler leaves the unscaling to a fused optimizer too.
         scale: Tensor | None = getattr(optimizer, "grad_scale", None)
@@ -424,7 +345,6 @@ class Takeover(Engine):
     @torch.no_grad()
     def _take_stock_step(self, optimizer: Optimizer, tables: list[Table]) -> None:
         """For tables that the stock step has passed over, and whose own step has failed."""
-        assert self.kind
         self._ready_for_stock_step(optimizer, tables)
         others = [table for table in self.tables.values() if table not in tables]
         self._pass_over(optimizer, others, is_compiled=False)
@@ -434,7 +354,7 @@ class Takeover(Engine):
             stock_step.lift_restriction(optimizer)
             self._restore_gradients()
 
-    def _follow_again(self, optimizer: Optimizer) -> None:
+    def _follow_again(self) -> None:
         while self._handed_back:
             table, group, decision, uses = self._handed_back.pop()
             self.follow(table, group)
@@ -466,14 +386,9 @@ def _tables_in(work: list[Work]) -> list[Table]:
     return [table for _, _, tables in work for table in tables]
 
 
-def _why_ruled_out(table: Table) -> str | None:
-    cause = decide.why_ruled_out(table.uses, table.place.is_small)
-    return cause or (None if table.whole.dim() else NOT_LOOKED_UP.cause)
-
-
 def _is_candidate(table: Table) -> bool:
     """Whether it may take our step."""
     # The stock step cannot take the gradient of a sharded table as it is, however small.
     is_sharded = table.param is not table.whole
     takes_dense_steps = isinstance(table.uses.away, Dense) and not table.uses.given_up
-    return is_sharded or takes_dense_steps or not _why_ruled_out(table)
+    return not table.recorder and (is_sharded or takes_dense_steps or not why_ruled_out(table))

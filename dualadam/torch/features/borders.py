@@ -44,6 +44,8 @@ def hand_out(values: Iterable[object]) -> None:
     """
     absent = all_absent()
     for value in values:
+        if isinstance(value, RowGradient):  # An optimizer may keep a copy of one as its state.
+            value.make_plain("state_dict")
         for owner in absent:
             if memory.is_alias(value, owner.param):
                 owner.note_plain_alias(value)

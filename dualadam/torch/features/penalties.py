@@ -69,7 +69,7 @@ def deferring(param: object) -> Table | None:
     param = table.param
     trains = param.requires_grad and torch.is_grad_enabled() and not internals.is_tracing()
     fits = table.may_fall_behind and param.dtype in (torch.float32, torch.float64)
-    if not (trains and fits) or table.is_capturable or not param.numel():
+    if not (trains and fits) or table.is_capturable or table.recorder or not param.numel():
         return None
     return table
 

@@ -8,7 +8,7 @@ It lives in `.grad`, so `zero_grad`, GradScaler, clipping and users' own code fi
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
@@ -56,8 +56,23 @@ def answer(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
     return NotImplemented
 
 
+class Recorder(Protocol):
+    """See `core.shared`."""
+
+    def operate(
+        self, func: dispatch.Operator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object: ...
+
+    def note_call(self, values: Iterable[object]) -> None: ...
+
+
 class Owner(Protocol):
     """The table that a row gradient belongs to."""
+
+    @property
+    def recorder(self) -> Recorder | None: ...
+
+    def flush(self, operation: object) -> None: ...
 
     @property
     def lock(self) -> locks.Lock: ...
@@ -104,16 +119,21 @@ class Contents:
 
 def locked(values: Iterable[object]) -> locks.Lock:
     """For a `with` statement that needs each row gradient among an operator's arguments."""
-    return locks.all_of(_locks_among(values))
+    return _locks_of(_owners_among(values))
 
 
-def _locks_among(values: Iterable[object]) -> list[locks.Lock]:
-    found = []
+def _locks_of(owners: list[Owner | None]) -> locks.Lock:
+    return locks.all_of([owner.lock if owner else _LOCK_OF_UNTRACKED for owner in owners])
+
+
+def _owners_among(values: Iterable[object]) -> list[Owner | None]:
+    found: list[Owner | None] = []
     for value in values:
         if type(value) is RowGradient:
-            found.append(value.contents.lock)
+            reference = value.contents.owner
+            found.append(reference() if reference else None)
         elif isinstance(value, list | tuple):
-            found += _locks_among(value)
+            found += _owners_among(value)
     return found
 
 
@@ -260,7 +280,7 @@ class RowGradient(Tensor):
     @_under_its_lock
     def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
         """An ordinary tensor with the same values."""
-        dense = self.contents.dense
+        dense = self._current_dense("to_dense")
         if dense is None:
             dense = torch.empty_strided(
                 self.shape, self.stride(), dtype=self.dtype, device=self.device
@@ -291,6 +311,21 @@ class RowGradient(Tensor):
                 owner.book_fill(has_penalty=contents.penalty is not None)
             contents.penalty = contents.fill = None
             contents.cause = self.note_dense_use(operation)
+        self._current_dense(operation)
+        return contents.dense
+
+    def wrap_around(self, recorded: Tensor) -> None:
+        """From now on, stand for this tracked tensor, whose values a record has yet to compute."""
+        cause = f"{blame('an in-place operator')} made its gradient dense"
+        Contents.__init__(self.contents, [], dense=recorded, cause=cause, owner=self.contents.owner)
+
+    def _current_dense(self, operation: object) -> Tensor | None:
+        """The tensor that it wraps, if any, with all its values in memory."""
+        contents = self.contents
+        owner = contents.owner() if contents.owner else None
+        if owner and contents.dense is not None and dispatch.is_on_dispatcher(contents.dense):
+            with dispatch.no_torch_function():
+                owner.flush(operation)
         return contents.dense
 
     def make_plain(self, operation: object) -> None:
@@ -313,8 +348,17 @@ class RowGradient(Tensor):
     ) -> Any:
         if func is _DETACH or func is _ALIAS:  # autograd detaches in every backward pass
             return wrap(args[0], args[0].contents)
-        with locked(args):
-            return cls._operate(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        owners = _owners_among(args)
+        recorder = next((x.recorder for x in owners if x and x.recorder), None)
+        with _locks_of(owners):
+            if not recorder:
+                return cls._operate(func, args, kwargs)
+            result = recorder.operate(func, args, kwargs)
+            if result is NotImplemented:
+                result = cls._operate(func, args, kwargs)
+                recorder.note_call((*args, *kwargs.values(), result))
+            return result
 
     @staticmethod
     def _operate(func: Any, args: Sequence[Any], kwargs: Any) -> Any:

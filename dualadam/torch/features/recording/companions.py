@@ -1,0 +1,95 @@
+"""A table's *companions*: the other tensors of its height that its record may read and write.
+
+They are an optimizer's state, an average of the weights, a mask and the like. A call that meets one
+which is not tracked yet cannot be recorded, since other tensors may share its memory unseen. That
+can be ruled out only between calls, so it is tracked from the next training lookup on.
+"""
+
+import collections
+import weakref
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from dualadam import torch_layers
+from dualadam.torch._private import internals, memory
+from dualadam.torch.core.aliases import plain, why_exposed
+from dualadam.torch.core.table import Table
+
+
+class Companions:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._shared: set[int] = set()  # the ids of their storages that other tensors have too
+
+    def meet(self, tensors: Iterable[Tensor]) -> None:
+        """These were the arguments and the results of a call on the table."""
+        for tensor in filter(self._could_be_one, tensors):
+            self._met[id(tensor)] = tensor
+            if memory.holders(tensor) > 1:
+                self._shared.add(memory.storage_id(tensor))
+
+    def track(self, may_collect: bool) -> str | None:
+        """Track those that nothing else can reach. Returns how the table is exposed, if it is.
+
+        `may_collect` allows a run of the garbage collector, which may free a reader.
+        """
+        table = self._table
+        candidates = [*self._met.values(), *self._holders_in_modules()]
+        self._met.clear()
+        self._shared.clear()
+        by_storage = self._by_storage([*table.aliases.tracked(), *self._untracked(candidates)])
+        own = by_storage.pop(memory.storage_id(table.param))
+        exposure = _exposure_of(own, may_collect)
+        if exposure:
+            return exposure
+        table.keep_only([*own, *self._unexposed(by_storage.values())])
+        return None
+
+    def let_go(self, needed: Collection[Tensor]) -> None:
+        """Make those plain that have none of this memory. They must be up to date."""
+        table = self._table
+        kept = set(map(memory.storage_id, (plain(table.param), *needed)))
+        tracked = table.aliases.tracked()
+        table.keep_only([x for x in tracked if memory.storage_id(plain(x)) in kept])
+
+    def _could_be_one(self, tensor: Tensor) -> bool:
+        param = self._table.param
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
+            return False
+        if tensor.is_nested or not internals.has_storage(tensor) or tensor.is_inference():
+            return False
+        is_alike = (tensor.dtype, tensor.device) == (param.dtype, param.device)
+        has_its_rows = tensor.shape[:1] == param.shape[:1]
+        return is_alike and has_its_rows and tensor.numel() in (len(param), param.numel())
+
+    def _untracked(self, candidates: list[Tensor]) -> list[Tensor]:
+        """A dense gradient is replaced at every step, and a graph may keep its own tensors."""
+        grad = internals.get_grad(self._table.param)
+        return [x for x in candidates if self._could_be_one(x) and x is not grad and x.is_leaf]
+
+    def _holders_in_modules(self) -> list[Tensor]:
+        """An average is often a model's parameter, of which a call sees only a passing alias."""
+        if not self._shared:
+            return []
+        alike = filter(self._could_be_one, torch_layers.all_tensors())
+        return [x for x in alike if memory.storage_id(x) in self._shared]
+
+    @staticmethod
+    def _by_storage(tensors: list[Tensor]) -> dict[int, list[Tensor]]:
+        by_storage = collections.defaultdict(list)
+        for tensor in {id(x): x for x in tensors}.values():
+            by_storage[memory.storage_id(tensor)].append(tensor)
+        return by_storage
+
+    @staticmethod
+    def _unexposed(groups: Iterable[list[Tensor]]) -> list[Tensor]:
+        return [x for group in groups if not _exposure_of(group, False) for x in group]
+
+
+def _exposure_of(aliases: list[Tensor], may_collect: bool) -> str | None:
+    """For all the tensors that are known to have some memory."""
+    causes = (why_exposed(x, len(aliases), may_collect) for x in aliases)
+    return next(filter(None, causes), None)

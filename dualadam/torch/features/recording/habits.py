@@ -1,0 +1,65 @@
+"""Recording the steps of a table whose optimizer has a rule of ours, for the sake of a *habit*.
+
+That is something which the program does to the whole table at each step, such as a moving average
+or a constraint, and which would flush it each time. While the table is recorded, the stock step
+takes it, so that the optimizer's own operators are the first part of each record.
+
+Whether that helps shows only by trying. The rule is faster once the habit has gone, so each trial
+ends, and each of the same outcome lasts or waits twice as long as the one before.
+"""
+
+import dataclasses
+import weakref
+
+from dualadam.torch.core import prices
+from dualadam.torch.core.table import Table
+from dualadam.torch.features.recording.calls import kind_of
+from dualadam.torch.features.recording.recorder import Recorder
+
+_STEPS_OF_A_HABIT = 2  # in a row, each with a flush
+_PATIENCE = 6  # steps in a row that visit the whole table, after which a trial has failed
+_FIRST_LENGTH = 1024  # steps
+_FIRST_WAIT = 256
+
+
+@dataclasses.dataclass
+class _Trials:
+    length: int = _FIRST_LENGTH
+    wait: int = _FIRST_WAIT
+    due: int = 0  # the step at which the one under way ends, or from which the next may start
+
+
+_trials: "weakref.WeakKeyDictionary[Table, _Trials]" = weakref.WeakKeyDictionary()
+
+
+def start_if_due(table: Table, all_bytes: int) -> bool:
+    """After a step. `all_bytes` counts all parameters. Returns whether recording has started."""
+    operator = table.flushing_operator
+    if table.uses.streak < _STEPS_OF_A_HABIT or not (operator and kind_of(operator)):
+        return False
+    trials = _trials.setdefault(table, _Trials())
+    if table.shared.steps < trials.due or table.uses.away or table.uses.given_up:
+        return False
+    recorded = prices.of_table(table.param, prices.RECORDED_EFFORT, 1, all_bytes)
+    if table.ledger.prices and recorded.gain(table.ledger.batch) <= 0:
+        return False
+    trials.due = table.shared.steps + trials.length
+    table.record_with(Recorder(table))
+    table.start_next_step(streak=0)
+    table.ledger.open_anew()
+    return True
+
+
+def end_if_due(table: Table) -> bool:
+    """After a step of a table that is being recorded. Returns whether that has ended."""
+    trials = _trials[table]
+    if table.uses.streak >= _PATIENCE:
+        trials.due = table.shared.steps + trials.wait
+        trials.wait *= 2
+    elif table.shared.steps >= trials.due:
+        trials.length *= 2
+    else:
+        return False
+    table.stop_recording()
+    table.ledger.open_anew()
+    return True

@@ -1,0 +1,173 @@
+"""A record: the operators that a program has called on a table since its last lookup.
+
+It keeps torch's own operators, so that it can run them on any rows and get the stock result.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dualadam.kernels.contract import cuda
+from dualadam.torch._private.dispatch import Operator
+from dualadam.torch.features.recording.formula import Value
+from dualadam.torch.gradients.penalty import in_parts
+
+Found = TypeVar("Found")
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Cell:
+    """The numbers that a tensor shares with its aliases, as a matrix with the table's height."""
+
+    width: int  # that of the table, or one
+    dtype: torch.dtype
+    value: Value  # as the calls so far leave a row outside the batch
+
+
+@dataclasses.dataclass(slots=True)
+class Rows:
+    """Takes the place of a tensor in a recorded call."""
+
+    cell: Cell
+    shape: tuple[int, ...]  # of one row
+
+    @property
+    def is_expanded(self) -> bool:
+        return math.prod(self.shape) != self.cell.width
+
+    def within(self, matrix: Tensor) -> Tensor:
+        """The tensor, given some rows of its cell."""
+        if self.shape == (self.cell.width,):
+            return matrix
+        if self.is_expanded:
+            return matrix.view(-1, *[1] * len(self.shape)).expand(-1, *self.shape)
+        return matrix.view(-1, *self.shape)
+
+
+class Call(NamedTuple):
+    func: Operator
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    result: Cell | None  # None if it works in place
+
+    def run(self, tensor_for: Callable[[Rows], Tensor]) -> Tensor | None:
+        """Returns its result, if that is new."""
+        args = replaced(self.args, Rows, tensor_for)
+        kwargs = self.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, replaced(kwargs.values(), Rows, tensor_for), strict=True))
+        result = self.func(*args, **kwargs)
+        return result[0] if isinstance(result, list) else result  # type: ignore[no-any-return]
+
+
+def replaced(
+    values: Iterable[object], kind: type[Found], replace: Callable[[Found], object]
+) -> list[object]:
+    """The arguments of a call, with each of this kind replaced, also within lists."""
+    result: list[object] = []
+    for value in values:
+        if isinstance(value, kind):
+            result.append(replace(value))
+        elif isinstance(value, list):
+            result.append(replaced(value, kind, replace))
+        else:
+            result.append(value)
+    return result
+
+
+class Entries(NamedTuple):
+    """What a row gradient held when a call read it."""
+
+    ids: Tensor  # distinct, and in order
+    vectors: Tensor
+    fill: float  # of all other rows
+
+    def among(self, count: int, places: Tensor, vectors: Tensor) -> Tensor:
+        """So many rows, of which those at `places` have these of its vectors."""
+        matrix = vectors.new_full((count, vectors.size(1)), self.fill)
+        return matrix.index_copy_(0, places, vectors)
+
+    def at(self, ids: Tensor) -> Tensor:
+        """These rows, which are in order and include its own. They may be its own memory."""
+        if len(ids) == len(self.ids):
+            return self.vectors
+        return self.among(len(ids), torch.searchsorted(ids, self.ids), self.vectors)
+
+
+class Column(NamedTuple):
+    """Memory with the table's height that a record reads or writes."""
+
+    memory: Tensor  # a matrix
+    before: Value
+    source: Cell | None  # whose numbers it holds when the record starts, if any call reads those
+    target: Cell  # and when it ends
+
+
+class Record:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.stored: dict[Cell, Column] = {}  # the cells that have memory
+        self.gradients: dict[Cell, Entries] = {}
+        # By `storage_id`. The tensor keeps that id from being given to another storage.
+        self.cells: dict[int, tuple[Cell, Tensor]] = {}
+        self.arrays = 0  # how often torch would have read or written a tensor of the table's size
+
+    def batch(self, device: torch.device) -> Tensor:
+        """The ids of all rows that have a gradient, in order."""
+        if not self.gradients:
+            return torch.empty(0, dtype=torch.int64, device=device)
+        if cuda.is_gpu(device):
+            cuda.record_use([x for each in self.gradients.values() for x in each[:2]])
+        first, *others = (each.ids for each in self.gradients.values())
+        others = [ids for ids in others if ids is not first]
+        return torch.cat([first, *others]).unique() if others else first
+
+    def on_batch(self, columns: Sequence[Column], ids: Tensor) -> list[Tensor]:
+        """What the record leaves in the batch's rows of each column. This works only once."""
+        rows = {cell: entries.at(ids) for cell, entries in self.gradients.items()}
+        rows.update((x.source, x.memory.index_select(0, ids)) for x in columns if x.source)
+        return self._run(columns, rows)
+
+    def without_gradient(self, columns: Sequence[Column], before: Sequence[Tensor]) -> list[Tensor]:
+        """The same for rows outside the batch that have these values in each column."""
+        shape = len(before[0]), 1
+        rows = {
+            cell: entries.vectors.new_full(shape, entries.fill).repeat(1, cell.width)
+            for cell, entries in self.gradients.items()
+        }
+        pairs = zip(columns, before, strict=True)
+        rows.update((column.source, x.clone()) for column, x in pairs if column.source)
+        return self._run(columns, rows)
+
+    def run_on_all_rows(self, columns: Sequence[Column], table: Tensor) -> None:
+        """Take a dense step, in parts whose temporaries stay in the cache."""
+        size = len(in_parts(table)[0])
+        starts = range(0, len(table), size)
+        bounds = torch.arange(0, len(table) + size, size, device=table.device)
+        firsts = {x: torch.searchsorted(y.ids, bounds).tolist() for x, y in self.gradients.items()}
+        for number, start in enumerate(starts):
+            count = min(size, len(table) - start)
+            rows = {x.source: x.memory[start : start + count] for x in columns if x.source}
+            for cell, entries in self.gradients.items():
+                own = slice(*firsts[cell][number : number + 2])
+                rows[cell] = entries.among(count, entries.ids[own] - start, entries.vectors[own])
+            for column, values in zip(columns, self._run(columns, rows), strict=True):
+                if column.target is not column.source:  # The others have changed in place.
+                    column.memory[start : start + count] = values
+
+    def _run(self, columns: Sequence[Column], rows: dict[Cell, Tensor]) -> list[Tensor]:
+        """`rows` has some rows of each cell that is no result. The calls may write to them."""
+
+        def tensor_for(operand: Rows) -> Tensor:
+            return operand.within(rows[operand.cell])
+
+        for call in self.calls:
+            result = call.run(tensor_for)
+            if call.result:
+                assert result is not None
+                rows[call.result] = result.view(-1, call.result.width)
+        return [rows[column.target] for column in columns]

@@ -1,0 +1,115 @@
+"""Under `install()`: finding the tables that no optimizer of `torch.optim` holds.
+
+fastai has optimizers of its own, and some scripts update `p.data` by hand. All that shows of those
+is that an embedding layer gets gradients. Each such layer is given an engine that records its
+steps, and for which a backward pass counts as the end of a step.
+"""
+
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from dualadam import notices, patching, torch_layers
+from dualadam.patches import for_torch
+from dualadam.torch.summary import part_of_process
+
+Result = TypeVar("Result")
+
+_PASSES_PER_SEARCH = 16
+_IN_SUMMARY = "the script's own optimizer"
+
+
+class _Loop:
+    """Stands for whatever code steps one table."""
+
+    def __init__(self, weight: Tensor) -> None:
+        # The backend takes a while to import, and a script without a table never needs it.
+        from dualadam.torch._private import names
+        from dualadam.torch.engine.engine import make_way_for_optimizers
+        from dualadam.torch.engine.recording import RecordingEngine
+
+        names.check()
+        self.weight = weight
+        self.param_groups = [{"params": [weight]}]
+        self.engine = RecordingEngine(self)
+        make_way_for_optimizers(self.engine)
+        part_of_process(os.getpid()).follow(_IN_SUMMARY, self.engine, is_timed=False)
+        self.engine.start()
+
+    def count_step(self) -> None:
+        engine = self.engine
+        if not (engine.idling and engine.idling.take_step(self.param_groups, (), {})):
+            engine.before_step((), {}, is_compiled=False)
+            engine.after_step()
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._passes = itertools.count()
+        # By its layer, so that a table is let go of together with its model.
+        self._loops: weakref.WeakKeyDictionary[torch.nn.Module, _Loop] = weakref.WeakKeyDictionary()
+        self._has_failed = False
+
+    def after_backward(self) -> None:
+        is_due = not next(self._passes) % _PASSES_PER_SEARCH
+        if not (is_due or self._loops) or self._has_failed or not notices.is_installed:
+            return
+        try:
+            self._count_steps(is_due)
+        except Exception as error:
+            self._has_failed = True
+            self._loops.clear()
+            notices.report_failure(error)
+
+    def _count_steps(self, is_due: bool) -> None:
+        from dualadam.torch._private import internals
+
+        if internals.is_in_backward() or internals.is_tracing() or internals.is_recording():
+            return
+        for layer, loop in list(self._loops.items()):
+            # An optimizer may have taken it since, or the layer may have a new weight.
+            if not loop.engine.tables or torch_layers.weight_of(layer) is not loop.weight:
+                del self._loops[layer]
+        if is_due:
+            self._find_tables()
+        for loop in list(self._loops.values()):
+            loop.count_step()
+
+    def _find_tables(self) -> None:
+        for layer in torch_layers.embedding_layers():
+            weight = torch_layers.weight_of(layer)
+            if weight is not None and weight.is_leaf and weight.grad is not None:
+                from dualadam.torch.engine.engine import is_held
+
+                if not is_held(weight):
+                    self._loops[layer] = _Loop(weight)
+
+
+def watch() -> None:
+    try:
+        for_torch.BACKWARD.apply(_counting_passes)
+    except patching.MismatchError as error:
+        notices.report_failure(error, fallback="finds only the tables of `torch.optim`")
+
+
+def _counting_passes(stock: Callable[..., Result]) -> Callable[..., Result]:
+    # If this import fails, `install()` has stopped before.
+    from dualadam.torch._private import internals
+
+    search = _Search()
+
+    @functools.wraps(stock)
+    @internals.never_compiled
+    def run_backward(*args: object, **kwargs: object) -> Result:
+        result = stock(*args, **kwargs)
+        if kwargs.get("accumulate_grad"):  # `autograd.grad` leaves no gradient for a step.
+            search.after_backward()
+        return result
+
+    return run_backward
