@@ -351,4 +351,5 @@ def let_gradient_shrink(table: Table) -> None:
     grad = table.param.grad
     is_lazy = table.may_fall_behind and table.wants_row_gradients
     if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:
-        table.param.grad = wrap(grad, Contents([], dense=grad.detach(), cause=UNSEEN))
+        contents = Contents([], dense=grad.detach(), cause=UNSEEN, owner=table.reference)
+        table.param.grad = wrap(grad, contents)
