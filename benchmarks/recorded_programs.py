@@ -136,8 +136,16 @@ def _pykeen(name: str, size: Size, after_step: AfterStep) -> list[Tensor]:
     mapped = torch.from_numpy(np.stack([heads, heads % 20, tails], 1))
     triples = CoreTriplesFactory.create(mapped, size.rows, 20)
     model = getattr(models, name)(triples_factory=triples, embedding_dim=size.width, random_seed=0)
-    loop = SLCWATrainingLoop(model=model, triples_factory=triples, automatic_memory_optimization=False)
-    loop.train(num_epochs=1, batch_size=size.batch // 4, triples_factory=triples, use_tqdm=False, callbacks=AfterEachStep())
+    loop = SLCWATrainingLoop(
+        model=model, triples_factory=triples, automatic_memory_optimization=False
+    )
+    loop.train(
+        num_epochs=1,
+        batch_size=size.batch // 4,
+        triples_factory=triples,
+        use_tqdm=False,
+        callbacks=AfterEachStep(),
+    )
     return list(model.parameters())
 
 

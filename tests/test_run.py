@@ -139,20 +139,39 @@ def test_install_after_torch_with_a_wrapper_and_an_unknown_optimizer():
             def step(self):
                 self.inner.step()
 
-        for make in (lambda x: Wrapper(torch.optim.Adam(x)), torch.optim.NAdam):
+        for make in (lambda x: Wrapper(torch.optim.Adam(x)), torch.optim.Adafactor):
             model = torch.nn.Embedding(100_000, 16)
             optimizer = make(model.parameters())
-            model(torch.tensor([1])).sum().backward()
-            optimizer.step()
+            for _ in range(6):
+                model(torch.tensor([1])).sum().backward()
+                optimizer.step()
             print(optimizer.kernel_used(model.weight))
     """)
     assert result.stdout.split() == ["numba", "torch"]
     assert [x for x in result.stderr.splitlines() if x.startswith("dualadam")] == [
         "dualadam: 1 of 1 tables of Adam were lazy.",
-        "dualadam: 0 of 1 tables of NAdam were lazy.",
+        "dualadam: 0 of 1 tables of Adafactor were lazy.",
     ]
-    assert result.stderr.count("UserWarning: dualadam leaves") == 1
-    assert "to the stock step: the step of NAdam is not one of torch's" in result.stderr
+    assert result.stderr.count("UserWarning: dualadam") == 1
+    assert "at every step: `norm` uses it whole" in result.stderr
+
+
+def test_a_table_is_found_where_there_is_no_optimizer(script):
+    script("""
+        import torch
+        torch.manual_seed(0)
+        layer = torch.nn.Embedding(200_000, 16).double()
+        velocity = torch.zeros_like(layer.weight)
+        for ids in torch.randint(50, (20, 8)):
+            layer.zero_grad()
+            layer(ids).square().sum().backward()
+            velocity = 0.9 * velocity + layer.weight.grad
+            layer.weight.data -= 0.01 * velocity
+        print(*(f"{x:.9f}" for x in layer.weight[:50].flatten().tolist()))
+    """)
+    status, output, errors = outcome(*RUN, "train.py")
+    assert (status, output) == outcome("-u", "train.py")[:2]
+    assert "1 of 1 tables of the script's own optimizer were lazy" in errors
 
 
 def test_a_process_that_the_script_starts_says_nothing_unless_it_trains(script):

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
+from tests.support.random_optimizers import RandomOptimizer
 from tests.support.tensors import counts
 
 pytestmark = pytest.mark.filterwarnings("ignore:dualadam (visits all|leaves the)")
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:dualadam (visits all|leaves the)
 COMMON = {"lr": [0.0, 0.003, 0.02], "maximize": [False, False, True], "foreach": [None, True]}
 ADAM = {"betas": [(0.9, 0.999), (0.5, 0.9), (0.0, 0.99), (0.95, 0.6)], "eps": [1e-8, 1e-3]}
 L2 = {"weight_decay": [0, 0, 0, 0.1]}
-OPTIONS = {
+WITH_A_RULE = {
     optim.Adam: ADAM | L2,
     optim.AdamW: ADAM | {"weight_decay": [0, 0.01, 2.0]},
     optim.Adamax: ADAM | L2,
@@ -24,6 +25,14 @@ OPTIONS = {
     optim.RMSprop: L2 | {"alpha": [0.99, 0.5], "eps": [1e-8, 1e-3]},
     optim.SGD: L2 | {"momentum": [0, 0.5, 0.9], "dampening": [0, 0, 0, 0.3]},
 }
+RECORDED = {
+    optim.RAdam: ADAM | L2,
+    optim.NAdam: ADAM | L2,
+    optim.Adadelta: L2 | {"rho": [0.9, 0.5]},
+    optim.ASGD: L2 | {"t0": [5, 1e6]},
+    RandomOptimizer: {"recipe": range(10**6)},
+}
+OPTIONS = WITH_A_RULE | RECORDED
 AT_THE_START = {
     optim.Adam: {"amsgrad": [False, True]},
     optim.AdamW: {"amsgrad": [False, True]},
@@ -46,6 +55,10 @@ class Program:
         self.options = self.choose(COMMON | AT_THE_START.get(kind, {}))
         if seed % 2:  # the others start at the defaults, which are lazy
             self.options |= self.choose(OPTIONS[kind])
+        if kind is RandomOptimizer:
+            self.options = {"recipe": seed}
+        self.average = copy.deepcopy(self.model) if seed % 5 == 3 else None
+        self.is_constrained = seed % 5 == 4
         self.optimizer, self.lazy_steps = self.new_optimizer(), 0
 
     def choose(self, options):
@@ -79,6 +92,8 @@ class Program:
             self.step()
             while self.random.random() < 0.3:
                 self.random.choice(operations)()
+        for param in self.average.parameters() if self.average else ():
+            self.see(param)
         for param in self.model.parameters():
             self.see(param)
             for _, value in sorted(self.optimizer.state.get(param, {}).items()):
@@ -91,8 +106,16 @@ class Program:
     def step(self):
         before = self.count_lazy_steps()
         self.optimizer.step()
+        self.keep_habits()
         self.lazy_steps += self.count_lazy_steps() - before
         self.optimizer.zero_grad(set_to_none=self.random.random() < 0.9)
+
+    def keep_habits(self):
+        if self.average:
+            for old, new in zip(self.average.parameters(), self.model.parameters(), strict=True):
+                old.data.lerp_(new.data, 0.1)
+        if self.is_constrained:
+            self.model[0].weight.data = nn.functional.normalize(self.model[0].weight)
 
     def count_lazy_steps(self):
         return sum(counts(self.optimizer, x)[0] for x in range(4)) if self.convert is lazify else 0
@@ -221,4 +244,5 @@ class TestRandomPrograms:
 
     @pytest.mark.slow
     def test_at_a_size_that_users_have(self, kind):
-        assert compare(kind, 100, 110_000, 25) > 5
+        # A recorded step is dense whenever its operators change, as they often do here.
+        assert compare(kind, 100, 110_000, 25) > (5 if kind in WITH_A_RULE else 0)

@@ -69,16 +69,18 @@ class RecordingEngine(StockEngine):
     def after_step(self) -> None:
         self.awaits_after_step = False
         self._without_harm(self._drop_unfit)  # A closure has only now given the gradients.
-        # A wrapper's inner optimizer counts the steps of those that it tracks.
-        others = [x for x in self.tables.values() if not (x.recorder or table_of(x.whole))]
-        for table in others:
+        for table in self._left_to_torch():
             if table.whole.grad is not None:
                 table.tally.count_stock_step()
         self._without_harm(self._after_recorded_step)
         self._review_if_due()
         if not self._recorded:
-            self._start_idling([x for x in others if not x.recorder], refusing_sparse=set())
+            self._start_idling(self._left_to_torch(), refusing_sparse=set())
         self.stopwatch.stop()
+
+    def _left_to_torch(self) -> list[Table]:
+        """A recorder counts its table's steps, and a wrapper's inner optimizer those of its own."""
+        return [x for x in self.tables.values() if not (x.recorder or table_of(x.whole))]
 
     def _drop_unfit(self) -> None:
         """Follow anew if a table has turned out not to be one, or has changed."""

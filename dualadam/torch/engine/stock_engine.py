@@ -51,7 +51,8 @@ class StockEngine(Engine):
 
     @property
     def may_take_tables(self) -> bool:
-        return any(table.recorder for table in self._recorded)
+        """Whether a compiled step needs our hooks. It gives a recorded table back by itself."""
+        return False
 
     # Between steps.
 
@@ -150,9 +151,9 @@ class StockEngine(Engine):
                 recorder = table.recorder
                 if not recorder:
                     continue
+                recorder.after_step()
                 if recorder.failure:
                     raise recorder.failure
-                recorder.after_step()
                 if not table_of(table.param):  # It has rested, and no other optimizer has it.
                     table.track()
                 let_gradient_shrink(table)

@@ -73,8 +73,7 @@ class Takeover(StockEngine):
 
     @property
     def may_take_tables(self) -> bool:
-        has_candidates = any(not x.uses.given_up for tables in self._candidates for x in tables)
-        return has_candidates or super().may_take_tables
+        return any(not x.uses.given_up for tables in self._candidates for x in tables)
 
     def options(self, group: Group) -> Mapping[str, Any]:
         return self._matcher.options(group)

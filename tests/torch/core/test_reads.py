@@ -280,15 +280,13 @@ def test_a_backward_pass_that_follows_another_step(way):
     both_ways(SMALL, program, counts=(8, 0), way=way)
 
 
-def test_a_constraint_at_every_step_warns_once_with_its_line(way):
+def test_a_constraint_that_cannot_be_recorded_warns_once_with_its_line(way):
     def program(run):
         for _ in range(20):
             run.train(1)
-            run.table.data = functional.normalize(run.table.data)
+            run.table.data = run.table.data.tanh()
 
-    with pytest.warns(
-        UserWarning, match=r"visits all .*`normalize` at .*test_reads.py:\d+"
-    ) as seen:
+    with pytest.warns(UserWarning, match=r"visits all .*`tanh` at .*test_reads.py:\d+") as seen:
         ours = both_ways(SMALL, program, counts=(20, 0, 20), way=way)
     assert len(seen) == 1
     assert ours.train(10).counts == (30, 0, 20)

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from dualadam.torch import lazify
-from tests.support.harness import Run, Setup, both_ways
+from tests.support.harness import AtLeast, Run, Setup, both_ways
 from tests.support.setups import WITH_A_HEAD, falls_back, table_and_head
 
 ALL = torch.arange(60)
@@ -75,7 +75,7 @@ def test_a_patched_optimizer_takes_its_own_step(change, when):
             run.train()
 
     if when == "before":
-        lazy_steps = 0
+        lazy_steps = AtLeast(4)  # Its own operators are recorded.
     elif change is rebind_class:
         lazy_steps = 6  # An optimizer that exists already keeps its class.
     else:

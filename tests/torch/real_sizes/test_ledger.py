@@ -122,9 +122,10 @@ def test_a_penalty_whose_gradient_is_read_after_each_step_makes_the_table_leave(
 
 
 def constrained(run):
+    """Take a step, and apply a constraint that cannot be recorded."""
     run.train(1)
     with torch.no_grad():
-        run.table.clamp_(-3, 3)
+        run.table.fmod_(3)
 
 
 @pytest.mark.parametrize("way", ["lazify", "our class"])
@@ -143,7 +144,7 @@ def test_a_table_that_has_left_comes_back_once_the_cause_is_gone(way, set_to_non
 
     ours = partial(LazyAdamW, lr=0.01, eps_mode="torch", catch_up=True, auto_sparse=True)
     setup = MIDDLING.but(step=step, optimizer=partial(optim.AdamW, lr=0.01, fused=True))
-    with pytest.warns(UserWarning, match="visits all .*`clamp_`") as seen:
+    with pytest.warns(UserWarning, match="visits all .*`fmod_`") as seen:
         run = both_ways(setup.but(our_class=ours), program, counts=(AtLeast(100),), way=way)
     assert len(seen) == 1
     lazy, others, _ = run.counts

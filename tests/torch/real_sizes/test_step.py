@@ -38,12 +38,9 @@ def test_a_subclass_or_a_wrapper_with_torchs_step_is_lazy(kind):
 
 
 @pytest.mark.parametrize("kind", [Halved, optim.NAdam, optim.Adadelta])
-def test_any_other_step_is_left_alone_and_named(kind):
-    setup = large_under(kind).but(rtol=0, atol=0, max_error=None)
-    with pytest.warns(UserWarning, match=f"the step of {kind.__name__} is not") as seen:
-        ours = both_ways(setup, counts=(0, 6, 0))
-    assert len(seen) == 1
-    assert f"the step of {kind.__name__}" in ours.optimizer.report()
+def test_any_other_step_is_recorded(kind):
+    ours = both_ways(large_under(kind).but(steps=12, max_error=1e-9), counts=(10, 2, 0))
+    assert ours.optimizer.kernel_used(ours.table) == "numba"
 
 
 def test_hooks_and_closures_see_what_they_would_see():

@@ -17,7 +17,7 @@ from dualadam.torch.features.recording.calls import kind_of
 from dualadam.torch.features.recording.recorder import Recorder
 
 _STEPS_OF_A_HABIT = 2  # in a row, each with a flush
-_PATIENCE = 6  # steps in a row that visit the whole table, after which a trial has failed
+_PATIENCE = 4  # steps in a row that visit the whole table, after which a trial has failed
 _FIRST_LENGTH = 1024  # steps
 _FIRST_WAIT = 256
 

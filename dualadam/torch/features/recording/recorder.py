@@ -41,6 +41,9 @@ class _Formula(NamedTuple):
     coefficients: tuple[float, ...]
 
 
+_Way = _Formula | Dense  # in which a record is taken
+
+
 class Recorder:
     """Callers hold the table's lock, within `dispatch.no_torch_function`."""
 
@@ -54,6 +57,9 @@ class Recorder:
         self._reader: Reader | None = None  # while a record is open
         self._homes: Homes = {}
         self._last_shape: replay.Shape | None = None
+        # The process may have compiled others, but a run's bits must not depend on earlier runs.
+        self._kernels: dict[replay.Shape, replay.Kernel] = {}
+        self._was_cut_short = False  # whether a flush has ended the last record
         self._exposure: str | None = None  # why the last training lookup could not start a record
         self._has_stepped = False  # whether a record has read a gradient since `after_step`
 
@@ -128,63 +134,56 @@ class Recorder:
                     table.move_behind(tensor, new_memory)
                 self._reader = None
             self._homes = homes
+            self._was_cut_short = is_flush
             if record.gradients:
                 self._book(way if isinstance(way, Dense) else None, record, is_flush)
                 if not is_flush:
                     self._companions.let_go([column.memory for column in columns])
 
-    def _choose(
-        self, record: Record, columns: Sequence[Column], is_flush: bool
-    ) -> _Formula | Dense:
-        """Get the table ready for the record's formula, or for a dense step. No value changes."""
+    def _choose(self, record: Record, columns: Sequence[Column], is_flush: bool) -> _Way:
+        """Get the table ready for a lazy step or a dense one. No value changes."""
         table = self._table
-        param = table.param
         memories = [column.memory for column in columns]
-        # On a flush, the record may be only the first part of a step.
-        flushed = Dense(table.uses.flushed_by or _IS_NEW.cause) if is_flush else None
-        if not columns or memories[0].numel() != param.numel():
-            return self._dense(flushed or _IS_NEW)
-        if any(x.dtype is not param.dtype for x in memories):
-            return self._dense(flushed or _KEEPS_A_MASK)
-        step, coefficients = formula.step_of(
-            [x.before for x in columns], list(map(_after, columns))
-        )
-        shape = replay.Shape(step, tuple(x.size(1) for x in memories), param.dtype, param.device)
-        is_repeated = shape == self._last_shape
-        if is_repeated and table.last_step and _are_same(table.last_step.tensors, memories):
-            return _Formula(shape, coefficients)
-
+        found = _formula_of(columns, table.param)
+        if isinstance(found, _Formula) and self._goes_on(found.shape, memories):
+            return found
         if table.end_history() and not is_flush:
             table.note(flushed_by=table.uses.flushed_by or _CHANGES)
-        if step.changes_nothing:
-            return _Formula(shape, coefficients)
-        if flushed:  # A pass over all rows is due anyway.
-            return flushed
-        self._last_shape = shape
-        if shape.obstacle:
-            return Dense(shape.obstacle)
-        kernel = replay.known_kernel(shape)
-        if self.failure or not (kernel or is_repeated):
+        if isinstance(found, _Formula) and found.shape.step.changes_nothing:
+            return found
+        if is_flush:
+            # A pass over all rows is due anyway, and the record may be only the start of a step.
+            # A flush that comes once, as for saving, is not what keeps the table from being lazy.
+            cause = table.uses.flushed_by if self._was_cut_short else None
+            return Dense(cause or (found if isinstance(found, Dense) else _IS_NEW).cause)
+        if isinstance(found, Dense):
+            return found
+        is_repeated = found.shape == self._last_shape
+        self._last_shape = found.shape
+        if self.failure or not (is_repeated or found.shape in self._kernels):
             return _IS_NEW
         try:
-            kernel = kernel or replay.new_kernel(shape, coefficients, record, columns)
+            kernel = replay.kernel_for(found.shape, found.coefficients, record, columns)
             table.start_history(kernel.start(memories))
         except Exception as error:
             self.failure = error
             return _IS_NEW
-        return _Formula(shape, coefficients)
+        self._kernels[found.shape] = kernel
+        return found
 
-    def _dense(self, step: Dense) -> Dense:
-        self._table.end_history()
-        return step
+    def _goes_on(self, shape: replay.Shape, memories: Sequence[Tensor]) -> bool:
+        """Whether the rows that are behind can stay so through this step."""
+        last_step = self._table.last_step
+        if not last_step or shape != self._last_shape:
+            return False
+        return list(map(Tensor.data_ptr, last_step.tensors)) == list(map(Tensor.data_ptr, memories))
 
-    def _take_step(self, way: _Formula | Dense, record: Record, columns: Sequence[Column]) -> None:
+    def _take_step(self, way: _Way, record: Record, columns: Sequence[Column]) -> None:
         table = self._table
         if isinstance(way, Dense):
             record.run_on_all_rows(columns, plain(table.param))
         elif table.last_step:
-            kernel = replay.known_kernel(way.shape)
-            assert kernel
+            kernel = self._kernels[way.shape]
             replay.step_lazily(kernel, table.last_step, way.coefficients, record, columns)
         else:  # Rows without a gradient stay as they are, as under plain SGD.
             replay.step_batch(record, columns, record.batch(table.param.device))
@@ -227,10 +226,17 @@ def _may_record() -> bool:
     return not (internals.is_tracing() or internals.is_recording() or cuda.is_capturing())
 
 
+def _formula_of(columns: Sequence[Column], param: Tensor) -> _Formula | Dense:
+    if not columns or columns[0].memory.numel() != param.numel():
+        return _IS_NEW  # It has only touched tensors with one number a row.
+    if any(column.memory.dtype is not param.dtype for column in columns):
+        return _KEEPS_A_MASK
+    step, coefficients = formula.step_of([x.before for x in columns], list(map(_after, columns)))
+    widths = tuple(column.target.width for column in columns)
+    shape = replay.Shape(step, widths, param.dtype, param.device)
+    return Dense(shape.obstacle) if shape.obstacle else _Formula(shape, coefficients)
+
+
 def _after(column: Column) -> formula.Value:
     value = column.target.value
     return value if column.before.is_per_row else formula.spread(value)
-
-
-def _are_same(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
-    return list(map(Tensor.data_ptr, old)) == list(map(Tensor.data_ptr, new))

@@ -67,14 +67,18 @@ class Kernel(NamedTuple):
 _kernels: dict[Shape, Kernel] = {}
 
 
-def known_kernel(shape: Shape) -> Kernel | None:
-    return _kernels.get(shape)
-
-
-def new_kernel(
+def kernel_for(
     shape: Shape, coefficients: tuple[float, ...], record: Record, columns: Sequence[Column]
 ) -> Kernel:
-    """Compile it, and test it against torch on a copy of a few rows, which must be up to date."""
+    """A new one is first tested against torch, on a copy of a few rows, which must be current."""
+    if shape not in _kernels:
+        kernel = _compile(shape)
+        _test(kernel, coefficients, record, columns)
+        _kernels[shape] = kernel
+    return _kernels[shape]
+
+
+def _compile(shape: Shape) -> Kernel:
     step = shape.step
     dtype = dtype_name(shape.dtype)
     width, *others = shape.widths
@@ -86,11 +90,9 @@ def new_kernel(
     strides = tuple((x, 1) for x in shape.widths)
     layout = Layout(shape.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
     # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
-    replay = Replay(stages.no_decay, len(columns), count + len(_NO_DECAY), (), exact=step.compares)
-    kernel = Kernel(choice.choose("auto", plan, layout), replay)
-    _test(kernel, coefficients, record, columns)
-    _kernels[shape] = kernel
-    return kernel
+    buffers = len(shape.widths)
+    replay = Replay(stages.no_decay, buffers, count + len(_NO_DECAY), (), exact=step.compares)
+    return Kernel(choice.choose("auto", plan, layout), replay)
 
 
 def _test(
