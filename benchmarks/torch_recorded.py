@@ -18,6 +18,7 @@ from benchmarks.recorded_programs import PROGRAMS, Size
 from dualadam.torch import lazify
 
 _OURS_PER_TURN = 50  # steps, for each two of the stock side
+_WARM_UP = 48  # steps, within which a table that cannot gain has left
 
 
 def _serve(name: str, is_lazy: bool, pipe: Connection) -> None:
@@ -98,23 +99,23 @@ def _ratio(make: optimizer_zoo.Make) -> tuple[float, bool] | None:
     """Our time over the stock time, and whether the table is lazy. None if it does not train."""
     try:
         stock = _Trainee(make, is_lazy=False)
-        is_too_slow = timed(stock.train, 1) > 1
-        stock.train(0 if is_too_slow else 11)
+        is_too_slow = timed(stock.train, 2) > 0.4
+        stock.train(0 if is_too_slow else _WARM_UP - 2)
     except Exception:  # It needs a closure, a model, or more memory than a table's size.
         return None
     if is_too_slow:
         return None
     ours = _Trainee(make, is_lazy=True)
-    ours.train(12)
-    turns = [timed(ours.train, 4) / timed(stock.train, 4) for _ in range(7)]
+    ours.train(_WARM_UP)
+    turns = [timed(ours.train, 4) / timed(stock.train, 4) for _ in range(15)]
     lazy, dense, left = map(int, re.findall(r" (\d+)", ours.optimizer.report().split("))")[1])[:3])
     return float(np.median(turns)), lazy > dense + left
 
 
 def recorded_zoo() -> Iterator[Record]:
     """Each optimizer class of a library at its defaults, on 100,000 x 32 with 512 Zipf ids. A ratio
-    is the time under `lazify` over the stock time, in the median of seven turns of four steps.
-    Those that do not train such a table, or take over a second a step, are left out."""
+    is the time under `lazify` over the stock time, in the median of 15 turns of four steps.
+    Those that do not train such a table, or take over 0.2 s a step, are left out."""
     warnings.simplefilter("ignore")
     keep_freed_memory()
     for library in ("torch", "timm", "pytorch_optimizer"):

@@ -40,6 +40,7 @@ METADATA = {
     Tensor.numel,
     Tensor.stride,
     Tensor.__len__,
+    *(Tensor.is_complex, torch.is_complex, Tensor.is_floating_point, torch.is_floating_point),
 }
 
 

@@ -155,6 +155,8 @@ def of_table(param: Tensor, effort: Effort, share: float, all_bytes: int) -> Pri
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
     is_cached = all_bytes * (2 + effort.slots) <= _CACHE
+    if effort.is_recorded and effort.stock and effort.stock.arrays < _ARRAYS_OF_ADAM:
+        is_cached = True  # A short step has few temporaries, and was measured at about that price.
     return _prices(bytes_of(param), row_bytes, is_cached, rates, effort, share)
 
 

@@ -1,11 +1,9 @@
 """Optimizers, averages and constraints that are lazy by a record of their own operators."""
 
 import copy
-import gc
 import io
 import signal
 import threading
-import weakref
 from functools import partial
 
 import pytest
@@ -16,6 +14,7 @@ from torch.optim import swa_utils
 
 import dualadam
 from dualadam.kernels.cpu import replay
+from tests.conftest import run_python
 from tests.support import random_optimizers
 from tests.support.harness import AtLeast, Run, both_ways
 from tests.support.setups import (
@@ -528,29 +527,28 @@ def test_a_habit_that_cannot_be_recorded_gives_the_table_back_to_the_rule():
 
 
 def test_a_model_without_an_optimizer_is_freed_and_makes_way_for_one():
-    def descend(layer):
-        for ids in torch.arange(40).split(2):
-            layer.zero_grad()
-            layer(ids).sum().backward()
-            layer.weight.data.mul_(0.99).sub_(layer.weight.grad)
+    run_python("""
+        import gc, weakref, torch, dualadam
+        dualadam.install()
 
-    dualadam.install()
-    try:
-        layer = layer_of(LARGE_WEIGHTS)()
-        descend(layer)
-        assert type(layer.weight) is not nn.Parameter
-        freed = weakref.ref(layer.weight)
-        del layer
+        def descended():
+            layer = torch.nn.Embedding(400_000, 16)
+            for ids in torch.arange(40).split(2):
+                layer.zero_grad()
+                layer(ids).sum().backward()
+                layer.weight.data.mul_(0.99).sub_(layer.weight.grad)
+            assert type(layer.weight) is not torch.nn.Parameter
+            return layer
+
+        freed = weakref.ref(descended().weight)
         gc.collect()
         assert freed() is None
 
-        layer = layer_of(LARGE_WEIGHTS)()
-        descend(layer)
-        optimizer = optim.NAdam(layer.parameters())
+        layer = descended()
+        optimizer = torch.optim.NAdam(layer.parameters())
         for _ in range(8):
             optimizer.zero_grad()
             layer(torch.arange(3)).sum().backward()
             optimizer.step()
-        assert all_counts(optimizer)[0] >= 6
-    finally:
-        dualadam.uninstall()
+        assert optimizer.report().split("))")[1].split()[:3] == ["6", "2", "0"], optimizer.report()
+    """)
