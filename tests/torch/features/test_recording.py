@@ -511,6 +511,16 @@ def test_a_table_whose_step_cannot_be_recorded_leaves():
     assert "uses it whole" in cause(ours)
 
 
+@recurring
+def test_state_that_began_as_a_gradient_is_ordinary_once_the_table_has_left():
+    def update(param, state):
+        velocity = state.setdefault("velocity", param.grad.clone())
+        param.sub_(velocity.div_(velocity.flatten().cumsum(0).max().abs() + 1), alpha=0.01)
+
+    ours = both_ways(LARGE.but(optimizer=partial(Custom, update=update), steps=60), counts=(0, 60))
+    assert type(ours.state["velocity"]) is torch.Tensor
+
+
 def test_a_small_table_is_never_recorded():
     ours = both_ways(RADAM.but(rtol=0, atol=0), counts=(0, 12))
     assert all_counts(ours.optimizer) == (0, 0, 12, 0)

@@ -7,15 +7,16 @@ can be ruled out only between calls, so it is tracked from the next training loo
 
 import collections
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from dualadam import torch_layers
-from dualadam.torch._private import internals, memory
+from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch.core.aliases import plain, why_exposed
 from dualadam.torch.core.table import Table
+from dualadam.torch.gradients.row_gradient import RowGradient
 
 
 class Companions:
@@ -24,8 +25,11 @@ class Companions:
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._shared: set[int] = set()  # the ids of their storages that other tensors have too
 
-    def meet(self, tensors: Iterable[Tensor]) -> None:
+    def meet(self, tensors: Sequence[Tensor]) -> None:
         """These were the arguments and the results of a call on the table."""
+        for tensor in tensors:
+            if isinstance(tensor, RowGradient) and self._has_outgrown_its_rows(tensor):
+                tensor.make_plain("an optimizer")
         for tensor in filter(self._could_be_one, tensors):
             self._met[id(tensor)] = tensor
             if memory.holders(tensor) > 1:
@@ -54,6 +58,13 @@ class Companions:
         kept = set(map(memory.storage_id, (plain(table.param), *needed)))
         tracked = table.aliases.tracked()
         table.keep_only([x for x in tracked if memory.storage_id(plain(x)) in kept])
+
+    def _has_outgrown_its_rows(self, gradient: RowGradient) -> bool:
+        """A momentum that began as a copy of a gradient must not keep that class for good."""
+        own = internals.get_grad(self._table.param)
+        is_own = isinstance(own, RowGradient) and own.contents is gradient.contents
+        dense = gradient.contents.dense
+        return dense is not None and not (is_own or dispatch.is_on_dispatcher(dense))
 
     def _could_be_one(self, tensor: Tensor) -> bool:
         param = self._table.param

@@ -82,7 +82,7 @@ class Recorder:
     def note_call(self, values: Iterable[object]) -> None:
         dispatching.note_call(values)
 
-    def meet(self, tensors: Iterable[Tensor]) -> None:
+    def meet(self, tensors: Sequence[Tensor]) -> None:
         self._companions.meet(tensors)
 
     def add(self, func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> Tensor:
