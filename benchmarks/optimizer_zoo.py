@@ -14,10 +14,12 @@ Make = Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer]
 
 def timm_optimizers() -> types.ModuleType:
     """`timm.optim` without timm's models, which need a torchvision that is built for this torch."""
-    if "timm" not in sys.modules:
+    if "timm.optim" not in sys.modules:
         sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
         sys.modules["timm.models"] = types.SimpleNamespace(group_parameters=None)
-    return importlib.import_module("timm.optim")
+        importlib.import_module("timm.optim")
+        del sys.modules["timm"], sys.modules["timm.models"]  # No other library is to find these.
+    return sys.modules["timm.optim"]
 
 
 def classes(library: str) -> dict[str, Make]:

@@ -96,6 +96,7 @@ class Table:
 
         self.is_replicated = False  # whether other ranks hold copies, which must keep the same bits
         self.history_of_reads = 0  # if so, a hash of the rows that were caught up outside steps
+        self.realigned_at = -math.inf  # the latest step at which the ranks' hashes differed
         self.watcher: Watcher | None = None
         self.recorder: Recorder | None = None  # It takes the steps, in the place of a rule.
         self.flushing_operator: dispatch.Operator | None = None  # the latest one to flush it
@@ -237,6 +238,7 @@ class Table:
         """Some rank has caught rows up alone, as by saving. If all flush now, all get its bits."""
         make_current(self.param, "another rank")
         self.history_of_reads = 0
+        self.realigned_at = self.shared.steps
 
     # What it hears of the program.
 

@@ -117,6 +117,38 @@ def one_rank_reads():
     check([STEPS, STEPS], between=read)
 
 
+def recorded_steps():
+    """With accumulation and clipping, while one rank alone evaluates and saves."""
+
+    def run(convert, kind, has_habit):
+        ddp = DistributedDataParallel(net := Net("plain"))
+        optimizer = convert(kind(net.parameters(), 0.05, eps=1e-2))
+        average = copy.deepcopy(net)
+        for step in range(20):
+            optimizer.zero_grad()
+            with ddp.no_sync():
+                ddp(torch.tensor([1 + step, 30 + dist.get_rank()])).backward()
+            ddp(torch.tensor([2, 40 + step * dist.get_rank()])).backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+            optimizer.step()
+            for old, new in zip(average.parameters(), net.parameters(), strict=True):
+                if has_habit:
+                    old.data.lerp_(new.data, 0.1)
+            if dist.get_rank() == 0 and step in (9, 13):
+                with torch.no_grad():
+                    net(torch.arange(60)) if step == 9 else pickle.dumps(net.state_dict())
+        return nn.ModuleList([net, average]), optimizer
+
+    with mock.patch.dict("os.environ", DUALADAM="always"):
+        for case in (torch.optim.NAdam, False), (torch.optim.NAdam, True), (torch.optim.Adam, True):
+            ours, optimizer = run(lazify, *case)
+            assert counts(optimizer)[0] >= 14, optimizer.report()
+            assert counts(optimizer)[2] <= 4, optimizer.report()
+            compare(ours, run(lambda x: x, *case)[0])
+        on_one_rank = torch.optim.Adam, dist.get_rank() == 0
+        compare(run(lazify, *on_one_rank)[0][0], run(lambda x: x, *on_one_rank)[0][0])
+
+
 def long_run(convert, steps, between):
     """Returns the model, its optimizer, and the steps in which we all-reduced a whole table."""
     ddp = DistributedDataParallel(net := Net("plain"))

@@ -30,6 +30,10 @@ def test_ranks_agree_on_tables_that_leave_and_come_back():
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", "the_ledger")
 
 
+def test_recorded_steps_under_stock_ddp():
+    torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", "recorded_steps")
+
+
 def test_the_exchange_follows_ddps_reducer():
     checks = "arming_by_hand,several_backward_passes,unused_and_frozen,sparse_layers,leaving"
     torchrun(2, "-m", "tests.torch.distributed.stock_ddp_worker", checks)

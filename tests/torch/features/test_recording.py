@@ -260,8 +260,11 @@ class TestSmallTables:
                 )
                 scale.step(run.optimizer)
                 scale.update()
+                with torch.no_grad():
+                    run.seen.append(run.model(torch.tensor([run.steps])))  # `.grad` is still there.
+                run.seen.append(run.table.grad.norm())
 
-        both_ways(RADAM, program, counts=(9, 3))
+        both_ways(RADAM, program, counts=(9, 3, 1))
 
     def test_rows_that_wait_longer_than_the_history(self):
         setup = RADAM.but(optimizer=partial(optim.NAdam, lr=0.01, weight_decay=0.01), steps=600)

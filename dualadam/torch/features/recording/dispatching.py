@@ -38,12 +38,12 @@ def operate(func: Operator, args: Args, kwargs: Kwargs) -> object:
         kind = kind_of(func)
         if not kind:
             return NotImplemented
+        if kind.is_foreach:
+            return _each(func, kind, args, kwargs)
         if _keeps_to_batch(kind, _tensors_in((*args, *kwargs.values()))):
             result = answer(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if kind.is_foreach:
-            return _each(func, kind, args, kwargs)
         result = _record(func, kind, args, kwargs)
         return NotImplemented if result is None else result
 
@@ -78,9 +78,11 @@ def _is_tensor(value: object) -> bool:
 def _keeps_to_batch(kind: Kind, tensors: list[Tensor]) -> bool:
     """Whether the call is on row gradients and numbers alone, as in clipping and backward."""
     with_rows = [x for x in tensors if x.dim()]
+    if kind.name == "zero":
+        return all(isinstance(x, RowGradient) for x in with_rows)
     if not all(isinstance(x, RowGradient) and x.contents.dense is None for x in with_rows):
         return False
-    if len(with_rows) < 2 or not kind.is_in_place or kind.is_foreach or internals.is_in_backward():
+    if len(with_rows) < 2 or not kind.is_in_place or internals.is_in_backward():
         return True
     # A momentum often starts as a copy of the gradient, and would come to hold every row.
     table = _table_among(with_rows)
@@ -108,7 +110,15 @@ def _each(func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> object:
         return NotImplemented
     if any(isinstance(x, list) and len(x) != count for x in args):
         return NotImplemented
-    results = [_record(func, kind, _selected(args, count, [i]), kwargs) for i in range(count)]
+    # Row gradients answer these operators by themselves, and many at once.
+    may_be_clipping = func.overloadpacket in internals.FOREACH_OF_CLIPPING
+    results: list[Tensor | None] = []
+    for index in range(count):
+        own = _selected(args, count, [index])
+        tensors = _tensors_in(own)
+        is_alone = sum(x.dim() > 0 for x in tensors) == 1
+        is_clipping = may_be_clipping and is_alone and _keeps_to_batch(kind, tensors)
+        results.append(None if is_clipping else _record(func, kind, own, kwargs))
     rest = [index for index, result in enumerate(results) if result is None]
     if len(rest) == count:
         return NotImplemented

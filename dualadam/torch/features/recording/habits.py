@@ -37,6 +37,8 @@ def start_if_due(table: Table, all_bytes: int) -> bool:
     operator = table.flushing_operator
     if table.uses.streak < _STEPS_OF_A_HABIT or not (operator and kind_of(operator)):
         return False
+    if table.shared.steps - table.realigned_at <= _STEPS_OF_A_HABIT:
+        return False  # Not all ranks have the habit, and replicas must take the same steps.
     trials = _trials.setdefault(table, _Trials())
     if table.shared.steps < trials.due or table.uses.away or table.uses.given_up:
         return False
