@@ -84,7 +84,8 @@ test-stacks: .venv/ready-stacks .venv/ready-unpinned-stacks
 	$(PYTEST) -m stacks
 
 test-distributed: .venv/ready
-	$(BIN)/python -m pytest -q -m distributed tests/torch/distributed tests/tf/test_distributed.py
+	$(BIN)/python -m pytest -q -m distributed tests/torch/distributed tests/tf/test_distributed.py \
+		tests/test_trial.py
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

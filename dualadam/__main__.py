@@ -1,4 +1,4 @@
-"""`python -m dualadam run` and `python -m dualadam check`."""
+"""`python -m dualadam run`, `python -m dualadam trial` and `python -m dualadam check`."""
 
 import argparse
 import json
@@ -9,6 +9,8 @@ from typing import Any
 
 from dualadam.run import run
 
+_TRIAL_STEPS = 40
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m dualadam")
@@ -16,6 +18,10 @@ def main() -> int:
     about = "run a script as Python would, with every optimizer that it makes lazified"
     usage = "python -m dualadam run (script.py | -m module) [its own arguments]"
     runner = commands.add_parser("run", help=about, description=about, usage=usage)
+    about = "take a script's first steps with and without dualadam, and compare the two"
+    usage = "python -m dualadam trial [--steps N] (script.py | -m module) [its own arguments]"
+    trier = commands.add_parser("trial", help=about, description=about, usage=usage)
+    trier.add_argument("--steps", metavar="N", help=f"how many to take (default: {_TRIAL_STEPS})")
     about = "show what this machine can run, compare every rule with NumPy, and run the self-test"
     command = commands.add_parser("check", help=about, description=about)
     command.add_argument("--json", action="store_true", help="print one JSON object")
@@ -24,7 +30,26 @@ def main() -> int:
             run([first, *rest])
         case ["run"]:
             runner.error("name a script, or a module after -m")
+        case ["trial", *rest] if rest[:1] not in (["-h"], ["--help"]):
+            return _trial(rest, trier)
     return _check(parser.parse_args().json)
+
+
+def _trial(arguments: list[str], parser: argparse.ArgumentParser) -> int:
+    from dualadam.trial.command import trial
+
+    match arguments:
+        case ["--steps", steps, *script]:
+            pass
+        case [option, *script] if option.startswith("--steps="):
+            steps = option.removeprefix("--steps=")
+        case script:
+            steps = str(_TRIAL_STEPS)
+    if not (steps.isdecimal() and int(steps)):
+        parser.error(f"--steps takes a whole number above zero, and not {steps!r}")
+    if not script or script == ["--steps"]:
+        parser.error("name a script, or a module after -m")
+    return trial(script, int(steps))
 
 
 def _check(as_json: bool) -> int:

@@ -13,8 +13,13 @@ def after_import(module: str, action: Callable[[], None]) -> None:
     """Call `action` once `module` has been imported, which may be now."""
     if sys.modules.get(module):
         action()
-    else:
-        sys.meta_path.insert(0, _Watcher(module, action))
+        return
+    watchers = (x for x in sys.meta_path if isinstance(x, _Watcher) and x.module == module)
+    watcher = next(watchers, None)
+    if not watcher:
+        watcher = _Watcher(module)
+        sys.meta_path.insert(0, watcher)
+    watcher.actions.append(action)
 
 
 def stop_watching() -> None:
@@ -25,13 +30,13 @@ def stop_watching() -> None:
 class _Watcher:
     """An import finder that leaves the work to the others, and acts once one module has loaded."""
 
-    def __init__(self, module: str, action: Callable[[], None]) -> None:
-        self._module = module
-        self._action = action
+    def __init__(self, module: str) -> None:
+        self.module = module
+        self.actions: list[Callable[[], None]] = []
         self._is_searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._module or self._is_searching:
+        if name != self.module or self._is_searching:
             return None
         # Python's own search knows every kind of finder. It asks this one again, which declines.
         self._is_searching = True
@@ -44,10 +49,11 @@ class _Watcher:
         return spec
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
-        if module.__name__ != self._module:  # one loader serves all the modules of an archive
+        if module.__name__ != self.module:  # one loader serves all the modules of an archive
             return type(loader).exec_module(loader, module)  # type: ignore[no-any-return]
         del loader.exec_module
         loader.exec_module(module)
         if self in sys.meta_path:
             sys.meta_path.remove(self)
-            self._action()
+            for action in self.actions:
+                action()

@@ -246,6 +246,11 @@ def leave_alone(optimizer: object) -> None:
     vars(optimizer)[_CHOICE] = _Choice(_LEFT_ALONE, uninstalls)
 
 
+def is_left_alone(optimizer: object) -> bool:
+    choice = vars(optimizer).get(_CHOICE)
+    return bool(choice and choice.cause == _LEFT_ALONE)
+
+
 def _version_of(optimizer: object) -> Version | None:
     return getattr(optimizer, "_dualadam_version", None)
 

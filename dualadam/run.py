@@ -94,16 +94,21 @@ def run(arguments: Sequence[str]) -> NoReturn:
     Python itself then runs the script, so `__main__`, tracebacks and signals are all as usual.
     """
     try:
-        environment = dict(os.environ) if switch.is_off() else _installing_environment()
+        environment = dict(os.environ) if switch.is_off() else installing_environment()
     except ValueError as error:
         sys.exit(str(error))
-    command = [sys.executable, *_interpreter_options(), *arguments]
+    command = python_command(arguments)
     if os.name == "nt":  # where `exec` would return to the shell at once
         sys.exit(_wait_for(command, environment))
     os.execve(sys.executable, command, environment)
 
 
-def _installing_environment() -> dict[str, str]:
+def python_command(arguments: Sequence[str]) -> list[str]:
+    """This Python, with the options that it has been given itself."""
+    return [sys.executable, *_interpreter_options(), *arguments]
+
+
+def installing_environment() -> dict[str, str]:
     """The variables with which Python calls `install()` as it starts."""
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise ValueError(

@@ -40,6 +40,7 @@ class Summary:
         self._is_promised = False
         self._explanation = _NO_OPTIMIZER
         self._is_printed = False
+        self._lines: list[str] | None = None
 
     @property
     def seconds(self) -> float:
@@ -62,13 +63,19 @@ class Summary:
         # Unlike `atexit`, this also runs in a forked worker.
         multiprocessing.util.Finalize(None, self._print, exitpriority=0)
 
+    def lines(self) -> list[str]:
+        """They are put together once, since the parts add up their tables as they answer."""
+        if self._lines is None:
+            self._lines = [line for part in self._parts for line in part()]
+        if not self._lines and self._is_promised and notices.is_installed and not _is_worker():
+            return [heading(self._explanation)]
+        return self._lines
+
     def _print(self) -> None:
         if self._is_printed or os.getpid() != self._process:
             return
         self._is_printed = True
-        lines = [line for part in self._parts for line in part()]
-        if not lines and self._is_promised and notices.is_installed and not _is_worker():
-            lines = [heading(self._explanation)]
+        lines = self.lines()
         if lines and sys.stderr:
             # The script may have left a progress bar, or another line with no end.
             sys.stderr.write("\n".join(["", *lines, ""]))

@@ -20,6 +20,8 @@ if os.environ.get("DUALADAM_RUN") == sys.prefix:
     assert _spec and _spec.loader  # noqa: PT018
     _package = sys.modules["dualadam"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(_package)
+    if "DUALADAM_TRIAL" in os.environ:
+        importlib.import_module("dualadam.trial.observer").start()
     if not _package.switch.is_off():
         _package.run.install_in_child()
         if _is_first:

@@ -1,0 +1,150 @@
+"""The command itself: which runs it makes, and what it says of them."""
+
+import os
+import platform
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from dualadam import switch, text_table
+from dualadam.trial import verdict
+from dualadam.trial.findings import Findings, Request
+from dualadam.trial.runs import Run, run_script
+from dualadam.trial.verdict import Difference
+
+AGREES = 0
+DIFFERS = 1
+NO_VERDICT = 2
+_MORE_NUDGES = 2  # before a difference is called real, since a single run may have had luck
+_LARGE_SHARE = 0.01  # of the distance moved
+
+
+class _TrialError(Exception):
+    """There is nothing to compare. The message says why."""
+
+
+class _Trial:
+    def __init__(self, arguments: Sequence[str], steps: int, folder: str) -> None:
+        self._arguments = arguments
+        self._steps = steps
+        self._folder = folder
+        self._began = time.time()
+
+    def run(self, title: str, is_lazy: bool = False, nudge: int = 0) -> Run:
+        folder = os.path.join(self._folder, f"{'lazy' if is_lazy else 'stock'}-{nudge}")
+        request = Request(folder, self._steps, nudge, self._began)
+        return run_script(self._arguments, request, is_lazy, title)
+
+    def nudged(self, nudge: int, stock: Run) -> Run:
+        run = self.run("stock, moved by a rounding error", nudge=nudge)
+        _require_steps(run)
+        if not verdict.have_same_weights(stock, run):
+            raise _TrialError(
+                "Two runs without dualadam differ in their number of steps or in the sizes of "
+                "their weights, so there is nothing to compare. If the script resumes from what "
+                "its last run has saved, turn that off."
+            )
+        return run
+
+
+def trial(arguments: Sequence[str], steps: int) -> int:
+    """`arguments` are those of Python. Returns the exit status."""
+    try:
+        if switch.is_off():
+            raise _TrialError("DUALADAM=off is set, so there is nothing to try. Unset it.")
+        with tempfile.TemporaryDirectory(prefix="dualadam-trial-") as folder:
+            return _compare(_Trial(arguments, steps, folder), shlex.join(arguments))
+    except (_TrialError, ValueError) as error:
+        print(f"\n{error}", file=sys.stderr)
+        return NO_VERDICT
+
+
+def _compare(trial: _Trial, command: str) -> int:
+    stock = trial.run("stock")
+    of_stock = _require_steps(stock)
+    lazy = trial.run("with dualadam", is_lazy=True)
+    # If this run fails too, the script cannot be run twice, which is no fault of ours.
+    nudged = [trial.nudged(1, stock)]
+    if lazy.status or not lazy.findings or not verdict.have_same_weights(stock, lazy):
+        ending = f"It ended with status {lazy.status}, after this output:\n{lazy.last_output}"
+        print("\nThe script has not taken the same steps with dualadam as without it.")
+        print(_bug_report(command, lazy.findings or of_stock, [ending]))
+        return DIFFERS
+
+    differences = verdict.differences(stock, lazy, nudged)
+    while any(x.is_real for x in differences) and len(nudged) <= _MORE_NUDGES:
+        nudged.append(trial.nudged(len(nudged) + 1, stock))
+        differences = verdict.differences(stock, lazy, nudged)
+    print(f"\n{_figures(of_stock, lazy.findings)}\n")
+    print(*lazy.findings.summary, sep="\n")
+    if of_stock.saved_file:
+        print(f"The runs were ended before the script could save over {of_stock.saved_file}.")
+    worst = max(differences, key=lambda x: (x.is_real, x.lazy))
+    print(f"\n{_in_words(worst, of_stock.steps)}")
+    if not worst.is_real:
+        print(_conclusion(differences))
+        return AGREES
+    print("That is a real difference. Do not use dualadam for this script.")
+    real = [_in_words(x, of_stock.steps) for x in differences if x.is_real]
+    print(_bug_report(command, lazy.findings, [*real[:3], *lazy.findings.summary]))
+    return DIFFERS
+
+
+def _require_steps(run: Run) -> Findings:
+    """For a run without dualadam."""
+    if run.status:
+        raise _TrialError(
+            f"The script fails without dualadam too, with status {run.status}. Make it run with "
+            f"plain Python first. Its last output was:\n\n{run.last_output}"
+        )
+    found = run.findings
+    if found and found.saved_file and not found.steps:
+        raise _TrialError(
+            f"The script was about to save over {found.saved_file} before its first step, so it "
+            "was stopped. Move that file, or give the script another place for its output."
+        )
+    if not (found and found.steps and found.weights):
+        raise _TrialError(
+            "The script ended without a training step in PyTorch, or in Keras on TensorFlow. Give "
+            f"it the arguments with which it trains. Its last output was:\n\n{run.last_output}"
+        )
+    return found
+
+
+def _figures(stock: Findings, lazy: Findings) -> str:
+    lines = [("", "stock", "dualadam", "")]
+    if stock.step_seconds and lazy.step_seconds:
+        ratio = stock.step_seconds / lazy.step_seconds
+        times = [f"{1e3 * x:,.2f} ms" for x in (stock.step_seconds, lazy.step_seconds)]
+        lines.append(("time of a step", times[0], times[1], f"{ratio:.2f} times as fast"))
+    else:
+        lines.append(("time of a step", "-", "-", "There were too few steps to tell."))
+    for device, peak in stock.peak_bytes.items():
+        sizes = [f"{x / 1e6:,.0f} MB" for x in (peak, lazy.peak_bytes.get(device, 0))]
+        lines.append((f"peak memory, {device}", sizes[0], sizes[1], ""))
+    return text_table.lay_out(lines, "<>><")
+
+
+def _in_words(difference: Difference, steps: int) -> str:
+    return (
+        f"After {steps} steps, {difference.name!r} is {difference.lazy:.1e} of its distance moved "
+        f"from the stock weights. One rounding error makes that {difference.nudged:.1e}."
+    )
+
+
+def _conclusion(differences: list[Difference]) -> str:
+    if all(x.limit < _LARGE_SHARE for x in differences if x.lazy):
+        return "No weight differs by more than rounding."
+    return (
+        "No weight differs by more than two stock runs do. But this script magnifies rounding, or "
+        "does not repeat itself, so a small difference would not show."
+    )
+
+
+def _bug_report(command: str, found: Findings, details: Sequence[str]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in found.versions.items())
+    machine = f"{versions}, on {platform.platform()}"
+    lines = f"python -m dualadam trial {command}", machine, *details
+    return "\n".join(["\nPlease report it, with this text:\n", "```", *lines, "```"])

@@ -1,0 +1,164 @@
+"""Within one run of the script: seeding it, timing its steps, and ending it after the last."""
+
+import atexit
+import functools
+import importlib
+import os
+import platform
+import random
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, Protocol
+
+from dualadam import importing, summary
+from dualadam.trial import saving
+from dualadam.trial.findings import Findings, Request, Weight
+
+SEED = 0
+_WARM_UP = 10  # steps, in which kernels are compiled and memory is first touched
+_WAIT_FOR_FIRST_RANK = 600  # seconds
+_LIBRARIES = "dualadam", "torch", "triton", "llvmlite", "tensorflow", "keras", "tf_keras"
+
+
+class Framework(Protocol):
+    """What an observer needs of the framework that the script trains with."""
+
+    def finish_work(self, with_flush: bool) -> None:
+        """Wait for the device. `with_flush` asks that every row be brought up to date too."""
+
+    def peak_bytes(self) -> dict[str, int]:
+        """Of each GPU."""
+
+
+class Values(Protocol):
+    """One weight of the model."""
+
+    @property
+    def description(self) -> Weight: ...
+
+    def parts(self) -> Iterable[memoryview]:
+        """Its elements, in the dtype that its description names."""
+
+    def nudge(self, seed: int) -> None:
+        """Move each element by one rounding error, without drawing on the script's random state."""
+
+
+class Observer:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._process = os.getpid()
+        # In a job of several processes, all train alike, and the first one speaks for them.
+        self._is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+        self._framework: Framework | None = None
+        self._weights: list[Values] = []
+        self.steps = 0
+        self._timed_from: tuple[int, float] | None = None  # a step, and the time at its end
+        self._last_step_end = 0.0
+
+    def add_weights(self, framework: Framework, weights: Sequence[Values]) -> None:
+        """These are about to take their first step."""
+        self._framework = framework
+        self._process = os.getpid()  # It may be a worker that the script has forked.
+        for weight in weights:
+            if self._request.nudge:
+                weight.nudge(self._request.nudge)
+            self._weights.append(weight)
+            self._save(len(self._weights) - 1, is_final=False)
+
+    def count(self, steps: int) -> None:
+        """So many steps have been taken. After the last one, this does not return."""
+        if steps <= self.steps or not self._framework:
+            return
+        if self._is_first_rank:
+            with self._request.progress_file.open("ab") as file:
+                file.write(bytes(steps - self.steps))
+        self.steps = steps
+        if not self._timed_from and steps >= min(_WARM_UP, self._request.steps // 2):
+            self._framework.finish_work(with_flush=False)
+            self._timed_from = steps, time.perf_counter()
+        self._last_step_end = time.perf_counter()
+        if steps >= self._request.steps:
+            self.end()
+
+    def end(self, saved_file: str | None = None) -> NoReturn:
+        """Leave the findings, and run no more of the script, not even its clean-up."""
+        if self._is_first_rank:
+            self._report(saved_file)
+        else:
+            self._wait_for_first_rank()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+    def at_exit(self) -> None:
+        if self.steps and self._is_first_rank and os.getpid() == self._process:
+            self._report(saved_file=None)
+
+    def _wait_for_first_rank(self) -> None:
+        """A launcher may stop all ranks as soon as one has gone."""
+        deadline = time.monotonic() + _WAIT_FOR_FIRST_RANK
+        while time.monotonic() < deadline and os.path.isdir(self._request.folder):
+            if self._request.findings_file.exists():
+                return
+            time.sleep(0.1)
+
+    def _report(self, saved_file: str | None) -> None:
+        lines = summary.of_this_process().lines()
+        step_seconds = self._step_seconds()
+        peak_bytes = _peak_of_host() | (self._framework.peak_bytes() if self._framework else {})
+        for number in range(len(self._weights)):
+            self._save(number, is_final=True)
+        weights = [weight.description for weight in self._weights]
+        found = Findings(
+            self.steps, step_seconds, peak_bytes, weights, lines, _versions(), saved_file
+        )
+        found.write(self._request.findings_file)
+
+    def _step_seconds(self) -> float | None:
+        """The mean since the warm-up. The work that lazy steps have put off counts too."""
+        if not (self._framework and self._timed_from) or self._timed_from[0] == self.steps:
+            return None
+        first_step, started = self._timed_from
+        before_flush = time.perf_counter()
+        self._framework.finish_work(with_flush=True)
+        seconds = (self._last_step_end - started) + (time.perf_counter() - before_flush)
+        return seconds / (self.steps - first_step)
+
+    def _save(self, number: int, is_final: bool) -> None:
+        if self._is_first_rank:
+            with self._request.weights_file(number, is_final).open("wb") as file:
+                file.writelines(self._weights[number].parts())
+
+
+def _peak_of_host() -> dict[str, int]:
+    if sys.platform == "win32":
+        return {}
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return {"host": unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+
+
+def _versions() -> dict[str, str]:
+    modules = {name: sys.modules.get(name) for name in _LIBRARIES}
+    found = {name: str(getattr(x, "__version__", "")) for name, x in modules.items() if x}
+    return {"Python": platform.python_version(), **found}
+
+
+def start() -> None:
+    """Python calls this as it starts, in the script and in each process that the script starts."""
+    request = Request.from_environment()
+    observer = Observer(request)
+    random.seed(SEED)
+    importing.after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(SEED))
+    importing.after_import("torch", functools.partial(_watch, "dualadam.trial.in_torch", observer))
+    for package in ("tensorflow", "keras", "tf_keras"):
+        watch = functools.partial(_watch, "dualadam.trial.in_keras", observer, package)
+        importing.after_import(package, watch)
+    saving.guard(request.began, lambda: observer.steps > 0, observer.end)
+    atexit.register(observer.at_exit)
+
+
+def _watch(module: str, *arguments: object) -> None:
+    importlib.import_module(module).watch(*arguments)
