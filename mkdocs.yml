@@ -22,7 +22,7 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - The stock result, sooner: [run.md, lazify.md, recording.md, keras.md, ledger.md, why-not-lazy.md, proof.md]
+  - The stock result, sooner: [run.md, trial.md, review.md, lazify.md, recording.md, keras.md, ledger.md, why-not-lazy.md, proof.md]
   - Plain lazy steps: [pytorch.md, migrating.md, bags.md, rows.md, own-rule.md]
   - Larger jobs: [gpu.md, memory.md, distributed.md, sharding.md]
   - Background: [catch-up.md, mathematics.md, benchmarks.md, architecture.md]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the working tree as users do, with one framework at a time, outside the checkout.
-# Then trains a stock script under `python -m dualadam run`, and runs `python -m dualadam check`.
+# Then trains a stock script under `run`, tries it under `trial`, and runs `check`.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -28,6 +28,7 @@ for extra in torch tf; do
         "$python" -c "import importlib.util as u; assert not any(map(u.find_spec, ['$absent', 'kernels']))"
         "$python" -m dualadam run stock.py 2>summary.txt || { cat summary.txt && false; }
         grep "1 of 1 tables of Adam were lazy" summary.txt
+        "$python" -m dualadam trial --steps 12 stock.py | grep "No weight differs"
         "$python" -m dualadam check
         "$python" -m pip uninstall --quiet --yes dualadam
     done

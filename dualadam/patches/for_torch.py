@@ -67,6 +67,12 @@ OPTIMIZER_FOREACH_TYPES = Registration(
     "torch.optim.optimizer:_foreach_supported_types",
     "Without this, one table would turn off an optimizer's `foreach` form for its whole group.",
 )
+SWAP_TENSORS = Replacement(
+    "torch.utils:swap_tensors",
+    "It refuses a tensor that has a weak reference, so a table first lets go of its companions.",
+    parameters=("t1", "t2"),
+    is_imported_by_name=True,
+)
 
 # Applied when a state dict first holds the tensors of a lazy table.
 

@@ -21,7 +21,10 @@ from dualadam.torch.summary import part_of_process
 
 Result = TypeVar("Result")
 
-_PASSES_PER_SEARCH = 16
+# A step may have several backward passes, of which only one reaches a table. So the first passes
+# are all searched after, and later ones at an interval that no usual number of passes divides.
+_FIRST_PASSES = 8
+_PASSES_PER_SEARCH = 17
 _IN_SUMMARY = "the script's own optimizer"
 
 
@@ -57,11 +60,14 @@ class _Search:
         self._has_failed = False
 
     def after_backward(self) -> None:
-        is_due = not next(self._passes) % _PASSES_PER_SEARCH
+        passes = next(self._passes)
+        is_due = passes < _FIRST_PASSES or not passes % _PASSES_PER_SEARCH
         if not (is_due or self._loops) or self._has_failed or not notices.is_installed:
             return
         try:
             self._count_steps(is_due)
+        except Warning:
+            raise  # The program has turned warnings into errors.
         except Exception as error:
             self._has_failed = True
             self._loops.clear()
@@ -70,7 +76,7 @@ class _Search:
     def _count_steps(self, is_due: bool) -> None:
         from dualadam.torch._private import internals
 
-        if internals.is_in_backward() or internals.is_tracing() or internals.is_recording():
+        if internals.is_in_backward() or internals.is_tracing() or internals.is_intercepted():
             return
         for layer, loop in list(self._loops.items()):
             # An optimizer may have taken it since, or the layer may have a new weight.

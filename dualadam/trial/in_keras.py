@@ -7,7 +7,7 @@ from a `tf.function`, or from a step that it has taken eagerly.
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -58,11 +58,13 @@ class _Training:
         self._optimizers: dict[int, tuple[_Optimizer, int]] = {}  # each with its first count
         self._depth = 0  # of the main thread's calls of functions and steps
 
-    def before_step(self, optimizer: _Optimizer, variables: Iterable[_Variable]) -> None:
+    def before_step(self, optimizer: _Optimizer, variables: Sequence[_Variable]) -> None:
         """Called as a step is taken eagerly, or traced."""
         if id(optimizer) in self._optimizers or lazified_keras.is_left_alone(optimizer):
             return
         with sys.modules["tensorflow"].init_scope():
+            if not all(map(_has_values, variables)):
+                return  # This trace has made them. It never runs, and another follows.
             self._optimizers[id(optimizer)] = optimizer, _count_of(optimizer)
             new = {id(x): _Weight(x) for x in variables if id(x) not in self._weights}
             self._weights |= new
@@ -82,10 +84,9 @@ class _Training:
             self._depth -= 1
 
     def finish_work(self, with_flush: bool) -> None:
-        """Reading the count has waited for the device."""
-        if with_flush:
-            for optimizer, _ in self._optimizers.values():
-                getattr(optimizer, "flush", lambda: None)()
+        """Reading the count has waited for the device. A first flush is traced, so both flush."""
+        for optimizer, _ in self._optimizers.values():
+            getattr(optimizer, "flush", lambda: None)()
 
     def peak_bytes(self) -> dict[str, int]:
         config = sys.modules["tensorflow"].config
@@ -124,6 +125,12 @@ class _Training:
             return self.call(stock, optimizer, pairs, *args, **kwargs)
 
         return apply_gradients
+
+
+def _has_values(variable: _Variable) -> bool:
+    """A variable of Keras 3 wraps one of TensorFlow."""
+    inner = variable if hasattr(variable, "is_initialized") else vars(variable)["_value"]
+    return bool(inner.is_initialized())
 
 
 def _count_of(optimizer: _Optimizer) -> int:

@@ -5,6 +5,7 @@ import doctest
 import importlib
 import itertools
 import re
+import runpy
 import tarfile
 
 import pytest
@@ -132,3 +133,10 @@ def test_link_prediction_learns_a_symmetric_relation(tmp_path):
     test_mrrs = [float(line.split("|")[4]) for line in output.splitlines()[2:]]
     assert len(test_mrrs) == 6
     assert min(test_mrrs) > 0.9
+
+
+def test_the_list_of_patches_is_up_to_date():
+    """`python scripts/write_patch_list.py` writes it."""
+    section = runpy.run_path(str(ROOT / "scripts/write_patch_list.py"))["section"]()
+    assert section.count("\n|") > 40
+    assert section in (ROOT / "docs/review.md").read_text()

@@ -1,5 +1,6 @@
 """torch's dispatcher, as a tensor subclass needs it: passing it by, and reading its operators."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,6 +20,9 @@ _Key = torch._C.DispatchKey
 _KeySet = cast(Any, torch._C.DispatchKeySet)
 _PYTHON = _KeySet(_Key.Python) | _KeySet(_Key.PythonTLSSnapshot)
 PYTHON_KEYS = _PYTHON.raw_repr()
+_is_profiling = torch._C._autograd._profiler_enabled
+_enable_profiled_calls = torch._C._autograd._enable_record_function
+_NO_CONTEXT = contextlib.nullcontext()
 GET_DATA = cast(Any, Tensor).data.__get__
 assign_data = cast(Any, Tensor).data.__set__
 
@@ -51,9 +55,19 @@ def unheard(*calls: Callable[[], object]) -> Any:
     """
     guard = torch._C._ExcludeDispatchKeyGuard(_PYTHON | _KeySet(_Key.PreDispatch))
     guarded: Any = guard.__enter__, *calls, partial(guard.__exit__, None, None, None)
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), _past_profiler():
         results = list(map(operator.call, guarded))
         return results[-2]  # The last one is that of leaving the guard.
+
+
+def _past_profiler() -> contextlib.AbstractContextManager[object]:
+    """It would read the address of a tensor that has none."""
+    if not _is_profiling():
+        return _NO_CONTEXT
+    stack = contextlib.ExitStack()
+    _enable_profiled_calls(False)
+    stack.callback(_enable_profiled_calls, True)
+    return stack
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -246,7 +246,7 @@ def _is_making_a_program() -> bool:
 harmless_modes = {"torch.utils.checkpoint", "torch._functorch._aot_autograd.runtime_wrappers"}
 
 
-def is_recording() -> bool:
+def is_intercepted() -> bool:
     """Whether something sees each operator, and may keep its tensors or repeat it without us."""
     if _is_making_a_program() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
         return True
@@ -257,12 +257,12 @@ def is_recording() -> bool:
 
 
 @contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+def past_interceptors() -> Iterator[None]:
     """For our own work on a table: outside inference mode, transforms and any recording."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(outside_transforms())
-        if is_recording():
+        if is_intercepted():
             stack.enter_context(_python_dispatch._disable_current_modes())
             stack.callback(_set_tracing_state, torch._C._get_tracing_state())
             _set_tracing_state(None)

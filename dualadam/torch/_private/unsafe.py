@@ -122,7 +122,9 @@ def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def on_dispatcher_like(cls: type[Tensor], like: Tensor) -> Tensor:
     """An instance of the tensor subclass `cls`, with the metadata of `like` and no memory."""
-    return _unreadable(without_memory(cls, like.shape, like.stride(), like))
+    tensor: Tensor = without_memory(cls, like.shape, like.stride(), like)
+    # A profiler reads the address of a result that is used at once, before any hook of ours runs.
+    return tensor if torch._C._autograd._profiler_enabled() else _unreadable(tensor)
 
 
 def _unreadable(tensor: Tensor) -> Tensor:

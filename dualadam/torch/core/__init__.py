@@ -1,8 +1,8 @@
 """The plain step, which is all that a model with only lookups runs. It imports no feature.
 
-Read `table` first, which owns a parameter. A forward pass then goes through `tensor`, `request` and
-`lookup`, a backward pass through `backward`, and a step through `step`, `update` and `decide`.
-`prices`, `worth` and `leaving` keep a table from lazy steps where those would be slower.
+Read `tracking` and `table` first, which own a parameter. A forward pass then goes through `tensor`,
+`request` and `lookup`, a backward pass through `backward`, and a step through `step`, `update` and
+`decide`. `prices`, `worth` and `leaving` keep a table from lazy steps where those would be slower.
 
 - *Stock* is torch's own, as in a stock optimizer.
 - A *slot* is one tensor of a parameter's optimizer state, such as `exp_avg`.

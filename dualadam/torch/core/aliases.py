@@ -91,10 +91,27 @@ class Aliases:
         self.remember(tensor)
         return tensor
 
+    def move_behind(self, tensor: Tensor, rows: Tensor) -> None:
+        """Set this memory aside for a tensor on the dispatcher, in the place of its own."""
+        vars(tensor)[LINK].memory = rows
+
     def let_go(self, tensor: Tensor) -> None:
         """Make a tracked tensor other than the parameter plain, for good."""
         make_plain(tensor)
+        self.forget(tensor)
+
+    def remembers(self, tensor: Tensor) -> bool:
+        return self._others.get(id(tensor)) is tensor
+
+    def forget(self, tensor: Tensor) -> None:
+        """It is plain, and is not to be taken back."""
         self._others.pop(id(tensor), None)
+
+    def forget_companions(self) -> None:
+        """While all are plain: forget those that are no alias of the parameter."""
+        for tensor in list(self._others.values()):
+            if not memory.is_alias(tensor, self._param):
+                self.forget(tensor)
 
     def hand_out(self, tensor: Tensor) -> None:
         """Make a slot or an alias ordinary, for a state dict, until `take_back` is called."""
@@ -108,7 +125,7 @@ class Aliases:
             self._others[id(tensor)] = tensor
 
     def has_handed_out(self, tensor: Tensor) -> bool:
-        return bool(self.handed_out_to) and self._others.get(id(tensor)) is tensor
+        return bool(self.handed_out_to) and self.remembers(tensor)
 
     def take_back(self, owner: Owner) -> None:
         """Track the slots and aliases that have been plain for a while, if they are still alive."""

@@ -194,8 +194,8 @@ def look_up(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     table.note_lookup(trains)
     read = functools.partial(_with_row_gradient, lookup)
     with table.lock:
-        if trains and table.recorder:
-            table.recorder.before_training_lookup()
+        if table.recorder:
+            table.recorder.before_lookup(trains)
         return table.read_rows(_rows_of(lookup), read, trains, lookup.max_norm is not None)
 
 
@@ -219,10 +219,20 @@ def _padding_of(lookup: Lookup[Tensor]) -> int | None:
 def _with_row_gradient(lookup: Lookup[Tensor]) -> Tensor:
     if lookup.mode == "max" or lookup.scale_grad_by_freq or has_ids_beyond(lookup):
         return _through_distinct_rows(lookup)
-    result = on_torch(dataclasses.replace(lookup, weight=plain(lookup.weight)))
+    result = on_torch(dataclasses.replace(lookup, weight=_memory_for(lookup)))
     if not torch.is_grad_enabled():
         return result
     return linked(result, lookup.weight, entries_of(lookup, len(result) if result.dim() else 1))
+
+
+def _memory_for(lookup: Lookup[Tensor]) -> Tensor:
+    """Autograd keeps this for the gradient of sample weights, so no write may wait in a record."""
+    table = table_of(lookup.weight)
+    scale = lookup.sample_weights
+    if not (table and table.recorder and scale is not None and scale.requires_grad):
+        return plain(lookup.weight)
+    table.note_view()
+    return plain(lookup.weight).detach()
 
 
 def on_torch(lookup: Lookup[Tensor]) -> Tensor:
@@ -325,9 +335,7 @@ def _look_up_merged(lookup: Lookup[Tensor], trains: bool) -> Tensor:
         table.note_lookup(trains)
         with table.lock:
             if table.recorder:
-                table.recorder.close(is_flush=False)  # The parameter may have no memory until then.
-                if trains:
-                    table.recorder.before_training_lookup()
+                table.recorder.before_lookup(trains)
             return table.read_rows(kernels.locate(plain(weight), bags, bounds).rows, read, trains)
     except (IndexError, RuntimeError):  # torch's ops raise either
         refusal = on_torch_ops.refusal(weight, bags, bounds) if weight.is_cpu else None

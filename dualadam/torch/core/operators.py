@@ -1,4 +1,7 @@
-"""The operators that need no flush, since they touch only some rows of a table that is behind."""
+"""The operators that need no flush, since they touch only some rows of a table that is behind.
+
+A table whose steps are recorded offers each call to its recorder first.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -154,9 +154,10 @@ def of_table(param: Tensor, effort: Effort, share: float, all_bytes: int) -> Pri
     """`share` is its part of the optimizer's fixed price. `all_bytes` counts all the parameters."""
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
-    is_cached = all_bytes * (2 + effort.slots) <= _CACHE
-    if effort.is_recorded and effort.stock and effort.stock.arrays < _ARRAYS_OF_ADAM:
-        is_cached = True  # A short step has few temporaries, and was measured at about that price.
+    fits_the_cache = all_bytes * (2 + effort.slots) <= _CACHE
+    # A short recorded step has few temporaries, and was measured at about the cache's price.
+    is_short = effort.is_recorded and effort.stock and effort.stock.arrays < _ARRAYS_OF_ADAM
+    is_cached = fits_the_cache or bool(is_short)
     return _prices(bytes_of(param), row_bytes, is_cached, rates, effort, share)
 
 

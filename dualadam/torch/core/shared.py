@@ -40,9 +40,20 @@ class Recorder(Protocol):
     """Takes a table's steps from the program's own operators: see `features.recording`."""
 
     effort: Effort  # of its latest lazy step
-    failure: Exception | None
 
-    def before_training_lookup(self) -> None: ...
+    @property
+    def failure(self) -> Exception | None:
+        """One of ours, after which it takes only dense steps."""
+
+    def before_lookup(self, trains: bool) -> None: ...
+
+    def add(
+        self, func: Operator, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> Tensor | None:
+        """Record a call on this one table, and return its result. None if that cannot be done."""
+
+    def meet(self, tensors: Sequence[Tensor]) -> None:
+        """These have been in a call together with this one table."""
 
     def operate(
         self, func: Operator, args: Sequence[object], kwargs: Mapping[str, object]

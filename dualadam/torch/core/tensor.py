@@ -231,7 +231,7 @@ def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> 
             stack.enter_context(_locked(tensors))
             behind = [x for x in tensors if isinstance(x, BehindTensor)]
             stack.enter_context(unsafe.with_readable_addresses(behind))
-        if internals.is_recording():
+        if internals.is_intercepted():
             for table in _tables_of(tensors):
                 table.step_aside(func)
         if cuda.is_capturing():

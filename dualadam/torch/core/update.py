@@ -14,7 +14,7 @@ from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Update
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.ledger import Batch
-from dualadam.torch._private import internals, memory
+from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch.core import worth
 from dualadam.torch.core.aliases import LINK, State, is_tracked, why_untrackable
 from dualadam.torch.core.binding import Binding, Form, ParamState, Subject, bind, signature
@@ -350,6 +350,6 @@ def let_gradient_shrink(table: Table) -> None:
     """Under `zero_grad(set_to_none=False)`, a plain gradient would stay dense for good."""
     grad = table.param.grad
     is_lazy = table.may_fall_behind and table.wants_row_gradients
-    if is_lazy and type(grad) is Tensor and memory.holders(grad) == 1:
+    if is_lazy and grad is not None and dispatch.is_plain(grad) and memory.holders(grad) == 1:
         contents = Contents([], dense=grad.detach(), cause=UNSEEN, owner=table.reference)
         table.param.grad = wrap(grad, contents)

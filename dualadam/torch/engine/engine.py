@@ -137,6 +137,10 @@ class Engine:
             self._set_prices(param_groups)
             self.shared.ask_for_review()
 
+    def follow_anew(self) -> None:
+        """Have the next `update` go through all tables, as if the groups had changed."""
+        self._ids = None
+
     def _place_tables(self, param_groups: list[Group]) -> None:
         grouped = zip(param_groups, self.by_group, strict=True)
         small = reviews.small_tables(grouped, self.effort, self.shared.ignores_costs)
@@ -269,7 +273,7 @@ class Engine:
             for table in self.tables.values():
                 if table.may_fall_behind:
                     table.stop_tracking()
-        self._ids = None
+        self.follow_anew()
 
     def resize(
         self,
@@ -296,5 +300,5 @@ class Engine:
                 capture.warn_of_stale_graph("A parameter was resized", stacklevel=4)
             self.forget_state([table] if table else [])
             commit()
-        self._ids = None  # its label and its size have changed
+        self.follow_anew()  # Its label and its size have changed.
         self.update(optimizer.param_groups)

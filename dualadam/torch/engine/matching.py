@@ -70,7 +70,7 @@ class Matcher:
             return self._patched
         if self.is_sparse_adam and not all(map(_suits_sparse_adam, optimizer.param_groups)):
             return "SparseAdam has been given a dense gradient"  # and is about to say so
-        if internals.is_recording():
+        if internals.is_intercepted():
             return "its step is being traced, or runs under a dispatch mode"
         if cuda.is_capturing() and getattr(optimizer, "found_inf", None) is not None:
             return "a CUDA graph cannot skip a lazy step for GradScaler"

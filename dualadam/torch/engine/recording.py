@@ -25,7 +25,8 @@ class RecordingEngine(StockEngine):
         super().__init__(optimizer)
         self._name = type(optimizer).__name__
         # A wrapper gets its inner optimizer after its own `__init__`, so only a step can tell.
-        self._is_a_wrapper: bool | None = None
+        self._has_stepped = False
+        self._is_a_wrapper = False
 
     def options(self, group: Group) -> Mapping[str, Any]:
         raise ValueError(
@@ -38,7 +39,8 @@ class RecordingEngine(StockEngine):
 
     def follow(self, table: Table, group: Group) -> None:
         self._note_if_given_up(table)
-        if self._is_a_wrapper or table_of(table.whole) not in (None, table):
+        may_be_the_inner_ones = not self._has_stepped and table_of(table.whole) not in (None, table)
+        if self._is_a_wrapper or may_be_the_inner_ones:
             table.release()
             table.tally.explain(why_ruled_out(table) or _ANOTHER_HAS_IT)
             return
@@ -46,12 +48,12 @@ class RecordingEngine(StockEngine):
         objection = _SHARDED if table.param is not table.whole else objection_to(table, {})
         if not (ruled_out or objection):
             if not table.recorder:
+                table.tally.explain(None)
                 table.record_with(Recorder(table))
             return
         table.make_ordinary()
         table.tally.explain(ruled_out or objection)
-        has_stepped = self._is_a_wrapper is not None
-        if objection and has_stepped and table.place.in_embedding_layer and not ruled_out:
+        if objection and self._has_stepped and table.place.in_embedding_layer and not ruled_out:
             self._note_fallback(table, objection)
 
     def before_step(
@@ -59,10 +61,11 @@ class RecordingEngine(StockEngine):
     ) -> None:
         self._begin_step()
         self.stopwatch.counts_closure |= closure_of(args, kwargs) is not None
-        if self._is_a_wrapper is None:
+        if not self._has_stepped:
+            self._has_stepped = True
             optimizer = self._optimizer()
             self._is_a_wrapper = innermost(optimizer) != [optimizer]
-            self._ids = None
+            self.follow_anew()
         self.start()
         self._without_harm(self._drop_unfit)
 
@@ -84,6 +87,7 @@ class RecordingEngine(StockEngine):
 
     def _drop_unfit(self) -> None:
         """Follow anew if a table has turned out not to be one, or has changed."""
+        has_changed = False
         with self.lock, dispatch.no_torch_function():
             for table in self._recorded:
                 grad = internals.get_grad(table.param)
@@ -92,6 +96,7 @@ class RecordingEngine(StockEngine):
                 else:
                     table.judge(has_rows=isinstance(grad, RowGradient) or grad.is_sparse)
                 if not table.recorder or why_ruled_out(table) or objection_to(table, {}):
-                    self._ids = None
-            if self._ids is None:
+                    has_changed = True
+            if has_changed:
+                self.follow_anew()
                 self._update()

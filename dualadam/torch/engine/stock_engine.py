@@ -16,7 +16,7 @@ from dualadam.torch.core.cohort import NewCount
 from dualadam.torch.core.complaints import BadIdError
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.report import Stopwatch
-from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.core.table import Table
 from dualadam.torch.core.update import let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine.engine import Engine
@@ -83,7 +83,7 @@ class StockEngine(Engine):
     def recall(self, table: Table) -> None:
         """Track a table that is away, without waiting for its turn."""
         if self._optimizer() is not None and leaving.come_back(table):
-            self._ids = None
+            self.follow_anew()
             self.start()
 
     def stop(self, cause: str) -> None:
@@ -154,8 +154,7 @@ class StockEngine(Engine):
                 recorder.after_step()
                 if recorder.failure:
                     raise recorder.failure
-                if not table_of(table.param):  # It has rested, and no other optimizer has it.
-                    table.track()
+                table.track()  # It may have rested, or another optimizer may have had it.
                 let_gradient_shrink(table)
 
     def _review_if_due(self) -> None:

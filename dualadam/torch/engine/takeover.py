@@ -288,7 +288,7 @@ class Takeover(StockEngine):
             ended = [x for x in self._recorded if not x.recorder or habits.end_if_due(x)]
             started = [x for x in flushed if habits.start_if_due(x, all_bytes)]
         if ended or started:
-            self._ids = None
+            self.follow_anew()
             self._update()
 
     def _finish_step(self, optimizer: Optimizer) -> None:

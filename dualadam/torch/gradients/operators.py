@@ -135,6 +135,11 @@ def _add(func: Operator, a: Any, b: Any, alpha: float = 1) -> object:
         a, b = b, a
     if _is_dense(a) and is_rows(b):  # This is a tied weight, or one that SAM perturbs.
         return b.add_to(a)
+    wrapped = a.contents.dense if type(a) is RowGradient else None
+    if in_place and wrapped is not None and _is_dense(wrapped) and is_rows(b):
+        b.add_to(wrapped)
+        a.contents.parts = []  # as after any write to a gradient that has been filled in
+        return a
     if _is_dense(b) and is_rows(a) and not in_place:
         a.note_dense_use(func.overloadpacket)
         return a.add_to(b.clone())
@@ -162,6 +167,8 @@ def _add(func: Operator, a: Any, b: Any, alpha: float = 1) -> object:
     contents.parts = contents.parts + more
     contents.penalty = penalty
     contents.owned = False
+    if type(b) is RowGradient:  # Another optimizer may have taken the table since `a` was made.
+        contents.owner = b.contents.owner or contents.owner
     return a
 
 

@@ -111,6 +111,10 @@ class Contents:
         owner = self.owner() if self.owner else None
         return owner.lock if owner else _LOCK_OF_UNTRACKED
 
+    @property
+    def table(self) -> Owner | None:
+        return self.owner() if self.owner else None
+
     def hold_sums(self, summed: Gradient) -> None:
         self.parts = [summed]
         self.owned = True
@@ -306,7 +310,7 @@ class RowGradient(Tensor):
             check_same_side(contents.captured)
             with torch.inference_mode(False):
                 contents.dense = self.to_dense()
-            owner = contents.owner() if contents.owner else None
+            owner = contents.table
             if owner:
                 owner.book_fill(has_penalty=contents.penalty is not None)
             contents.penalty = contents.fill = None
@@ -322,7 +326,7 @@ class RowGradient(Tensor):
     def _current_dense(self, operation: object) -> Tensor | None:
         """The tensor that it wraps, if any, with all its values in memory."""
         contents = self.contents
-        owner = contents.owner() if contents.owner else None
+        owner = contents.table
         if owner and contents.dense is not None and dispatch.is_on_dispatcher(contents.dense):
             with dispatch.no_torch_function():
                 owner.flush(operation)
@@ -336,7 +340,7 @@ class RowGradient(Tensor):
     def note_dense_use(self, operation: object) -> str:
         """The result may become `.grad`, and is then plain, so the table keeps the cause."""
         cause = f"{blame(operation)} made its gradient dense"
-        owner = self.contents.owner() if self.contents.owner else None
+        owner = self.contents.table
         if owner:
             owner.note_dense_gradient(cause)
         return cause

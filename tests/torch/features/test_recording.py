@@ -1,7 +1,9 @@
 """Optimizers, averages and constraints that are lazy by a record of their own operators."""
 
+import contextlib
 import copy
 import io
+import itertools
 import signal
 import threading
 from functools import partial
@@ -14,6 +16,7 @@ from torch.optim import swa_utils
 
 import dualadam
 from dualadam.kernels.cpu import replay
+from dualadam.torch.features.recording import record
 from tests.conftest import run_python
 from tests.support import random_optimizers
 from tests.support.harness import AtLeast, Run, both_ways
@@ -25,6 +28,7 @@ from tests.support.setups import (
     layer_of,
     random_ids,
     recurring,
+    table_and_head,
 )
 from tests.support.tensors import all_counts, largest_allocation
 
@@ -101,6 +105,16 @@ def average_in_inference_mode(model):
     return update, list(average.parameters())
 
 
+def average_by_assignment(model):
+    average = copy.deepcopy(model)
+
+    def update():
+        for old, new in zip(average.parameters(), model.parameters(), strict=True):
+            old.data = old.data * 0.9 + new.data * 0.1
+
+    return update, list(average.parameters())
+
+
 def constraint(apply):
     return lambda model: (partial(apply, model[0].weight), [])
 
@@ -123,6 +137,7 @@ HABITS = {
     "moving average": partial(averaged_model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9)),
     "average of copies": average_of_copies,
     "average in inference mode": average_in_inference_mode,
+    "average by assignment": average_by_assignment,
     "clamp_": constraint(lambda weight: weight.data.clamp_(-0.5, 0.5)),
     "renorm_": constraint(lambda weight: weight.data.renorm_(2, 0, 1.5)),
     "unit rows": constraint(normalize_as_pykeen),
@@ -296,6 +311,113 @@ class TestSmallTables:
             run.train()
 
         both_ways(under(update), program, counts=(AtLeast(20),))
+
+    @pytest.mark.parametrize("has_failed", [False, True])
+    def test_the_elements_of_a_foreach_call_keep_their_order(self, has_failed):
+        def update(param, state):
+            momentum(param, state)
+            factor = torch.tensor(2.0, dtype=param.dtype)
+            first = torch.ones(2) if has_failed else torch.tensor(0.45)
+            with contextlib.suppress(RuntimeError):
+                torch._foreach_mul_([factor, param], [first, factor])
+
+        both_ways(under(update), counts=MOSTLY_LAZY)
+
+    @pytest.mark.parametrize("failing_call", [1, 2, 9, 14])
+    def test_a_step_that_runs_out_of_memory_is_finished_later(self, failing_call, monkeypatch):
+        run_calls = record.Record._run
+        calls = itertools.count(1)
+
+        def failing(*args):
+            result = run_calls(*args)
+            if next(calls) == failing_call:
+                raise torch.OutOfMemoryError
+            return result
+
+        def program(run):
+            for _ in range(9):
+                run.train(1)
+                with contextlib.suppress(torch.OutOfMemoryError), torch.no_grad():
+                    run.model(torch.tensor([1]))
+
+        monkeypatch.setattr("dualadam.torch.gradients.penalty._ELEMENTS_AT_ONCE", 50)
+        monkeypatch.setattr(record.Record, "_run", failing)
+        both_ways(under(momentum), program, counts=(7, 2))
+        assert next(calls) > failing_call
+
+    def test_sample_weights_see_a_write_between_forward_and_backward(self):
+        def step(run):
+            weights = torch.ones(1, 5, dtype=torch.float64, requires_grad=True)
+            ids = run.batch()[None]
+            loss = functional.embedding_bag(ids, run.table, mode="sum", per_sample_weights=weights)
+            if run.steps % 5 == 0:
+                run.table.data.mul_(0.5)
+            run.optimizer.zero_grad()
+            loss.sum().backward()
+            run.optimizer.step()
+            run.seen.append(weights.grad)
+
+        both_ways(
+            under(lambda x, state: x.grad is None or momentum(x, state), step=step),
+            counts=(AtLeast(6),),
+        )
+
+    @pytest.mark.parametrize("setup", [ADAM, RADAM], ids=["Adam", "RAdam"])
+    @pytest.mark.parametrize("by_conversion", [False, True])
+    def test_an_average_can_be_swapped(self, by_conversion, setup, monkeypatch):
+        def program(run):
+            average = swa_utils.AveragedModel(run.model)
+            for number in range(24):
+                average.update_parameters(run.train(1).model)
+                run.optimizer.zero_grad()
+                if number == 12 and by_conversion:
+                    average.double()
+                elif number == 12:
+                    torch.utils.swap_tensors(run.table, average.module[0].weight)
+            return list(average.parameters())
+
+        monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", by_conversion)
+        both_ways(setup, program, counts=(AtLeast(14),))
+
+    @recurring
+    @pytest.mark.parametrize("make", [optim.SGD, partial(Custom, update=momentum)])
+    def test_a_sparse_layer_takes_stock_steps(self, make):
+        setup = RADAM.but(model=partial(table_and_head, sparse=True), optimizer=make)
+        both_ways(setup, with_habit(HABITS["clamp_"]), counts=(AtLeast(0), AtLeast(4)))
+
+    def test_a_later_optimizer_takes_the_table_from_an_earlier_one(self):
+        def program(run):
+            earlier = run.train(3).optimizer
+            run.optimizer = optim.NAdam(run.model.parameters())
+            run.lazify()
+            for _ in range(12):
+                run.optimizer.zero_grad(set_to_none=False)
+                run.loss(run.batch()).backward()
+                run.optimizer.step()
+            del earlier
+
+        both_ways(ADAM, program, counts=MOSTLY_LAZY)
+
+    @recurring
+    def test_the_report_counts_each_step_once(self):
+        def step(run):
+            run.optimizer.zero_grad()
+            for _ in range(3):
+                run.loss(run.batch()).backward()
+                run.table.grad.add_(run.table.data, alpha=0.01)
+            run.optimizer.step()
+
+        lazy, others, _ = both_ways(RADAM.but(step=step), counts=(AtLeast(0),)).counts
+        assert lazy + others == 12
+
+    def test_a_profiler_has_nothing_to_complain_of(self, capfd):
+        def program(run):
+            run.train(3)
+            with torch.profiler.profile(record_shapes=True, profile_memory=True):
+                with_habit(HABITS["clamp_"])(run)
+
+        both_ways(RADAM, program, counts=MOSTLY_LAZY)
+        assert "Cannot access data pointer" not in capfd.readouterr().err
 
     def test_autograd_notices_a_recorded_write(self):
         def program(run):
@@ -565,3 +687,22 @@ def test_a_model_without_an_optimizer_is_freed_and_makes_way_for_one():
             optimizer.step()
         assert optimizer.report().split("))")[1].split()[:3] == ["6", "2", "0"], optimizer.report()
     """)
+
+
+@pytest.mark.slow
+def test_tables_without_an_optimizer_are_found_among_several_passes_and_leave_if_never_stepped():
+    result = run_python("""
+        import torch, dualadam
+        dualadam.install()
+        model = torch.nn.ModuleDict({x: torch.nn.Embedding(600_000, 16) for x in ("on", "off")})
+        other = torch.ones(1, requires_grad=True)
+        for ids in torch.randint(1000, (200, 8)):
+            other.sum().backward()
+            model["on"].zero_grad()
+            (model["on"](ids) + model["off"](ids)).sum().backward()
+            model["on"].weight.data.sub_(model["on"].weight.grad, alpha=0.1)
+        print(type(model["off"].weight).__name__)
+    """)
+    assert result.stdout.split() == ["Parameter"]
+    assert "it gets gradients, but nothing steps it" in result.stderr
+    assert "1 of 2 tables" in result.stderr

@@ -15,18 +15,18 @@ from dualadam.torch.core.table import Table
 from dualadam.torch.features.recording import formula, operators
 from dualadam.torch.features.recording.operators import UnrecordableError
 from dualadam.torch.features.recording.record import (
+    Buffer,
     Call,
     Cell,
-    Column,
-    Entries,
+    GradientRows,
     Record,
     Rows,
-    replaced,
 )
 from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, sum_together
 
 Args = Sequence[object]
 Kwargs = Mapping[str, object]
+_NOT_A_COMPANION = "it takes a tensor that is new, has another dtype, or shares its memory"
 _MOST_CALLS = 128  # in one record, which would otherwise grow for as long as no lookup came
 
 
@@ -55,8 +55,8 @@ def kind_of(func: Operator) -> Kind | None:
 class Reader:
     """Reads calls into the record of a table that is behind. One that it refuses adds nothing."""
 
-    def __init__(self, table: Table, record: Record) -> None:
-        self.record = record
+    def __init__(self, table: Table) -> None:
+        self.record = Record()
         self._table = table
         param = table.param
         self._height = len(param)
@@ -64,22 +64,24 @@ class Reader:
         self._dtype = param.dtype
         self._device = param.device
         # The cells that are new in the call that is being read.
-        self._stored: dict[int, tuple[Column, Tensor]] = {}
-        self._gradients: dict[int, tuple[Cell, Entries]] = {}
+        self._stored: dict[int, tuple[Buffer, Tensor]] = {}
+        self._gradients: dict[int, tuple[Cell, GradientRows]] = {}
         self._operands: list[Rows] = []
 
-    def add(self, func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> Tensor:
+    def add(self, func: Operator, args: Args, kwargs: Kwargs) -> Tensor:
         """Returns the result, or the tensor that was written. A list must have one element."""
+        kind = kind_of(func)
+        assert kind
         self._stored.clear()
         self._gradients.clear()
         self._operands.clear()
         if kind.name in operators.VIEWS:
             return self._view(func, args, kwargs)
-        if len(self.record.calls) >= _MOST_CALLS or kwargs.get("pin_memory"):
+        if len(self.record.calls) >= _MOST_CALLS:
+            raise UnrecordableError(f"its step has over {_MOST_CALLS} operators")
+        if kwargs.get("pin_memory"):
             raise UnrecordableError
-        kept_args = replaced(args, Tensor, self._kept)
-        kept_kwargs = dict(zip(kwargs, replaced(kwargs.values(), Tensor, self._kept), strict=True))
-        call = Call(func, kept_args, kept_kwargs, None)
+        call = Call(func, args, kwargs, None).replacing(Tensor, self._kept)
         if kind.is_in_place or "out" in kwargs:
             return self._write(call, kind, _only(kwargs.get("out", args[0])))
         sample = self._on_one_row(call)
@@ -121,20 +123,20 @@ class Reader:
         self._width_of(view)
         return self._table.new_behind(view)
 
-    def assign(self, target: Tensor, source: Tensor) -> None:
-        """`target.data = source`, which only makes the target an alias of another cell."""
+    def assign(self, target: Tensor, source: Tensor) -> bool:
+        """Do `target.data = source`, if that only makes the target an alias of another cell."""
         aliases = self._table.aliases
-        if not (aliases.holds(target) and aliases.holds(source)):
-            raise UnrecordableError
-        if _form_of(target) != _form_of(source):
-            raise UnrecordableError
-        self._table.move_behind(target, plain(source).detach())
+        are_ours = aliases.holds(target) and aliases.holds(source)
+        if not are_ours or _form_of(target) != _form_of(source):
+            return False
+        aliases.move_behind(target, plain(source).detach())
+        return True
 
     def _append(self, call: Call, written: Cell) -> None:
         record = self.record
-        for key, (column, tensor) in self._stored.items():
-            record.stored[column.target] = column
-            record.cells[key] = column.target, tensor
+        for key, (buffer, tensor) in self._stored.items():
+            record.stored[buffer.target] = buffer
+            record.cells[key] = buffer.target, tensor
         record.gradients.update(self._gradients.values())
         cells = {written, *(operand.cell for operand in self._operands)}
         record.arrays += sum(cell.width == self._width for cell in cells) + (call.result is None)
@@ -152,6 +154,8 @@ class Reader:
             cell = self._cell_of_tracked(plain(tensor))
         elif type(tensor) in (Tensor, torch.nn.Parameter) and _is_one_number(tensor):
             return tensor.clone()
+        elif tensor.shape[:1] == (self._height,):
+            raise UnrecordableError(_NOT_A_COMPANION)
         else:
             raise UnrecordableError
         self._operands.append(Rows(cell, tuple(tensor.shape[1:])))
@@ -168,13 +172,13 @@ class Reader:
             cell = Cell(width, self._dtype, formula.stored(self._is_per_row(width)))
             # Writes through `.data` do not count as versions. Autograd has counted the calls.
             matrix = tensor.data.as_strided((self._height, width), (width, 1))
-            self._stored[key] = Column(matrix, cell.value, cell, cell), tensor
+            self._stored[key] = Buffer(matrix, cell.value, cell, cell), tensor
         if (cell.width, cell.dtype) != (width, tensor.dtype):
             raise UnrecordableError
         return cell
 
     def _width_of(self, tensor: Tensor) -> int:
-        """That of its cell. Its memory must hold nothing else, in the order of the rows."""
+        """The width of its cell. Its memory must hold nothing else, in the order of the rows."""
         if not tensor.dim() or len(tensor) != self._height or tensor.device != self._device:
             raise UnrecordableError
         row = tensor.numel() // self._height
@@ -198,7 +202,7 @@ class Reader:
         sum_together([gradient])
         ids, vectors = gradient.distinct()
         cell = Cell(width, gradient.dtype, formula.constant(fill, self._is_per_row(width)))
-        self._gradients[key] = cell, Entries(ids, vectors.reshape(-1, width).clone(), fill)
+        self._gradients[key] = cell, GradientRows(ids, vectors.reshape(-1, width).clone(), fill)
         return cell
 
     def _is_per_row(self, width: int) -> bool:

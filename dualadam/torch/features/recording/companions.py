@@ -6,15 +6,18 @@ can be ruled out only between calls, so it is tracked from the next training loo
 """
 
 import collections
+import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from dualadam import torch_layers
+from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch.core.aliases import plain, why_exposed
+from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.row_gradient import RowGradient
 
@@ -22,8 +25,12 @@ from dualadam.torch.gradients.row_gradient import RowGradient
 class Companions:
     def __init__(self, table: Table) -> None:
         self._table = table
+        # What the table has met since the last training lookup: tensors, and their `storage_id`s.
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._shared: set[int] = set()  # the ids of their storages that other tensors have too
+        self._storages: set[int] = set()
+        self._used_before: set[int] = set()  # the storages of the record before the latest
+        _all.add(self)
+        for_torch.SWAP_TENSORS.apply(_letting_go_first)
 
     def meet(self, tensors: Sequence[Tensor]) -> None:
         """These were the arguments and the results of a call on the table."""
@@ -32,8 +39,7 @@ class Companions:
                 tensor.make_plain("an optimizer")
         for tensor in filter(self._could_be_one, tensors):
             self._met[id(tensor)] = tensor
-            if memory.holders(tensor) > 1:
-                self._shared.add(memory.storage_id(tensor))
+            self._storages.add(memory.storage_id(tensor))
 
     def track(self, may_collect: bool) -> str | None:
         """Track those that nothing else can reach. Returns how the table is exposed, if it is.
@@ -43,21 +49,32 @@ class Companions:
         table = self._table
         candidates = [*self._met.values(), *self._holders_in_modules()]
         self._met.clear()
-        self._shared.clear()
-        by_storage = self._by_storage([*table.aliases.tracked(), *self._untracked(candidates)])
-        own = by_storage.pop(memory.storage_id(table.param))
+        self._storages.clear()
+        groups = grouped_by_storage([*table.aliases.tracked(), *self._fit_to_track(candidates)])
+        own = groups.pop(memory.storage_id(table.param))
         exposure = _exposure_of(own, may_collect)
-        if exposure:
-            return exposure
-        table.keep_only([*own, *self._unexposed(by_storage.values())])
-        return None
+        if not exposure:
+            unexposed = [x for group in groups.values() if not _exposure_of(group) for x in group]
+            table.keep_only([*own, *unexposed])
+        return exposure
 
-    def let_go(self, needed: Collection[Tensor]) -> None:
-        """Make those plain that have none of this memory. They must be up to date."""
+    def let_go_of_unused(self, buffers: Sequence[Tensor], is_a_step: bool) -> None:
+        """After a record with these buffers. A lookup may cut a step in two, so two count."""
         table = self._table
-        kept = set(map(memory.storage_id, (plain(table.param), *needed)))
-        tracked = table.aliases.tracked()
-        table.keep_only([x for x in tracked if memory.storage_id(plain(x)) in kept])
+        used = set(map(memory.storage_id, buffers))
+        if is_a_step:
+            kept = used | self._used_before | {memory.storage_id(plain(table.param))}
+            groups = grouped_by_storage(table.aliases.tracked())
+            table.keep_only([x for key, group in groups.items() if key in kept for x in group])
+        self._used_before = used
+
+    def forget(self, tensor: Tensor) -> None:
+        """Leave this tensor plain, and with no weak reference of ours."""
+        table = self._table
+        self._met.pop(id(tensor), None)
+        if tensor is table.param or table.aliases.remembers(tensor):
+            table.step_aside("swap_tensors")
+            table.aliases.forget(tensor)
 
     def _has_outgrown_its_rows(self, gradient: RowGradient) -> bool:
         """A momentum that began as a copy of a gradient must not keep that class for good."""
@@ -76,31 +93,41 @@ class Companions:
         has_its_rows = tensor.shape[:1] == param.shape[:1]
         return is_alike and has_its_rows and tensor.numel() in (len(param), param.numel())
 
-    def _untracked(self, candidates: list[Tensor]) -> list[Tensor]:
+    def _fit_to_track(self, candidates: list[Tensor]) -> list[Tensor]:
         """A dense gradient is replaced at every step, and a graph may keep its own tensors."""
         grad = internals.get_grad(self._table.param)
         return [x for x in candidates if self._could_be_one(x) and x is not grad and x.is_leaf]
 
     def _holders_in_modules(self) -> list[Tensor]:
         """An average is often a model's parameter, of which a call sees only a passing alias."""
-        if not self._shared:
+        if not self._storages:
             return []
         alike = filter(self._could_be_one, torch_layers.all_tensors())
-        return [x for x in alike if memory.storage_id(x) in self._shared]
-
-    @staticmethod
-    def _by_storage(tensors: list[Tensor]) -> dict[int, list[Tensor]]:
-        by_storage = collections.defaultdict(list)
-        for tensor in {id(x): x for x in tensors}.values():
-            by_storage[memory.storage_id(tensor)].append(tensor)
-        return by_storage
-
-    @staticmethod
-    def _unexposed(groups: Iterable[list[Tensor]]) -> list[Tensor]:
-        return [x for group in groups if not _exposure_of(group, False) for x in group]
+        return [x for x in alike if memory.storage_id(x) in self._storages]
 
 
-def _exposure_of(aliases: list[Tensor], may_collect: bool) -> str | None:
+_all: Registry[Companions] = Registry()
+
+
+def grouped_by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
+    groups = collections.defaultdict(list)
+    for tensor in {id(x): x for x in tensors}.values():
+        groups[memory.storage_id(plain(tensor))].append(tensor)
+    return dict(groups)
+
+
+def _exposure_of(aliases: list[Tensor], may_collect: bool = False) -> str | None:
     """For all the tensors that are known to have some memory."""
     causes = (why_exposed(x, len(aliases), may_collect) for x in aliases)
     return next(filter(None, causes), None)
+
+
+def _letting_go_first(swap: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(swap)
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        for companions in _all.all():
+            companions.forget(t1)
+            companions.forget(t2)
+        swap(t1, t2)
+
+    return swap_tensors

@@ -5,26 +5,20 @@ that is recording, and one for all the rest.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.dispatch import Operator
+from dualadam.torch.core.aliases import State
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.features.recording import fused
 from dualadam.torch.features.recording.calls import Args, Kind, Kwargs, kind_of
-from dualadam.torch.features.recording.operators import UnrecordableError
 from dualadam.torch.gradients.row_gradient import RowGradient, answer
 
 aten = torch.ops.aten
-
-
-class _Recorder(Protocol):
-    def add(self, func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> Tensor: ...
-
-    def meet(self, tensors: Sequence[Tensor]) -> None: ...
 
 
 def operate(func: Operator, args: Args, kwargs: Kwargs) -> object:
@@ -44,7 +38,8 @@ def operate(func: Operator, args: Args, kwargs: Kwargs) -> object:
             result = answer(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        result = _record(func, kind, args, kwargs)
+        table = _table_among(_tensors_in((*args, *kwargs.values())))
+        result = table.recorder.add(func, args, kwargs) if table and table.recorder else None
         return NotImplemented if result is None else result
 
 
@@ -57,8 +52,8 @@ def note_call(values: Iterable[object]) -> None:
         for index in range(count):
             tensors = _tensors_in(_selected(values, count, [index]))
             table = _table_among(tensors)
-            if table:
-                cast(_Recorder, table.recorder).meet(tensors)
+            if table and table.recorder:
+                table.recorder.meet(tensors)
 
 
 def _puts_one_number_by_mask(
@@ -78,7 +73,7 @@ def _is_tensor(value: object) -> bool:
 def _keeps_to_batch(kind: Kind, tensors: list[Tensor]) -> bool:
     """Whether the call is on row gradients and numbers alone, as in clipping and backward."""
     with_rows = [x for x in tensors if x.dim()]
-    if kind.name == "zero":
+    if kind.name == "zero":  # `zero_grad` takes even a gradient that was recorded back to its rows.
         return all(isinstance(x, RowGradient) for x in with_rows)
     if not all(isinstance(x, RowGradient) and x.contents.dense is None for x in with_rows):
         return False
@@ -91,43 +86,49 @@ def _keeps_to_batch(kind: Kind, tensors: list[Tensor]) -> bool:
     return isinstance(grad, RowGradient) and target.contents is grad.contents
 
 
-def _record(func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> Tensor | None:
-    table = _table_among(_tensors_in((*args, *kwargs.values())))
-    if not table:
-        return None
-    with table.lock:
-        try:
-            return cast(_Recorder, table.recorder).add(func, kind, args, kwargs)
-        except UnrecordableError:
-            if kind.is_foreach:  # The rest of the list may have this table again.
-                table.flush(func.overloadpacket)
-            return None
-
-
 def _each(func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> object:
+    """Take the elements in order, since one may raise, or write to an argument of the next."""
     count = len(args[0]) if isinstance(args[0], list) else 0
     if not count or kwargs.get("out") or any(map(_holds_several_numbers, args)):
         return NotImplemented
     if any(isinstance(x, list) and len(x) != count for x in args):
         return NotImplemented
-    # Row gradients answer these operators by themselves, and many at once.
-    may_be_clipping = func.overloadpacket in internals.FOREACH_OF_CLIPPING
-    results: list[Tensor | None] = []
+    results: list[Tensor] = []
+    waiting: list[int] = []  # the latest elements that torch is to take
+
+    def run_waiting() -> None:
+        if waiting:
+            results.extend(func(*_selected(args, count, waiting), **kwargs) or ())
+        waiting.clear()
+
     for index in range(count):
         own = _selected(args, count, [index])
-        tensors = _tensors_in(own)
-        is_alone = sum(x.dim() > 0 for x in tensors) == 1
-        is_clipping = may_be_clipping and is_alone and _keeps_to_batch(kind, tensors)
-        results.append(None if is_clipping else _record(func, kind, own, kwargs))
-    rest = [index for index, result in enumerate(results) if result is None]
-    if len(rest) == count:
+        table = _table_that_records(func, kind, _tensors_in(own))
+        result = None
+        if table and table.recorder:
+            run_waiting()
+            result = table.recorder.add(func, own, kwargs)
+        if result is not None:
+            results.append(result)
+            continue
+        if table:  # Or else the call for those that wait would come back here.
+            with table.lock:
+                table.flush(func)
+        waiting.append(index)
+    if len(waiting) == count:
         return NotImplemented
-    of_rest = func(*_selected(args, count, rest), **kwargs) if rest else ()
-    if kind.is_in_place:
+    run_waiting()
+    return None if kind.is_in_place else results
+
+
+def _table_that_records(func: Operator, kind: Kind, tensors: list[Tensor]) -> Table | None:
+    """For one element of a `foreach` call. Row gradients answer clipping, all at once."""
+    is_alone = sum(x.dim() > 0 for x in tensors) == 1
+    may_be_clipping = is_alone and func.overloadpacket in internals.FOREACH_OF_CLIPPING
+    if may_be_clipping and _keeps_to_batch(kind, tensors):
         return None
-    for index, result in zip(rest, of_rest, strict=True):
-        results[index] = result
-    return results
+    table = _table_among(tensors)
+    return table if table and table.state is State.BEHIND else None
 
 
 def _holds_several_numbers(value: object) -> bool:
@@ -165,7 +166,7 @@ def _table_among(tensors: Iterable[Tensor]) -> Table | None:
 def _tables_of(tensors: Iterable[Tensor]) -> Iterator[Table]:
     for tensor in tensors:
         table: object = table_of(tensor)
-        if isinstance(tensor, RowGradient) and tensor.contents.owner:
-            table = tensor.contents.owner()
+        if isinstance(tensor, RowGradient):
+            table = tensor.contents.table
         if isinstance(table, Table):
             yield table

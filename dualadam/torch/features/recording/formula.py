@@ -7,14 +7,13 @@ program's, and becomes a coefficient of that step. An `int` is part of the formu
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dualadam.spec import program
-from dualadam.spec.namespace import Formula
 
 _ROW_TOTAL = "xp.row_total"
-_COMPARISONS = "==", "!=", "<", "<=", ">", ">="
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NOWHERE = program.Place("", 0)
 _serials = itertools.count()
 
@@ -24,7 +23,7 @@ class Value:
 
     __slots__ = ("is_per_row", "name", "operands", "serial")
 
-    def __init__(self, name: str, operands: tuple["Operand", ...], is_per_row: bool) -> None:
+    def __init__(self, name: str, operands: tuple["Term", ...], is_per_row: bool) -> None:
         self.name = name
         self.operands = operands
         self.is_per_row = is_per_row  # whether it is one number for the whole row
@@ -32,25 +31,25 @@ class Value:
 
     # Outside the batch the gradient is zero, so most terms that have it drop out here.
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: "Term") -> "Value":
         if other is ZERO:
             return self
         if self is ZERO and isinstance(other, Value):
             return other
         return apply("+", self, other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: "Term") -> "Value":
         return self if other is ZERO else apply("-", self, other)
 
     def __rsub__(self, other: float) -> "Value":
         return apply("-", other, self)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: "Term") -> "Value":
         if self is ZERO and (other is ZERO or _is_finite_number(other)):
             return ZERO
         return self if other == 1 else apply("*", self, other)
 
-    def __truediv__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: "Term") -> "Value":
         # Divisions are most of the time of a replay. On a GPU, torch too multiplies instead.
         if not isinstance(other, Value) and 1e-30 < abs(other) < 1e30:
             return self * (1 / other)
@@ -66,11 +65,12 @@ class Value:
     __rmul__ = __mul__
 
 
-Operand = Value | float
-ZERO = Value("grad", (), is_per_row=False)  # Replay gives each row a gradient of zeros.
+Term = Value | float
+# Replay gives each row a gradient of zeros, and a formula has no other way to make an array.
+ZERO = Value("grad", (), is_per_row=False)
 
 
-def _is_finite_number(operand: Operand) -> bool:
+def _is_finite_number(operand: Term) -> bool:
     return not isinstance(operand, Value) and math.isfinite(operand)
 
 
@@ -79,7 +79,7 @@ def stored(is_per_row: bool) -> Value:
     return Value("", (), is_per_row)
 
 
-def apply(name: str, *operands: Operand) -> Value:
+def apply(name: str, *operands: Term) -> Value:
     """`name` is an operator's symbol, or a function such as "xp.sqrt"."""
     is_per_row = all(x.is_per_row for x in operands if isinstance(x, Value))
     return Value(name, operands, is_per_row)
@@ -87,7 +87,7 @@ def apply(name: str, *operands: Operand) -> Value:
 
 def constant(number: float, is_per_row: bool) -> Value:
     """A `Value` with this number everywhere. No executor's functions take plain numbers alone."""
-    zero = row_total(ZERO, 1) if is_per_row else ZERO
+    zero = row_total(ZERO, 1) if is_per_row else ZERO  # Only a sum gives one number a row.
     return zero + number if number else zero
 
 
@@ -100,7 +100,7 @@ def row_total(value: Value, width: int) -> Value:
     return Value(_ROW_TOTAL, (spread(value), width), is_per_row=True)
 
 
-def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+def where(condition: Value, if_true: Term, if_false: Term) -> Value:
     """`condition` is a comparison."""
     if not isinstance(if_true, Value):
         if_true = constant(if_true, condition.is_per_row)
@@ -112,8 +112,8 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 Line = tuple[str, str, tuple[program.Operand, ...]]  # a result, an operation, and its operands
 
 
-class Step(NamedTuple):
-    """A formula, which is the same for all steps that differ only in their numbers."""
+class Formula(NamedTuple):
+    """It is the same for all steps that differ only in their numbers."""
 
     lines: tuple[Line, ...]
     results: tuple[str, ...]  # for each buffer
@@ -129,9 +129,9 @@ class Step(NamedTuple):
 
     @property
     def compares(self) -> bool:
-        return any(name in _COMPARISONS for _, name, _ in self.lines)
+        return any(name in COMPARISONS.values() for _, name, _ in self.lines)
 
-    def function(self) -> Formula:
+    def function(self) -> Callable[..., object]:
         operations = [program.Operation(*line, _NOWHERE) for line in self.lines]
         moments = len(self.results) - 1
         return program.update_function(moments, self.coefficient_count, operations, self.results)
@@ -142,13 +142,15 @@ def _input_names(buffers: int) -> tuple[str, ...]:
     return "weight", *map(program.moment_name, range(buffers - 1))
 
 
-def step_of(before: Sequence[Value], after: Sequence[Value]) -> tuple[Step, tuple[float, ...]]:
+def formula_of(
+    before: Sequence[Value], after: Sequence[Value]
+) -> tuple[Formula, tuple[float, ...]]:
     """The formula that takes some buffers from these values to those, and its coefficients."""
     names = dict(zip(before, _input_names(len(before)), strict=True))
     names[ZERO] = ZERO.name
     coefficients: list[float] = []
 
-    def written(operand: Operand) -> program.Operand:
+    def written(operand: Term) -> program.Operand:
         if isinstance(operand, Value):
             return names[operand]
         if isinstance(operand, int):
@@ -161,13 +163,13 @@ def step_of(before: Sequence[Value], after: Sequence[Value]) -> tuple[Step, tupl
         names[value] = f"value_{len(lines)}"
         lines.append((names[value], value.name, tuple(map(written, value.operands))))
     results = tuple(names[value] for value in after)
-    return Step(tuple(lines), results, len(coefficients)), tuple(coefficients)
+    return Formula(tuple(lines), results, len(coefficients)), tuple(coefficients)
 
 
 def _operations_behind(results: Sequence[Value]) -> list[Value]:
     """Those that the results need, with each after its operands."""
     found: set[Value] = set()
-    waiting: list[Operand] = list(results)
+    waiting: list[Term] = list(results)
     while waiting:
         value = waiting.pop()
         if isinstance(value, Value) and value.operands and value not in found:

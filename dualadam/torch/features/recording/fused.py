@@ -3,40 +3,42 @@
 torch's own code for the same step without that option calls operators that can be recorded.
 """
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from dualadam.torch._private import internals
 from dualadam.torch._private.dispatch import Operator
 
 # Each function below takes the operator's lists, for the tables alone, and its options.
 Lists = Sequence[list[Tensor]]
-Options = dict[str, Any]
+Options = Mapping[str, Any]  # torch's schema gives each its type
 _UNFUSED = {"foreach": False, "fused": False}
 
 
 def _adam(lists: Lists, options: Options) -> None:
-    *others, counts = lists
-    importlib.import_module("torch.optim.adam").adam(*others, _earlier(counts), **options)
+    params, grads, averages, squares, largest, counts = lists
+    adam(params, grads, averages, squares, largest, _earlier(counts), **options)
 
 
 def _adamw(lists: Lists, options: Options) -> None:
-    _adam(lists, options | {"decoupled_weight_decay": True})
+    _adam(lists, {**options, "decoupled_weight_decay": True})
 
 
 def _adagrad(lists: Lists, options: Options) -> None:
-    *others, counts = lists
-    importlib.import_module("torch.optim.adagrad").adagrad(*others, _earlier(counts), **options)
+    params, grads, sums, counts = lists
+    adagrad(params, grads, sums, _earlier(counts), **options)
 
 
 def _sgd(lists: Lists, options: Options) -> None:
     params, grads, momenta = lists
-    del options["is_first_step"]
+    options = {name: x for name, x in options.items() if name != "is_first_step"}
     given: list[Tensor | None] = [*momenta] if momenta else [None] * len(params)
-    importlib.import_module("torch.optim.sgd").sgd(params, grads, given, **options)
+    sgd(params, grads, given, **options)
 
 
 def _earlier(counts: list[Tensor]) -> list[Tensor]:
@@ -51,7 +53,7 @@ STEPS = {func: step for name, step in _BY_NAME.items() for func in internals.fus
 def step_unfused(
     func: Operator,
     args: Sequence[Any],
-    kwargs: Mapping[str, object],
+    kwargs: Options,
     is_recorded: Callable[[Tensor], bool],
 ) -> object:
     """Take the step, or return NotImplemented if no table is left to record."""
@@ -69,5 +71,5 @@ def step_unfused(
 
     if not all(are_recorded):
         func(*lists(False), **kwargs)
-    STEPS[func](lists(True), options | _UNFUSED | {"lr": float(options["lr"])})  # type: ignore[arg-type]
+    STEPS[func](lists(True), options | _UNFUSED | {"lr": float(options["lr"])})
     return None

@@ -10,42 +10,45 @@ import operator
 from collections.abc import Callable, Sequence
 
 from dualadam.torch.features.recording import formula
-from dualadam.torch.features.recording.formula import ZERO, Operand, Value, apply, constant
+from dualadam.torch.features.recording.formula import ZERO, Term, Value, apply, constant
 
-Translation = Callable[..., Operand]
+Translation = Callable[..., Term]
 
 
 class UnrecordableError(Exception):
-    """A call cannot be recorded. The table is then flushed, and torch runs the call."""
+    """A call cannot be recorded. The table is then flushed, and torch runs the call.
+
+    It has a message if the operator itself is not the cause.
+    """
 
 
-def _add(x: Operand, other: Operand, alpha: float = 1) -> Operand:
+def _add(x: Term, other: Term, alpha: float = 1) -> Term:
     return x + other * alpha
 
 
-def _sub(x: Operand, other: Operand, alpha: float = 1) -> Operand:
+def _sub(x: Term, other: Term, alpha: float = 1) -> Term:
     return x - other * alpha
 
 
-def _rsub(x: Operand, other: Operand, alpha: float = 1) -> Operand:
+def _rsub(x: Term, other: Term, alpha: float = 1) -> Term:
     return _sub(other, x, alpha)
 
 
-def _div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Operand:
+def _div(x: Term, other: Term, rounding_mode: str | None = None) -> Term:
     if rounding_mode:
         raise UnrecordableError
     return x / other
 
 
-def _addcmul(x: Operand, first: Operand, second: Operand, value: float = 1) -> Operand:
+def _addcmul(x: Term, first: Term, second: Term, value: float = 1) -> Term:
     return x + first * value * second
 
 
-def _addcdiv(x: Operand, first: Operand, second: Operand, value: float = 1) -> Operand:
+def _addcdiv(x: Term, first: Term, second: Term, value: float = 1) -> Term:
     return x + first * value / second
 
 
-def _lerp(start: Operand, end: Operand, weight: Operand) -> Operand:
+def _lerp(start: Term, end: Term, weight: Term) -> Term:
     """Like torch, this starts from the nearer end, so that a weight of one gives `end` exactly."""
     distance = end - start
     if isinstance(weight, Value):
@@ -64,7 +67,7 @@ def _sqrt(x: Value) -> Value:
     return ZERO if x is ZERO else apply("xp.sqrt", x)
 
 
-_POWERS: dict[Operand, Callable[[Value], Value]] = {
+_POWERS: dict[Term, Callable[[Value], Value]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -77,23 +80,23 @@ _POWERS: dict[Operand, Callable[[Value], Value]] = {
 }
 
 
-def _pow(x: Operand, exponent: Operand) -> Value:
+def _pow(x: Term, exponent: Term) -> Value:
     if not isinstance(x, Value) or exponent not in _POWERS:
         raise UnrecordableError
     return _POWERS[exponent](x)
 
 
-def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+def _clamp(x: Value, low: Term | None = None, high: Term | None = None) -> Value:
     if low is not None:
         x = apply("xp.maximum", x, low)
     return x if high is None else apply("xp.minimum", x, high)
 
 
-def _compare(symbol: str, left: Operand, right: Operand) -> Value:
+def _compare(symbol: str, left: Term, right: Term) -> Value:
     return formula.where(apply(symbol, left, right), 1, 0)
 
 
-def _is_true(x: Operand) -> Operand:
+def _is_true(x: Term) -> Term:
     return _compare("!=", x, 0) if isinstance(x, Value) else float(bool(x))
 
 
@@ -101,13 +104,13 @@ def _sign(x: Value) -> Value:
     return ZERO if x is ZERO else _compare(">", x, 0) - _compare("<", x, 0)
 
 
-def _where(condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
+def _where(condition: Term, if_true: Term, if_false: Term) -> Term:
     if not isinstance(condition, Value):
         return if_true if condition else if_false
     return formula.where(apply("!=", condition, 0), if_true, if_false)
 
 
-def _copy(target: Value, source: Operand, non_blocking: bool = False) -> Operand:
+def _copy(target: Value, source: Term, non_blocking: bool = False) -> Term:
     return source
 
 
@@ -115,14 +118,13 @@ def _same(x: Value, **form: object) -> Value:
     return x
 
 
-def _filled(x: Value, number: Operand, **form: object) -> Operand:
+def _filled(x: Value, number: Term, **form: object) -> Term:
     return number
 
 
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 # These may give bools.
 LOGICAL: dict[str, Translation] = {
-    **{name: functools.partial(_compare, symbol) for name, symbol in _COMPARISONS.items()},
+    **{name: functools.partial(_compare, symbol) for name, symbol in formula.COMPARISONS.items()},
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda x: _compare("==", x, 0)),
     **dict.fromkeys(("logical_and", "bitwise_and"), lambda x, y: _is_true(x) * _is_true(y)),
     **dict.fromkeys(("logical_or", "bitwise_or"), lambda x, y: _is_true(_is_true(x) + _is_true(y))),
@@ -217,5 +219,5 @@ WITHIN_ROWS: dict[str, Translation] = {
 VIEWS = {"alias", "detach", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"}
 
 
-def as_value(result: Operand, is_per_row: bool) -> Value:
+def as_value(result: Term, is_per_row: bool) -> Value:
     return result if isinstance(result, Value) else constant(result, is_per_row)

@@ -9,6 +9,7 @@ from torch import Tensor
 from dualadam import spec
 from dualadam.kernels import choice
 from dualadam.kernels.contract.executor import Executor, Lag, Operand
+from dualadam.kernels.contract.history import History
 from dualadam.kernels.contract.layout import Layout, dtype_name
 from dualadam.spec import stages
 from dualadam.spec.catch_up import sweep
@@ -16,19 +17,19 @@ from dualadam.spec.plan import MOST_BUFFERS, make_plan
 from dualadam.spec.replay import Replay
 from dualadam.torch.core.comparing import require_close
 from dualadam.torch.core.last_step import LastStep
-from dualadam.torch.features.recording import formula
-from dualadam.torch.features.recording.record import Column, Record
+from dualadam.torch.features.recording.formula import Formula
+from dualadam.torch.features.recording.record import Buffer, Record
 
 _MOST_LINES = 160  # The CPU's compiler goes one level deeper into Python's stack for each.
 _TESTED_ROWS = 8
 _NO_DECAY = 1.0, 0.0  # Any weight decay is among the recorded operators.
 
 
-class Shape(NamedTuple):
+class KernelKey(NamedTuple):
     """All that the kernel for a record depends on."""
 
-    step: formula.Step
-    widths: tuple[int, ...]  # of the columns. The first is the widest
+    formula: Formula
+    widths: tuple[int, ...]  # of the buffers. The first is the widest
     dtype: torch.dtype
     device: torch.device
 
@@ -38,7 +39,7 @@ class Shape(NamedTuple):
             return (
                 f"its step uses over {MOST_BUFFERS} tensors of its height, more than a kernel has"
             )
-        if len(self.step.lines) > _MOST_LINES:
+        if len(self.formula.lines) > _MOST_LINES:
             return f"its step has over {_MOST_LINES} operations, more than a kernel has"
         return None
 
@@ -48,7 +49,7 @@ class Kernel(NamedTuple):
     replay: Replay
 
     def start(self, memories: Sequence[Tensor]) -> LastStep:
-        """For columns whose rows are all up to date."""
+        """For buffers whose rows are all up to date."""
         executor = self.executor
         height = len(memories[0])
         last = torch.zeros(height, dtype=torch.int32, device=executor.layout.device)
@@ -56,67 +57,76 @@ class Kernel(NamedTuple):
         executor.compile_flush(self.replay, operand)
         return LastStep(operand, executor, memories)
 
-    def leave_behind(self, last_step: LastStep, coefficients: tuple[float, ...]) -> None:
-        """Add a step that every row has yet to take."""
-        lag = last_step.lag
-        history = lag.history or self.executor.blank_history(self.replay)
-        lag.history = self.executor.advance(history, spec.Coefficients(_NO_DECAY, coefficients))
-        lag.now += 1
+    def history_after(self, last_step: LastStep, coefficients: tuple[float, ...]) -> History:
+        history = last_step.lag.history or self.executor.blank_history(self.replay)
+        return self.executor.advance(history, spec.Coefficients(_NO_DECAY, coefficients))
 
 
-_kernels: dict[Shape, Kernel] = {}
+def _leave_behind(last_step: LastStep, history: History) -> None:
+    """Count a step that every row has yet to take."""
+    last_step.lag.history = history
+    last_step.lag.now += 1
+
+
+_kernels: dict[KernelKey, Kernel] = {}
 
 
 def kernel_for(
-    shape: Shape, coefficients: tuple[float, ...], record: Record, columns: Sequence[Column]
+    key: KernelKey, coefficients: tuple[float, ...], record: Record, buffers: Sequence[Buffer]
 ) -> Kernel:
     """A new one is first tested against torch, on a copy of a few rows, which must be current."""
-    if shape not in _kernels:
-        kernel = _compile(shape)
-        _test(kernel, coefficients, record, columns)
-        _kernels[shape] = kernel
-    return _kernels[shape]
+    if key not in _kernels:
+        kernel = _compile(key)
+        _test(kernel, coefficients, record, buffers)
+        _kernels[key] = kernel
+    return _kernels[key]
 
 
-def _compile(shape: Shape) -> Kernel:
-    step = shape.step
-    dtype = dtype_name(shape.dtype)
-    width, *others = shape.widths
+def _compile(key: KernelKey) -> Kernel:
+    formula = key.formula
+    dtype = dtype_name(key.dtype)
+    width, *others = key.widths
     moments = tuple(spec.Slot(str(i), dtype, per_row=x < width) for i, x in enumerate(others))
-    count = step.coefficient_count
+    count = formula.coefficient_count
     plan = make_plan(
-        stages.no_decay, step.function(), None, dtype, moments, count, sums_rows=step.sums_rows
+        stages.no_decay,
+        formula.function(),
+        None,
+        dtype,
+        moments,
+        count,
+        sums_rows=formula.sums_rows,
     )
-    strides = tuple((x, 1) for x in shape.widths)
-    layout = Layout(shape.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
+    strides = tuple((x, 1) for x in key.widths)
+    layout = Layout(key.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
     # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
-    buffers = len(shape.widths)
-    replay = Replay(stages.no_decay, buffers, count + len(_NO_DECAY), (), exact=step.compares)
+    buffers = len(key.widths)
+    replay = Replay(stages.no_decay, buffers, count + len(_NO_DECAY), (), exact=formula.compares)
     return Kernel(choice.choose("auto", plan, layout), replay)
 
 
 def _test(
-    kernel: Kernel, coefficients: tuple[float, ...], record: Record, columns: Sequence[Column]
+    kernel: Kernel, coefficients: tuple[float, ...], record: Record, buffers: Sequence[Buffer]
 ) -> None:
-    ids = record.batch(columns[0].memory.device)[:_TESTED_ROWS]
-    ids = torch.cat([ids, ids.new_zeros(1)])
-    before = [x.memory[ids] if x.source else torch.zeros_like(x.memory[ids]) for x in columns]
-    expected = record.without_gradient(columns, before)
+    ids = record.batch(buffers[0].memory.device)[:_TESTED_ROWS]
+    ids = torch.cat([ids, ids.new_zeros(1)])  # With row 0, an empty batch tests a row too.
+    before = [x.memory[ids] if x.source else torch.zeros_like(x.memory[ids]) for x in buffers]
+    expected = record.without_gradient(buffers, before)
     actual = [x.clone() for x in before]
     trial = kernel.start(actual)
-    kernel.leave_behind(trial, coefficients)
+    _leave_behind(trial, kernel.history_after(trial, coefficients))
     trial.catch_up_all()
-    # A difference of two columns is only as exact as the larger of them.
+    # A difference of two buffers is only as exact as the larger of them.
     largest = max(float(x.nan_to_num(0, 0, 0).abs().max()) for x in (*before, *expected))
     for tensors in zip(actual, expected, before, strict=True):
         ours, theirs, initial = (x.nan_to_num(0, 0, 0) for x in tensors)
         require_close("a recorded step", ours, theirs, initial, largest)
 
 
-def step_batch(record: Record, columns: Sequence[Column], ids: Tensor) -> None:
+def step_batch(record: Record, buffers: Sequence[Buffer], ids: Tensor) -> None:
     """Run the record on the batch's rows, which must be up to date."""
-    for column, values in zip(columns, record.on_batch(columns, ids), strict=True):
-        column.memory.index_copy_(0, ids, values)
+    for buffer, values in zip(buffers, record.on_batch(buffers, ids), strict=True):
+        buffer.memory.index_copy_(0, ids, values)
 
 
 def step_lazily(
@@ -124,7 +134,7 @@ def step_lazily(
     last_step: LastStep,
     coefficients: tuple[float, ...],
     record: Record,
-    columns: Sequence[Column],
+    buffers: Sequence[Buffer],
 ) -> None:
     lag = last_step.lag
     ids = record.batch(lag.last.device)
@@ -132,6 +142,9 @@ def step_lazily(
     start, count = sweep(lag.now, last_step.operand.rows, kernel.executor.period(kernel.replay))
     last_step.catch_up(range(start, start + count))
     last_step.catch_up(ids)
-    step_batch(record, columns, ids)
-    kernel.leave_behind(last_step, coefficients)
+    history = kernel.history_after(
+        last_step, coefficients
+    )  # All that can fail precedes the writes.
+    step_batch(record, buffers, ids)
+    _leave_behind(last_step, history)
     lag.last.index_fill_(0, ids, lag.now)

@@ -2,7 +2,7 @@
 
 A program such as `state = 0.9 * state + grad` makes a new tensor at every step, and drops the old
 one. Each result then takes the memory that the same call's last result had, so that every step
-reads and writes the same columns, and rows can stay behind.
+reads and writes the same buffers, and rows can stay behind.
 """
 
 from collections.abc import Sequence
@@ -12,28 +12,26 @@ import torch
 from torch import Tensor
 
 from dualadam.torch._private import memory
-from dualadam.torch.core.aliases import plain
 from dualadam.torch.core.table import Table
 from dualadam.torch.features.recording import formula
-from dualadam.torch.features.recording.record import Cell, Column, Record
+from dualadam.torch.features.recording.companions import grouped_by_storage
+from dualadam.torch.features.recording.record import Buffer, Cell, Record
 
 # By a result's place among the cells of its record: the `storage_id` of the memory that it got.
 Homes = dict[int, int]
 
 
 class Outcome(NamedTuple):
-    columns: list[Column]  # the widest first
+    buffers: list[Buffer]  # the widest first
     homes: Homes
     moves: list[tuple[Tensor, Tensor]]  # each result that is kept, and its memory
 
 
 def outcome_of(record: Record, table: Table, spare: Sequence[Tensor], homes: Homes) -> Outcome:
-    """`spare` are the last record's columns, and `homes` are those of its results."""
-    by_storage: dict[int, list[Tensor]] = {}
-    for tensor in table.aliases.tracked():
-        by_storage.setdefault(memory.storage_id(plain(tensor)), []).append(tensor)
-    columns = {memory.storage_id(x.memory): x for x in record.stored.values()}
-    matrices = (*spare, *(x.memory for x in columns.values()))
+    """`spare` are the last record's buffers, and `homes` are those of its results."""
+    by_storage = grouped_by_storage(table.aliases.tracked())
+    buffers = {memory.storage_id(x.memory): x for x in record.stored.values()}
+    matrices = (*spare, *(x.memory for x in buffers.values()))
     free = {memory.storage_id(x): x for x in matrices if memory.storage_id(x) not in by_storage}
 
     new_homes = {}
@@ -42,17 +40,17 @@ def outcome_of(record: Record, table: Table, spare: Sequence[Tensor], homes: Hom
     for place, (key, cell) in enumerate(results):
         if key not in by_storage:
             continue
-        matrix = free.pop(homes.get(place, 0), None)
+        matrix = free.pop(homes[place], None) if place in homes else None
         if matrix is None or (matrix.size(1), matrix.dtype) != (cell.width, cell.dtype):
             matrix = _new_matrix(table.param, cell)
         home = new_homes[place] = memory.storage_id(matrix)
-        if home in columns:
-            columns[home] = columns[home]._replace(target=cell)
+        if home in buffers:
+            buffers[home] = buffers[home]._replace(target=cell)
         else:
             is_per_row = matrix.numel() < table.param.numel()
-            columns[home] = Column(matrix, formula.stored(is_per_row), None, cell)
+            buffers[home] = Buffer(matrix, formula.stored(is_per_row), None, cell)
         moves += [(x, matrix.data.as_strided(x.shape, x.stride())) for x in by_storage[key]]
-    widest_first = sorted(columns.values(), key=lambda column: -column.target.width)
+    widest_first = sorted(buffers.values(), key=lambda buffer: -buffer.target.width)
     return Outcome(widest_first, new_homes, moves)
 
 
