@@ -21,7 +21,7 @@ if os.environ.get("DUALADAM_RUN") == sys.prefix:
     _package = sys.modules["dualadam"] = importlib.util.module_from_spec(_spec)
     _spec.loader.exec_module(_package)
     if "DUALADAM_TRIAL" in os.environ:
-        importlib.import_module("dualadam.trial.observer").start()
+        importlib.import_module("dualadam.trial.start").start()
     if not _package.switch.is_off():
         _package.run.install_in_child()
         if _is_first:

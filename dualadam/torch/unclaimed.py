@@ -33,11 +33,9 @@ class _Loop:
 
     def __init__(self, weight: Tensor) -> None:
         # The backend takes a while to import, and a script without a table never needs it.
-        from dualadam.torch._private import names
         from dualadam.torch.engine.engine import make_way_for_optimizers
         from dualadam.torch.engine.recording import RecordingEngine
 
-        names.check()
         self.weight = weight
         self.param_groups = [{"params": [weight]}]
         self.engine = RecordingEngine(self)
@@ -74,8 +72,9 @@ class _Search:
             notices.report_failure(error)
 
     def _count_steps(self, is_due: bool) -> None:
-        from dualadam.torch._private import internals
+        from dualadam.torch._private import internals, names
 
+        names.check()
         if internals.is_in_backward() or internals.is_tracing() or internals.is_intercepted():
             return
         for layer, loop in list(self._loops.items()):

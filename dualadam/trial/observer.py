@@ -1,18 +1,13 @@
 """Within one run of the script: seeding it, timing its steps, and ending it after the last."""
 
-import atexit
-import functools
-import importlib
 import os
 import platform
-import random
 import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import NoReturn, Protocol
 
-from dualadam import importing, summary
-from dualadam.trial import saving
+from dualadam import summary
 from dualadam.trial.findings import Findings, Request, Weight
 
 SEED = 0
@@ -144,21 +139,3 @@ def _versions() -> dict[str, str]:
     modules = {name: sys.modules.get(name) for name in _LIBRARIES}
     found = {name: str(getattr(x, "__version__", "")) for name, x in modules.items() if x}
     return {"Python": platform.python_version(), **found}
-
-
-def start() -> None:
-    """Python calls this as it starts, in the script and in each process that the script starts."""
-    request = Request.from_environment()
-    observer = Observer(request)
-    random.seed(SEED)
-    importing.after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(SEED))
-    importing.after_import("torch", functools.partial(_watch, "dualadam.trial.in_torch", observer))
-    for package in ("tensorflow", "keras", "tf_keras"):
-        watch = functools.partial(_watch, "dualadam.trial.in_keras", observer, package)
-        importing.after_import(package, watch)
-    saving.guard(request.began, lambda: observer.steps > 0, observer.end)
-    atexit.register(observer.at_exit)
-
-
-def _watch(module: str, *arguments: object) -> None:
-    importlib.import_module(module).watch(*arguments)

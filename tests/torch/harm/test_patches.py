@@ -86,7 +86,8 @@ def test_a_script_with_no_table_gets_no_patch_that_tables_need():
         train(rows=9)
         patched = {x[0] for x in changes(before) if type(x) is tuple}
         wrapper = nn.parallel.DistributedDataParallel
-        assert patched == {torch.optim.Optimizer, nn.Module, wrapper, dist.Reducer}, patched
+        classes = {torch.optim.Optimizer, nn.Module, wrapper, dist.Reducer}
+        assert patched == {*classes, "torch.autograd"}, patched
         assert (nn.Module, "state_dict") not in changes(before)
     """)
 
