@@ -69,7 +69,9 @@ class Takeover(StockEngine):
     @property
     def _stock(self) -> Optimizer:
         """Within a step, the optimizer is alive."""
-        return cast(Optimizer, self._optimizer())
+        optimizer = self._optimizer()
+        assert isinstance(optimizer, Optimizer)
+        return optimizer
 
     @property
     def may_take_tables(self) -> bool:

@@ -216,7 +216,7 @@ WITHIN_ROWS: dict[str, Translation] = {
     "renorm": _renorm,
 }
 # These give another shape for the same memory.
-VIEWS = {"alias", "detach", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze"}
+VIEWS = {"alias", "detach", "view", "_unsafe_view", "expand", "unsqueeze", "squeeze", "slice"}
 
 
 def as_value(result: Term, is_per_row: bool) -> Value:

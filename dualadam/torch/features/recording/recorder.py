@@ -70,7 +70,7 @@ class Recorder:
         if not table.param.is_contiguous():
             self._exposure = "its rows are not contiguous in memory"
             return
-        self._exposure = self._companions.track(may_collect=not table.uses.streak)
+        self._exposure = self._companions.track(may_collect=not self._exposure)
         if not self._exposure:
             table.go_on_dispatcher()
 
