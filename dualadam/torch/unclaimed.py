@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 _FIRST_PASSES = 8
 _PASSES_PER_SEARCH = 17
 _IN_SUMMARY = "the script's own optimizer"
+_COUNTED_VERSION = "_dualadam_counted"  # an attribute of a gradient
 
 
 class _Loop:
@@ -43,7 +44,21 @@ class _Loop:
         part_of_process(os.getpid()).follow(_IN_SUMMARY, self.engine, is_timed=False)
         self.engine.start()
 
+    def _has_old_gradient(self) -> bool:
+        """A model that has been trained may keep its last gradient while the next one trains."""
+        from dualadam.torch._private import internals
+
+        grad = internals.get_grad(self.weight)
+        if grad is None:
+            return False
+        version = internals.version(grad)
+        is_old = vars(grad).get(_COUNTED_VERSION) == version
+        vars(grad)[_COUNTED_VERSION] = version
+        return is_old
+
     def count_step(self) -> None:
+        if self._has_old_gradient():
+            return
         engine = self.engine
         if not (engine.idling and engine.idling.take_step(self.param_groups, (), {})):
             engine.before_step((), {}, is_compiled=False)

@@ -12,27 +12,12 @@ from torch.optim.optimizer import (
 from examples.libraries.experiment import BaseExperiment
 
 
-def _fuse_optimizers() -> None:
-    """Most of these libraries build their optimizer themselves, and have no such option."""
-    initialise = torch.optim.Optimizer.__init__
-
-    def fusing(optimizer: torch.optim.Optimizer, params: object, defaults: dict) -> None:
-        initialise(
-            optimizer, params, defaults | {"fused": True} if "fused" in defaults else defaults
-        )
-
-    torch.optim.Optimizer.__init__ = fusing
-
-
 class Experiment(BaseExperiment):
     def __init__(self, steps: int = 100, rows: int = 1_000_000) -> None:
         parser = argparse.ArgumentParser()
         parser.add_argument("--float64", action="store_true")
-        parser.add_argument("--fused", action="store_true", help="give optimizers fused=True")
         super().__init__(parser, steps, rows)
         options = self.options
-        if options.fused:
-            _fuse_optimizers()
         torch.set_default_dtype(torch.float64 if options.float64 else torch.float32)
         torch.manual_seed(0)
         self._step_ends: dict[int, list[float]] = {}  # for each optimizer

@@ -98,11 +98,10 @@ def test_pykeen(name, any_size):
             loop.train(triples, num_epochs=epochs, batch_size=16, use_tqdm=False)
         return model, loop.optimizer
 
-    if name == "TransE":  # it normalises the whole table after each step
-        with pytest.warns(UserWarning, match="visits all.*pykeen"):
-            ours, optimizer = run(lazify)
+    ours, optimizer = run(lazify)
+    if name == "TransE":  # It normalises each row after each step, which is soon recorded.
+        assert counts(optimizer)[0] >= 20
     else:
-        ours, optimizer = run(lazify)
         assert counts(optimizer)[:2] == (30, 0)
     assert_close(ours, run(stock)[0], run(stock, 0)[0])
 

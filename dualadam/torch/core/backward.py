@@ -116,6 +116,7 @@ def _leave_with(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
             if type(earlier) is not RowGradient or not is_rows(earlier):
                 return False
             earlier.append(gradient)
+            torch.autograd.graph.increment_version(earlier)  # as autograd's own sum would
             return True
         rows: RowGradient = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
         rows.contents = Contents(

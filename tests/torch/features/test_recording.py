@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import itertools
+import re
 import signal
 import threading
 from functools import partial
@@ -706,3 +707,22 @@ def test_tables_without_an_optimizer_are_found_among_several_passes_and_leave_if
     assert result.stdout.split() == ["Parameter"]
     assert "it gets gradients, but nothing steps it" in result.stderr
     assert "1 of 2 tables" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_passes_of_a_later_model_are_not_steps_of_an_earlier_one():
+    result = run_python("""
+        import torch, dualadam
+        dualadam.install()
+        layer = torch.nn.Embedding(600_000, 16)
+        for ids in torch.randint(1000, (40, 8)):
+            layer.zero_grad()
+            layer(ids).sum().backward()
+            layer.weight.data.sub_(layer.weight.grad, alpha=0.1)
+        other = torch.ones(1, requires_grad=True)
+        for _ in range(300):
+            other.sum().backward()
+    """)
+    steps = re.search(r"16\)\) +(\d+) +(\d+) +(\d+)", result.stderr).groups()
+    assert sum(map(int, steps)) == 40
+    assert "nothing steps it" not in result.stderr

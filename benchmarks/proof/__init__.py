@@ -1,0 +1,1 @@
+"""Public projects' own training scripts, run whole with and without dualadam, for docs/proof.md."""

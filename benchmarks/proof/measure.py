@@ -1,0 +1,107 @@
+"""Measuring one project: a trial, and then its whole run in each way."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from benchmarks.proof.launch import STEP_TIMES
+from benchmarks.proof.projects import PROJECTS, Project
+from benchmarks.proof.turns import Runner, run_in_turns
+
+_CHECKOUT = Path(__file__).parents[2]
+_LAUNCH = "-m", "benchmarks.proof.launch"
+
+
+class Way(TypedDict):
+    seconds: float  # of the whole process
+    step_seconds: float  # the median
+    steps: int
+    result: float
+    output: str  # its end, which has the summary of `run`
+
+
+class Measured(TypedDict):
+    ways: dict[str, Way]
+    trial_status: int
+    trial_output: str
+
+
+def measure(name: str, sources: Path) -> Measured:
+    project = PROJECTS[name]
+    commands = {"stock": [*_LAUNCH, name], "lazy": ["-m", "dualadam", "run", *_LAUNCH, name]}
+    if project.can_fuse:
+        commands["fused"] = [*_LAUNCH, name, "--fused"]
+    with tempfile.TemporaryDirectory() as scratch:
+        prepared = Path(scratch, "trial")
+        prepared.mkdir()
+        if project.repository:
+            ignored = shutil.ignore_patterns(".git")
+            shutil.copytree(
+                _fetched(project, sources), prepared, ignore=ignored, dirs_exist_ok=True
+            )
+        project.prepare(prepared)
+        runners = {}
+        for way, command in commands.items():
+            copy = shutil.copytree(prepared, Path(scratch, way))  # Each saves its own model.
+            runners[way] = Runner([sys.executable, *command], copy, _environment(copy))
+        trial = _trial(name, prepared)  # It comes first, and so warms the cache of files.
+        run_in_turns(list(runners.values()))
+        ways = {way: _figures(project, runner) for way, runner in runners.items()}
+    return Measured(ways=ways, trial_status=trial.returncode, trial_output=trial.stdout)
+
+
+def _fetched(project: Project, sources: Path) -> Path:
+    folder = sources / project.repository.split("/")[1]
+    if not folder.exists():
+        with tempfile.TemporaryDirectory() as draft:
+            address = f"https://github.com/{project.repository}"
+            fetch = ["fetch", "--depth=1", address, project.commit]
+            for arguments in (["init"], fetch, ["checkout", "FETCH_HEAD"]):
+                subprocess.run(["git", *arguments, "--quiet"], cwd=draft, check=True)
+            shutil.copytree(draft, folder)
+    return folder
+
+
+def _environment(home: Path) -> dict[str, str]:
+    """Some projects look for their data in the user's home."""
+    path = os.pathsep.join(filter(None, [str(_CHECKOUT), os.environ.get("PYTHONPATH")]))
+    ours = {"HOME": str(home), "PYTHONPATH": path, "PYTHONHASHSEED": "0", "MPLBACKEND": "agg"}
+    return os.environ | ours
+
+
+def _trial(name: str, folder: Path) -> "subprocess.CompletedProcess[str]":
+    steps = str(PROJECTS[name].trial_steps)
+    command = [sys.executable, "-m", "dualadam", "trial", "--steps", steps, *_LAUNCH, name]
+    return subprocess.run(
+        command,
+        cwd=folder,
+        env=_environment(folder),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+
+
+def _figures(project: Project, runner: Runner) -> Way:
+    output = runner.output
+    if runner.status:
+        raise RuntimeError(f"{project.title} has failed, {runner.folder.name}:\n{output[-3000:]}")
+    moments = json.loads((runner.folder / STEP_TIMES).read_text())
+    steps = np.diff([runner.seconds_until(moment) for moment in moments])
+    return Way(
+        seconds=runner.seconds_until(math.inf),
+        step_seconds=float(np.median(steps)),
+        steps=len(moments),
+        result=float(re.findall(project.result, output)[-1]),
+        output=output[-3000:],
+    )
