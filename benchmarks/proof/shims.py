@@ -52,7 +52,7 @@ def for_node2vec() -> Globals:
     import torch
     from torch import Tensor
     from torch_geometric import datasets, utils
-    from torch_geometric.data import Data
+    from torch_geometric.data import Data, InMemoryDataset
 
     def random_walk(
         starts: Tensor, targets: Tensor, nodes: Tensor, length: int, *_: float
@@ -68,7 +68,9 @@ def for_node2vec() -> Globals:
     sources = torch.arange(5278) % len(nodes)
     edges = utils.to_undirected(torch.stack([sources, torch.randint_like(sources, len(nodes))]))
     graph = Data(edge_index=edges, y=nodes % 7, train_mask=nodes < 140, test_mask=nodes >= 1708)
-    datasets.Planetoid = lambda *_, **__: [graph]
+    cora = InMemoryDataset()
+    cora.data = graph
+    datasets.Planetoid = lambda *_, **__: cora
     torch.ops.pyg.random_walk = random_walk
     importlib.import_module("torch_geometric.nn")
     sys.modules["torch_geometric.nn.models.node2vec"].WITH_PYG_LIB = True

@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from dualadam import notices, patching, torch_layers
+from dualadam import notices, patching, summary, switch, torch_layers
 from dualadam.patches import for_torch
 from dualadam.torch.summary import part_of_process
 
@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 _FIRST_PASSES = 8
 _PASSES_PER_SEARCH = 17
 _IN_SUMMARY = "the script's own optimizer"
+_ALL_SMALL = "nothing was lazy, since the embedding tables are too small to gain."
 _COUNTED_VERSION = "_dualadam_counted"  # an attribute of a gradient
 
 
@@ -70,6 +71,7 @@ class _Search:
         self._passes = itertools.count()
         # By its layer, so that a table is let go of together with its model.
         self._loops: weakref.WeakKeyDictionary[torch.nn.Module, _Loop] = weakref.WeakKeyDictionary()
+        self._small: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._has_failed = False
 
     def after_backward(self) -> None:
@@ -104,11 +106,23 @@ class _Search:
     def _find_tables(self) -> None:
         for layer in torch_layers.embedding_layers():
             weight = torch_layers.weight_of(layer)
-            if weight is not None and weight.is_leaf and weight.grad is not None:
-                from dualadam.torch.engine.engine import is_held
+            if layer in self._small or weight is None or not weight.is_leaf or weight.grad is None:
+                continue
+            if _is_small(weight):
+                self._small.add(layer)
+                summary.of_this_process().explain(_ALL_SMALL)
+                continue
+            from dualadam.torch.engine.engine import is_held
 
-                if not is_held(weight):
-                    self._loops[layer] = _Loop(weight)
+            if not is_held(weight):
+                self._loops[layer] = _Loop(weight)
+
+
+def _is_small(weight: Tensor) -> bool:
+    """This spares the backend's import, which takes a second where torch.optim has not run."""
+    from dualadam.torch.core import prices
+
+    return prices.are_small([weight], [prices.RECORDED_EFFORT], switch.is_always())[0]
 
 
 def watch() -> None:

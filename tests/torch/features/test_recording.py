@@ -726,3 +726,15 @@ def test_the_passes_of_a_later_model_are_not_steps_of_an_earlier_one():
     steps = re.search(r"16\)\) +(\d+) +(\d+) +(\d+)", result.stderr).groups()
     assert sum(map(int, steps)) == 40
     assert "nothing steps it" not in result.stderr
+
+
+@pytest.mark.slow
+def test_small_tables_without_an_optimizer_load_no_compiler():
+    result = run_python("""
+        import sys, torch, dualadam
+        dualadam.install()
+        torch.nn.Embedding(1000, 50)(torch.arange(8)).sum().backward()
+        print("torch._dynamo" in sys.modules)
+    """)
+    assert result.stdout.split() == ["False"]
+    assert "too small to gain" in result.stderr
