@@ -107,7 +107,7 @@ bench: .venv/ready-bench .venv/ready-stacks .venv/ready-unpinned-stacks
 	$(BIN)/python -m benchmarks
 
 # Measures the tables and the chart of docs/proof.md again, and writes them there.
-proof: .venv/ready-stacks .venv/ready-unpinned-stacks
+proof: .venv/ready-stacks .venv/ready-unpinned-stacks .venv/ready-proof
 	$(BIN)/python -m benchmarks.proof
 
 # Installs nothing: it needs only torch, Triton, NumPy and pytest in the current Python.

@@ -9,8 +9,8 @@ import os
 import random
 import runpy
 import sys
+import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,16 +22,11 @@ from benchmarks.proof.projects import PROJECTS
 STEP_TIMES = "step-times.json"
 
 
-def _is_in_self_test() -> bool:
-    """dualadam takes a few steps of its own before it touches a table."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_code.co_filename.endswith("self_test.py") for frame in frames)
-
-
 def _noting(function: Callable[..., object], times: list[float]) -> Callable[..., object]:
     @functools.wraps(function)
     def wrapper(*args: object, **kwargs: object) -> object:
-        if not _is_in_self_test():
+        # dualadam's self-test takes a few steps on a thread of its own.
+        if threading.current_thread() is threading.main_thread():
             times.append(time.monotonic())
         return function(*args, **kwargs)
 

@@ -8,6 +8,7 @@ steps, and for which a backward pass counts as the end of a step.
 import functools
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from dualadam import notices, patching, summary, switch, torch_layers
 from dualadam.patches import for_torch
+from dualadam.torch.core.comparing import SELF_TEST_THREAD
 from dualadam.torch.summary import part_of_process
 
 Result = TypeVar("Result")
@@ -75,6 +77,8 @@ class _Search:
         self._has_failed = False
 
     def after_backward(self) -> None:
+        if threading.current_thread().name == SELF_TEST_THREAD:
+            return  # A step that holds its tables' lock is waiting for this thread.
         passes = next(self._passes)
         is_due = passes < _FIRST_PASSES or not passes % _PASSES_PER_SEARCH
         if not (is_due or self._loops) or self._has_failed or not notices.is_installed:
@@ -120,9 +124,11 @@ class _Search:
 
 def _is_small(weight: Tensor) -> bool:
     """This spares the backend's import, which takes a second where torch.optim has not run."""
+    from dualadam.torch._private import dispatch
     from dualadam.torch.core import prices
 
-    return prices.are_small([weight], [prices.RECORDED_EFFORT], switch.is_always())[0]
+    with dispatch.no_torch_function():  # An optimizer may be tracking it.
+        return prices.are_small([weight], [prices.RECORDED_EFFORT], switch.is_always())[0]
 
 
 def watch() -> None:

@@ -6,6 +6,8 @@ from torch import Tensor
 # This is a share of the distance moved. A wrong step is off by far more, and rounding by far less.
 _TOLERANCE = 1e-3
 
+SELF_TEST_THREAD = "dualadam self-test"  # its name
+
 
 class SelfTestError(RuntimeError):
     """Our step has given another result than the stock one."""

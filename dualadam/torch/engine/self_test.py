@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
-from dualadam.torch.core.comparing import SelfTestError, require_close
+from dualadam.torch.core.comparing import SELF_TEST_THREAD, SelfTestError, require_close
 from dualadam.torch.core.decide import NOT_WARMED_UP
 from dualadam.torch.core.groups import Group
 from dualadam.torch.engine import stock, stock_code
@@ -70,7 +70,7 @@ def _on_a_fresh_thread(optimizer: Optimizer, group: Group, table: Tensor) -> Ver
         except BaseException as error:
             result.set_exception(error)
 
-    thread = Thread(target=run, args=(result,), name="dualadam self-test")
+    thread = Thread(target=run, args=(result,), name=SELF_TEST_THREAD)
     thread.start()
     thread.join()
     try:

@@ -738,3 +738,21 @@ def test_small_tables_without_an_optimizer_load_no_compiler():
     """)
     assert result.stdout.split() == ["False"]
     assert "too small to gain" in result.stderr
+
+
+@pytest.mark.slow
+def test_the_passes_of_the_self_test_are_not_those_of_a_table_without_an_optimizer():
+    result = run_python("""
+        import faulthandler, torch, dualadam
+        faulthandler.dump_traceback_later(60, exit=True)
+        dualadam.install()
+        model = torch.nn.ModuleDict({x: torch.nn.Embedding(600_000, 16) for x in ("adam", "hand")})
+        optimizer = torch.optim.Adam(model["adam"].parameters())
+        for ids in torch.randint(1000, (20, 8)):
+            model.zero_grad()
+            (model["adam"](ids) + model["hand"](ids)).sum().backward()
+            optimizer.step()
+            model["hand"].weight.data.sub_(model["hand"].weight.grad, alpha=0.1)
+    """)
+    counts = re.findall(r"16\)\) +(\d+) +(\d+) +(\d+)", result.stderr)
+    assert [sum(map(int, steps)) for steps in counts] == [20, 20]
