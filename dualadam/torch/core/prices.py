@@ -35,6 +35,8 @@ class Effort(NamedTuple):
     replays: bool  # whether catch-up takes each missed step, for lack of a closed form
     stock: StockEffort | None  # None for our own classes
     is_recorded: bool = False  # whether our step is the stock one's operators, and no rule
+    # If so, the arrays that the stock step would save on those, as a fused one does.
+    saved_arrays: int = 0
 
 
 def arrays_of_fused_step(slots: int) -> int:
@@ -155,9 +157,8 @@ def of_table(param: Tensor, effort: Effort, share: float, all_bytes: int) -> Pri
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
     fits_the_cache = all_bytes * (2 + effort.slots) <= _CACHE
-    # A short recorded step has few temporaries, and was measured at about the cache's price.
-    is_short = effort.is_recorded and effort.stock and effort.stock.arrays < _ARRAYS_OF_ADAM
-    is_cached = fits_the_cache or bool(is_short)
+    # Recording has a high fixed price, so it must win even where a larger cache holds the table.
+    is_cached = fits_the_cache or effort.is_recorded
     return _prices(bytes_of(param), row_bytes, is_cached, rates, effort, share)
 
 
@@ -181,7 +182,8 @@ def _prices(
     sparse_entry = 0.0
     stock = effort.stock
     if stock:
-        stock_step = stock.operators * rates.operator + stock.arrays * array
+        stock_step = stock.operators * rates.operator
+        stock_step += (stock.arrays - effort.saved_arrays) * array
     if stock and stock.sparse_operators:
         sparse_step = stock.sparse_operators * rates.operator
         sparse_entry = stock.sparse_operators * (rates.sparse_id + vector * rates.gradient_entry)

@@ -279,7 +279,8 @@ class Takeover(StockEngine):
 
     def _follow_habits(self) -> None:
         """Record the steps of a table that the program flushes after each, or stop doing so."""
-        flushed = [x for tables in self._candidates for x in tables if x.uses.streak]
+        by_group = zip(self._stock.param_groups, self._candidates, strict=False)
+        flushed = [(x, group) for group, tables in by_group for x in tables if x.uses.streak]
         if not (flushed or self._recorded):
             return
         # Most programs never need this, and importing it would add to their start-up.
@@ -288,7 +289,9 @@ class Takeover(StockEngine):
         all_bytes = sum(bytes_of(table.param) for table in self.tables.values())
         with self.lock, dispatch.no_torch_function():
             ended = [x for x in self._recorded if not x.recorder or habits.end_if_due(x)]
-            started = [x for x in flushed if habits.start_if_due(x, all_bytes)]
+            started = [
+                x for x, group in flushed if habits.start_if_due(x, self.effort(group), all_bytes)
+            ]
         if ended or started:
             self.follow_anew()
             self._update()

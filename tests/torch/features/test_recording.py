@@ -733,7 +733,8 @@ def test_small_tables_without_an_optimizer_load_no_compiler():
     result = run_python("""
         import sys, torch, dualadam
         dualadam.install()
-        torch.nn.Embedding(1000, 50)(torch.arange(8)).sum().backward()
+        layer = torch.nn.Embedding(1000, 50)
+        layer(torch.arange(8)).sum().backward()
         print("torch._dynamo" in sys.modules)
     """)
     assert result.stdout.split() == ["False"]

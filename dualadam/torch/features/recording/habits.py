@@ -20,6 +20,7 @@ _STEPS_OF_A_HABIT = 2  # in a row, each with a flush
 _PATIENCE = 4  # steps in a row that visit the whole table, after which a trial has failed
 _FIRST_LENGTH = 1024  # steps
 _FIRST_WAIT = 256
+_ARRAYS_OF_A_HABIT = 3  # An average reads the weight, and reads and writes itself.
 
 
 @dataclasses.dataclass
@@ -32,8 +33,11 @@ class _Trials:
 _trials: "weakref.WeakKeyDictionary[Table, _Trials]" = weakref.WeakKeyDictionary()
 
 
-def start_if_due(table: Table, all_bytes: int) -> bool:
-    """After a step. `all_bytes` counts all parameters. Returns whether recording has started."""
+def start_if_due(table: Table, effort: prices.Effort | None, all_bytes: int) -> bool:
+    """After a step. Returns whether recording has started.
+
+    `effort` is that of the table's group, and `all_bytes` counts all the optimizer's parameters.
+    """
     operator = table.flushing_operator
     if table.uses.streak < _STEPS_OF_A_HABIT or not (operator and kind_of(operator)):
         return False
@@ -42,14 +46,24 @@ def start_if_due(table: Table, all_bytes: int) -> bool:
     trials = _trials.setdefault(table, _Trials())
     if table.shared.steps < trials.due or table.uses.away or table.uses.given_up:
         return False
-    recorded = prices.of_table(table.param, prices.RECORDED_EFFORT, 1, all_bytes)
+    stock = effort.stock if effort else None
+    recorded = prices.of_table(table.param, _expected_effort(stock), 1, all_bytes)
     if table.ledger.prices and recorded.gain(table.ledger.batch) <= 0:
         return False
     trials.due = table.shared.steps + trials.length
-    table.record_with(Recorder(table))
+    table.record_with(Recorder(table, stock))
     table.start_next_step(streak=0)
     table.ledger.open_anew()
     return True
+
+
+def _expected_effort(stock: prices.StockEffort | None) -> prices.Effort:
+    """That of a usual record, against this stock step with a light habit."""
+    usual = prices.RECORDED_EFFORT
+    if not (stock and usual.stock):
+        return usual
+    saved = usual.stock.arrays - (stock.arrays + _ARRAYS_OF_A_HABIT)
+    return usual._replace(saved_arrays=max(saved, 0))
 
 
 def end_if_due(table: Table) -> bool:

@@ -39,10 +39,13 @@ class Recorder:
     operate = staticmethod(dispatching.operate)
     note_call = staticmethod(dispatching.note_call)
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, stock: StockEffort | None = None) -> None:
+        """`stock` is what the optimizer does when it is not recorded, if that is known."""
         classes = TableTensor, BehindTensor
         for_torch.OPTIMIZER_FOREACH_TYPES.apply(partial(dispatch.register_classes, classes))
         self.effort = RECORDED_EFFORT
+        self._stock = stock
+        self._saved_arrays = 0
         self._table = table
         self._companions = Companions(table)
         self._ender = Ender(table)
@@ -152,7 +155,9 @@ class Recorder:
             table.book_recorded_step(step, rows=0)
             return
         stock = StockEffort(record.arrays, len(record.calls), sparse_operators=None)
-        self.effort = RECORDED_EFFORT._replace(stock=stock, replays=table.last_step is not None)
+        self.effort = RECORDED_EFFORT._replace(
+            stock=stock, replays=table.last_step is not None, saved_arrays=self._saved_arrays
+        )
         if table.uses.flushed_by and not ending.is_flush:
             table.tally.explain(table.uses.flushed_by)
         table.book_recorded_step(LAZY, rows=max(len(x.ids) for x in record.gradients.values()))
@@ -167,6 +172,8 @@ class Recorder:
         """Count a step that torch has taken by itself, if this was one."""
         table = self._table
         uses = table.uses
+        if self._stock and self._reader:  # A fused step is recorded as its many operators.
+            self._saved_arrays = max(self._reader.record.arrays - self._stock.arrays, 0)
         has_stepped = self._has_stepped
         self._has_stepped = False
         if has_stepped or internals.get_grad(table.param) is None:
