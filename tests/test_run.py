@@ -140,7 +140,7 @@ def test_install_after_torch_with_a_wrapper_and_an_unknown_optimizer():
                 self.inner.step()
 
         for make in (lambda x: Wrapper(torch.optim.Adam(x)), torch.optim.Adafactor):
-            model = torch.nn.Embedding(100_000, 16)
+            model = torch.nn.Embedding(400_000, 16)
             optimizer = make(model.parameters())
             for _ in range(6):
                 model(torch.tensor([1])).sum().backward()

@@ -47,6 +47,8 @@ def test_unedited_programs_are_lazy_and_end_on_the_stock_weights(tmp_path):
     ("library", "fewest_lazy"), [("torch", 11), ("timm", 13), ("pytorch_optimizer", 50)]
 )
 def test_every_optimizer_of_a_library_gives_the_stock_result(library, fewest_lazy):
+    import pykeen.models  # noqa: F401  Its import fails once two optimizer classes share a name.
+
     def trained(setup, way):
         random.seed(0)
         np.random.seed(0)
