@@ -25,10 +25,6 @@ def _figures(launcher: list[str], module: str, lazy: bool, *options: str) -> Rec
     return json.loads(re.findall(r'{"loss.*?}', printed)[-1])
 
 
-def figures(script: str, lazy: bool, *options: str) -> Record:
-    return _figures([], f"examples.libraries.{script}", lazy, *options)
-
-
 def ranks() -> Iterator[Record]:
     """Each script of `examples/ranks` on 2 ranks over gloo, with a table of 2,000,000 x 64."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -148,14 +148,19 @@ def _reduce_for_another_process(tensor: Tensor) -> Any:
     return _as_plain(tensor, "multiprocessing", torch.multiprocessing.reductions.reduce_tensor)
 
 
-def _tracked_among(values: Iterable[object]) -> list[Tensor]:
+def tensors_among(values: Iterable[object], kind: type[Tensor] = Tensor) -> list[Tensor]:
+    """Those of this class among a call's arguments, with the ones inside lists and tuples."""
     found: list[Tensor] = []
     for value in values:
-        if isinstance(value, TableTensor):
+        if isinstance(value, kind):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += _tracked_among(value)
+            found += tensors_among(value, kind)
     return found
+
+
+def _tracked_among(values: Iterable[object]) -> list[Tensor]:
+    return tensors_among(values, TableTensor)
 
 
 def _tables_of(tensors: Iterable[Tensor]) -> list[Table]:

@@ -14,6 +14,7 @@ from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.core.aliases import State
 from dualadam.torch.core.table import Table, table_of
+from dualadam.torch.core.tensor import tensors_among
 from dualadam.torch.features.recording import fused
 from dualadam.torch.features.recording.calls import Args, Kind, Kwargs, kind_of
 from dualadam.torch.gradients.row_gradient import RowGradient, answer
@@ -34,11 +35,11 @@ def operate(func: Operator, args: Args, kwargs: Kwargs) -> object:
             return NotImplemented
         if kind.is_foreach:
             return _each(func, kind, args, kwargs)
-        if _keeps_to_batch(kind, _tensors_in((*args, *kwargs.values()))):
+        if _keeps_to_batch(kind, tensors_among((*args, *kwargs.values()))):
             result = answer(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        table = _table_among(_tensors_in((*args, *kwargs.values())))
+        table = _table_among(tensors_among((*args, *kwargs.values())))
         result = table.recorder.add(func, args, kwargs) if table and table.recorder else None
         return NotImplemented if result is None else result
 
@@ -50,7 +51,7 @@ def note_call(values: Iterable[object]) -> None:
     count = lengths.pop() if len(lengths) == 1 else 1
     with dispatch.no_torch_function():
         for index in range(count):
-            tensors = _tensors_in(_selected(values, count, [index]))
+            tensors = tensors_among(_selected(values, count, [index]))
             table = _table_among(tensors)
             if table and table.recorder:
                 table.recorder.meet(tensors)
@@ -103,7 +104,7 @@ def _each(func: Operator, kind: Kind, args: Args, kwargs: Kwargs) -> object:
 
     for index in range(count):
         own = _selected(args, count, [index])
-        table = _table_that_records(func, kind, _tensors_in(own))
+        table = _table_that_records(func, kind, tensors_among(own))
         result = None
         if table and table.recorder:
             run_waiting()
@@ -142,16 +143,6 @@ def _selected(values: Sequence[object], count: int, indices: list[int]) -> list[
         [x[i] for i in indices] if isinstance(x, list | tuple) and len(x) == count else x
         for x in values
     ]
-
-
-def _tensors_in(values: Iterable[object]) -> list[Tensor]:
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors_in(value)
-    return found
 
 
 def _is_recorded(param: Tensor) -> bool:
