@@ -46,24 +46,47 @@ for batch in {batches}:
     optimizer.step()
 print(time.perf_counter() - start)
 """
-MODELS = {
-    "a lazy table": ("torch.nn.Embedding(20_000, 64)", "torch.randint(20_000, (3, 256))"),
-    "no table": ("torch.nn.Linear(1024, 1024)", "torch.ones(3, 4, 1024)"),
+BY_HAND = """
+import time, torch
+start = time.perf_counter()
+{install}
+model = torch.nn.Embedding(400_000, 16)
+for batch in torch.randint(400_000, (4, 256)):
+    model.zero_grad()
+    model(batch).sum().backward()
+    model.weight.data.mul_(0.99).sub_(model.weight.grad)
+print(time.perf_counter() - start)
+"""
+SCRIPTS = {
+    "a lazy table": functools.partial(
+        FIRST_STEPS.format,
+        model="torch.nn.Embedding(20_000, 64)",
+        batches="torch.randint(20_000, (3, 256))",
+    ),
+    "a lazy table, stepped by hand": BY_HAND.format,
+    "no table": functools.partial(
+        FIRST_STEPS.format, model="torch.nn.Linear(1024, 1024)", batches="torch.ones(3, 4, 1024)"
+    ),
 }
 
 
 def startup() -> Iterator[Record]:
-    """What `install()` adds to a new process, up to the end of its third step. With a lazy table,
-    that is mostly importing LLVM and compiling the kernels."""
+    """What `install()` adds to a new process, through its first steps. With a lazy table, that is
+    mostly importing LLVM and compiling the kernels."""
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent, quiet=1)  # as pip does
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent / "kernels", quiet=1)
-    for name, (model, batches) in MODELS.items():
+    for name, script in SCRIPTS.items():
         runs = {}
         for install in ("", "import dualadam; dualadam.install()"):
-            code = FIRST_STEPS.format(install=install, model=model, batches=batches)
+            code = script(install=install)
             runs[install] = functools.partial(_seconds_of, code)
         (stock,), (ours,) = alternate(runs, least=5).values()
-        yield {"model": name, "stock ms": stock, "ms": ours, "added ms": ours.median - stock.median}
+        yield {
+            "script": name,
+            "stock ms": stock,
+            "ms": ours,
+            "added ms": ours.median - stock.median,
+        }
 
 
 def _seconds_of(code: str) -> float:

@@ -19,7 +19,8 @@ def after_import(module: str, action: Callable[[], None]) -> None:
     if not watcher:
         watcher = _Watcher(module)
         sys.meta_path.insert(0, watcher)
-    watcher.actions.append(action)
+    if action not in watcher.actions:
+        watcher.actions.append(action)
 
 
 def stop_watching() -> None:

@@ -7,7 +7,7 @@ Modules are noted, weakly, as they get a parameter or a child. This imports only
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -25,14 +25,14 @@ def note(module: nn.Module, *_: Any) -> None:
         _modules[id(module)] = module
 
 
-def embedding_layers() -> list[Any]:
+def is_embedding(module: nn.Module) -> TypeGuard[nn.Embedding | nn.EmbeddingBag]:
     """Those of torch, and `EmbeddingBags`, which has a tuple of heights."""
-    return [
-        x
-        for x in list(_modules.values())
-        if isinstance(x, nn.Embedding | nn.EmbeddingBag)
-        or type(vars(x).get("num_embeddings")) is tuple
-    ]
+    is_stock = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return is_stock or type(vars(module).get("num_embeddings")) is tuple
+
+
+def embedding_layers() -> list[nn.Embedding | nn.EmbeddingBag]:
+    return list(filter(is_embedding, list(_modules.values())))
 
 
 def weight_of(layer: nn.Module) -> Any:

@@ -123,7 +123,7 @@ class _Search:
 
 
 def _is_small(weight: Tensor) -> bool:
-    """This spares the backend's import, which takes a second where torch.optim has not run."""
+    """This spares a script with only small tables the import of the backend."""
     from dualadam.torch._private import dispatch
     from dualadam.torch.core import prices
 

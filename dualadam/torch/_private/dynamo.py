@@ -23,6 +23,8 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses import FakeTensor
 
 from dualadam.patches import for_torch
+from dualadam.patching import MismatchError
+from dualadam.torch._private.internals import NOT_TO_BE_TRACED
 
 if TYPE_CHECKING:
     from torch._dynamo.output_graph import OutputGraph
@@ -144,8 +146,10 @@ class Compiler(Protocol):
 
 
 def hook(compiler: Compiler) -> None:
-    handle = property(torch.compiler.disable(compiler.handle_of))
-    for_torch.COMPILER_HANDLE.apply({_HANDLE: handle})
+    handle_of = torch.compiler.disable(compiler.handle_of)
+    if not hasattr(handle_of, NOT_TO_BE_TRACED):  # `never_traced` relies on this mark.
+        raise MismatchError(f"`torch.compiler.disable` does not set `{NOT_TO_BE_TRACED}`")
+    for_torch.COMPILER_HANDLE.apply({_HANDLE: property(handle_of)})
     for_torch.COMPILER_GRAPH.apply(functools.partial(_editing, compiler))
     for_torch.COMPILER_INPUT.apply(functools.partial(_with_stand_ins, compiler))
 

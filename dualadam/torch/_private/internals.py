@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, TypeVarTuple, cast
@@ -31,6 +32,8 @@ outside_transforms = torch._C._DisableFuncTorch  # or our own tensors would be w
 has_storage = torch._C._has_storage  # a tensor that either kind of `vmap` has batched has none
 assert_on_device = torch._assert_async
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # modes that come before autograd have this key
+COMPILER = "torch._dynamo"  # the module that `torch.compile` imports
+NOT_TO_BE_TRACED = "_torchdynamo_disable"  # how `torch.compiler.disable` marks a function
 _GUARDS_MISS_CLASSES = torch.__version__ < "2.13"
 _set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 is_profiling = torch._C._autograd._profiler_enabled
@@ -277,7 +280,7 @@ def is_alone() -> bool:
 
 def forget_compiled_code() -> None:
     """Older releases of torch.compile do not notice that a parameter's class has changed."""
-    if _GUARDS_MISS_CLASSES:
+    if _GUARDS_MISS_CLASSES and COMPILER in sys.modules:
         torch._dynamo.reset_code_caches()
 
 
@@ -306,6 +309,15 @@ def never_compiled(function: Function) -> Function:
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def never_traced(function: Function) -> Function:
+    """The same, and traced code breaks its graph to call it.
+
+    `torch.compiler.disable` does that too, but it imports the compiler, which takes a second.
+    """
+    vars(function)[NOT_TO_BE_TRACED] = True
+    return never_compiled(function)
 
 
 def call_plainly(function: Callable[[*Arguments], Result], *args: *Arguments) -> Result:

@@ -223,7 +223,7 @@ _ALIASES = Tensor.detach, torch.detach, dispatch.GET_DATA
 _CUDA_ARRAY = vars(Tensor)["__cuda_array_interface__"].__get__
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@internals.never_traced
 def _call(func: Function, types: Sequence[type], args: Args, kwargs: Kwargs) -> object:
     """The general way, for any function of torch."""
     if func is torch.autograd.grad or func is torch.autograd.backward:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,9 @@ from dualadam.torch._private import dtensors, process_groups
 from dualadam.torch.distributed import sharding
 from dualadam.torch.distributed.exchange import check_devices
 from dualadam.torch.distributed.following import Exchange
+from dualadam.torch.distributed.wrapper import WithoutTables
 
-# Pickles of release 0.3 look for `Exchange` in this module.
+# Pickles of release 0.3 look for `Exchange` and `WithoutTables` in this module.
 __all__ = ["Exchange", "WithoutTables", "data_parallel"]
 
 
@@ -90,22 +91,3 @@ def _replicated_tables(
     found = {x.weight for x in model.modules() if isinstance(x, sharding.LAYERS)}
     chosen = {x for x in (named | found) - sharded if not dtensors.is_dtensor(x)}
     return [param for param in model.parameters() if param in chosen and param.requires_grad]
-
-
-class WithoutTables(DistributedDataParallel):
-    def __init__(self, module: torch.nn.Module, **options: Any) -> None:
-        with process_groups.with_a_parameter_for_ddp(module):
-            super().__init__(module, **options)
-        # Attributes are freed in order, and the group must outlive DDP's reducer. That would join
-        # gloo's threads while holding the GIL, which they need to free our last messages.
-        vars(self)["process_group"] = vars(self).pop("process_group")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        with process_groups.with_a_parameter_for_ddp(state["_modules"]["module"]):
-            super().__setstate__(state)
-
-    def join_hook(self, **kwargs: object) -> NoReturn:
-        raise NotImplementedError(
-            "join() cannot stand in for a rank's table gradients. Let a rank that has run out "
-            "of data step on empty batches."
-        )

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dualadam.torch._private import dtensors
+from dualadam.torch._private import dtensors, internals
 from dualadam.torch.core import lookup
 from dualadam.torch.distributed import shard_gradient
 from dualadam.torch.distributed.shard import Purpose, Route, Shard, as_shard_tensor
@@ -37,7 +37,7 @@ class ShardedForward:
         weight: Any = as_shard_tensor(self.layer.weight)  # Loading a model may replace it.
         return Shard(weight.device_mesh, len(weight), weight.device, self.number)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.never_traced
     def __call__(self, *args: object, **kwargs: object) -> object:
         if self.forward is self:  # A pickle stores a bound method by name, which now leads here.
             self.forward = type(self.layer).forward.__get__(self.layer)

@@ -30,8 +30,7 @@ from dualadam.torch.core.leaving import all_absent
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.distributed import following
 from dualadam.torch.distributed.exchange import served_devices
-from dualadam.torch.distributed.parallel import WithoutTables
-from dualadam.torch.distributed.sharding import LAYERS
+from dualadam.torch.distributed.wrapper import WithoutTables
 
 Result = TypeVar("Result")
 
@@ -100,7 +99,7 @@ def _give_all_back() -> None:
         tables.stop(ddp, "dualadam was uninstalled")
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@internals.never_traced
 def _before_forward(ddp: DistributedDataParallel) -> "_StockExchange | None":
     if not torch.is_grad_enabled() or isinstance(ddp, WithoutTables) or ddp in _unfollowed:
         return None
@@ -151,7 +150,7 @@ class _StockExchange(following.Exchange):
             for param, is_small in zip(params, are_small, strict=True)
             if not (is_small or dtensors.is_dtensor(param)) and param.device.type in served
         ]
-        layers = (x for x in ddp.modules() if isinstance(x, LAYERS))
+        layers = filter(torch_layers.is_embedding, ddp.modules())
         self._in_layers = {id(torch_layers.weight_of(layer)) for layer in layers}
         self._averaged: list[Tensor] = []  # every parameter that was in DDP's buckets at first
         self._chosen: list[Tensor] = []  # the tables for the next forward pass

@@ -21,7 +21,7 @@ from dualadam.torch.core.update import let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.idling import Idling
-from dualadam.torch.features import compiling
+from dualadam.torch.features import compiler_watch
 
 Arguments = tuple[tuple[object, ...], dict[str, object]]  # of a step, with the optimizer first
 
@@ -78,7 +78,7 @@ class StockEngine(Engine):
     def _note_if_given_up(self, table: Table) -> None:
         table.note(given_up=table.uses.given_up or self.stopped)
         if self.shared.may_be_compiled and not why_ruled_out(table):
-            table.note(given_up=compiling.why_it_would_be_given_back(table))
+            table.note(given_up=compiler_watch.why_it_would_be_given_back(table))
 
     def recall(self, table: Table) -> None:
         """Track a table that is away, without waiting for its turn."""

@@ -142,7 +142,7 @@ class Takeover(StockEngine):
         ours = functools.partial(self._closure_and_choice, optimizer, closure, is_compiled)
         return args[:1] + args[2:], kwargs | {"closure": ours}
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.never_traced
     def _closure_and_choice(self, optimizer: Optimizer, closure: Closure, is_compiled: bool) -> Any:
         loss = None
         if closure is not None:

@@ -17,7 +17,7 @@ from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, internals, memory, names, unsafe
 from dualadam.torch.core.leaving import all_absent
 from dualadam.torch.core.table import all_tracked, make_current, table_of
-from dualadam.torch.features import compiling
+from dualadam.torch.features import compiler_watch
 from dualadam.torch.features.deferred import make_ordinary
 from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.gradients.views import View
@@ -31,7 +31,7 @@ def guard_all() -> None:
     """Call this before a table is tracked. It raises if this release of torch does not fit."""
     names.check()
     unsafe.check()
-    compiling.hook_compiler()
+    compiler_watch.start()
     for_torch.MODULE_STATE_DICT.apply(_with_ordinary_tensors)
     for_torch.SCRIPT_MODULE.apply(_with_plain_tables)
     for_torch.TO_DLPACK.apply(_with_memory)
@@ -100,7 +100,7 @@ def _with_plain_tables(stock: Callable[..., Result]) -> Callable[..., Result]:
 
 def _with_memory(stock: Callable[..., Result]) -> Callable[..., Result]:
     @functools.wraps(stock)
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @internals.never_traced
     def to_dlpack(data: object, *args: object, **kwargs: object) -> Result:
         if isinstance(data, RowGradient):
             data = data.filled_in("to_dlpack")

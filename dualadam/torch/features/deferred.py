@@ -73,7 +73,7 @@ def make_ordinary(*arguments: object) -> None:
 dispatch.before_data_assignment.append(make_ordinary)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@internals.never_traced
 def _call(
     func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> object:
