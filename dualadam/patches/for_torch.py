@@ -65,11 +65,11 @@ TO_DLPACK = Replacement(
 
 OPTIMIZER_FOREACH_TYPES = Registration(
     "torch.optim.optimizer:_foreach_supported_types",
-    "Without this, one table would turn off an optimizer's `foreach` form for its whole group.",
+    "The optimizers' own list of that name. Without this, a table would turn off `foreach` too.",
 )
 SWAP_TENSORS = Replacement(
     "torch.utils:swap_tensors",
-    "It refuses a tensor that has a weak reference, so a table first lets go of its companions.",
+    "It refuses a tensor that has a weak reference, so dualadam first lets go of its own.",
     parameters=("t1", "t2"),
     is_imported_by_name=True,
 )
@@ -78,11 +78,12 @@ SWAP_TENSORS = Replacement(
 
 TENSOR_DEEPCOPY = Replacement(
     "torch:Tensor.__deepcopy__",
-    "Training tracks those tensors again, which must wait while another thread is copying one.",
+    "A step waits while another thread copies a tensor that a state dict has handed out.",
     parameters=("memo",),
 )
 
-# Applied with the first tracked table, or with the first `EmbeddingBags`, for `torch.compile`.
+# Applied with the first tracked table, or with the first `EmbeddingBags`, once torch has imported
+# its compiler.
 
 COMPILER_INPUT = Replacement(
     "torch._dynamo.variables.builder:VariableBuilder.__call__",

@@ -52,8 +52,8 @@ def kind_of(func: Operator) -> Kind | None:
     return Kind(name, is_foreach, is_in_place) if is_known and func.namespace == "aten" else None
 
 
-class Reader:
-    """Reads calls into the record of a table that is behind. One that it refuses adds nothing."""
+class RecordBuilder:
+    """Adds calls to the record of a table that is behind. One that it refuses adds nothing."""
 
     def __init__(self, table: Table) -> None:
         self.record = Record()
@@ -63,7 +63,7 @@ class Reader:
         self._width = param.numel() // self._height
         self._dtype = param.dtype
         self._device = param.device
-        # The cells that are new in the call that is being read.
+        # The cells that are new in the call that is being added.
         self._stored: dict[int, tuple[Buffer, Tensor]] = {}
         self._gradients: dict[int, tuple[Cell, GradientRows]] = {}
         self._operands: list[Rows] = []
@@ -139,7 +139,9 @@ class Reader:
             record.cells[key] = buffer.target, tensor
         record.gradients.update(self._gradients.values())
         cells = {written, *(operand.cell for operand in self._operands)}
-        record.arrays += sum(cell.width == self._width for cell in cells) + (call.result is None)
+        record.arrays += sum(cell.width == self._width for cell in cells)
+        if call.result is None:  # It works in place, so it both reads and writes its target.
+            record.arrays += 1
         record.calls.append(call)
 
     # The operands.
@@ -167,7 +169,8 @@ class Reader:
         if key in self.record.cells:
             cell, _ = self.record.cells[key]
         elif key in self._stored:
-            cell = self._stored[key][0].target
+            buffer, _ = self._stored[key]
+            cell = buffer.target
         else:
             cell = Cell(width, self._dtype, formula.stored(self._is_per_row(width)))
             # Writes through `.data` do not count as versions. Autograd has counted the calls.

@@ -15,7 +15,7 @@ from dualadam.torch.features.recording.record import Buffer, Record
 # Compiling takes longer than most dense steps, so it waits until a formula has come twice in a row.
 _IS_NEW = Dense("the operators of its step were not those of the last one", is_avoidable=False)
 _HAS_FAILED = Dense("the kernel for its step has failed", is_avoidable=False)
-_ONLY_PER_ROW = Dense("its step has changed only tensors with one number a row", False)
+_ONLY_PER_ROW = Dense("its step has changed only tensors with one number a row", is_avoidable=False)
 _KEEPS_A_MASK = Dense("the program keeps a mask that it has computed from the table")
 _CHANGES = "the operators of its step, or their tensors, differ from one step to the next"
 
@@ -53,10 +53,7 @@ class Ender:
         outcome = outcome_of(record, table, spare, self._homes)
         way = _way_for(outcome.buffers, table.param)
         if not self._goes_on(way, outcome.buffers):
-            if table.end_history() and not is_flush:
-                table.note(flushed_by=table.uses.flushed_by or _CHANGES)
-            if isinstance(way, Dense) or not way.key.formula.changes_nothing:
-                way = self._on_flush(way) if is_flush else self._start(way, record, outcome.buffers)
+            way = self._change_course(way, record, outcome.buffers, is_flush)
         self._homes = outcome.homes
         self._was_flush = is_flush
         return Ending(record, outcome, way, is_flush)
@@ -81,6 +78,18 @@ class Ender:
         if not last_step or isinstance(way, Dense) or way.key != self._last_key:
             return False
         return [x.data_ptr() for x in last_step.tensors] == [x.memory.data_ptr() for x in buffers]
+
+    def _change_course(
+        self, way: _LazyWay | Dense, record: Record, buffers: Sequence[Buffer], is_flush: bool
+    ) -> _LazyWay | Dense:
+        """Catch all rows up under the old formula, and choose how to take the new one."""
+        table = self._table
+        had_rows_behind = table.end_history()
+        if had_rows_behind and not is_flush:
+            table.note(flushed_by=table.uses.flushed_by or _CHANGES)
+        if isinstance(way, _LazyWay) and way.key.formula.changes_nothing:
+            return way
+        return self._on_flush(way) if is_flush else self._start(way, record, buffers)
 
     def _on_flush(self, way: _LazyWay | Dense) -> Dense:
         """A pass over all rows is due anyway, and the record may be only the start of a step."""

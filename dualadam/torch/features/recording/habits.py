@@ -4,7 +4,7 @@ That is something which the program does to the whole table at each step, such a
 or a constraint, and which would flush it each time. While the table is recorded, the stock step
 takes it, so that the optimizer's own operators are the first part of each record.
 
-Whether that helps shows only by trying. The rule is faster once the habit has gone, so each trial
+Whether that helps shows only by trying. The rule is faster once the habit has gone, so each attempt
 ends, and each of the same outcome lasts or waits twice as long as the one before.
 """
 
@@ -17,20 +17,20 @@ from dualadam.torch.features.recording.calls import kind_of
 from dualadam.torch.features.recording.recorder import Recorder
 
 _STEPS_OF_A_HABIT = 2  # in a row, each with a flush
-_PATIENCE = 4  # steps in a row that visit the whole table, after which a trial has failed
+_PATIENCE = 4  # steps in a row that visit the whole table, after which an attempt has failed
 _FIRST_LENGTH = 1024  # steps
 _FIRST_WAIT = 256
 _ARRAYS_OF_A_HABIT = 3  # An average reads the weight, and reads and writes itself.
 
 
 @dataclasses.dataclass
-class _Trials:
+class _Attempts:
     length: int = _FIRST_LENGTH
     wait: int = _FIRST_WAIT
     due: int = 0  # the step at which the one under way ends, or from which the next may start
 
 
-_trials: "weakref.WeakKeyDictionary[Table, _Trials]" = weakref.WeakKeyDictionary()
+_attempts: "weakref.WeakKeyDictionary[Table, _Attempts]" = weakref.WeakKeyDictionary()
 
 
 def start_if_due(table: Table, effort: prices.Effort | None, all_bytes: int) -> bool:
@@ -43,14 +43,14 @@ def start_if_due(table: Table, effort: prices.Effort | None, all_bytes: int) -> 
         return False
     if table.shared.steps - table.realigned_at <= _STEPS_OF_A_HABIT:
         return False  # Not all ranks have the habit, and replicas must take the same steps.
-    trials = _trials.setdefault(table, _Trials())
-    if table.shared.steps < trials.due or table.uses.away or table.uses.given_up:
+    attempts = _attempts.setdefault(table, _Attempts())
+    if table.shared.steps < attempts.due or table.uses.away or table.uses.given_up:
         return False
     stock = effort.stock if effort else None
     recorded = prices.of_table(table.param, _expected_effort(stock), 1, all_bytes)
     if table.ledger.prices and recorded.gain(table.ledger.batch) <= 0:
         return False
-    trials.due = table.shared.steps + trials.length
+    attempts.due = table.shared.steps + attempts.length
     table.record_with(Recorder(table, stock))
     table.start_next_step(streak=0)
     table.ledger.open_anew()
@@ -68,12 +68,12 @@ def _expected_effort(stock: prices.StockEffort | None) -> prices.Effort:
 
 def end_if_due(table: Table) -> bool:
     """After a step of a table that is being recorded. Returns whether that has ended."""
-    trials = _trials[table]
+    attempts = _attempts[table]
     if table.uses.streak >= _PATIENCE:
-        trials.due = table.shared.steps + trials.wait
-        trials.wait *= 2
-    elif table.shared.steps >= trials.due:
-        trials.length *= 2
+        attempts.due = table.shared.steps + attempts.wait
+        attempts.wait *= 2
+    elif table.shared.steps >= attempts.due:
+        attempts.length *= 2
     else:
         return False
     table.stop_recording()

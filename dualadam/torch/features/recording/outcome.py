@@ -36,23 +36,26 @@ def outcome_of(record: Record, table: Table, spare: Sequence[Tensor], homes: Hom
 
     new_homes = {}
     moves = []
-    results = ((key, cell) for key, (cell, _) in record.cells.items() if cell not in record.stored)
-    for place, (key, cell) in enumerate(results):
-        if key not in by_storage:
+    results = ((x, cell) for x, (cell, _) in record.cells.items() if cell not in record.stored)
+    for place, (blank_id, cell) in enumerate(results):
+        kept = by_storage.get(blank_id)
+        if not kept:
             continue
-        matrix = free.pop(homes[place], None) if place in homes else None
-        if matrix is None or (matrix.size(1), matrix.dtype) != (cell.width, cell.dtype):
-            matrix = _new_matrix(table.param, cell)
-        home = new_homes[place] = memory.storage_id(matrix)
-        if home in buffers:
-            buffers[home] = buffers[home]._replace(target=cell)
+        last_home = free.pop(homes[place], None) if place in homes else None
+        matrix = _matrix_for(cell, last_home, table.param)
+        memory_id = memory.storage_id(matrix)
+        new_homes[place] = memory_id
+        if memory_id in buffers:
+            buffers[memory_id] = buffers[memory_id]._replace(target=cell)
         else:
             is_per_row = matrix.numel() < table.param.numel()
-            buffers[home] = Buffer(matrix, formula.stored(is_per_row), None, cell)
-        moves += [(x, matrix.data.as_strided(x.shape, x.stride())) for x in by_storage[key]]
+            buffers[memory_id] = Buffer(matrix, formula.stored(is_per_row), None, cell)
+        moves += [(x, matrix.data.as_strided(x.shape, x.stride())) for x in kept]
     widest_first = sorted(buffers.values(), key=lambda buffer: -buffer.target.width)
     return Outcome(widest_first, new_homes, moves)
 
 
-def _new_matrix(param: Tensor, cell: Cell) -> Tensor:
+def _matrix_for(cell: Cell, last_home: Tensor | None, param: Tensor) -> Tensor:
+    if last_home is not None and (last_home.size(1), last_home.dtype) == (cell.width, cell.dtype):
+        return last_home
     return torch.empty((len(param), cell.width), dtype=cell.dtype, device=param.device)

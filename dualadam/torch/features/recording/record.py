@@ -129,7 +129,8 @@ class Record:
         if not self.gradients:
             return torch.empty(0, dtype=torch.int64, device=device)
         if cuda.is_gpu(device):
-            cuda.record_use([x for each in self.gradients.values() for x in each[:2]])
+            for gradient in self.gradients.values():
+                cuda.record_use((gradient.ids, gradient.vectors))
         first, *others = (each.ids for each in self.gradients.values())
         others = [ids for ids in others if ids is not first]
         return torch.cat([first, *others]).unique() if others else first

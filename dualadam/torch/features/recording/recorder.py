@@ -22,14 +22,15 @@ from dualadam.torch.core.prices import RECORDED_EFFORT, StockEffort
 from dualadam.torch.core.table import Table
 from dualadam.torch.core.tensor import BehindTensor, TableTensor
 from dualadam.torch.features.recording import dispatching
-from dualadam.torch.features.recording.calls import Args, Kwargs, Reader
+from dualadam.torch.features.recording.calls import Args, Kwargs, RecordBuilder
 from dualadam.torch.features.recording.companions import Companions
 from dualadam.torch.features.recording.ending import Ender, Ending
 from dualadam.torch.features.recording.operators import UnrecordableError
 
 _NOT_LOOKED_UP = "its step came with no training lookup that gives a row gradient"
 _NOT_STEPPED = "it gets gradients, but nothing steps it"
-_MOST_IDLE_STEPS = 128  # With no optimizer these are backward passes, which may be accumulating.
+# With no optimizer, each backward pass counts as a step, though the script may be accumulating.
+_MOST_STEPS_WITHOUT_UPDATE = 128
 
 
 class Recorder:
@@ -49,14 +50,14 @@ class Recorder:
         self._table = table
         self._companions = Companions(table)
         self._ender = Ender(table)
-        self._reader: Reader | None = None  # while a record is open
+        self._builder: RecordBuilder | None = None  # while a record is open
         self._ending: Ending | None = None  # while one is being taken, or if that has failed
         # For the report.
         self._exposure: str | None = None  # why the last training lookup could not start a record
         self._refusal = ""  # why the latest call was not recorded, if its operator is not the cause
         self._has_stepped = False  # whether a record has read a gradient since `after_step`
         self._is_counted = False  # whether the open record has been counted as a lazy step
-        self._idle_steps = 0
+        self._steps_without_update = 0
 
     @property
     def failure(self) -> Exception | None:
@@ -83,24 +84,24 @@ class Recorder:
 
     def add(self, func: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
         with self._table.lock:
-            reader = self._open_reader()
-            if not reader:
+            builder = self._open_record()
+            if not builder:
                 return None
             try:
-                result = internals.call_plainly(reader.add, func, args, kwargs)
+                result = internals.call_plainly(builder.add, func, args, kwargs)
             except UnrecordableError as error:
                 self._refusal = str(error)
                 return None
-            if reader.record.gradients:
+            if builder.record.gradients:
                 self._count_lazy_step()
             return result
 
     def assign(self, target: Tensor, source: Tensor) -> bool:
         with self._table.lock:
-            reader = self._open_reader()
-            return reader is not None and reader.assign(target, source)
+            builder = self._open_record()
+            return builder is not None and builder.assign(target, source)
 
-    def _open_reader(self) -> Reader | None:
+    def _open_record(self) -> RecordBuilder | None:
         table = self._table
         if self._ending:
             self.close(is_flush=False)
@@ -108,20 +109,20 @@ class Recorder:
         table.take_turn()
         if table.state is not State.BEHIND or not _may_record():
             return None
-        if not self._reader:
-            self._reader = Reader(table)
-        return self._reader
+        if not self._builder:
+            self._builder = RecordBuilder(table)
+        return self._builder
 
     def close(self, is_flush: bool) -> None:
-        if self._reader and not self._reader.record.calls:
-            self._reader = None
-        if not (self._reader or self._ending):
+        if self._builder and not self._builder.record.calls:
+            self._builder = None
+        if not (self._builder or self._ending):
             return
         self._table.take_turn()
         with internals.past_interceptors(), torch.no_grad():
-            if self._reader:
-                self._ending = self._ender.prepare(self._reader.record, is_flush)
-                self._reader = None
+            if self._builder:
+                self._ending = self._ender.prepare(self._builder.record, is_flush)
+                self._builder = None
             ending = self._ending
             assert ending
             with interrupts.Deferred():
@@ -136,7 +137,7 @@ class Recorder:
     # Counting.
 
     def _count_lazy_step(self) -> None:
-        """The report must have the latest step too, so `_book` corrects this if need be."""
+        """`report()` may come before the record ends. If that ends dense, `_book` corrects this."""
         if not (self._has_stepped or self._is_counted):
             self._table.tally.lazy_steps += 1
             self._is_counted = True
@@ -172,18 +173,18 @@ class Recorder:
         """Count a step that torch has taken by itself, if this was one."""
         table = self._table
         uses = table.uses
-        if self._stock and self._reader:  # A fused step is recorded as its many operators.
-            self._saved_arrays = max(self._reader.record.arrays - self._stock.arrays, 0)
+        if self._stock and self._builder:  # A fused step is recorded as its many operators.
+            self._saved_arrays = max(self._builder.record.arrays - self._stock.arrays, 0)
         has_stepped = self._has_stepped
         self._has_stepped = False
         if has_stepped or internals.get_grad(table.param) is None:
-            self._idle_steps = 0
+            self._steps_without_update = 0
             if table.state is not State.BEHIND and table.setback:
                 warn_if_it_recurs(table, table.setback, uses)
             return
         if table.state is State.BEHIND and not uses.flushed_by:
-            self._idle_steps += 1
-            if self._idle_steps <= _MOST_IDLE_STEPS:
+            self._steps_without_update += 1
+            if self._steps_without_update <= _MOST_STEPS_WITHOUT_UPDATE:
                 return
             step = Stock(_NOT_STEPPED, is_fallback=False)
         else:

@@ -113,9 +113,9 @@ def _test(
     before = [x.memory[ids] if x.source else torch.zeros_like(x.memory[ids]) for x in buffers]
     expected = record.without_gradient(buffers, before)
     actual = [x.clone() for x in before]
-    trial = kernel.start(actual)
-    _leave_behind(trial, kernel.history_after(trial, coefficients))
-    trial.catch_up_all()
+    sample = kernel.start(actual)
+    _leave_behind(sample, kernel.history_after(sample, coefficients))
+    sample.catch_up_all()
     # A difference of two buffers is only as exact as the larger of them.
     largest = max(float(x.nan_to_num(0, 0, 0).abs().max()) for x in (*before, *expected))
     for tensors in zip(actual, expected, before, strict=True):
@@ -142,9 +142,8 @@ def step_lazily(
     start, count = sweep(lag.now, last_step.operand.rows, kernel.executor.period(kernel.replay))
     last_step.catch_up(range(start, start + count))
     last_step.catch_up(ids)
-    history = kernel.history_after(
-        last_step, coefficients
-    )  # All that can fail precedes the writes.
+    # All that can fail precedes the writes.
+    history = kernel.history_after(last_step, coefficients)
     step_batch(record, buffers, ids)
     _leave_behind(last_step, history)
     lag.last.index_fill_(0, ids, lag.now)
