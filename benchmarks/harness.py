@@ -13,6 +13,7 @@ Record = dict[str, Any]
 PATTERNS = ("uniform", "zipf", "hot")
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
 _random = np.random.default_rng(0)
 
 

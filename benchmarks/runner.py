@@ -25,7 +25,7 @@ SUITES = {
     "catch_up": "torch_sparse",
     "lazify": "torch_lazify",
     **dict.fromkeys(("paired", "paired_memory", "real_sizes"), "torch_paired"),
-    **dict.fromkeys(("recorded", "recorded_zoo"), "torch_recorded"),
+    **dict.fromkeys(("recorded", "recorded_accuracy", "recorded_zoo"), "torch_recorded"),
     "prices": "torch_prices",
     **dict.fromkeys(("l2_decay", "penalties"), "torch_decay"),
     "compiled": "torch_lazify",

@@ -98,6 +98,22 @@ def _decision() -> float:
     return _microseconds(step) - _whole_step(case)
 
 
+def _recorded_step(operators: int) -> float:
+    """Of a tiny table whose optimizer calls so many."""
+
+    class Own(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self) -> None:
+            (table,) = self.param_groups[0]["params"]
+            table.add_(table.grad, alpha=-1e-3)
+            for _ in range(operators - 1):
+                table.mul_(0.999)
+
+    program = Program(Case((1000,), 16, 1), lambda _: None)
+    program.optimizer = lazify(Own(program.params, {}))
+    return _microseconds(lambda: timed(program.step, program.case.draw())) - _passes(program.case)
+
+
 def _measured() -> dict[str, float]:
     megabytes = 256 / 1e6  # of a row of 64 elements
     rates = {
@@ -127,6 +143,9 @@ def _measured() -> dict[str, float]:
     rates["replayed"] = (replaying - _added(Case((100_000,), 64, 64))) / (100_000 * megabytes)
     rates["call"] = _call()
     rates["decision"] = _decision()
+    of_two = _recorded_step(2)
+    rates["recorded_operator"] = (_recorded_step(12) - of_two) / 10
+    rates["optimizer + recorded_step"] = of_two - 2 * rates["recorded_operator"]
     return rates
 
 

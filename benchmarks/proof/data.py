@@ -62,6 +62,23 @@ def for_pytorch_fm(root: Path) -> None:
     ratings.to_csv(root / "ratings.csv", index=False)
 
 
+def for_pytorch_fm_on_criteo(root: Path) -> None:
+    """A million of Criteo's 46 million samples, as the script's cache holds them.
+
+    The script drops rare values, which leaves about a million. A cap on each field gives as many.
+    """
+    import lmdb
+
+    heights = [100] * 13 + [min(rows, 135_000) for rows in CRITEO_ROWS]
+    fields = [zipf(height, 1_000_000, seed) for seed, height in enumerate(heights)]
+    clicks = (fields[0] % 2) & (fields[15] % 2)  # so that there is something to learn
+    samples = np.stack([clicks, *fields], axis=1).astype(np.uint32)
+    with lmdb.open(str(root / ".criteo"), map_size=2**29) as cache, cache.begin(write=True) as rows:
+        for number, sample in enumerate(samples):
+            rows.put(number.to_bytes(4, "big"), sample.tobytes())
+        rows.put(b"field_dims", np.array(heights, np.uint32).tobytes())
+
+
 def for_spotlight(root: Path) -> None:
     """The README's example becomes a script, which also prints the score that it computes."""
     import h5py
@@ -80,9 +97,16 @@ def for_spotlight(root: Path) -> None:
 
 def for_ncf(root: Path) -> None:
     """MovieLens-1M's users and items, with a tenth of its ratings."""
-    users = 6040
-    items = 3706
-    _ratings(users, items, 100_000).to_csv(root / "train", sep="\t", index=False, header=False)
+    _write_for_ncf(root, users=6040, items=3706, count=100_000)
+
+
+def for_ncf_on_pinterest(root: Path) -> None:
+    """Pinterest-20's users and items, with a tenth of its pins."""
+    _write_for_ncf(root, users=55_187, items=9916, count=150_000)
+
+
+def _write_for_ncf(root: Path, users: int, items: int, count: int) -> None:
+    _ratings(users, items, count).to_csv(root / "train", sep="\t", index=False, header=False)
     negatives = np.random.default_rng(2).integers(items, size=(users, _NEGATIVES))
     with (root / "negatives").open("w") as file:
         for user, item in enumerate(zipf(items, users, seed=1)):

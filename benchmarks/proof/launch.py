@@ -39,7 +39,8 @@ def _set_up_torch(times: list[float], is_fused: bool) -> None:
     torch.manual_seed(0)
     shims.for_all_of_torch()
     if is_fused:
-        shims.fuse_optimizers()
+        for kind in (torch.optim.Adam, torch.optim.SGD):
+            kind.__init__ = shims.with_options(kind.__init__, fused=True)
     torch.autograd.backward = _noting(torch.autograd.backward, times)  # Not all have an optimizer.
 
 

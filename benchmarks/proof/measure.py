@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks.proof.launch import STEP_TIMES
 from benchmarks.proof.projects import PROJECTS, Project
 from benchmarks.proof.turns import Runner, run_in_turns
+from benchmarks.runner import processor
 
 _CHECKOUT = Path(__file__).parents[2]
 _LAUNCH = "-m", "benchmarks.proof.launch"
@@ -33,6 +34,7 @@ class Measured(TypedDict):
     ways: dict[str, Way]
     trial_status: int
     trial_output: str
+    machine: str
 
 
 def measure(name: str, sources: Path) -> Measured:
@@ -56,11 +58,15 @@ def measure(name: str, sources: Path) -> Measured:
         trial = _trial(name, prepared)  # It comes first, and so warms the cache of files.
         run_in_turns(list(runners.values()))
         ways = {way: _figures(project, runner) for way, runner in runners.items()}
-    return Measured(ways=ways, trial_status=trial.returncode, trial_output=trial.stdout)
+    machine = f"{os.cpu_count()} cores of an {processor()}"
+    return Measured(
+        ways=ways, trial_status=trial.returncode, trial_output=trial.stdout, machine=machine
+    )
 
 
 def _fetched(project: Project, sources: Path) -> Path:
-    folder = sources / project.repository.split("/")[1]
+    _, name = project.repository.split("/")
+    folder = sources / f"{name}-{project.commit[:12]}"
     if not folder.exists():
         with tempfile.TemporaryDirectory() as draft:
             address = f"https://github.com/{project.repository}"

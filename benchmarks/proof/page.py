@@ -1,6 +1,5 @@
 """Writing the figures and the chart into docs/proof.md."""
 
-import os
 import re
 import statistics
 from pathlib import Path
@@ -10,11 +9,10 @@ from matplotlib.figure import Figure
 from benchmarks.harness import line
 from benchmarks.proof.measure import Measured
 from benchmarks.proof.projects import PROJECTS
-from benchmarks.runner import processor
 
 PAGE = Path(__file__).parents[2] / "docs/proof.md"
 Results = dict[str, Measured]  # by the project's name
-_VERDICTS = "agrees", "**differs**", "**no verdict**"  # by the exit status of `trial`
+_VERDICTS = {0: "agrees", 1: "**differs**"}  # by the exit status of `trial`
 
 
 def _gains(measured: Measured, over: str) -> tuple[float, float]:
@@ -39,26 +37,36 @@ def row_of_times(name: str, measured: Measured) -> list[str]:
 def _row_of_results(name: str, measured: Measured) -> list[str]:
     ways = measured["ways"]
     results = (f"{ways[x]['result']:.6g}" if x in ways else "" for x in ("stock", "fused", "lazy"))
-    return [PROJECTS[name].title, *results, _VERDICTS[measured["trial_status"]]]
+    verdict = _VERDICTS.get(measured["trial_status"], "**no verdict**")
+    return [PROJECTS[name].title, *results, verdict]
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join([line(header), "|---" * len(header) + "|", *map(line, rows)])
 
 
-def _sections(results: Results) -> dict[str, str]:
+def _range_of(results: Results) -> str:
     wholes = [_gains(measured, "stock")[1] for measured in results.values()]
+    machines = sorted({measured["machine"] for measured in results.values()})
+    return (
+        f"The whole runs are {min(wholes):.2f} to {max(wholes):.2f} times as fast, with a "
+        f"median of {statistics.median(wholes):.2f}, on {' and on '.join(machines)}."
+    )
+
+
+def _times_of(results: Results) -> str:
     of_steps = "Stock step, ms", "Gain", "Over fused"
     of_run = "Stock run, s", "Of that, steps", "Gain", "Over fused"
+    return _markdown(["Project", *of_steps, *of_run], [row_of_times(*x) for x in results.items()])
+
+
+def _sections(results: Results) -> dict[str, str]:
+    large = {name: x for name, x in results.items() if PROJECTS[name].is_chosen_for_size}
+    others = {name: x for name, x in results.items() if name not in large}
     return {
-        "range": (
-            f"The whole runs are {min(wholes):.2f} to {max(wholes):.2f} times as fast, with a "
-            f"median of {statistics.median(wholes):.2f}, on {os.cpu_count()} cores of an "
-            f"{processor()}."
-        ),
-        "times": _markdown(
-            ["Project", *of_steps, *of_run], [row_of_times(*x) for x in results.items()]
-        ),
+        "range": _range_of(others),
+        "times": _times_of(others),
+        "large tables": _times_of(large),
         "results": _markdown(
             ["Project", "Stock", "Fused", "dualadam", "Trial"],
             [_row_of_results(*x) for x in results.items()],
@@ -67,7 +75,7 @@ def _sections(results: Results) -> dict[str, str]:
 
 
 def _draw(results: Results, path: Path) -> None:
-    figure = Figure((8, 5), layout="constrained")
+    figure = Figure((8, 5.6), layout="constrained")
     axes = figure.subplots()
     gains = [_gains(measured, "stock") for measured in results.values()]
     for label, column, shift in (("the whole run", 1, -0.2), ("a training step", 0, 0.2)):

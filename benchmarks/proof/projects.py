@@ -12,14 +12,15 @@ class Project:
     title: str
     repository: str  # on GitHub. For a library that pip installs, that of its data, if any
     commit: str
-    command: str  # the script and its arguments, from the root of the repository
+    command: str  # the script and its arguments, from `folder`
     prepare: Callable[[Path], None]  # adds the data to a copy of the repository
     result: str  # The last match of this pattern in the output is the script's own measure.
     adapt: Callable[[], shims.Globals | None] = lambda: None  # runs just before the script
     folder: str = "."  # from which it is started
     in_keras: bool = False
-    can_fuse: bool = True  # whether its optimizer takes `fused=True`
+    can_fuse: bool = True  # whether its optimizer runs with `fused=True`
     trial_steps: int = 40
+    is_chosen_for_size: bool = False  # Then it does not count for the range and the median.
 
 
 _KNOWLEDGE_GRAPHS = (
@@ -168,3 +169,17 @@ PROJECTS = {
         trial_steps=12,
     ),
 }
+# Two of those scripts again, each on a larger set that it is written for.
+PROJECTS["pytorch-fm-criteo"] = dataclasses.replace(
+    PROJECTS["pytorch-fm"],
+    title="pytorch-fm, FM on Criteo",
+    command="examples/main.py --model_name fm --epoch 1 --device cpu --save_dir .",
+    prepare=data.for_pytorch_fm_on_criteo,
+    is_chosen_for_size=True,
+)
+PROJECTS["NCF-pinterest"] = dataclasses.replace(
+    PROJECTS["NCF"],
+    title="guoyang9's NCF on Pinterest",
+    prepare=data.for_ncf_on_pinterest,
+    is_chosen_for_size=True,
+)

@@ -21,14 +21,7 @@ def for_all_of_torch() -> None:
     vars(np).update(int=int, float=float, object=object, in1d=np.isin)  # NumPy has dropped these.
 
 
-def fuse_optimizers() -> None:
-    import torch
-
-    for kind in (torch.optim.Adam, torch.optim.SGD):
-        kind.__init__ = _with_options(kind.__init__, fused=True)
-
-
-def _with_options(function: Callable[..., None], **options: object) -> Callable[..., None]:
+def with_options(function: Callable[..., None], **options: object) -> Callable[..., None]:
     @functools.wraps(function)
     def wrapper(*args: object, **kwargs: object) -> None:
         function(*args, **kwargs | options)
@@ -44,7 +37,7 @@ def for_ncf() -> None:
 def for_openke() -> None:
     """The script has no option for its 1,000 epochs."""
     trainer = importlib.import_module("openke.config").Trainer
-    trainer.__init__ = _with_options(trainer.__init__, train_times=1)
+    trainer.__init__ = with_options(trainer.__init__, train_times=1)
 
 
 def for_node2vec() -> Globals:
