@@ -5,6 +5,9 @@ from dualadam.patching import Replacement
 _COUNTS = "The trial counts steps, and takes the weights before the first."
 _SAVES = "The trial ends before the script saves over a file that was there before."
 
+NUMPY_ENTROPY = Replacement(
+    "numpy.random.bit_generator:randbits", "The trial seeds generators that are given no seed."
+)
 TORCH_OPTIMIZER = Replacement("torch.optim:Optimizer.__init__", _COUNTS)
 TORCH_BACKWARD = Replacement("torch.autograd:_engine_run_backward", _COUNTS)
 TF_FUNCTION = Replacement(
@@ -32,4 +35,17 @@ SAVERS = {
         Replacement("tensorflow.python.checkpoint.checkpoint:TrackableSaver.save", _SAVES),
         Replacement("tensorflow.python.saved_model.save:save_and_return_nodes", _SAVES),
     ),
+}
+# These are behind `tf.io.gfile`, and so behind the deleting of earlier checkpoints.
+TF_FILE_OPERATIONS = {
+    name: Replacement(f"tensorflow.python.lib.io._pywrap_file_io:{name}", _SAVES)
+    for name in (
+        "WritableFile",
+        "CopyFile",
+        "RenameFile",
+        "DeleteFile",
+        "DeleteRecursively",
+        "CreateDir",
+        "RecursivelyCreateDir",
+    )
 }

@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -11,12 +12,13 @@ from collections.abc import Sequence
 from dualadam import switch, text_table
 from dualadam.trial import verdict
 from dualadam.trial.findings import Findings, Request
-from dualadam.trial.runs import Run, run_script
+from dualadam.trial.runs import Run, lacks_input, on_signals_to_stop, run_script
 from dualadam.trial.verdict import Difference
 
 AGREES = 0
 DIFFERS = 1
 NO_VERDICT = 2
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 _MORE_NUDGES = 2  # before a difference is called real, since a single run may have had luck
 _LARGE_SHARE = 0.01  # of the distance moved
 
@@ -28,18 +30,23 @@ class _TrialError(Exception):
 class _Trial:
     def __init__(self, arguments: Sequence[str], steps: int, folder: str) -> None:
         self._arguments = arguments
-        self._steps = steps
+        self.steps = steps
         self._folder = folder
         self._began = time.time()
 
     def run(self, title: str, is_lazy: bool = False, nudge: int = 0) -> Run:
         folder = os.path.join(self._folder, f"{'lazy' if is_lazy else 'stock'}-{nudge}")
-        request = Request(folder, self._steps, nudge, self._began)
+        request = Request(folder, self.steps, nudge, self._began)
         return run_script(self._arguments, request, is_lazy, title)
 
     def nudged(self, nudge: int, stock: Run) -> Run:
         run = self.run("stock, moved by a rounding error", nudge=nudge)
-        _require_steps(run)
+        if run.status or not (run.findings and run.findings.steps):
+            raise _TrialError(
+                "The script has trained once without dualadam, but not a second time. If it "
+                "refuses what its last run has left, such as a folder for its output, turn that "
+                f"off. {_ending(run)}"
+            )
         if not verdict.have_same_weights(stock, run):
             raise _TrialError(
                 "Two runs without dualadam differ in their number of steps or in the sizes of "
@@ -54,11 +61,17 @@ def trial(arguments: Sequence[str], steps: int) -> int:
     try:
         if switch.is_off():
             raise _TrialError("DUALADAM=off is set, so there is nothing to try. Unset it.")
-        with tempfile.TemporaryDirectory(prefix="dualadam-trial-") as folder:
+        with (
+            on_signals_to_stop(signal.default_int_handler),
+            tempfile.TemporaryDirectory(prefix="dualadam-trial-") as folder,
+        ):
             return _compare(_Trial(arguments, steps, folder), shlex.join(arguments))
     except (_TrialError, ValueError) as error:
         print(f"\n{error}", file=sys.stderr)
         return NO_VERDICT
+    except KeyboardInterrupt:
+        print("\nThe trial was interrupted, and has ended the script.", file=sys.stderr)
+        return INTERRUPTED
 
 
 def _compare(trial: _Trial, command: str) -> int:
@@ -67,10 +80,11 @@ def _compare(trial: _Trial, command: str) -> int:
     lazy = trial.run("with dualadam", is_lazy=True)
     # If this run fails too, the script cannot be run twice, which is no fault of ours.
     nudged = [trial.nudged(1, stock)]
+    if not lazy.status:
+        _require_same_ending(of_stock, lazy.findings)
     if lazy.status or not lazy.findings or not verdict.have_same_weights(stock, lazy):
-        ending = f"It ended with status {lazy.status}, after this output:\n{lazy.last_output}"
         print("\nThe script has not taken the same steps with dualadam as without it.")
-        print(_bug_report(command, lazy.findings or of_stock, [ending]))
+        print(_bug_report(command, lazy.findings or of_stock, [_ending(lazy)]))
         return DIFFERS
 
     differences = verdict.differences(stock, lazy, nudged)
@@ -81,7 +95,10 @@ def _compare(trial: _Trial, command: str) -> int:
     print(*lazy.findings.summary, sep="\n")
     if of_stock.saved_file:
         print(f"The runs were ended before the script could save over {of_stock.saved_file}.")
+        print(f"To compare all {trial.steps} steps, give the script another place for its output.")
     worst = max(differences, key=lambda x: (x.is_real, x.lazy))
+    if not worst.is_real:
+        _require_training(differences, of_stock.steps)
     print(f"\n{_in_words(worst, of_stock.steps)}")
     if not worst.is_real:
         print(_conclusion(differences))
@@ -96,8 +113,8 @@ def _require_steps(run: Run) -> Findings:
     """For a run without dualadam."""
     if run.status:
         raise _TrialError(
-            f"The script fails without dualadam too, with status {run.status}. Make it run with "
-            f"plain Python first. Its last output was:\n\n{run.last_output}"
+            f"The script fails without dualadam too, with {_status_of(run)}. Make it run with "
+            f"plain Python first. {_input_and_output(run)}"
         )
     found = run.findings
     if found and found.saved_file and not found.steps:
@@ -108,9 +125,52 @@ def _require_steps(run: Run) -> Findings:
     if not (found and found.steps and found.weights):
         raise _TrialError(
             "The script ended without a training step in PyTorch, or in Keras on TensorFlow. Give "
-            f"it the arguments with which it trains. Its last output was:\n\n{run.last_output}"
+            "it the arguments with which it trains. A step is one of an optimizer or, if a PyTorch "
+            f"script makes none, a call of `backward`. {_input_and_output(run)}"
         )
     return found
+
+
+def _require_same_ending(stock: Findings, lazy: Findings | None) -> None:
+    """A script that saves by the clock is stopped at another step when its steps are faster."""
+    if not lazy or lazy.steps == stock.steps:
+        return
+    if saved_file := stock.saved_file or lazy.saved_file:
+        raise _TrialError(
+            "The runs were ended at different steps, before the script could save over "
+            f"{saved_file}. Move that file, or give the script another place for its output."
+        )
+
+
+def _require_training(differences: Sequence[Difference], steps: int) -> None:
+    """Two runs that agree show nothing if their weights are not numbers, or have stood still."""
+    if diverged := [x.name for x in differences if x.has_diverged]:
+        raise _TrialError(
+            f"After {steps} steps without dualadam, {diverged[0]!r} holds NaN or infinity, so "
+            "there is nothing to compare. Make the script train with plain Python first."
+        )
+    if not any(x.has_moved for x in differences):
+        raise _TrialError(
+            f"No weight has moved in {steps} steps without dualadam, so there is nothing to "
+            "compare. If the learning rate starts at zero, ask for more with --steps."
+        )
+
+
+def _status_of(run: Run) -> str:
+    if run.status < 0:
+        return f"signal {-run.status} ({signal.strsignal(-run.status)})"
+    return f"status {run.status}"
+
+
+def _ending(run: Run) -> str:
+    return f"It ended with {_status_of(run)}, after this output:\n{run.last_output}"
+
+
+def _input_and_output(run: Run) -> str:
+    output = f"Its last output was:\n\n{run.last_output}" if run.last_output else "It was silent."
+    if not lacks_input(run):
+        return output
+    return f"If it reads standard input, give that as `< file`, since each run needs it. {output}"
 
 
 def _figures(stock: Findings, lazy: Findings) -> str:
@@ -135,8 +195,14 @@ def _in_words(difference: Difference, steps: int) -> str:
 
 
 def _conclusion(differences: list[Difference]) -> str:
-    if all(x.limit < _LARGE_SHARE for x in differences if x.lazy):
+    uncertain = [x for x in differences if x.lazy and x.limit >= _LARGE_SHARE]
+    if not uncertain:
         return "No weight differs by more than rounding."
+    if all(x.is_limited_by_precision for x in uncertain):
+        return (
+            "No weight differs by more than rounding. But some have moved so little for their "
+            "precision that a small difference would not show."
+        )
     return (
         "No weight differs by more than two stock runs do. But this script magnifies rounding, or "
         "does not repeat itself, so a small difference would not show."

@@ -29,6 +29,11 @@ class Request:
         return pathlib.Path(self.folder, "progress")
 
     @property
+    def speaker_file(self) -> pathlib.Path:
+        """The process that makes it speaks for all those that train."""
+        return pathlib.Path(self.folder, "speaker")
+
+    @property
     def findings_file(self) -> pathlib.Path:
         return pathlib.Path(self.folder, "findings.json")
 

@@ -55,17 +55,24 @@ class _Training:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._weights: dict[int, _Weight] = {}
-        self._optimizers: dict[int, tuple[_Optimizer, int]] = {}  # each with its first count
+        self._optimizers: dict[int, tuple[_Optimizer, int]] = {}  # each with its count at step 0
         self._depth = 0  # of the main thread's calls of functions and steps
 
     def before_step(self, optimizer: _Optimizer, variables: Sequence[_Variable]) -> None:
         """Called as a step is taken eagerly, or traced."""
-        if id(optimizer) in self._optimizers or lazified_keras.is_left_alone(optimizer):
+        is_known = id(optimizer) in self._optimizers
+        if is_known and all(id(x) in self._weights for x in variables):
+            return
+        if lazified_keras.is_left_alone(optimizer):
             return
         with sys.modules["tensorflow"].init_scope():
             if not all(map(_has_values, variables)):
                 return  # This trace has made them. It never runs, and another follows.
-            self._optimizers[id(optimizer)] = optimizer, _count_of(optimizer)
+            if not is_known:
+                # A script may compile its model anew for each epoch, and the steps go on.
+                goes_on = any(id(x) in self._weights for x in variables)
+                earlier = self._observer.steps if goes_on else 0
+                self._optimizers[id(optimizer)] = optimizer, _count_of(optimizer) - earlier
             new = {id(x): _Weight(x) for x in variables if id(x) not in self._weights}
             self._weights |= new
             self._observer.add_weights(self, list(new.values()))
@@ -93,6 +100,9 @@ class _Training:
         if not config.list_logical_devices("GPU"):
             return {}
         return {"GPU": config.experimental.get_memory_info("GPU:0")["peak"]}
+
+    def rank(self) -> None:
+        """The workers of TensorFlow are started one by one, and not by the script."""
 
     def around_function(self, stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)

@@ -1,7 +1,7 @@
 """The steps and the weights of a script that trains with PyTorch, for a trial's observer."""
 
-import collections
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -50,25 +50,40 @@ class _Parameter:
             piece.data.mul_(1 + self.description.rounding * signs.to(piece))
 
 
+class _Count:
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
+
 class _Training:
     """With an optimizer of `torch.optim`, its steps count. Without one, backward passes do."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
         self._params: dict[int, Tensor] = {}
-        self._steps: collections.Counter[int] = collections.Counter()  # by the optimizer's id
+        self._counts: weakref.WeakKeyDictionary[Optimizer, _Count] = weakref.WeakKeyDictionary()
+        self._latest_counts: dict[int, _Count] = {}  # by the id of each parameter
         self._passes = 0
         self.has_optimizer = False
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if id(optimizer) not in self._steps:
-            self._add(x for group in optimizer.param_groups for x in group["params"])
+        params = [x for group in optimizer.param_groups for x in group["params"]]
+        if optimizer not in self._counts:
+            # A script may make a new optimizer for each epoch, which goes on from the last one.
+            earlier = [self._latest_counts[id(x)] for x in params if id(x) in self._latest_counts]
+            count = _Count(max((x.steps for x in earlier), default=0))
+            self._counts[optimizer] = count
+            self._latest_counts |= dict.fromkeys(map(id, params), count)
+        # A script may add or unfreeze weights at any step.
+        if new := [x for x in params if id(x) not in self._params and _is_compared(x)]:
+            self._add(new)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after_step(self, optimizer: Optimizer, *_: object) -> None:
-        self._steps[id(optimizer)] += 1
-        self._observer.count(self._steps[id(optimizer)])
+        count = self._counts[optimizer]
+        count.steps += 1
+        self._observer.count(count.steps)
 
     def after_backward(self) -> None:
         """The step of the last pass has been taken by now, and that of this one has not."""
@@ -79,8 +94,7 @@ class _Training:
             self._passes += 1
 
     def _add(self, params: Iterable[Tensor]) -> None:
-        new = {id(x): x for x in params if id(x) not in self._params and x.requires_grad}
-        new = {key: x for key, x in new.items() if x.layout is torch.strided}
+        new = {id(x): x for x in params if id(x) not in self._params and _is_compared(x)}
         names = torch_layers.names(list(new.values()))
         weights = [
             _Parameter(param, names.get(key, f"parameter {number}"))
@@ -99,6 +113,15 @@ class _Training:
 
     def peak_bytes(self) -> dict[str, int]:
         return {"GPU": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
+
+    def rank(self) -> int | None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank()
+        return None
+
+
+def _is_compared(param: Tensor) -> bool:
+    return param.requires_grad and param.layout is torch.strided
 
 
 def watch(observer: Observer) -> None:

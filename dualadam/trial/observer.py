@@ -1,5 +1,6 @@
 """Within one run of the script: seeding it, timing its steps, and ending it after the last."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -25,6 +26,9 @@ class Framework(Protocol):
     def peak_bytes(self) -> dict[str, int]:
         """Of each GPU."""
 
+    def rank(self) -> int | None:
+        """That of this process in the framework's own job of several, if there is one."""
+
 
 class Values(Protocol):
     """One weight of the model."""
@@ -42,9 +46,10 @@ class Values(Protocol):
 class Observer:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._process = os.getpid()
+        self._process: int | None = None  # the one that trains
+        self._has_reported = False
         # In a job of several processes, all train alike, and the first one speaks for them.
-        self._is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+        self._is_first_rank = _rank_in_environment() == "0"
         self._framework: Framework | None = None
         self._weights: list[Values] = []
         self.steps = 0
@@ -54,12 +59,26 @@ class Observer:
     def add_weights(self, framework: Framework, weights: Sequence[Values]) -> None:
         """These are about to take their first step."""
         self._framework = framework
-        self._process = os.getpid()  # It may be a worker that the script has forked.
+        if self._process is None:
+            self._begin_training(framework)
         for weight in weights:
             if self._request.nudge:
                 weight.nudge(self._request.nudge)
             self._weights.append(weight)
             self._save(len(self._weights) - 1, is_final=False)
+
+    def _begin_training(self, framework: Framework) -> None:
+        """This may be a worker that the script has started, which only now knows its rank."""
+        self._process = os.getpid()
+        self._is_first_rank = _rank_in_environment() == "0" and not framework.rank()
+        if self._is_first_rank:
+            try:
+                self._request.speaker_file.touch(exist_ok=False)
+            except FileExistsError:
+                self._is_first_rank = False  # Workers that have no ranks go by who comes first.
+        if workers := sys.modules.get("multiprocessing.util"):
+            # A forked worker ends without running `atexit`.
+            workers.Finalize(None, self.at_exit, exitpriority=0)
 
     def count(self, steps: int) -> None:
         """So many steps have been taken. After the last one, this does not return."""
@@ -78,16 +97,26 @@ class Observer:
 
     def end(self, saved_file: str | None = None) -> NoReturn:
         """Leave the findings, and run no more of the script, not even its clean-up."""
-        if self._is_first_rank:
-            self._report(saved_file)
-        else:
-            self._wait_for_first_rank()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        status = 1
+        try:
+            # The script may have closed these, or put a logger in their place.
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            if self._is_first_rank:
+                self._report(saved_file)
+            else:
+                self._wait_for_first_rank()
+            status = 0
+        except Exception as error:
+            print(f"The trial could not record this run: {error!r}", file=sys.stderr, flush=True)
+        finally:
+            os._exit(status)  # If an error reached the script, it might catch it and train on.
 
     def at_exit(self) -> None:
-        if self.steps and self._is_first_rank and os.getpid() == self._process:
+        if self._has_reported or os.getpid() != self._process:
+            return
+        if self.steps and self._is_first_rank:
             self._report(saved_file=None)
 
     def _wait_for_first_rank(self) -> None:
@@ -99,6 +128,7 @@ class Observer:
             time.sleep(0.1)
 
     def _report(self, saved_file: str | None) -> None:
+        self._has_reported = True
         lines = summary.of_this_process().lines()
         step_seconds = self._step_seconds()
         peak_bytes = _peak_of_host() | (self._framework.peak_bytes() if self._framework else {})
@@ -124,6 +154,10 @@ class Observer:
         if self._is_first_rank:
             with self._request.weights_file(number, is_final).open("wb") as file:
                 file.writelines(self._weights[number].parts())
+
+
+def _rank_in_environment() -> str:
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
 
 
 def _peak_of_host() -> dict[str, int]:

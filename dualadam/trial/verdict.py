@@ -27,10 +27,17 @@ class Difference(NamedTuple):
     lazy: float
     nudged: float
     rounding: float
+    has_moved: bool  # in the stock run
+    has_diverged: bool  # likewise
 
     @property
     def limit(self) -> float:
         return _SMALLEST + self.rounding + _MARGIN * self.nudged
+
+    @property
+    def is_limited_by_precision(self) -> bool:
+        """Whether its own dtype sets the limit, more than the script does."""
+        return self.rounding > _MARGIN * self.nudged
 
     @property
     def is_real(self) -> bool:
@@ -56,15 +63,24 @@ def differences(stock: Run, lazy: Run, nudged: Sequence[Run]) -> list[Difference
     found = []
     for number, weight in enumerate(stock.findings.weights):
         squares = np.zeros(3 + len(nudged))
+        has_diverged = False
         runs = stock, lazy, *nudged
         for parts in zip(*(_parts(run, number) for run in runs), strict=True):
             (initial, move), *others = parts
+            has_diverged |= bool((np.isfinite(initial) & ~np.isfinite(move)).any())
             errors = (_gap(other_move, move) for _, other_move in others)
             squares += [_sum_of_squares(x) for x in (move, initial[move != 0], *errors)]
         moved, size, of_lazy, *of_nudged = np.sqrt(squares).tolist()
         rounding = stock.findings.steps * weight.rounding * size
-        shares = (_share(x, moved) for x in (of_lazy, max(of_nudged), rounding))
-        found.append(Difference(weight.name, *shares))
+        difference = Difference(
+            weight.name,
+            lazy=_share(of_lazy, moved),
+            nudged=_share(max(of_nudged), moved),
+            rounding=_share(rounding, moved),
+            has_moved=moved > 0,
+            has_diverged=has_diverged,
+        )
+        found.append(difference)
     return found
 
 
