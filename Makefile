@@ -85,7 +85,7 @@ test-stacks: .venv/ready-stacks .venv/ready-unpinned-stacks
 
 test-distributed: .venv/ready
 	$(BIN)/python -m pytest -q -m distributed tests/torch/distributed tests/tf/test_distributed.py \
-		tests/test_trial.py
+		tests/trial
 
 test-install:
 	PYTHON=$(PYTHON) scripts/check_install.sh

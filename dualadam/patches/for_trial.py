@@ -27,6 +27,7 @@ KERAS_STEPS = {
 SAVERS = {
     "torch": (
         Replacement("torch:save", _SAVES),
+        Replacement("torch:from_file", _SAVES),  # With `shared=True`, training writes to the file.
         Replacement("torch.jit:ScriptModule.save", _SAVES),
     ),
     "safetensors.torch": (Replacement("safetensors.torch:save_file", _SAVES),),

@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from dualadam import switch, text_table
+from dualadam.run import installing_environment
 from dualadam.trial import verdict
 from dualadam.trial.findings import Findings, Request
 from dualadam.trial.runs import Run, lacks_input, on_signals_to_stop, run_script
@@ -47,7 +48,7 @@ class _Trial:
                 "refuses what its last run has left, such as a folder for its output, turn that "
                 f"off. {_ending(run)}"
             )
-        if not verdict.have_same_weights(stock, run):
+        if not verdict.are_comparable(stock, run):
             raise _TrialError(
                 "Two runs without dualadam differ in their number of steps or in the sizes of "
                 "their weights, so there is nothing to compare. If the script resumes from what "
@@ -59,19 +60,32 @@ class _Trial:
 def trial(arguments: Sequence[str], steps: int) -> int:
     """`arguments` are those of Python. Returns the exit status."""
     try:
-        if switch.is_off():
-            raise _TrialError("DUALADAM=off is set, so there is nothing to try. Unset it.")
+        _check_environment()
         with (
             on_signals_to_stop(signal.default_int_handler),
             tempfile.TemporaryDirectory(prefix="dualadam-trial-") as folder,
         ):
             return _compare(_Trial(arguments, steps, folder), shlex.join(arguments))
-    except (_TrialError, ValueError) as error:
+    except _TrialError as error:
         print(f"\n{error}", file=sys.stderr)
         return NO_VERDICT
     except KeyboardInterrupt:
         print("\nThe trial was interrupted, and has ended the script.", file=sys.stderr)
         return INTERRUPTED
+    except Exception as error:  # Python would exit with 1, which means a real difference here.
+        sys.excepthook(type(error), error, error.__traceback__)
+        print("\nThe trial itself has failed. Please report the text above.", file=sys.stderr)
+        return NO_VERDICT
+
+
+def _check_environment() -> None:
+    try:
+        installing_environment()
+        is_off = switch.is_off()
+    except ValueError as error:
+        raise _TrialError(str(error)) from None
+    if is_off:
+        raise _TrialError("DUALADAM=off is set, so there is nothing to try. Unset it.")
 
 
 def _compare(trial: _Trial, command: str) -> int:
@@ -82,7 +96,7 @@ def _compare(trial: _Trial, command: str) -> int:
     nudged = [trial.nudged(1, stock)]
     if not lazy.status:
         _require_same_ending(of_stock, lazy.findings)
-    if lazy.status or not lazy.findings or not verdict.have_same_weights(stock, lazy):
+    if lazy.status or not lazy.findings or not verdict.are_comparable(stock, lazy):
         print("\nThe script has not taken the same steps with dualadam as without it.")
         print(_bug_report(command, lazy.findings or of_stock, [_ending(lazy)]))
         return DIFFERS
@@ -93,8 +107,8 @@ def _compare(trial: _Trial, command: str) -> int:
         differences = verdict.differences(stock, lazy, nudged)
     print(f"\n{_figures(of_stock, lazy.findings)}\n")
     print(*lazy.findings.summary, sep="\n")
-    if of_stock.saved_file:
-        print(f"The runs were ended before the script could save over {of_stock.saved_file}.")
+    if of_stock.spared_file:
+        print(f"The runs were ended before the script could save over {of_stock.spared_file}.")
         print(f"To compare all {trial.steps} steps, give the script another place for its output.")
     worst = max(differences, key=lambda x: (x.is_real, x.lazy))
     if not worst.is_real:
@@ -117,9 +131,9 @@ def _require_steps(run: Run) -> Findings:
             f"plain Python first. {_input_and_output(run)}"
         )
     found = run.findings
-    if found and found.saved_file and not found.steps:
+    if found and found.spared_file and not found.steps:
         raise _TrialError(
-            f"The script was about to save over {found.saved_file} before its first step, so it "
+            f"The script was about to save over {found.spared_file} before its first step, so it "
             "was stopped. Move that file, or give the script another place for its output."
         )
     if not (found and found.steps and found.weights):
@@ -135,10 +149,10 @@ def _require_same_ending(stock: Findings, lazy: Findings | None) -> None:
     """A script that saves by the clock is stopped at another step when its steps are faster."""
     if not lazy or lazy.steps == stock.steps:
         return
-    if saved_file := stock.saved_file or lazy.saved_file:
+    if spared_file := stock.spared_file or lazy.spared_file:
         raise _TrialError(
             "The runs were ended at different steps, before the script could save over "
-            f"{saved_file}. Move that file, or give the script another place for its output."
+            f"{spared_file}. Move that file, or give the script another place for its output."
         )
 
 
@@ -189,8 +203,9 @@ def _figures(stock: Findings, lazy: Findings) -> str:
 
 def _in_words(difference: Difference, steps: int) -> str:
     return (
-        f"After {steps} steps, {difference.name!r} is {difference.lazy:.1e} of its distance moved "
-        f"from the stock weights. One rounding error makes that {difference.nudged:.1e}."
+        f"After {steps} steps, {difference.name!r} differs from the stock run by "
+        f"{difference.lazy:.1e} of the distance that it moved.\n"
+        f"A stock run with one rounding error differs by {difference.nudged:.1e}."
     )
 
 

@@ -57,7 +57,7 @@ class Findings:
     weights: list[Weight]
     summary: list[str]  # as `run` would print it
     versions: dict[str, str]
-    saved_file: str | None  # the one that the script was about to overwrite, if that ended the run
+    spared_file: str | None  # the one that the script was about to overwrite, if that ended the run
 
     def write(self, path: pathlib.Path) -> None:
         """The file appears whole, since the command ends the run as soon as it sees it."""

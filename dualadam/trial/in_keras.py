@@ -91,7 +91,10 @@ class _Training:
             self._depth -= 1
 
     def finish_work(self, with_flush: bool) -> None:
-        """Reading the count has waited for the device. A first flush is traced, so both flush."""
+        """Reading the count has waited for the device already.
+
+        This always flushes, since the first flush is traced, which belongs in the warm-up.
+        """
         for optimizer, _ in self._optimizers.values():
             getattr(optimizer, "flush", lambda: None)()
 

@@ -1,11 +1,13 @@
 """The steps and the weights of a script that trains with PyTorch, for a trial's observer."""
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -76,7 +78,7 @@ class _Training:
             self._counts[optimizer] = count
             self._latest_counts |= dict.fromkeys(map(id, params), count)
         # A script may add or unfreeze weights at any step.
-        if new := [x for x in params if id(x) not in self._params and _is_compared(x)]:
+        if new := [x for x in params if id(x) not in self._params and _is_trained(x)]:
             self._add(new)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -88,13 +90,17 @@ class _Training:
     def after_backward(self) -> None:
         """The step of the last pass has been taken by now, and that of this one has not."""
         if not self._passes:
-            self._add(x for x in torch_layers.all_tensors() if x.is_leaf and x.grad is not None)
+            self._add(
+                [x for x in torch_layers.all_tensors() if _is_trained(x) and x.grad is not None]
+            )
         if self._params:
             self._observer.count(self._passes)
             self._passes += 1
 
-    def _add(self, params: Iterable[Tensor]) -> None:
-        new = {id(x): x for x in params if id(x) not in self._params and _is_compared(x)}
+    def _add(self, params: list[Tensor]) -> None:
+        if params and not self._params:
+            params += _tables_beside(params)
+        new = {id(x): x for x in params if id(x) not in self._params}
         names = torch_layers.names(list(new.values()))
         weights = [
             _Parameter(param, names.get(key, f"parameter {number}"))
@@ -120,8 +126,22 @@ class _Training:
         return None
 
 
-def _is_compared(param: Tensor) -> bool:
-    return param.requires_grad and param.layout is torch.strided
+def _is_trained(param: Tensor) -> bool:
+    return param.requires_grad and param.is_leaf and param.layout is torch.strided
+
+
+def _tables_beside(trained: list[Tensor]) -> list[Tensor]:
+    """Those that no optimizer holds can be lazy too: one that is updated by hand, or an average."""
+    gc.collect()  # A model that has been dropped must be missing from all runs alike.
+    weights = map(torch_layers.weight_of, torch_layers.embedding_layers())
+    tables = [x for x in weights if x is not None and _has_values(x)]
+    shapes = {x.shape for x in (*trained, *tables) if x.requires_grad and not is_lazy(x)}
+    return [table for table in tables if table.shape in shapes]
+
+
+def _has_values(weight: Tensor) -> bool:
+    is_real = weight.is_floating_point() and not (weight.is_meta or is_lazy(weight))
+    return is_real and weight.is_leaf and weight.layout is torch.strided
 
 
 def watch(observer: Observer) -> None:

@@ -14,12 +14,23 @@ import tempfile
 
 class Journal:
     def __init__(self, folder: str) -> None:
+        """`folder` is that of one run, within that of the whole trial."""
+        self._old = pathlib.Path(folder).parent / "old"
         self._new = pathlib.Path(folder, "new")
         self._kept = pathlib.Path(folder, "kept")
 
     def note_new(self, path: str) -> None:
         """The file or folder is the run's own, and is to be removed."""
         _append(self._new, path)
+
+    def note_old(self, path: str) -> None:
+        """The user's file is about to grow, after which its time no longer shows whose it is."""
+        if not self.is_old(path):
+            _append(self._old, path)
+
+    def is_old(self, path: str) -> bool:
+        """Whether this run or an earlier one has noted that."""
+        return path in _entries(self._old)
 
     def keep(self, path: str) -> None:
         """The file is about to be lost, and is to be put back."""

@@ -13,7 +13,7 @@ from dualadam.trial.findings import Findings, Request, Weight
 
 SEED = 0
 _WARM_UP = 10  # steps, in which kernels are compiled and memory is first touched
-_WAIT_FOR_FIRST_RANK = 600  # seconds
+_WAIT_FOR_SPEAKER = 600  # seconds
 _LIBRARIES = "dualadam", "torch", "triton", "llvmlite", "tensorflow", "keras", "tf_keras"
 
 
@@ -49,7 +49,7 @@ class Observer:
         self._process: int | None = None  # the one that trains
         self._has_reported = False
         # In a job of several processes, all train alike, and the first one speaks for them.
-        self._is_first_rank = _rank_in_environment() == "0"
+        self._is_speaker = _rank_in_environment() == "0"
         self._framework: Framework | None = None
         self._weights: list[Values] = []
         self.steps = 0
@@ -70,12 +70,12 @@ class Observer:
     def _begin_training(self, framework: Framework) -> None:
         """This may be a worker that the script has started, which only now knows its rank."""
         self._process = os.getpid()
-        self._is_first_rank = _rank_in_environment() == "0" and not framework.rank()
-        if self._is_first_rank:
+        self._is_speaker = _rank_in_environment() == "0" and not framework.rank()
+        if self._is_speaker:
             try:
                 self._request.speaker_file.touch(exist_ok=False)
             except FileExistsError:
-                self._is_first_rank = False  # Workers that have no ranks go by who comes first.
+                self._is_speaker = False  # Workers that have no ranks go by who comes first.
         if workers := sys.modules.get("multiprocessing.util"):
             # A forked worker ends without running `atexit`.
             workers.Finalize(None, self.at_exit, exitpriority=0)
@@ -84,7 +84,7 @@ class Observer:
         """So many steps have been taken. After the last one, this does not return."""
         if steps <= self.steps or not self._framework:
             return
-        if self._is_first_rank:
+        if self._is_speaker:
             with self._request.progress_file.open("ab") as file:
                 file.write(bytes(steps - self.steps))
         self.steps = steps
@@ -95,7 +95,7 @@ class Observer:
         if steps >= self._request.steps:
             self.end()
 
-    def end(self, saved_file: str | None = None) -> NoReturn:
+    def end(self, spared_file: str | None = None) -> NoReturn:
         """Leave the findings, and run no more of the script, not even its clean-up."""
         status = 1
         try:
@@ -103,10 +103,10 @@ class Observer:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
-            if self._is_first_rank:
-                self._report(saved_file)
+            if self._is_speaker:
+                self._report(spared_file)
             else:
-                self._wait_for_first_rank()
+                self._wait_for_speaker()
             status = 0
         except Exception as error:
             print(f"The trial could not record this run: {error!r}", file=sys.stderr, flush=True)
@@ -116,18 +116,18 @@ class Observer:
     def at_exit(self) -> None:
         if self._has_reported or os.getpid() != self._process:
             return
-        if self.steps and self._is_first_rank:
-            self._report(saved_file=None)
+        if self.steps and self._is_speaker:
+            self._report(spared_file=None)
 
-    def _wait_for_first_rank(self) -> None:
+    def _wait_for_speaker(self) -> None:
         """A launcher may stop all ranks as soon as one has gone."""
-        deadline = time.monotonic() + _WAIT_FOR_FIRST_RANK
+        deadline = time.monotonic() + _WAIT_FOR_SPEAKER
         while time.monotonic() < deadline and os.path.isdir(self._request.folder):
             if self._request.findings_file.exists():
                 return
             time.sleep(0.1)
 
-    def _report(self, saved_file: str | None) -> None:
+    def _report(self, spared_file: str | None) -> None:
         self._has_reported = True
         lines = summary.of_this_process().lines()
         step_seconds = self._step_seconds()
@@ -136,7 +136,7 @@ class Observer:
             self._save(number, is_final=True)
         weights = [weight.description for weight in self._weights]
         found = Findings(
-            self.steps, step_seconds, peak_bytes, weights, lines, _versions(), saved_file
+            self.steps, step_seconds, peak_bytes, weights, lines, _versions(), spared_file
         )
         found.write(self._request.findings_file)
 
@@ -151,7 +151,7 @@ class Observer:
         return seconds / (self.steps - first_step)
 
     def _save(self, number: int, is_final: bool) -> None:
-        if self._is_first_rank:
+        if self._is_speaker:
             with self._request.weights_file(number, is_final).open("wb") as file:
                 file.writelines(self._weights[number].parts())
 

@@ -84,7 +84,7 @@ def _was_ended(request: Request) -> bool:
     if not request.findings_file.exists():
         return False
     found = Findings.read(request.findings_file)
-    return found.steps >= request.steps or found.saved_file is not None
+    return found.steps >= request.steps or found.spared_file is not None
 
 
 @contextlib.contextmanager

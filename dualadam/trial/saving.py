@@ -7,8 +7,9 @@ it stay where the next run, or the user's real one, would resume from it.
 import functools
 import os
 import pathlib
+import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from dualadam import importing
@@ -21,6 +22,7 @@ Function = Callable[..., object]
 
 # Python replaces its own bytecode whenever it imports, and a lock is emptied whenever it is taken.
 _NEVER_MODELS = ".pyc", ".lock"
+_CACHES = re.compile(r"cache|^torchinductor|^\.(triton|keras|nv|config|local)$", re.IGNORECASE)
 _NO_FOLDER = None, -1  # what an audit event gives when its path is not relative to an open folder
 
 
@@ -29,7 +31,7 @@ class _Guard:
 
     def __init__(self, request: Request, has_stepped: Callable[[], bool], end: End) -> None:
         self._began = request.began
-        self._own_folder = os.path.realpath(request.folder) + os.sep
+        self._own_folder = os.path.dirname(os.path.realpath(request.folder)) + os.sep
         self._journal = Journal(request.folder)
         self._has_stepped = has_stepped
         self._end = end
@@ -41,15 +43,22 @@ class _Guard:
         self._losing([path])
         self.making(path)
 
+    def changing(self, path: str) -> None:
+        """It keeps what it holds, as when a log is appended to."""
+        if self._is_old(os.path.realpath(path)):
+            self._journal.note_old(os.path.realpath(path))
+        self.making(path)
+
     def removing(self, path: str) -> None:
         self._losing(_within(path))
 
     def renaming(self, source: str, target: str) -> None:
-        source, target = _absolute(source), _absolute(target)
+        source = _absolute(source)
+        target = _absolute(target)
         moved = _within(source)
         self._losing([target, *moved])
         kept = set(filter(self._is_old, moved))
-        # Any other file, such as a log that has grown, may be the user's only copy, and stays.
+        # Any other file, as one that native code has changed, may be the only copy, and stays.
         for path in moved:
             new_path = target + path.removeprefix(source)
             if path in self._made:
@@ -88,20 +97,22 @@ class _Guard:
     def _is_old(self, path: str) -> bool:
         if path in self._made or not self._is_guarded(path):
             return False
-        return os.path.isfile(path) and os.path.getmtime(path) < self._began
+        if not os.path.isfile(path):
+            return False
+        return os.path.getmtime(path) < self._began or self._journal.is_old(path)
 
     def _is_in_a_cache(self, path: str) -> bool:
         """Libraries share these between programs, so that their files are not ours to remove."""
         folders = set(pathlib.Path(path).parent.parts) - set(self._first_folder.parts)
-        return any(x.startswith((".", "torchinductor")) or "cache" in x.lower() for x in folders)
+        return any(map(_CACHES.search, folders))
 
     def audit(self, event: str, arguments: tuple[object, ...]) -> None:
         # `rmtree` names files relative to an open folder, but has an event of its own.
         match event, arguments:
             case "open", (path, _, int(flags)) if flags & os.O_TRUNC:
                 _tell(self.writing, path)
-            case "open", (path, _, int(flags)) if flags & os.O_CREAT:
-                _tell(self.making, path)
+            case "open", (path, _, int(flags)) if flags & (os.O_CREAT | os.O_RDWR):
+                _tell(self.changing, path)
             case "os.mkdir", (path, _, folder) if folder in _NO_FOLDER:
                 _tell(self.making, path)
             case "os.symlink", (_, path, folder) if folder in _NO_FOLDER:
@@ -116,7 +127,7 @@ class _Guard:
     def around_saver(self, save: Function) -> Function:
         @functools.wraps(save)
         def wrapper(*args: object, **kwargs: object) -> object:
-            if _only_reads(save, args):
+            if _only_reads(save, args, kwargs):
                 return save(*args, **kwargs)
             paths = [os.path.realpath(x) for x in _paths_among([*args, *kwargs.values()]) if x]
             before = _saved_at(paths)
@@ -138,7 +149,7 @@ class _Guard:
         def wrapper(*args: object) -> object:
             match name, args:
                 case "WritableFile", (path, bytes(mode)) if b"a" in mode:
-                    _tell(self.making, path)
+                    _tell(self.changing, path)
                 case ("WritableFile", (path, _)) | ("CopyFile", (_, path, _)):
                     _tell(self.writing, path)
                 case "RenameFile", (source, target, _):
@@ -176,9 +187,12 @@ def _tell(method: Callable[..., None], *values: object) -> None:
         method(*paths)
 
 
-def _only_reads(function: object, args: Sequence[object]) -> bool:
-    """h5py opens files for reading and for writing in one function, whose mode comes second."""
-    return getattr(function, "__name__", "") == "make_fid" and args[1] == "r"
+def _only_reads(function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Two of the savers open files for reading too. Each has its mode as its second argument."""
+    name = getattr(function, "__name__", "")
+    if name == "from_file":
+        return not (args[1] if len(args) > 1 else kwargs.get("shared"))
+    return name == "make_fid" and args[1] == "r"
 
 
 def _paths_among(values: Iterable[object]) -> list[str]:

@@ -16,6 +16,7 @@ from dualadam.trial.runs import Run
 
 Array = npt.NDArray[np.float64]
 _ELEMENTS_AT_ONCE = 2**22
+_DIVERGED = 1e100  # stands for an infinite gap, and has a finite square
 _MARGIN = 10  # Rounding errors grow at random, so one run's may be this many times another's.
 _SMALLEST = 1e-4  # of the distance moved. The closed form of catch-up stays within a tenth of it.
 
@@ -44,7 +45,7 @@ class Difference(NamedTuple):
         return self.lazy > self.limit
 
 
-def have_same_weights(one: Run, other: Run) -> bool:
+def are_comparable(one: Run, other: Run) -> bool:
     """Whether both have trained weights of the same sizes, for as many steps."""
 
     def form(run: Run) -> tuple[int, list[int]]:
@@ -60,28 +61,34 @@ def have_same_weights(one: Run, other: Run) -> bool:
 
 def differences(stock: Run, lazy: Run, nudged: Sequence[Run]) -> list[Difference]:
     assert stock.findings
-    found = []
-    for number, weight in enumerate(stock.findings.weights):
-        squares = np.zeros(3 + len(nudged))
-        has_diverged = False
-        runs = stock, lazy, *nudged
-        for parts in zip(*(_parts(run, number) for run in runs), strict=True):
-            (initial, move), *others = parts
-            has_diverged |= bool((np.isfinite(initial) & ~np.isfinite(move)).any())
-            errors = (_gap(other_move, move) for _, other_move in others)
-            squares += [_sum_of_squares(x) for x in (move, initial[move != 0], *errors)]
-        moved, size, of_lazy, *of_nudged = np.sqrt(squares).tolist()
-        rounding = stock.findings.steps * weight.rounding * size
-        difference = Difference(
-            weight.name,
-            lazy=_share(of_lazy, moved),
-            nudged=_share(max(of_nudged), moved),
-            rounding=_share(rounding, moved),
-            has_moved=moved > 0,
-            has_diverged=has_diverged,
-        )
-        found.append(difference)
-    return found
+    return [_difference(x, stock, lazy, nudged) for x in range(len(stock.findings.weights))]
+
+
+def _difference(number: int, stock: Run, lazy: Run, nudged: Sequence[Run]) -> Difference:
+    assert stock.findings
+    weight = stock.findings.weights[number]
+    # These are sums of squares.
+    of_moves = 0.0
+    of_moved_elements = 0.0
+    of_gaps = np.zeros(1 + len(nudged))  # between the stock run and each of the others
+    has_diverged = False
+    for parts in zip(*(_parts(run, number) for run in (stock, lazy, *nudged)), strict=True):
+        (initial, move), *others = parts
+        has_diverged |= bool((np.isfinite(initial) & ~np.isfinite(move)).any())
+        of_moves += _sum_of_squares(move)
+        of_moved_elements += _sum_of_squares(initial[move != 0])
+        of_gaps += [_sum_of_squares(_gap(other_move, move)) for _, other_move in others]
+    moved = math.sqrt(of_moves)
+    lazy_gap, *nudged_gaps = np.sqrt(of_gaps).tolist()
+    rounding = stock.findings.steps * weight.rounding * math.sqrt(of_moved_elements)
+    return Difference(
+        weight.name,
+        lazy=_share(lazy_gap, moved),
+        nudged=_share(max(nudged_gaps), moved),
+        rounding=_share(rounding, moved),
+        has_moved=moved > 0,
+        has_diverged=has_diverged,
+    )
 
 
 def _parts(run: Run, number: int) -> Iterator[tuple[Array, Array]]:
@@ -102,7 +109,7 @@ def _gap(one: Array, other: Array) -> Array:
     """Two elements that have both diverged agree, and one that has diverged alone does not."""
     with np.errstate(invalid="ignore"):
         gap = np.where(np.isfinite(one) | np.isfinite(other), one - other, 0)
-    return np.nan_to_num(gap, nan=1e100, posinf=1e100, neginf=1e100)
+    return np.nan_to_num(gap, nan=_DIVERGED, posinf=_DIVERGED, neginf=_DIVERGED)
 
 
 def _sum_of_squares(values: Array) -> float:
