@@ -1,13 +1,16 @@
 """Small training programs, each described by a `Case`, to compare `lazify` with stock torch."""
 
 import dataclasses
+import functools
 import math
 import random
+import types
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import draw_ids
 
@@ -58,6 +61,11 @@ class Case:
         return list(map(torch.from_numpy, ids))
 
 
+def _copy_of(function: Callable[..., Tensor]) -> types.FunctionType:
+    """torch.compile keeps its graphs by code object, and each program must have its own."""
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
 class Program:
     """A model that scores the product of its first table's vectors and the sum of the others'."""
 
@@ -77,6 +85,11 @@ class Program:
         if case.habit == "OneCycleLR":
             self.scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 1e-2, 20_000)
         self.kept = self.tables[0].weight.detach().numpy() if case.habit == "kept view" else None
+        self.forward = self.loss
+        if case.habit == "compiled":
+            self.forward = torch.compile(_copy_of(Program.loss).__get__(self))
+        elif case.habit == "checkpoint":
+            self.forward = functools.partial(checkpoint, self.loss, use_reentrant=False)
 
     def loss(self, batch: list[Tensor]) -> Tensor:
         if self.head:
@@ -92,7 +105,7 @@ class Program:
     def step(self, batch: list[Tensor]) -> None:
         """A whole step, and whatever the program does after it."""
         self.optimizer.zero_grad()
-        self.loss(batch).backward()
+        self.forward(batch).backward()
         with torch.no_grad():
             if self.case.habit == "clipping":
                 nn.utils.clip_grad_norm_(self.params, 1.0)
@@ -173,6 +186,12 @@ LISTED = [
     Case((70_000,), 24, 256, "RAdam"),
     Case((1000,), 64, 64, habit="tied weights"),
     Case((30_000,), 64, 64, form="fused", habit="tied weights"),
+    Case((16_200,) * 6, 16, 512, form="fused", habit="compiled"),
+    Case((60_000,), 16, 2282, form="fused", habit="compiled"),
+    Case((14_682, 8714), 64, 256, habit="compiled"),
+    Case((16_200,) * 6, 16, 512, form="fused", habit="checkpoint"),
+    Case((6040, 3706), 64, 256, habit="checkpoint"),
+    Case((14_682, 8714), 64, 256, habit="checkpoint"),
 ]
 
 

@@ -55,9 +55,17 @@ def _kinds_of_step(program: Program) -> str:
 
 
 def compare(case: Case, seconds: float = 4) -> Record:
-    programs = [Program(case, _as_it_is), Program(case, lazify)]
-    _in_turns(programs, seconds / 4, least=2)
-    stock, ours = _in_turns(programs, seconds, least=3).mean(2).T
+    """Over as many fresh pairs of programs as fit the time.
+
+    Where a program's tensors happen to lie in memory can change its speed by over a quarter.
+    """
+    turns = []
+    deadline = time.perf_counter() + seconds
+    while not turns or time.perf_counter() < deadline:
+        programs = [Program(case, _as_it_is), Program(case, lazify)]
+        _in_turns(programs, seconds / 24, least=3)
+        turns.append(_in_turns(programs, seconds / 8, least=3))
+    stock, ours = np.concatenate(turns).mean(2).T
     return {
         **case.describe(),
         "steps": _kinds_of_step(programs[1]),

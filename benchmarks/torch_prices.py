@@ -4,6 +4,7 @@ Each is the difference between two timings that differ in only that respect, ove
 size. `dualadam.torch.core.prices.CPU` holds the rates that the ledger uses.
 """
 
+import dataclasses
 import os
 import statistics
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ def _whole_step(case: Case, rounds: int = 200) -> float:
 
 def _passes(case: Case, rounds: int = 200) -> float:
     """Forward and backward with no step, and with no gradient for the tables."""
-    program = Program(case, lambda _: None)
+    program = Program(dataclasses.replace(case, habit=""), lambda _: None)
     program.tables = [
         lambda ids, table=table: table.weight.detach().index_select(0, ids).requires_grad_()
         for table in program.tables
@@ -142,6 +143,8 @@ def _measured() -> dict[str, float]:
     replaying = _added(Case((100_000,), 64, 64, "Adam with L2"), 300)
     rates["replayed"] = (replaying - _added(Case((100_000,), 64, 64))) / (100_000 * megabytes)
     rates["call"] = _call()
+    compiled = [_added(Case((1000,) * x, 16, 1, habit="compiled")) for x in (1, 11)]
+    rates["compiled_lookup"] = (compiled[1] - compiled[0]) / 10 - per_table
     rates["decision"] = _decision()
     of_two = _recorded_step(2)
     rates["recorded_operator"] = (_recorded_step(12) - of_two) / 10

@@ -138,17 +138,24 @@ def _ratio(make: optimizer_zoo.Make) -> tuple[float, bool] | None:
         return None
     if is_too_slow:
         return None
-    ours = _Trainee(make, is_lazy=True)
-    ours.train(_WARM_UP)
-    turns = [timed(ours.train, 4) / timed(stock.train, 4) for _ in range(15)]
+    turns = []
+    deadline = time.perf_counter() + 1
+    while True:  # Fresh pairs even out where the tensors happen to lie in memory.
+        ours = _Trainee(make, is_lazy=True)
+        ours.train(_WARM_UP)
+        turns += [timed(ours.train, 4) / timed(stock.train, 4) for _ in range(15)]
+        if time.perf_counter() > deadline:
+            break
+        stock = _Trainee(make, is_lazy=False)
+        stock.train(_WARM_UP)
     lazy, dense, left = map(int, re.findall(r" (\d+)", ours.optimizer.report().split("))")[1])[:3])
     return float(np.median(turns)), lazy > dense + left
 
 
 def recorded_zoo() -> Iterator[Record]:
     """Each optimizer class of a library at its defaults, on 100,000 x 32 with 512 Zipf ids. A ratio
-    is the time under `lazify` over the stock time, in the median of 15 turns of four steps.
-    Those that do not train such a table, or take over 0.2 s a step, are left out."""
+    is the time under `lazify` over the stock time, in the median of at least 15 turns of
+    four steps. Those that do not train such a table, or take over 0.2 s a step, are left out."""
     warnings.simplefilter("ignore")
     keep_freed_memory()
     for library in ("torch", "timm", "pytorch_optimizer"):

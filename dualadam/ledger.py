@@ -50,6 +50,7 @@ class Prices(NamedTuple):
     flush: float
     decision: float  # a step that is not like the last one, and so is worked out anew
     comeback: float  # leaving, and being tracked again
+    compiled_lookup: float = 0  # what a lookup adds as an operator of a compiled graph
 
     def of_stock_step(self, batch: Batch) -> float:
         if not batch.is_sparse:
@@ -79,6 +80,11 @@ class Prices(NamedTuple):
         spent = self.of_lazy_step(batch) + lookups * self.lookup
         return self.of_full_step(batch) + gradients - spent
 
+    def gain_when_compiled(self, batch: Batch, lookups: int) -> float:
+        """The compiler makes its own dense gradient, with less work for each entry than torch."""
+        unsaved = 0 if batch.is_sparse else batch.entries * self.gradient_entry
+        return self.gain(batch, lookups) - unsaved - lookups * self.compiled_lookup
+
     def most_entries(self, is_sparse: bool) -> float:
         """A batch with up to this many entries gains from a lazy step, even if none repeats."""
         at_none = self.gain(Batch(0, 0, is_sparse))
@@ -97,6 +103,7 @@ class Counts:
     decisions: int = 0  # lazy steps that were worked out anew
     lookups: int = 0  # that autograd has recorded
     backwards: int = 0  # of those
+    repeats: int = 0  # those lookups that a checkpoint has made again, which save no gradient
     calls: int = 0
     passes: int = 0  # over the whole table, as by a flush, besides that of a penalty
     penalties: int = 0  # each would have cost a plain table several dense gradients
@@ -157,6 +164,7 @@ class Ledger:
             change += counts.penalties * _GRADIENTS_PER_PENALTY * prices.gradient
             change -= counts.decisions * prices.decision
             change -= counts.calls * prices.call
+            change -= counts.repeats * prices.gradient
             change -= counts.passes * prices.flush
             change -= min(counts.fills, counts.lazy_steps) * prices.gradient
 

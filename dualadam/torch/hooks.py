@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from dualadam import switch
@@ -51,7 +51,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     engine = getattr(optimizer, ENGINE, None)
     if not engine or engine.has_left:
         return None
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         if not (engine.may_take_tables or engine.awaits_after_step):
             return None  # a call of ours would break the graph
     elif engine.idling and engine.idling.take_step(optimizer.param_groups, args, kwargs):
@@ -60,11 +60,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return internals.call_uncompiled(engine.before_step, args, kwargs, is_compiled)
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     engine = getattr(optimizer, ENGINE, None)
     if engine and engine.awaits_after_step:
         internals.call_uncompiled(engine.after_step)
-    elif engine and not torch.compiler.is_dynamo_compiling() and engine.idling:
+    elif engine and not is_dynamo_compiling() and engine.idling:
         engine.stopwatch.stop()
 
 

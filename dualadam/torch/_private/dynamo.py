@@ -105,6 +105,12 @@ def value_of(argument: object) -> Tensor | None:
     return value if isinstance(value, FakeTensor) else None
 
 
+def likely_size(node: fx.Node) -> int:
+    """The elements of a tensor in the call that is being traced. Zero if that depends on data."""
+    size = node.meta["example_value"].numel()
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
+
+
 def is_differentiated(node: fx.Node) -> bool:
     results = torch.utils._pytree.tree_leaves(node.meta.get("example_value"))
     return any(isinstance(result, Tensor) and result.grad_fn for result in results)

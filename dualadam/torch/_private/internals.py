@@ -77,7 +77,8 @@ keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_kee
 # False within `autograd.grad`, and within `backward(inputs=...)`.
 _runs_whole_graph = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 _next_functions = vars(torch._C._FunctionBase)["next_functions"].__get__
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+# The hooks that take the tensors which autograd saves, as those of a checkpoint do, or None.
+checkpoint_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 _is_jit_tracing = torch._C._is_tracing
 _add_to_each = torch._foreach_add_
 _dtype_and_device = operator.attrgetter("dtype", "is_cpu")
@@ -222,21 +223,15 @@ def is_tracing() -> bool:
 
 
 def is_plain_call() -> bool:
-    """Whether no tracer, transform, dispatch mode, profiler or checkpoint is looking on."""
+    """Whether no tracer, transform, dispatch mode or profiler is looking on."""
     return not (
-        _saved_tensor_hooks(False)
-        or torch.compiler._is_exporting_flag
+        torch.compiler._is_exporting_flag
         or _is_jit_tracing()
         or is_profiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
-
-
-def is_checkpointing() -> bool:
-    """Whether hooks take the tensors that autograd saves, as those of a checkpoint do."""
-    return _saved_tensor_hooks(False) is not None
 
 
 def _is_making_a_program() -> bool:

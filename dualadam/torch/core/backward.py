@@ -36,9 +36,16 @@ def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
         table.ledger.counts.lookups += 1
     found = result, (weight, entries), table.reference if table else None
     # As an argument of its own, `result` would come back as a view that cannot change in place.
-    if result.requires_grad:  # as sample weights may make it
-        return link(weight, found, result)
-    return link(weight, found)
+    differentiable = [result] if result.requires_grad else []  # Sample weights may make it so.
+    result = link(weight, found, *differentiable)
+    if table and internals.checkpoint_hooks():
+        table.note_checkpoint(result.grad_fn)
+    return result
+
+
+def is_awaiting_backward(node: Any) -> bool:
+    """For the node of a result of `linked`."""
+    return node.saved is not None
 
 
 class _WithRowGradient(torch.autograd.Function):

@@ -4,8 +4,10 @@ A table that has left is *away*, for many steps. During a long evaluation it onl
 next step. Either way it is *absent*. Its time back in tracking is a *trial*, until that has paid.
 """
 
+import math
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,10 +15,11 @@ from torch.autograd.graph import Node
 
 from dualadam.decisions import NO_GAIN, READ_OFTEN, Dense, Stock, as_stock
 from dualadam.kernels.contract import cuda
-from dualadam.ledger import Counts
+from dualadam.ledger import Batch, Counts
 from dualadam.torch._private import internals
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import State
+from dualadam.torch.core.backward import is_awaiting_backward
 from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.table import Table
 
@@ -60,7 +63,8 @@ def book_calls(table: Table, operation: object, number: int = 1) -> None:
 def _may_rest(table: Table) -> bool:
     """A replica may not, since it must take the same steps as the others to keep their bits."""
     is_busy = internals.is_in_backward() or cuda.is_capturing()
-    return table.may_leave and table.may_fall_behind and internals.is_alone() and not is_busy
+    is_free = table.may_leave and not (table.is_checkpointed or is_busy)
+    return is_free and table.may_fall_behind and internals.is_alone()
 
 
 def sample_lookup(table: Table, result: Tensor) -> None:
@@ -87,18 +91,44 @@ def review(table: Table) -> bool:
     has_other_ranks = not internals.is_alone()
     if not (ledger.settle(has_other_ranks) and table.may_leave):
         return False
-    step = _step_while_away(table, has_other_ranks)
+    if any(map(is_awaiting_backward, list(table.checkpointed_nodes))):
+        return False
     ledger.leave(table.shared.steps)
+    _send_away(table, _step_while_away(table, has_other_ranks))
+    return True
+
+
+def leave_before_compiling(table: Table, lookups: Sequence[int], is_sparse: bool) -> bool:
+    """Once compiled, a table cannot leave, so this judges it by the graph. Returns whether it left.
+
+    `lookups` has the number of ids in each that trains. They are taken to be uniform.
+    """
+    prices = table.ledger.prices
+    if not (prices and lookups and internals.is_alone()):
+        return False
+    entries = sum(lookups)
+    height = len(table.param)
+    distinct = -height * math.expm1(-entries / height)
+    batch = Batch(entries, distinct, is_sparse)
+    if prices.gain_when_compiled(batch, len(lookups)) > 0:
+        return False
+    table.note(looked_up=True)
+    table.ledger.batch = batch
+    table.keep_class()
+    _send_away(table, as_stock(NO_GAIN) if prices.favours_stock(batch) else NO_GAIN)
+    return True
+
+
+def _send_away(table: Table, step: Dense | Stock) -> None:
     table.note(away=step)
     table.make_ordinary()
     table.tally.explain(step.cause)
     _once_absent.add(table)
-    return True
 
 
 def come_back(table: Table) -> bool:
     """Get a table ready to be tracked again, if it is away and may be. Returns whether it was."""
-    if not (table.uses.away and table.may_leave):
+    if not (table.uses.away and table.may_leave) or table.is_checkpointed:
         return False
     table.note(away=None)
     table.start_next_step(table.uses.streak)

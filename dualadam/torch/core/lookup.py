@@ -89,6 +89,8 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return result
     if stays_sparse:
         table.ledger.counts.lookups += 1
+        if internals.checkpoint_hooks():
+            table.note_checkpoint()
         return link_sparsely(weight, lookup.ids, (result, padding))
     entries: Entries | Tensor
     if pooling is None:
@@ -98,6 +100,8 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         offsets = offsets.clone() if mean and offsets is not None else None
         entries = Entries(rows, None, source, mean, length, offsets)
     result = link(weight, (result, (weight, entries), table.reference))
+    if internals.checkpoint_hooks():
+        table.note_checkpoint(result.grad_fn)
     counts = table.ledger.counts
     counts.lookups += 1
     if not counts.lookups % leaving.SAMPLE_EVERY:

@@ -81,6 +81,7 @@ class Rates(NamedTuple):
     recorded_step: float
     recorded_operator: float
     lookup: float
+    compiled_lookup: float
     call: float
     decision: float
     comeback: float
@@ -105,6 +106,7 @@ CPU = Rates(
     recorded_step=500,
     recorded_operator=80,
     lookup=35,
+    compiled_lookup=60,
     call=14,
     decision=500,
     comeback=2000,
@@ -140,6 +142,7 @@ def _of_gpu(gigabytes_per_second: float) -> Rates:
         recorded_step=4 * CPU.recorded_step,
         recorded_operator=2 * CPU.recorded_operator,
         lookup=150,
+        compiled_lookup=CPU.compiled_lookup,
         call=CPU.call,
         decision=2 * CPU.decision,
         comeback=2 * CPU.comeback,
@@ -199,6 +202,7 @@ def _prices(
         entry=rates.sorted_id + vector * rates.entry,
         row=buffers * vector * rates.row,
         lookup=rates.lookup,
+        compiled_lookup=rates.compiled_lookup,
         call=rates.call,
         flush=megabytes * rates.flushed,
         decision=rates.decision,

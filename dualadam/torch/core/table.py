@@ -19,6 +19,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from dualadam.decisions import Decision, Dense, Lazy, Stock
@@ -68,11 +69,11 @@ class Table(Tracking):
         # What tracking it costs.
         self.most_vectors = math.inf  # a lookup of this many takes less room as a dense gradient
         self._keeps_class = False
+        self.is_checkpointed = False
+        self.checkpointed_nodes: weakref.WeakSet[Node] = weakref.WeakSet()
         self.setback: Dense | Stock | None = None  # why its latest step gained nothing, if so
 
-        self.realigned_at = (
-            -math.inf
-        )  # the latest step at which the ranks' hashes of reads differed
+        self.realigned_at = -math.inf  # the latest step at which the ranks had read differently
         self.flushing_operator: dispatch.Operator | None = None  # the latest one to flush it
         self._guard: RemovableHandle | None = None
         self._call: object = None  # the function that the user is calling on it, for messages
@@ -237,12 +238,20 @@ class Table(Tracking):
         self.note(left_to_torch_by=cause)
 
     def keep_class(self) -> None:
-        """Something relies on its staying tracked, or plain.
-
-        torch.compile would compile again, which a program may forbid. A checkpoint would find that
-        the repetition of a lookup saves other tensors.
-        """
+        """If it changed now, torch.compile would compile again, which a program may forbid."""
         self._keeps_class = True
+
+    def note_checkpoint(self, node: Node | None = None) -> None:
+        """It is being looked up within a checkpoint. `node` is that of a row gradient.
+
+        A checkpoint insists that the repetition of a lookup saves the same tensors. So the table
+        may leave only when no such node awaits its backward pass. And it never comes back, since
+        it hears of no lookup while it is plain.
+        """
+        self.is_checkpointed = True
+        if node:
+            self.checkpointed_nodes.add(node)
+            self.ledger.counts.repeats += internals.is_in_backward()
 
     def note_call(self, function: object) -> None:
         """The user is calling this on it, or None once that has ended."""

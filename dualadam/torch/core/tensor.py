@@ -270,8 +270,8 @@ def _look_up(found: Lookup[Tensor], func: Function, args: Args, kwargs: Kwargs) 
         return None
     trains = weight.requires_grad and torch.is_grad_enabled()
     table.note_lookup(trains)
-    if trains and internals.is_checkpointing():
-        table.keep_class()
+    if trains and internals.checkpoint_hooks():
+        table.note_checkpoint()
     stays_sparse = found.sparse and not table.replaces_sparse_gradients
     # To pick columns, torch would first take a view of all rows, even with no gradient.
     if not (trains or found.columns) or not table.gives_row_gradients or stays_sparse:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dualadam.decisions import ALREADY_SPARSE, NO_GAIN, Dense
+from dualadam.decisions import ALREADY_SPARSE, NO_GAIN, Dense, Stock
 from dualadam.kernels.contract import cuda
 from dualadam.ledger import Batch
 from dualadam.torch._private import internals
@@ -53,7 +53,9 @@ def why_too_dear(table: Table, batch: Batch) -> Dense | None:
 def is_stock_cheaper(table: Table, batch: Batch) -> bool:
     """Whether the stock step costs less than a dense step on our kernel."""
     prices = table.ledger.prices
-    if not prices or table.uses.away:
+    if table.uses.away:  # That was settled as it left.
+        return isinstance(table.uses.away, Stock)
+    if not prices:
         return False
     return prices.favours_stock(batch, handicap=_price_of_change(table))
 

@@ -4,9 +4,8 @@ With a tiny model, each call of Python is about one percent of a step. So this c
 cannot wait for the engine's next review, and calls nothing of ours.
 """
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
-from operator import is_
+from time import perf_counter
 
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.report import STOCK_KERNEL, Stopwatch
@@ -24,11 +23,15 @@ class Idling:
         refusing_sparse: set[int],
         stopwatch: Stopwatch,
     ) -> None:
+        """`refusing_sparse` has the ids of the parameters whose gradient must be dense."""
         self.steps = 0
         self._steps_left = steps_left  # until a review is due
-        self._lists = [list(group["params"]) for group in param_groups]
+        # Plain loops over these are quicker than `zip` and `map`, which start slowly.
+        lists = [group["params"] for group in param_groups]
+        self._lists = [(number, params, len(params)) for number, params in enumerate(lists)]
+        self._places = [(params, *each) for params in lists for each in enumerate(params)]
         self._tallies = [(table.whole, table.tally) for table in tables]
-        self._refusing_sparse = refusing_sparse  # the ids of those whose gradient must be dense
+        self._refusing_sparse = [x for x, _ in self._tallies if id(x) in refusing_sparse]
         self._stopwatch = stopwatch
 
     def take_step(
@@ -39,20 +42,20 @@ class Idling:
             return False  # The gradients are yet to come.
         if self.steps >= self._steps_left or len(param_groups) != len(self._lists):
             return False
-        for group, known in zip(param_groups, self._lists):  # noqa: B905
-            params = group["params"]
-            if len(params) != len(known) or not all(map(is_, params, known)):
+        for number, params, length in self._lists:
+            if param_groups[number]["params"] is not params or len(params) != length:
                 return False
-        stepping = []
-        for param, tally in self._tallies:
+        for params, place, param in self._places:
+            if params[place] is not param:
+                return False
+        for param in self._refusing_sparse:
             grad = param.grad
-            if grad is not None:
-                if grad.is_sparse and id(param) in self._refusing_sparse:
-                    return False
-                stepping.append(tally)
-        for tally in stepping:  # This is `count_stock_step`, without the call.
-            tally.stock_steps += 1
-            tally.kernel = STOCK_KERNEL
+            if grad is not None and grad.is_sparse:
+                return False
+        for param, tally in self._tallies:
+            if param.grad is not None:  # This is `count_stock_step`, without the call.
+                tally.stock_steps += 1
+                tally.kernel = STOCK_KERNEL
         self.steps += 1
-        self._stopwatch.started = time.perf_counter()
+        self._stopwatch.started = perf_counter()
         return True

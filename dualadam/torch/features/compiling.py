@@ -15,7 +15,8 @@ from torch import Tensor, fx
 from dualadam import notices, patching, torch_layers
 from dualadam.torch._private import dispatch, dynamo, internals, unsafe
 from dualadam.torch.core.aliases import plain_class
-from dualadam.torch.core.leaving import all_absent
+from dualadam.torch.core.leaving import all_absent, leave_before_compiling
+from dualadam.torch.core.request import Lookup
 from dualadam.torch.core.table import Table, all_tracked, make_current, table_of
 from dualadam.torch.features import graph_lookups, lookup_operator
 from dualadam.torch.features.deferred import Deferred, make_ordinary
@@ -128,6 +129,9 @@ class _Compiler:
         if self.leave_to_torch([each.example for each, _ in unfit], _USED_WHOLE):
             _give_back_the_like({id(x.tensor) for each, x in tables if _lookups_of(each)})
             dynamo.trace_again()
+        have_left = [_leave_if_no_gain(each, handle) for each, handle in tables]
+        if any(have_left):
+            dynamo.trace_again()
         for each, handle in tables:
             _replace_lookups(each, handle)
             each.take_flushed_table()
@@ -233,6 +237,25 @@ def _can_stay_lazy(tensor: dynamo.Input, handle: _Handle) -> bool:
         return True
     is_only_read = not (tensor.is_written or any(map(dynamo.is_differentiated, users)))
     return is_only_read and bool(table.uses.looked_up)
+
+
+def _leave_if_no_gain(tensor: dynamo.Input, handle: _Handle) -> bool:
+    """Returns whether the table has left.
+
+    Only a function's first graph decides this. It may serve many tables, and if each one left, each
+    would cost a compilation, up to Dynamo's limit.
+    """
+    table = table_of(handle.tensor)
+    if not table or tensor.recompiled_code:
+        return False
+    lookups: list[Lookup[fx.Node]] = []
+    for user, looked_up in _lookups_of(tensor).items():
+        if dynamo.is_differentiated(user):
+            nodes = [user] if looked_up is tensor.node else list(looked_up.users)
+            lookups += filter(None, (graph_lookups.read(node, looked_up) for node in nodes))
+    sizes = [dynamo.likely_size(lookup.ids) for lookup in lookups]
+    with table.lock, dispatch.no_torch_function():
+        return leave_before_compiling(table, sizes, all(lookup.sparse for lookup in lookups))
 
 
 def _replace_lookups(tensor: dynamo.Input, handle: _Handle) -> None:

@@ -236,7 +236,53 @@ def test_an_evaluation_within_a_checkpointed_step_leaves_its_backward_pass_whole
         evaluate(run)
         loss.backward()
 
-    both_ways(LARGE, lambda run: run.train(3, partial(backward, run)), counts=(3, 0))
+    both_ways(LARGE, lambda run: run.train(3, partial(backward, run)), counts=(1, 2))
+
+
+def checkpointed(run, ids):
+    return checkpoint(run.loss, ids, use_reentrant=False)
+
+
+def covering(number):
+    return torch.randperm(10_000, generator=torch.Generator().manual_seed(number))[:9_000]
+
+
+def test_a_checkpointed_table_that_cannot_gain_leaves_for_good():
+    def program(run):
+        plain = []
+        for _ in range(12):
+            run.train(20, lambda ids: checkpointed(run, ids).backward())
+            plain.append(is_plain(run.table))
+        assert all(plain[2:])
+
+    both_ways(MIDDLING.but(optimizer=FUSED, batch=covering), program, counts=(0, 240))
+
+
+def test_a_table_does_not_leave_while_a_checkpoint_has_yet_to_repeat_its_lookup():
+    def program(run):
+        early = checkpointed(run, torch.arange(5))
+        run.train(60)
+        run.optimizer.zero_grad()
+        early.backward()
+        run.optimizer.step()
+        assert is_plain(run.train(20).table)
+
+    both_ways(MIDDLING.but(optimizer=FUSED, batch=covering), program, counts=(AtLeast(0),))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("make", [FUSED, partial(optim.Adam, lr=0.01)], ids=["fused", "default"])
+def test_a_table_that_cannot_gain_leaves_before_it_is_compiled(make, dynamic):
+    def program(run):
+        torch.compiler.reset()
+        run.forward = torch.compile(run.model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        assert type(run.train(1).table) is nn.Parameter
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert type(run.train(40).table) is nn.Parameter
+
+    ours = both_ways(MIDDLING.but(optimizer=make, batch=covering), program, counts=(0, 41))
+    assert all_counts(ours.optimizer)[:3] == ((0, 0, 41) if make is FUSED else (0, 41, 0))
+    assert "a lazy step is no faster" in cause(ours)
 
 
 def test_a_table_that_grows_is_judged_again():
