@@ -36,7 +36,7 @@ class Effort(NamedTuple):
     stock: StockEffort | None  # None for our own classes
     is_recorded: bool = False  # whether our step is the stock one's operators, and no rule
     # If so, the arrays that the stock step would save on those, as a fused one does.
-    saved_arrays: float = 0
+    saved_arrays: int = 0
 
 
 def arrays_of_fused_step(slots: int) -> int:

@@ -29,8 +29,6 @@ from dualadam.torch.features.recording.operators import UnrecordableError
 
 _NOT_LOOKED_UP = "its step came with no training lookup that gives a row gradient"
 _NOT_STEPPED = "it gets gradients, but nothing steps it"
-# The stock step may be this much faster than its price, depending on where its tensors lie.
-_MARGIN = 0.2
 # With no optimizer, each backward pass counts as a step, though the script may be accumulating.
 _MOST_STEPS_WITHOUT_UPDATE = 128
 
@@ -158,9 +156,8 @@ class Recorder:
             table.book_recorded_step(step, rows=0)
             return
         stock = StockEffort(record.arrays, len(record.calls), sparse_operators=None)
-        saved = self._saved_arrays + _MARGIN * (record.arrays - self._saved_arrays)
         self.effort = RECORDED_EFFORT._replace(
-            stock=stock, replays=table.last_step is not None, saved_arrays=saved
+            stock=stock, replays=table.last_step is not None, saved_arrays=self._saved_arrays
         )
         if table.uses.flushed_by and not ending.is_flush:
             table.tally.explain(table.uses.flushed_by)
