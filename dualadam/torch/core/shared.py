@@ -47,6 +47,9 @@ class Recorder(Protocol):
 
     def before_lookup(self, trains: bool) -> None: ...
 
+    def release(self) -> None:
+        """The table has been flushed, and is about to drop this recorder."""
+
     def add(
         self, func: Operator, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> Tensor | None:

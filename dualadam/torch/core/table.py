@@ -167,6 +167,7 @@ class Table(Tracking):
 
     def _drop_recorder(self) -> None:
         if self.recorder:
+            self.recorder.release()
             self.aliases.forget_companions()
         self.recorder = None
 

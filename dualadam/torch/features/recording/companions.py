@@ -29,17 +29,29 @@ class Companions:
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._storages: set[int] = set()
         self._used_before: set[int] = set()  # the storages of the record before the latest
+        self._written: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         _all.add(self)
         for_torch.SWAP_TENSORS.apply(_letting_go_first)
 
     def meet(self, tensors: Sequence[Tensor]) -> None:
         """These were the arguments and the results of a call on the table."""
-        for tensor in tensors:
-            if isinstance(tensor, RowGradient) and self._has_outgrown_its_rows(tensor):
-                tensor.make_plain("an optimizer")
+        self._make_plain_if_outgrown(tensors)
         for tensor in filter(self._could_be_one, tensors):
             self._met[id(tensor)] = tensor
             self._storages.add(memory.storage_id(tensor))
+
+    def note_write(self, gradient: RowGradient) -> None:
+        """A recorded operator has written to it, so the program may be keeping it as state."""
+        self._written[id(gradient)] = gradient
+
+    def release(self) -> None:
+        """The table is no longer recorded, and its stock steps must not go through Python."""
+        self._make_plain_if_outgrown(list(self._written.values()))
+
+    def _make_plain_if_outgrown(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, RowGradient) and self._has_outgrown_its_rows(tensor):
+                tensor.make_plain("an optimizer")
 
     def track(self, may_collect: bool) -> str | None:
         """Track those that nothing else can reach. Returns how the table is exposed, if it is.
@@ -72,6 +84,7 @@ class Companions:
         """Leave this tensor plain, and with no weak reference of ours."""
         table = self._table
         self._met.pop(id(tensor), None)
+        self._written.pop(id(tensor), None)
         if tensor is table.param or table.aliases.remembers(tensor):
             table.step_aside("swap_tensors")
             table.aliases.forget(tensor)

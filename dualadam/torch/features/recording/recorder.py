@@ -26,6 +26,7 @@ from dualadam.torch.features.recording.calls import Args, Kwargs, RecordBuilder
 from dualadam.torch.features.recording.companions import Companions
 from dualadam.torch.features.recording.ending import Ender, Ending
 from dualadam.torch.features.recording.operators import UnrecordableError
+from dualadam.torch.gradients.row_gradient import RowGradient
 
 _NOT_LOOKED_UP = "its step came with no training lookup that gives a row gradient"
 _NOT_STEPPED = "it gets gradients, but nothing steps it"
@@ -82,6 +83,10 @@ class Recorder:
         with self._table.lock:
             self._companions.meet(tensors)
 
+    def release(self) -> None:
+        with self._table.lock, dispatch.no_torch_function():
+            self._companions.release()
+
     def add(self, func: Operator, args: Args, kwargs: Kwargs) -> Tensor | None:
         with self._table.lock:
             builder = self._open_record()
@@ -92,6 +97,8 @@ class Recorder:
             except UnrecordableError as error:
                 self._refusal = str(error)
                 return None
+            if isinstance(result, RowGradient):
+                self._companions.note_write(result)
             if builder.record.gradients:
                 self._count_lazy_step()
             return result

@@ -90,6 +90,19 @@ def test_state_that_began_as_a_gradient_is_ordinary_once_the_table_has_left():
     assert type(ours.state["velocity"]) is torch.Tensor
 
 
+@recurring
+def test_so_is_such_state_that_only_recorded_operators_have_used():
+    def update(param, state):
+        if not state:
+            state["mean"] = param.grad.clone()
+        state["mean"].lerp_(param.grad, 0.5)
+        spread = (param.grad - state["mean"]).add_(param).flatten().cumsum(0).abs().max()
+        param.sub_(param.grad, alpha=0.01 / (1 + float(spread)))
+
+    ours = both_ways(LARGE.but(optimizer=partial(Custom, update=update), steps=60), counts=(0, 60))
+    assert type(ours.state["mean"]) is torch.Tensor
+
+
 def test_a_small_table_is_never_recorded():
     ours = both_ways(RADAM.but(rtol=0, atol=0), counts=(0, 12))
     assert all_counts(ours.optimizer) == (0, 0, 12, 0)
