@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dualadam.spec.namespace import xp
     from dualadam.spec.rules.base import Moment, Rule
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Moment", "Rule", "install", "uninstall", "xp"]
 
 

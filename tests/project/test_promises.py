@@ -31,7 +31,7 @@ from tests.support.oracles import relative_error, textbook_result
 from tests.tf.helpers import fit
 
 LAST_RELEASE = "d9d6ffd"
-RELEASES = {"0.1": objects.FIRST_CLASSES, "0.2": objects.CLASSES, "0.3": objects.CLASSES}
+RELEASES = {"0.1": objects.FIRST_CLASSES} | dict.fromkeys(("0.2", "0.3", "0.4"), objects.CLASSES)
 SAVED = ROOT / "tests/data/saved"
 since_0_2 = pytest.mark.parametrize("release", list(RELEASES)[1:])
 
