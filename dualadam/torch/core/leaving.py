@@ -91,6 +91,8 @@ def review(table: Table) -> bool:
     has_other_ranks = not internals.is_alone()
     if not (ledger.settle(has_other_ranks) and table.may_leave):
         return False
+    if table.is_checkpointed and has_other_ranks:
+        return False  # Only this rank knows which of its checkpoints have yet to be repeated.
     if any(map(is_awaiting_backward, list(table.checkpointed_nodes))):
         return False
     ledger.leave(table.shared.steps)

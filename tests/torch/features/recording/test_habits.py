@@ -1,5 +1,6 @@
 """Moving averages and constraints beside an optimizer."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -67,3 +68,19 @@ def test_the_rule_takes_over_again_once_a_habit_has_gone():
         assert stock_updates == (3 if run.way == "stock" else 2)
 
     both_ways(ADAM.but(optimizer=partial(optim.Adam, lr=1e-3)), program, counts=(AtLeast(1035),))
+
+
+@pytest.mark.parametrize("setup", [ADAM, RADAM], ids=["Adam", "RAdam"])
+def test_a_constrained_run_that_is_resumed_ends_as_the_stock_one(setup):
+    """A flush and a new optimizer change the rounding, and nothing else."""
+
+    def program(run):
+        constrained = with_habit(HABITS["unit rows"])
+        constrained(run)
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        run.optimizer = setup.optimizer(run.model.parameters())
+        run.optimizer.load_state_dict(saved)
+        run.lazify()
+        constrained(run)
+
+    both_ways(setup, program, counts=MOSTLY_LAZY)
