@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dualadam.kernels import sums
 from tests.support.harness import AtLeast, Run, both_ways, trained_pair
 from tests.support.setups import WITH_A_HEAD, falls_back
+from tests.support.threads import repeating
 
 ALL = torch.arange(60)
 pytestmark = [
@@ -205,23 +206,9 @@ COPIES = {
 @falls_back
 @pytest.mark.parametrize("take_copy", COPIES.values(), ids=COPIES)
 def test_a_thread_that_keeps_copying_disturbs_nothing(take_copy):
-    run, done, errors = Run(WITH_A_HEAD, "lazify").train(1), threading.Event(), []
-
-    def keep_copying():
-        try:
-            while not done.wait(1e-4):
-                take_copy(run)
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=keep_copying)
-    thread.start()
-    try:
+    run = Run(WITH_A_HEAD, "lazify").train(1)
+    with repeating(lambda: take_copy(run), pause=1e-4):
         run.train(60)
-    finally:
-        done.set()
-        thread.join()
-    assert errors == []
     torch.testing.assert_close(
         run.table, Run(WITH_A_HEAD, "stock").train(61).table, rtol=0, atol=1e-5
     )

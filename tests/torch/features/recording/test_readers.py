@@ -5,7 +5,6 @@ import copy
 import io
 import itertools
 import signal
-import threading
 from functools import partial
 
 import pytest
@@ -28,6 +27,7 @@ from tests.support.recorded import (
 from tests.support.setups import (
     recurring,
 )
+from tests.support.threads import repeating
 
 pytestmark = pytest.mark.usefixtures("always")
 
@@ -163,21 +163,13 @@ def test_a_kept_view_of_a_row_sees_each_step():
 @recurring
 def test_a_thread_that_reads_during_training():
     def program(run):
-        done = threading.Event()
-
         def read():
-            while not done.wait(0.002):
-                with torch.no_grad():
-                    run.model(torch.arange(60))
-                copy.deepcopy(run.model)
+            with torch.no_grad():
+                run.model(torch.arange(60))
+            copy.deepcopy(run.model)
 
-        thread = threading.Thread(target=read)
-        thread.start()
-        try:
+        with repeating(read, pause=0.002):
             run.train(150)
-        finally:
-            done.set()
-            thread.join()
 
     both_ways(RADAM, program, counts=(AtLeast(1),))
 
