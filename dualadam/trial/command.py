@@ -149,7 +149,8 @@ def _require_same_ending(stock: Findings, lazy: Findings | None) -> None:
     """A script that saves by the clock is stopped at another step when its steps are faster."""
     if not lazy or lazy.steps == stock.steps:
         return
-    if spared_file := stock.spared_file or lazy.spared_file:
+    spared_file = stock.spared_file or lazy.spared_file
+    if spared_file:
         raise _TrialError(
             "The runs were ended at different steps, before the script could save over "
             f"{spared_file}. Move that file, or give the script another place for its output."
@@ -158,7 +159,8 @@ def _require_same_ending(stock: Findings, lazy: Findings | None) -> None:
 
 def _require_training(differences: Sequence[Difference], steps: int) -> None:
     """Two runs that agree show nothing if their weights are not numbers, or have stood still."""
-    if diverged := [x.name for x in differences if x.has_diverged]:
+    diverged = [x.name for x in differences if x.has_diverged]
+    if diverged:
         raise _TrialError(
             f"After {steps} steps without dualadam, {diverged[0]!r} holds NaN or infinity, so "
             "there is nothing to compare. Make the script train with plain Python first."

@@ -53,6 +53,8 @@ class _Parameter:
 
 
 class _Count:
+    """The steps of one optimizer. It outlives that, so that a later one can go on from it."""
+
     def __init__(self, steps: int) -> None:
         self.steps = steps
 
@@ -78,7 +80,8 @@ class _Training:
             self._counts[optimizer] = count
             self._latest_counts |= dict.fromkeys(map(id, params), count)
         # A script may add or unfreeze weights at any step.
-        if new := [x for x in params if id(x) not in self._params and _is_trained(x)]:
+        new = [x for x in params if id(x) not in self._params and _is_trained(x)]
+        if new:
             self._add(new)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -99,7 +102,7 @@ class _Training:
 
     def _add(self, params: list[Tensor]) -> None:
         if params and not self._params:
-            params += _tables_beside(params)
+            params = [*params, *_tables_beside(params)]
         new = {id(x): x for x in params if id(x) not in self._params}
         names = torch_layers.names(list(new.values()))
         weights = [
@@ -134,12 +137,12 @@ def _tables_beside(trained: list[Tensor]) -> list[Tensor]:
     """Those that no optimizer holds can be lazy too: one that is updated by hand, or an average."""
     gc.collect()  # A model that has been dropped must be missing from all runs alike.
     weights = map(torch_layers.weight_of, torch_layers.embedding_layers())
-    tables = [x for x in weights if x is not None and _has_values(x)]
+    tables = [x for x in weights if x is not None and _is_comparable(x)]
     shapes = {x.shape for x in (*trained, *tables) if x.requires_grad and not is_lazy(x)}
     return [table for table in tables if table.shape in shapes]
 
 
-def _has_values(weight: Tensor) -> bool:
+def _is_comparable(weight: Tensor) -> bool:
     is_real = weight.is_floating_point() and not (weight.is_meta or is_lazy(weight))
     return is_real and weight.is_leaf and weight.layout is torch.strided
 

@@ -48,7 +48,7 @@ class Observer:
         self._request = request
         self._process: int | None = None  # the one that trains
         self._has_reported = False
-        # In a job of several processes, all train alike, and the first one speaks for them.
+        # In a job of several processes, all train alike, and only one, the *speaker*, reports.
         self._is_speaker = _rank_in_environment() == "0"
         self._framework: Framework | None = None
         self._weights: list[Values] = []
@@ -76,7 +76,8 @@ class Observer:
                 self._request.speaker_file.touch(exist_ok=False)
             except FileExistsError:
                 self._is_speaker = False  # Workers that have no ranks go by who comes first.
-        if workers := sys.modules.get("multiprocessing.util"):
+        workers = sys.modules.get("multiprocessing.util")
+        if workers:
             # A forked worker ends without running `atexit`.
             workers.Finalize(None, self.at_exit, exitpriority=0)
 

@@ -2,6 +2,8 @@
 
 A model after a few dozen steps must not take the place of one that has finished training. Nor may
 it stay where the next run, or the user's real one, would resume from it.
+
+A file is *old*, and so the user's, if it was there before the trial began.
 """
 
 import functools
@@ -45,8 +47,9 @@ class _Guard:
 
     def changing(self, path: str) -> None:
         """It keeps what it holds, as when a log is appended to."""
-        if self._is_old(os.path.realpath(path)):
-            self._journal.note_old(os.path.realpath(path))
+        target = os.path.realpath(path)
+        if self._is_old(target):
+            self._journal.note_old(target)
         self.making(path)
 
     def removing(self, path: str) -> None:

@@ -43,9 +43,9 @@ def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
     return result
 
 
-def is_awaiting_backward(node: Any) -> bool:
+def is_awaiting_backward(node: Node) -> bool:
     """For the node of a result of `linked`."""
-    return node.saved is not None
+    return vars(node)["saved"] is not None
 
 
 class _WithRowGradient(torch.autograd.Function):

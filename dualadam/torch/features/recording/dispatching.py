@@ -35,11 +35,12 @@ def operate(func: Operator, args: Args, kwargs: Kwargs) -> object:
             return NotImplemented
         if kind.is_foreach:
             return _each(func, kind, args, kwargs)
-        if _keeps_to_batch(kind, tensors_among((*args, *kwargs.values()))):
+        tensors = tensors_among((*args, *kwargs.values()))
+        if _keeps_to_batch(kind, tensors):
             result = answer(func, args, kwargs)
             if result is not NotImplemented:
                 return result
-        table = _table_among(tensors_among((*args, *kwargs.values())))
+        table = _table_among(tensors)
         result = table.recorder.add(func, args, kwargs) if table and table.recorder else None
         return NotImplemented if result is None else result
 
