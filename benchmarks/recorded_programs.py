@@ -1,83 +1,163 @@
 """Training programs that know nothing of dualadam, and whose steps it can only record.
 
-Each takes a `Size` and a function to call after every step. It returns the tensors that it has
+Each takes a `Job` and a function to call after every step. It returns the tensors that it has
 trained, having done whatever such a program does at its end.
 """
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import io
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn, optim
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import swa_utils
 
 from benchmarks.harness import draw_ids
 from benchmarks.optimizer_zoo import Make, timm_optimizers
 
+_MAX_NORM = 0.01  # low enough to clip nearly every step
 
-class Size(NamedTuple):
+
+class Job(NamedTuple):
+    """An *eventful* job clips, accumulates two gradients a step, and loads a checkpoint halfway.
+
+    In a process group, the ranks of DDP share each of its batches.
+    """
+
     rows: int = 1_000_000
     width: int = 32
     batch: int = 4096
     steps: int = 500
+    is_eventful: bool = False
 
     def ids(self) -> np.ndarray:
         """Those of all steps."""
         return draw_ids("zipf", self.rows, self.batch * self.steps)
 
 
+class _Saved(Protocol):
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> object: ...
+
+
+class Habit(NamedTuple):
+    """What a loop does to its model after each step."""
+
+    follow: Callable[[], object]
+    average: _Saved | None = None
+
+
 AfterStep = Callable[[], None]
-Program = Callable[[Size, AfterStep], list[Tensor]]
-# Given the model: what the loop calls after each step, and the tensors that this updates.
-Habit = Callable[[nn.Module], tuple[Callable[[], object], Iterable[Tensor]]]
+Program = Callable[[Job, AfterStep], list[Tensor]]
+HabitOf = Callable[[nn.Module], Habit]
 
 
-def _no_habit(model: nn.Module) -> tuple[Callable[[], object], Iterable[Tensor]]:
-    return (lambda: None), ()
+def _shared_by_ranks(model: nn.Module) -> nn.Module:
+    return DistributedDataParallel(model) if dist.is_initialized() else model
 
 
-def _loop(make: Make, habit: Habit, size: Size, after_step: AfterStep) -> list[Tensor]:
-    model = nn.Sequential(nn.Embedding(size.rows, size.width), nn.Linear(size.width, 1))
-    optimizer = make(model.parameters())
-    follow, others = habit(model)
-    getattr(optimizer, "train", lambda: None)()
-    for ids in torch.from_numpy(size.ids()).split(size.batch):
-        optimizer.zero_grad()
-        (model(ids) - 1).square().mean().backward()
-        optimizer.step()
-        follow()
+def _own_share(batch: Tensor) -> Tensor:
+    return batch.chunk(dist.get_world_size())[dist.get_rank()] if dist.is_initialized() else batch
+
+
+class _Trainer:
+    def __init__(self, make: Make, habit_of: HabitOf, job: Job) -> None:
+        self.model = nn.Sequential(nn.Embedding(job.rows, job.width), nn.Linear(job.width, 1))
+        self.optimizer = make(self.model.parameters())
+        self.habit = habit_of(self.model)
+        self.forward = _shared_by_ranks(self.model)
+        self.parts = [x for x in (self.model, self.optimizer, self.habit.average) if x is not None]
+        self.switch_to("train")
+
+    def switch_to(self, mode: str) -> None:
+        """A schedule-free optimizer has to be told."""
+        getattr(self.optimizer, mode, lambda: None)()
+
+    def _loss(self, ids: Tensor) -> Tensor:
+        return (self.forward(ids) - 1).square().mean()
+
+    def step(self, ids: Tensor, is_eventful: bool) -> None:
+        self.optimizer.zero_grad()
+        if is_eventful:
+            first, second = _own_share(ids).chunk(2)
+            with getattr(self.forward, "no_sync", contextlib.nullcontext)():
+                self._loss(first).backward()
+            self._loss(second).backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_NORM)
+        else:
+            self._loss(ids).backward()
+        self.optimizer.step()
+        self.habit.follow()
+
+    def save(self) -> bytes:
+        self.switch_to("eval")
+        file = io.BytesIO()
+        torch.save([part.state_dict() for part in self.parts], file)
+        return file.getvalue()
+
+    def load(self, checkpoint: bytes) -> None:
+        for part, state in zip(self.parts, torch.load(io.BytesIO(checkpoint)), strict=True):
+            part.load_state_dict(state)
+        self.switch_to("train")
+
+    def trained_tensors(self) -> list[Tensor]:
+        self.switch_to("eval")
+        average = self.habit.average
+        if isinstance(average, nn.Module):
+            return [*self.model.parameters(), *average.parameters()]
+        return [*self.model.parameters(), *getattr(average, "shadow_params", ())]
+
+
+def _loop(make: Make, habit_of: HabitOf, job: Job, after_step: AfterStep) -> list[Tensor]:
+    trainer = _Trainer(make, habit_of, job)
+    for number, ids in enumerate(torch.from_numpy(job.ids()).split(job.batch)):
+        if job.is_eventful and number == job.steps // 2:
+            checkpoint = trainer.save()
+            trainer = _Trainer(make, habit_of, job)
+            trainer.load(checkpoint)
+        trainer.step(ids, job.is_eventful)
         after_step()
-    getattr(optimizer, "eval", lambda: None)()
-    return [*model.parameters(), *others]
+    return trainer.trained_tensors()
 
 
-def _averaged_model(model: nn.Module) -> tuple[Callable[[], object], Iterable[Tensor]]:
+def _no_habit(model: nn.Module) -> Habit:
+    return Habit(lambda: None)
+
+
+def _averaged_model(model: nn.Module) -> Habit:
     average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99))
-    return functools.partial(average.update_parameters, model), average.parameters()
+    return Habit(functools.partial(average.update_parameters, model), average)
 
 
-def _torch_ema(model: nn.Module) -> tuple[Callable[[], object], Iterable[Tensor]]:
+def _torch_ema(model: nn.Module) -> Habit:
     from torch_ema import ExponentialMovingAverage
 
     average = ExponentialMovingAverage(model.parameters(), decay=0.99)
-    return average.update, average.shadow_params
+    return Habit(average.update, average)
 
 
-def _average_by_hand(model: nn.Module) -> tuple[Callable[[], object], Iterable[Tensor]]:
+def _average_by_hand(model: nn.Module) -> Habit:
     average = copy.deepcopy(model)
 
     def update() -> None:
         for old, new in zip(average.parameters(), model.parameters(), strict=True):
             old.data.mul_(0.99).add_(new.data, alpha=0.01)
 
-    return update, average.parameters()
+    return Habit(update, average)
 
 
-def _clamp(model: nn.Module) -> tuple[Callable[[], object], Iterable[Tensor]]:
-    return (lambda: model[0].weight.data.clamp_(-1, 1)), ()
+def _clamp(model: nn.Module) -> Habit:
+    return Habit(lambda: model[0].weight.data.clamp_(-1, 1))
 
 
 def _schedule_free(params: Iterable[nn.Parameter]) -> optim.Optimizer:
@@ -101,28 +181,55 @@ class _ByHand:
             velocity.mul_(0.9).add_(param.grad)
             param.data -= 0.01 * velocity
 
+    def state_dict(self) -> dict[int, Tensor]:
+        return dict(enumerate(self.velocities.values()))
 
-def _fastai(size: Size, after_step: AfterStep) -> list[Tensor]:
+    def load_state_dict(self, saved: dict[int, Tensor]) -> None:
+        self.velocities = dict(zip(self.velocities, saved.values(), strict=True))
+
+
+def _fastai(job: Job, after_step: AfterStep) -> list[Tensor]:
     import pandas
     from fastai.callback.core import Callback
+    from fastai.callback.training import GradientAccumulation, GradientClip
     from fastai.collab import CollabDataLoaders, collab_learner
+    from fastai.learner import load_model, save_model
 
     class AfterEachStep(Callback):
         def after_step(self) -> None:
             after_step()
 
+    class SharingAndReloading(Callback):
+        def before_fit(self) -> None:
+            self.learn.model = _shared_by_ranks(self.learn.model)
+
+        def before_batch(self) -> None:
+            self.learn.xb = tuple(map(_own_share, self.xb))
+            self.learn.yb = tuple(map(_own_share, self.yb))
+            if self.training and self.iter == job.steps:  # A step takes two batches.
+                file = io.BytesIO()
+                save_model(file, self.learn.model, self.opt)
+                load_model(io.BytesIO(file.getvalue()), self.learn.model, self.opt)
+
+    callbacks = [AfterEachStep()]
+    batch = job.batch
+    if job.is_eventful:
+        own_batch = len(_own_share(torch.arange(job.batch)))
+        callbacks += SharingAndReloading(), GradientAccumulation(own_batch), GradientClip(_MAX_NORM)
+        batch //= 2
     # A table has a row for each category, whether it occurs or not.
-    ids = size.ids()
-    users = pandas.Categorical(ids, categories=np.arange(size.rows), ordered=True)
+    ids = job.ids()
+    users = pandas.Categorical(ids, categories=np.arange(job.rows), ordered=True)
     frame = pandas.DataFrame({"user": users, "item": ids % 997, "rating": ids % 5 + 1.0})
-    loaders = CollabDataLoaders.from_df(frame, valid_pct=0.01, seed=0, bs=size.batch)
-    learner = collab_learner(loaders, n_factors=size.width, y_range=(0, 5.5))
+    loaders = CollabDataLoaders.from_df(frame, valid_pct=0.01, seed=0, bs=batch)
+    learner = collab_learner(loaders, n_factors=job.width, y_range=(0, 5.5))
     with learner.no_bar(), learner.no_logging():
-        learner.fit_one_cycle(1, 5e-3, wd=0.1, cbs=AfterEachStep())
+        learner.fit_one_cycle(1, 5e-3, wd=0.1, cbs=callbacks)
     return list(learner.model.parameters())
 
 
-def _pykeen(name: str, size: Size, after_step: AfterStep) -> list[Tensor]:
+def _pykeen(name: str, job: Job, after_step: AfterStep) -> list[Tensor]:
+    """PyKEEN's own loop has no DDP, so each rank trains alone."""
     from pykeen import models
     from pykeen.training import SLCWATrainingLoop, TrainingCallback
     from pykeen.triples import CoreTriplesFactory
@@ -132,25 +239,37 @@ def _pykeen(name: str, size: Size, after_step: AfterStep) -> list[Tensor]:
             after_step()
 
     # A triple and its negative look up four entities.
-    heads, tails = size.ids()[: size.batch * size.steps // 2].reshape(2, -1)
+    batch = job.batch // 4
+    epochs = 2 if job.is_eventful else 1
+    heads, tails = job.ids()[: 2 * batch * job.steps // epochs].reshape(2, -1)
     mapped = torch.from_numpy(np.stack([heads, heads % 20, tails], 1))
-    triples = CoreTriplesFactory.create(mapped, size.rows, 20)
-    model = getattr(models, name)(triples_factory=triples, embedding_dim=size.width, random_seed=0)
-    loop = SLCWATrainingLoop(
-        model=model, triples_factory=triples, automatic_memory_optimization=False
-    )
-    loop.train(
-        num_epochs=1,
-        batch_size=size.batch // 4,
-        triples_factory=triples,
-        use_tqdm=False,
-        callbacks=AfterEachStep(),
-    )
-    return list(model.parameters())
+    triples = CoreTriplesFactory.create(mapped, job.rows, 20)
+
+    def train(**options: object) -> list[Tensor]:
+        kind = getattr(models, name)
+        model = kind(triples_factory=triples, embedding_dim=job.width, random_seed=0)
+        loop = SLCWATrainingLoop(
+            model=model, triples_factory=triples, automatic_memory_optimization=False
+        )
+        loop.train(triples, batch_size=batch, use_tqdm=False, callbacks=AfterEachStep(), **options)
+        return list(model.parameters())
+
+    if not job.is_eventful:
+        return train()
+    with tempfile.TemporaryDirectory() as folder:
+        events = {
+            "gradient_clipping_max_norm": _MAX_NORM,
+            "sub_batch_size": batch // 2,
+            "checkpoint_directory": folder,
+            "checkpoint_name": "halfway.pt",
+            "checkpoint_frequency": 0,
+        }
+        train(num_epochs=1, **events)
+        return train(num_epochs=2, **events)
 
 
-def _under(make: Make, habit: Habit = _no_habit) -> Program:
-    return functools.partial(_loop, make, habit)
+def _under(make: Make, habit_of: HabitOf = _no_habit) -> Program:
+    return functools.partial(_loop, make, habit_of)
 
 
 PROGRAMS: dict[str, Program] = {
@@ -170,3 +289,8 @@ PROGRAMS: dict[str, Program] = {
     "PyKEEN's TransE": functools.partial(_pykeen, "TransE"),
     "PyKEEN's DistMult": functools.partial(_pykeen, "DistMult"),
 }
+
+
+def chosen_programs() -> list[str]:
+    """The variable ONLY may hold a pattern for their names."""
+    return [name for name in PROGRAMS if re.search(os.environ.get("ONLY", ""), name)]

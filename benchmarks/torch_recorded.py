@@ -1,14 +1,10 @@
 """PyTorch on the CPU: optimizers, averages and constraints whose steps are recorded."""
 
-import ctypes
 import multiprocessing
-import os
-import random
 import re
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -16,19 +12,14 @@ import torch
 
 import dualadam
 from benchmarks import optimizer_zoo
-from benchmarks.harness import M_MMAP_MAX, Record, draw_ids, keep_freed_memory, timed
-from benchmarks.recorded_programs import PROGRAMS, Size
+from benchmarks.harness import Record, draw_ids, keep_freed_memory, timed
+from benchmarks.recorded_programs import PROGRAMS, Job, chosen_programs
 from dualadam.torch import lazify
 
 _OURS_PER_TURN = 50  # steps, for each two of the stock side
 _WARM_UP = 48  # steps, within which a table that cannot gain has left
 _DOUBTFUL = 1.02  # a ratio
 _MORE_PAIRS = 4
-
-
-def _chosen_programs() -> list[str]:
-    """The variable ONLY may hold a pattern for their names."""
-    return [name for name in PROGRAMS if re.search(os.environ.get("ONLY", ""), name)]
 
 
 def _serve(name: str, is_lazy: bool, pipe: Connection) -> None:
@@ -50,7 +41,7 @@ def _serve(name: str, is_lazy: bool, pipe: Connection) -> None:
             wanted = pipe.recv()
         started = time.perf_counter()
 
-    for tensor in PROGRAMS[name](Size(), after_step):
+    for tensor in PROGRAMS[name](Job(), after_step):
         tensor.detach().sum()  # This flushes it.
     pipe.send(([*times, time.perf_counter() - started], True))
 
@@ -80,38 +71,12 @@ def recorded() -> Iterator[Record]:
     """Unedited programs under `install()`, on 1,000,000 x 32 with 4,096 Zipf ids. Our time is the
     mean of 500 whole steps, with compiling and the final flush. The stock side takes two steps for
     each fifty of ours, in turns, in a process of its own. Its time is their median."""
-    for name in _chosen_programs():
+    for name in chosen_programs():
         stock, ours = _in_turns(name)
         stock_step = 1e3 * float(np.median(stock))
         our_step = 1e3 * sum(ours) / len(ours)
         speedup = stock_step / our_step
         yield {"program": name, "stock ms": stock_step, "ms": our_step, "speedup": speedup}
-
-
-def _final_tensors(name: str, is_lazy: bool) -> list[np.ndarray]:
-    warnings.simplefilter("ignore")
-    keep_freed_memory()
-    ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)  # Fresh pages would take most of the stock time.
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
-    if is_lazy:
-        dualadam.install()
-    return [x.detach().clone().numpy() for x in PROGRAMS[name](Size(), lambda: None)]
-
-
-def recorded_accuracy() -> Iterator[Record]:
-    """The same programs in float64: the largest difference from the stock weights and averages
-    after all 500 steps. Each side has a process of its own."""
-    spawn = multiprocessing.get_context("spawn")
-    for name in _chosen_programs():
-        sides = []
-        for is_lazy in (False, True):
-            with ProcessPoolExecutor(1, spawn) as process:
-                sides.append(process.submit(_final_tensors, name, is_lazy).result())
-        gaps = [np.abs(stock - ours).max() for stock, ours in zip(*sides, strict=True)]
-        yield {"program": name, "largest difference": float(np.max(gaps))}
 
 
 class _Trainee:

@@ -16,14 +16,14 @@ from tests.support.setups import WITH_A_HEAD
 pytestmark = pytest.mark.stacks
 ALL_PROGRAMS = """
 import numpy, random, sys, torch
-from benchmarks.recorded_programs import PROGRAMS, Size
+from benchmarks.recorded_programs import PROGRAMS, Job
 torch.set_default_dtype(torch.float64)
 results = {}
 for name, program in PROGRAMS.items():
     torch.manual_seed(0)
     random.seed(0)
     numpy.random.seed(0)
-    results[name] = [x.detach().clone() for x in program(Size(2000, 8, 64, 40), lambda: None)]
+    results[name] = [x.detach().clone() for x in program(Job(2000, 8, 64, 40), lambda: None)]
 torch.save(results, sys.argv[1])
 """
 
