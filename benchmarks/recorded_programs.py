@@ -234,8 +234,10 @@ def _pykeen(name: str, job: Job, after_step: AfterStep) -> list[Tensor]:
     from pykeen.training import SLCWATrainingLoop, TrainingCallback
     from pykeen.triples import CoreTriplesFactory
 
-    class AfterEachStep(TrainingCallback):
+    class AtEachStep(TrainingCallback):
         def post_batch(self, epoch: int, batch: object, **_: object) -> None:
+            if job.is_eventful:  # The step is still to come, and PyKEEN's own clipping raises.
+                nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_NORM)
             after_step()
 
     # A triple and its negative look up four entities.
@@ -251,14 +253,13 @@ def _pykeen(name: str, job: Job, after_step: AfterStep) -> list[Tensor]:
         loop = SLCWATrainingLoop(
             model=model, triples_factory=triples, automatic_memory_optimization=False
         )
-        loop.train(triples, batch_size=batch, use_tqdm=False, callbacks=AfterEachStep(), **options)
+        loop.train(triples, batch_size=batch, use_tqdm=False, callbacks=AtEachStep(), **options)
         return list(model.parameters())
 
     if not job.is_eventful:
         return train()
     with tempfile.TemporaryDirectory() as folder:
         events = {
-            "gradient_clipping_max_norm": _MAX_NORM,
             "sub_batch_size": batch // 2,
             "checkpoint_directory": folder,
             "checkpoint_name": "halfway.pt",
