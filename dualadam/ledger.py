@@ -18,7 +18,7 @@ _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
 # In torch, a penalty and its gradient move about ten table-sized tensors. Our pass moves seven.
 _GRADIENTS_PER_PENALTY = 3
-_WAIT_PER_LOSS = 50  # a table stays away for at least this many times as long as its trial has lost
+_WAIT_PER_LOSS = 100  # A table stays away for at least so many times as long as its trial has lost.
 
 
 class Batch(NamedTuple):
@@ -50,6 +50,7 @@ class Prices(NamedTuple):
     flush: float
     decision: float  # a step that is not like the last one, and so is worked out anew
     comeback: float  # leaving, and being tracked again
+    resumption: float  # taking up lazy steps after a rest
     compiled_lookup: float = 0  # what a lookup adds as an operator of a compiled graph
 
     def of_stock_step(self, batch: Batch) -> float:
@@ -123,11 +124,11 @@ class Ledger:
         self._has_rested = False
         self._first_call: Counts | None = None  # the counts before the first call since a step
 
-    def book_calls(self, number: int) -> bool:
+    def book_calls(self, number: int, is_behind: bool) -> bool:
         """Returns whether the calls since the last step have cost as much as a *rest* would.
 
         In a rest the table is plain until training goes on, as suits a long evaluation. That costs
-        a flush, and one full step.
+        one full step, and a flush if the table is still behind.
         """
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
@@ -138,7 +139,8 @@ class Ledger:
             return False
         spent = (counts.calls - self._first_call.calls) * prices.call
         saved = max(0, counts.lookups - self._first_call.lookups) * prices.gradient
-        return spent - saved > prices.flush + prices.of_full_step(self.batch) + prices.comeback
+        rest = is_behind * prices.flush + prices.of_full_step(self.batch) + prices.resumption
+        return spent - saved > rest
 
     def excuse_first_rest(self) -> None:
         """Many programs evaluate once before lazy steps have had the time to pay for that."""

@@ -49,7 +49,7 @@ class Account:
 
     def book_lookup(self) -> bool:
         """For one outside a step. Returns whether those since the last step are worth a flush."""
-        return self.ledger.book_calls(1)
+        return self.ledger.book_calls(1, is_behind=True)
 
     def before_step(self) -> None:
         """Work out whether the table is `away` for the coming call of a step."""

@@ -94,4 +94,5 @@ def prices_of(variable: Variable, rule: spec.Rule, stock: StockCost, share: floa
         flush=flush,
         decision=0,
         comeback=flush,
+        resumption=flush,
     )

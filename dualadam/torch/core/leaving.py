@@ -52,7 +52,7 @@ def book_calls(table: Table, operation: object, number: int = 1) -> None:
     trainer_id = table.trainer_id or threading.main_thread().ident
     if threading.get_ident() != trainer_id:
         return  # The timing of another thread's reads must not decide anything.
-    if table.ledger.book_calls(number) and _may_rest(table):
+    if table.ledger.book_calls(number, table.state is State.BEHIND) and _may_rest(table):
         cause = f"{blame(operation)} read it so often that it was plain until the next step"
         table.step_aside(operation)
         table.note(left_to_torch_by=cause, flushed_by=cause)
@@ -142,6 +142,8 @@ def _step_while_away(table: Table, has_other_ranks: bool) -> Dense | Stock:
     prices = table.ledger.prices
     batch = table.ledger.batch
     assert prices
-    reason = table.setback or (READ_OFTEN if prices.gain(batch) > 0 else NO_GAIN)
+    # The calls on a recorded table are mostly those of its step, and no reads.
+    is_read_often = prices.gain(batch) > 0 and not table.recorder
+    reason = table.setback or (READ_OFTEN if is_read_often else NO_GAIN)
     needs_stock = isinstance(reason, Stock) or (has_other_ranks and table.shared.is_stock)
     return as_stock(reason) if needs_stock or prices.favours_stock(batch) else reason

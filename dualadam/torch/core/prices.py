@@ -35,13 +35,21 @@ class Effort(NamedTuple):
     replays: bool  # whether catch-up takes each missed step, for lack of a closed form
     stock: StockEffort | None  # None for our own classes
     is_recorded: bool = False  # whether our step is the stock one's operators, and no rule
-    # If so, the arrays that the stock step would save on those, as a fused one does.
+    # If so, the arrays that the stock step would save on those, by fusing or by working in place.
     saved_arrays: int = 0
 
 
 def arrays_of_fused_step(slots: int) -> int:
     """It reads the gradient, and reads and writes the weight and each slot."""
     return 1 + 2 * (1 + slots)
+
+
+def arrays_saved_in_place(in_place: int, new: int) -> int:
+    """For a stock step with so many operators of each kind, against the usual mix of the two.
+
+    Writing to memory that has just been read costs half, and making a tensor costs far more.
+    """
+    return max(in_place // 2 - 3 * new, 0)
 
 
 def effort_of(settings: Settings, stock: StockEffort | None) -> Effort:
@@ -207,6 +215,7 @@ def _prices(
         flush=megabytes * rates.flushed,
         decision=rates.decision,
         comeback=rates.comeback,
+        resumption=2 * rates.decision,  # for the full step, and for the first lazy one
     )
     if not (stock and effort.is_recorded):
         return prices
@@ -219,6 +228,7 @@ def _prices(
         row=prices.row + stock.arrays * vector * rates.uncached,
         decision=recording,
         comeback=rates.comeback + _STEPS_TO_RESUME * recording,
+        resumption=_STEPS_TO_RESUME * recording,
     )
 
 

@@ -3,29 +3,17 @@
 import contextlib
 import statistics
 import sys
-import threading
 from functools import partial
 
 import pytest
 import torch
 from torch import nn, optim
-from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdamW, lazify
 from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
+from tests.support.ledgers import FUSED, MIDDLING, cause, constrained, is_plain
 from tests.support.setups import LARGE, LARGE_WEIGHTS, layer_of, random_ids, recurring
 from tests.support.tensors import all_counts, assert_same, largest_allocation
-
-FUSED = partial(optim.Adam, lr=0.01, fused=True)
-MIDDLING = LARGE.but(model=layer_of(LARGE_WEIGHTS[:10_000].repeat(1, 8)))
-
-
-def is_plain(table):
-    return type(table) is nn.Parameter and not vars(table)
-
-
-def cause(run):
-    return run.optimizer.report().splitlines()[1]
 
 
 def tables(heights, width, batch, optimizer=optim.Adam):
@@ -121,13 +109,6 @@ def test_a_penalty_whose_gradient_is_read_after_each_step_makes_the_table_leave(
     assert "`norm` at" in cause(ours)
 
 
-def constrained(run):
-    """Take a step, and apply a constraint that cannot be recorded."""
-    run.train(1)
-    with torch.no_grad():
-        run.table.fmod_(3)
-
-
 @pytest.mark.parametrize("way", ["lazify", "our class"])
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_a_table_that_has_left_comes_back_once_the_cause_is_gone(way, set_to_none):
@@ -177,114 +158,6 @@ def test_a_table_that_has_left_takes_plain_lazy_steps_once_catch_up_is_off():
     assert_same(run.train(3).table[40:].detach(), untouched)
 
 
-def evaluate(run, users=1500):
-    with torch.no_grad():
-        return torch.stack([run.model(x).sum() for x in torch.arange(users).split(1)])
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_long_evaluation_makes_the_table_plain_until_training_goes_on(set_to_none):
-    def program(run):
-        for _ in range(2):
-            for _ in range(20):
-                run.optimizer.zero_grad(set_to_none)
-                run.loss(run.batch()).backward()
-                run.optimizer.step()
-            run.seen.append(evaluate(run))
-            assert is_plain(run.table)
-        run.train(3)
-
-    ours = both_ways(LARGE.but(rtol=1e-5, atol=1e-5), program, counts=(41, 2, 2))
-    assert "plain until the next step" in cause(ours)
-
-
-def test_an_evaluation_that_records_its_graphs_makes_the_table_plain_too():
-    def program(run):
-        run.train(20)
-        for ids in torch.arange(1500).split(1):
-            score = run.model(ids).sum()
-        assert is_plain(run.table)
-        run.train(3)
-        return score.detach()
-
-    both_ways(LARGE, program, counts=(22, 1, 1))
-
-
-@pytest.mark.parametrize("accumulates", [False, True])
-def test_many_small_lookups_that_train_are_no_evaluation(accumulates):
-    def step(run):
-        run.optimizer.zero_grad()
-        losses = (run.loss(ids) for ids in torch.arange(1500).split(1))
-        for loss in losses if accumulates else [sum(losses)]:
-            loss.backward()
-        run.optimizer.step()
-
-    assert Run(LARGE.but(step=step), "lazify").train(3).counts == (3, 0, 0)
-
-
-def test_an_evaluation_at_the_very_start_costs_one_step():
-    def program(run):
-        evaluate(run.train(1))
-        run.train(20)
-
-    both_ways(MIDDLING.but(optimizer=FUSED), program, counts=(20, 1))
-
-
-def test_an_evaluation_within_a_checkpointed_step_leaves_its_backward_pass_whole():
-    def backward(run, ids):
-        loss = checkpoint(run.loss, ids, use_reentrant=False)
-        evaluate(run)
-        loss.backward()
-
-    both_ways(LARGE, lambda run: run.train(3, partial(backward, run)), counts=(1, 2))
-
-
-def checkpointed(run, ids):
-    return checkpoint(run.loss, ids, use_reentrant=False)
-
-
-def covering(number):
-    return torch.randperm(10_000, generator=torch.Generator().manual_seed(number))[:9_000]
-
-
-def test_a_checkpointed_table_that_cannot_gain_leaves_for_good():
-    def program(run):
-        plain = []
-        for _ in range(12):
-            run.train(20, lambda ids: checkpointed(run, ids).backward())
-            plain.append(is_plain(run.table))
-        assert all(plain[2:])
-
-    both_ways(MIDDLING.but(optimizer=FUSED, batch=covering), program, counts=(0, 240))
-
-
-def test_a_table_does_not_leave_while_a_checkpoint_has_yet_to_repeat_its_lookup():
-    def program(run):
-        early = checkpointed(run, torch.arange(5))
-        run.train(60)
-        run.optimizer.zero_grad()
-        early.backward()
-        run.optimizer.step()
-        assert is_plain(run.train(20).table)
-
-    both_ways(MIDDLING.but(optimizer=FUSED, batch=covering), program, counts=(AtLeast(0),))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("make", [FUSED, partial(optim.Adam, lr=0.01)], ids=["fused", "default"])
-def test_a_table_that_cannot_gain_leaves_before_it_is_compiled(make, dynamic):
-    def program(run):
-        torch.compiler.reset()
-        run.forward = torch.compile(run.model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
-        assert type(run.train(1).table) is nn.Parameter
-        with torch.compiler.set_stance("fail_on_recompile"):
-            assert type(run.train(40).table) is nn.Parameter
-
-    ours = both_ways(MIDDLING.but(optimizer=make, batch=covering), program, counts=(0, 41))
-    assert all_counts(ours.optimizer)[:3] == ((0, 0, 41) if make is FUSED else (0, 41, 0))
-    assert "a lazy step is no faster" in cause(ours)
-
-
 def test_a_table_that_grows_is_judged_again():
     layer = nn.Embedding(10, 16)
     optimizer = lazify(optim.SGD(layer.parameters(), weight_decay=0.1))
@@ -297,40 +170,6 @@ def test_a_table_that_grows_is_judged_again():
     assert all_counts(optimizer)[0] >= 7
     assert "500000" in optimizer.report()
     assert "small" not in optimizer.report()
-
-
-def test_a_short_evaluation_costs_no_flush():
-    def program(run):
-        for _ in range(30):
-            evaluate(run.train(1), users=40)
-
-    both_ways(LARGE, program, counts=(30, 0, 0))
-
-
-def test_a_state_dict_that_is_kept_from_an_evaluation_costs_no_later_step():
-    def program(run):
-        evaluate(run.train())
-        kept = run.model.state_dict(), run.optimizer.state_dict()
-        run.train()
-        return kept[0]["weight"].clone(), kept[1]["state"][0]["exp_avg"].clone()
-
-    both_ways(LARGE.but(rtol=1e-6, atol=1e-6), program, counts=(11, 1))
-
-
-def test_reads_on_another_thread_decide_nothing():
-    run = Run(LARGE, "lazify").train()
-    thread = threading.Thread(target=evaluate, args=(run,))
-    thread.start()
-    thread.join()
-    assert_same(run.train().table, Run(LARGE, "lazify").train(12).table)
-    assert run.counts[:2] == (12, 0)
-
-
-def test_one_of_our_classes_never_needs_a_dense_gradient_after_an_evaluation():
-    setup = LARGE.but(our_class=partial(LazyAdamW, catch_up=True, auto_sparse=True))
-    run = Run(setup, "our class").train()
-    evaluate(run)
-    assert run.train().counts[:2] == (12, 0)
 
 
 @recurring
@@ -347,23 +186,6 @@ def test_the_same_program_takes_the_same_steps_with_any_number_of_threads():
         assert outcome(1) == outcome(3)
     finally:
         torch.set_num_threads(usual)
-
-
-@pytest.mark.slow
-@recurring
-@pytest.mark.parametrize("leaves_first", [False, True])
-def test_the_ledger_never_makes_a_function_compile_again(leaves_first):
-    def program(run):
-        for _ in range(30 if leaves_first else 0):
-            constrained(run)
-        run.forward = torch.compile(run.model, backend="aot_eager")
-        run.train(1)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for _ in range(30):
-                constrained(run)
-            run.train(900)
-
-    both_ways(MIDDLING.but(optimizer=FUSED), program, counts=(AtLeast(1),))
 
 
 def test_a_table_on_our_dense_kernel_may_still_change_its_dtype():

@@ -18,7 +18,7 @@ from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.core.aliases import State
 from dualadam.torch.core.complaints import warn_if_it_recurs
-from dualadam.torch.core.prices import RECORDED_EFFORT, StockEffort
+from dualadam.torch.core.prices import RECORDED_EFFORT, StockEffort, arrays_saved_in_place
 from dualadam.torch.core.table import Table
 from dualadam.torch.core.tensor import BehindTensor, TableTensor
 from dualadam.torch.features.recording import dispatching
@@ -163,8 +163,10 @@ class Recorder:
             table.book_recorded_step(step, rows=0)
             return
         stock = StockEffort(record.arrays, len(record.calls), sparse_operators=None)
+        in_place = sum(call.result is None for call in record.calls)
+        saved = self._saved_arrays or arrays_saved_in_place(in_place, stock.operators - in_place)
         self.effort = RECORDED_EFFORT._replace(
-            stock=stock, replays=table.last_step is not None, saved_arrays=self._saved_arrays
+            stock=stock, replays=table.last_step is not None, saved_arrays=saved
         )
         if table.uses.flushed_by and not ending.is_flush:
             table.tally.explain(table.uses.flushed_by)

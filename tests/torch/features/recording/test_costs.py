@@ -8,6 +8,7 @@ from torch import nn, optim
 from torch.nn import functional
 
 from dualadam.kernels.cpu import replay
+from dualadam.torch import lazify
 from tests.support.harness import AtLeast, Run, both_ways
 from tests.support.recorded import MOSTLY_LAZY, RADAM, Custom, cause, momentum, under, with_habit
 from tests.support.setups import (
@@ -116,3 +117,34 @@ def test_a_habit_that_cannot_be_recorded_gives_the_table_back_to_the_rule():
     setup = LARGE.but(model=layer_of(LARGE_WEIGHTS.repeat(4, 1)), steps=40)
     with pytest.warns(UserWarning, match="visits all"):
         both_ways(setup, with_habit(log), counts=(AtLeast(32),))
+
+
+def test_a_step_that_works_only_in_place_leaves_where_one_that_makes_tensors_stays():
+    def mean_of(param, state):
+        if not state:
+            state["mean"] = torch.zeros_like(param)
+        return state["mean"]
+
+    def in_place(param, state):
+        mean = mean_of(param, state)
+        mean.mul_(0.5).add_(param.grad).add_(param).mul_(0.1)
+        param.add_(param.grad, alpha=-0.1).lerp_(mean, 0.01)
+
+    def with_new_tensors(param, state):
+        mean = mean_of(param, state)
+        mean.mul_(0.5).add_(param.grad).add_(param)
+        param.add_(param.grad * -0.1).lerp_(mean * 0.1, 0.01)
+
+    def after_training(update):
+        layer = nn.Embedding(100_000, 32)
+        optimizer = lazify(Custom(layer.parameters(), update=update))
+        for ids in torch.arange(128).split(2):
+            optimizer.zero_grad()
+            layer(ids).sum().backward()
+            optimizer.step()
+        return type(layer.weight) is nn.Parameter, optimizer.report()
+
+    has_left, report = after_training(in_place)
+    assert has_left
+    assert "a lazy step is no faster" in report
+    assert not after_training(with_new_tensors)[0]
