@@ -102,6 +102,13 @@ class Replacement(Patch):
         """Replace the stock function by `wrap(stock)`."""
         self._apply_once(functools.partial(self._replace, wrap))
 
+    def withdraw(self) -> None:
+        """Put the stock function back, until this is applied again."""
+        with _lock:
+            undo = _applied.pop(self, None)
+            if undo:
+                undo()
+
     def _replace(self, wrap: Callable[[Any], Any]) -> Undo:
         module, _, path = self._present_target().partition(":")
         owner_path, _, name = path.rpartition(".")

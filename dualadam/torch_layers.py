@@ -18,11 +18,16 @@ from dualadam.patches import for_torch
 
 _modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _hooks: list[RemovableHandle] = []
+at_new_embedding: set[Callable[[], None]] = set()  # Each is called as such a layer is noted.
 
 
 def note(module: nn.Module, *_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        _modules[id(module)] = module
+    if torch.compiler.is_compiling():
+        return
+    _modules[id(module)] = module
+    if is_embedding(module):
+        for listener in at_new_embedding:
+            listener()
 
 
 def is_embedding(module: nn.Module) -> TypeGuard[nn.Embedding | nn.EmbeddingBag]:
@@ -98,5 +103,6 @@ def start() -> None:
 
 
 def _stop() -> None:
+    at_new_embedding.clear()
     while _hooks:
         _hooks.pop().remove()

@@ -23,7 +23,8 @@ OPTIMIZER_METHODS = Addition(
 
 BACKWARD = Replacement(
     "torch.autograd:_engine_run_backward",
-    "A table that gets gradients, but belongs to no optimizer of `torch.optim`, is found there.",
+    "A table that gets gradients, but belongs to no optimizer of `torch.optim`, is found there. "
+    "This is undone while no such table could turn up.",
 )
 
 # Applied by `install()` too, or else with the first optimizer.

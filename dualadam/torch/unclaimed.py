@@ -3,6 +3,9 @@
 fastai has optimizers of its own, and some scripts update `p.data` by hand. All that shows of those
 is that an embedding layer gets gradients. Each such layer is given an engine that records its
 steps, and for which a backward pass counts as the end of a step.
+
+Hearing of each backward pass shows in a tiny model's step. So the search ends once no layer is left
+that it could find, and starts again when a layer is made or an optimizer is dropped.
 """
 
 import functools
@@ -30,6 +33,7 @@ _PASSES_PER_SEARCH = 17
 _IN_SUMMARY = "the script's own optimizer"
 _ALL_SMALL = "nothing was lazy, since the embedding tables are too small to gain."
 _COUNTED_VERSION = "_dualadam_counted"  # an attribute of a gradient
+_known_holders: "weakref.WeakSet[object]" = weakref.WeakSet()  # engines whose end renews the search
 
 
 class _Loop:
@@ -81,10 +85,14 @@ class _Search:
             return  # A step that holds its tables' lock is waiting for this thread.
         passes = next(self._passes)
         is_due = passes < _FIRST_PASSES or not passes % _PASSES_PER_SEARCH
-        if not (is_due or self._loops) or self._has_failed or not notices.is_installed:
+        if not (is_due or self._loops) or self._has_failed:
             return
+        if not for_torch.BACKWARD.is_applied:
+            return  # The program has kept our wrapper, or has wrapped it in turn.
         try:
             self._count_steps(is_due)
+            if is_due and passes >= _FIRST_PASSES and not self._loops:
+                self._end_if_done()
         except Warning:
             raise  # The program has turned warnings into errors.
         except Exception as error:
@@ -107,19 +115,39 @@ class _Search:
         for loop in list(self._loops.values()):
             loop.count_step()
 
+    def _weights(self) -> dict[torch.nn.Module, Tensor]:
+        """Those of the layers that are not known to be small."""
+        layers = (x for x in torch_layers.embedding_layers() if x not in self._small)
+        weights = ((layer, torch_layers.weight_of(layer)) for layer in layers)
+        return {layer: x for layer, x in weights if x is not None and x.is_leaf}
+
     def _find_tables(self) -> None:
-        for layer in torch_layers.embedding_layers():
-            weight = torch_layers.weight_of(layer)
-            if layer in self._small or weight is None or not weight.is_leaf or weight.grad is None:
+        for layer, weight in self._weights().items():
+            if weight.grad is None:
                 continue
             if _is_small(weight):
                 self._small.add(layer)
                 summary.of_this_process().explain(_ALL_SMALL)
-                continue
-            from dualadam.torch.engine.engine import is_held
-
-            if not is_held(weight):
+            elif not _holder_of(weight):
                 self._loops[layer] = _Loop(weight)
+
+    def _end_if_done(self) -> None:
+        large = list(itertools.filterfalse(_is_small, self._weights().values()))
+        if any(weight.grad is None for weight in large):
+            return  # Someone may yet start to train it.
+        holders = set(map(_holder_of, large))
+        if None in holders:
+            return
+        for engine in holders.difference(_known_holders):
+            _known_holders.add(engine)
+            weakref.finalize(engine, _watch_again).atexit = False
+        for_torch.BACKWARD.withdraw()
+
+
+def _holder_of(weight: Tensor) -> object:
+    from dualadam.torch.engine.engine import holder_of
+
+    return holder_of(weight)
 
 
 def _is_small(weight: Tensor) -> bool:
@@ -131,9 +159,15 @@ def _is_small(weight: Tensor) -> bool:
         return prices.are_small([weight], [prices.RECORDED_EFFORT], switch.is_always())[0]
 
 
+def _watch_again() -> None:
+    if _watch_again in torch_layers.at_new_embedding:  # which `uninstall()` empties
+        for_torch.BACKWARD.apply(_counting_passes)
+
+
 def watch() -> None:
     try:
         for_torch.BACKWARD.apply(_counting_passes)
+        torch_layers.at_new_embedding.add(_watch_again)
     except patching.MismatchError as error:
         notices.report_failure(error, fallback="finds only the tables of `torch.optim`")
 

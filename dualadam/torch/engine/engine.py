@@ -39,8 +39,8 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 _makeshifts: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
-def is_held(param: Tensor) -> bool:
-    return any(id(param) in engine.tables for engine in list(_engines))
+def holder_of(param: Tensor) -> "Engine | None":
+    return next((engine for engine in list(_engines) if id(param) in engine.tables), None)
 
 
 def make_way_for_optimizers(engine: "Engine") -> None:

@@ -138,3 +138,41 @@ def test_a_compiler_that_comes_later_and_does_not_fit_gets_plain_tables():
     meanwhile = "sys.modules['dualadam.torch._private.dynamo'] = None"
     result = run_python(BY_HAND.format(meanwhile=meanwhile))
     assert result.stderr.count("dualadam has failed, and leaves") == 1
+
+
+def test_backward_is_torchs_own_while_no_such_table_could_turn_up():
+    run_python("""
+        import gc, torch, dualadam
+        stock = torch.autograd._engine_run_backward
+        dualadam.install()
+
+        def is_found_when_stepped_by_hand(layer):
+            for ids in torch.arange(40).split(2):
+                layer.zero_grad()
+                layer(ids).sum().backward()
+                layer.weight.data.mul_(0.99).sub_(layer.weight.grad)
+            return type(layer.weight) is not torch.nn.Parameter
+
+        small = torch.nn.Embedding(10, 4)
+        held = torch.nn.Embedding(400_000, 16)
+        optimizer = torch.optim.Adam(held.parameters())
+
+        def is_stock_after_training():
+            for ids in torch.arange(40).split(1):
+                optimizer.zero_grad()
+                (held(ids).sum() + small(ids % 10).sum()).backward()
+                optimizer.step()
+            return torch.autograd._engine_run_backward is stock
+
+        assert is_stock_after_training()
+        assert is_found_when_stepped_by_hand(torch.nn.Embedding(400_000, 16))
+        gc.collect()
+        assert is_stock_after_training()
+        del optimizer
+        gc.collect()
+        assert is_found_when_stepped_by_hand(held)
+
+        dualadam.uninstall()
+        torch.nn.Embedding(400_000, 16)
+        assert torch.autograd._engine_run_backward is stock
+    """)
