@@ -165,7 +165,7 @@ class StockEngine(Engine):
         self.review(self._param_groups)
 
     def _start_idling(self, tables: Iterable[Table], refusing_sparse: set[int]) -> None:
-        steps_left = self.shared.next_review - self.shared.steps - 1
+        steps_left = int(self.shared.next_review) - self.shared.steps - 1
         self.idling = Idling(
             self._param_groups, tables, steps_left, refusing_sparse, self.stopwatch
         )
