@@ -60,15 +60,18 @@ class _Guard:
         target = _absolute(target)
         moved = _within(source)
         self._losing([target, *moved])
-        kept = set(filter(self._is_old, moved))
+        # The journal will put the old files back under their old names, with their folders.
+        restored = set(filter(self._is_old, moved))
+        if restored:
+            restored.update(filter(os.path.isdir, moved))
         # Any other file, as one that native code has changed, may be the only copy, and stays.
         for path in moved:
             new_path = target + path.removeprefix(source)
             if path in self._made:
                 self.making(new_path)
-            elif (path in kept or (kept and os.path.isdir(path))) and not os.path.lexists(new_path):
+            elif path in restored and not os.path.lexists(new_path):
                 self._made.add(new_path)
-                self._journal.note_new(new_path)  # It will be put back under its old name.
+                self._journal.note_new(new_path)
 
     def making(self, path: str) -> None:
         path = _absolute(path)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import optimizer_zoo
-from benchmarks.recorded_programs import PROGRAMS
+from benchmarks import optimizer_zoo, torch_accuracy
+from benchmarks.recorded_programs import PROGRAMS, Job
 from tests.conftest import run_python
 from tests.support.harness import Run
 from tests.support.setups import WITH_A_HEAD
@@ -39,6 +39,15 @@ def test_unedited_programs_are_lazy_and_end_on_the_stock_weights(tmp_path):
     assert len(tables) == 11, summary  # Those of one name and one optimizer class share a line.
     for lazy, *others in tables:
         assert int(lazy) > 5 * sum(map(int, others)), summary
+
+
+@pytest.mark.parametrize("name", ["fastai's collab_learner", "Adam and torch_ema"])
+def test_so_they_do_on_two_ranks_that_clip_accumulate_and_load_a_checkpoint(name, monkeypatch):
+    monkeypatch.setenv("DUALADAM", "always")
+    job = Job(2000, 8, 64, 40, is_eventful=True)
+    ranks = torch_accuracy.on_two_ranks(name, job)
+    assert torch_accuracy.difference(torch_accuracy.alone(name, job, is_lazy=False), ranks) < 1e-12
+    assert torch_accuracy.lazy_share(ranks[0], job) > 0.8
 
 
 @pytest.mark.filterwarnings("ignore")

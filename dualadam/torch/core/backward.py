@@ -19,7 +19,8 @@ from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import guard
-from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows
+from dualadam.torch.gradients.contents import Contents
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
 
 # The short path copies the vectors. For more bytes, it pays to find out if anyone shares them.
 _MOST_BYTES_COPIED = 2**19

@@ -23,8 +23,9 @@ from dualadam.torch.core.decide import UNSEEN, Facts, StockFacts, Uses, decide, 
 from dualadam.torch.core.groups import Settings
 from dualadam.torch.core.table import Table, make_current, table_of
 from dualadam.torch.gradients import guard, sparse
+from dualadam.torch.gradients.contents import Contents
 from dualadam.torch.gradients.penalty import Penalty
-from dualadam.torch.gradients.row_gradient import Contents, RowGradient, is_rows, wrap
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows, wrap
 from dualadam.torch.gradients.views import View
 
 _PENALIZED = "its penalty in the loss takes one pass over it at each step"

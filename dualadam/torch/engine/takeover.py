@@ -32,7 +32,8 @@ from dualadam.torch.engine import stock, stock_code, stock_step
 from dualadam.torch.engine.matching import Matcher, objection_to
 from dualadam.torch.engine.stock_engine import Arguments, StockEngine, closure_of, why_ruled_out
 from dualadam.torch.engine.verdicts import SelfTest, Verdicts
-from dualadam.torch.gradients.row_gradient import RowGradient, check_same_side
+from dualadam.torch.gradients.contents import check_same_side
+from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state.slots import UnfitStateError
 
 Closure = Callable[[], object] | None

@@ -17,7 +17,8 @@ from dualadam.torch.core.table import table_of
 from dualadam.torch.features.deferred import PRODUCTS, SUMS, Deferred, constant
 from dualadam.torch.features.penalties import deferring
 from dualadam.torch.features.snapshot import Snapshot, snapshot_of
-from dualadam.torch.gradients.row_gradient import Contents, no_rows, wrap
+from dualadam.torch.gradients.contents import Contents, no_rows
+from dualadam.torch.gradients.row_gradient import wrap
 
 _MEANS = torch.mean, Tensor.mean
 _TOTALS = torch.sum, Tensor.sum, *_MEANS

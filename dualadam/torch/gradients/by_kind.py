@@ -15,13 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
-from dualadam.torch.gradients.row_gradient import (
-    Contents,
-    RowGradient,
-    implements,
-    is_compact,
-    is_rows,
-)
+from dualadam.torch.gradients.contents import Contents
+from dualadam.torch.gradients.handlers import implements
+from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, is_rows
 
 if TYPE_CHECKING:
     from dualadam.torch._private.types import OpOverload

@@ -12,7 +12,7 @@ from dualadam.patches import for_torch
 from dualadam.spec import checks
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.gradients import guard
-from dualadam.torch.gradients.row_gradient import check_same_side
+from dualadam.torch.gradients.contents import check_same_side
 from dualadam.torch.gradients.sparse import for_norm, summed, sums_of
 
 Parameters = Tensor | Iterable[Tensor]

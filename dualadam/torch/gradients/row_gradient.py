@@ -6,10 +6,9 @@ It lives in `.grad`, so `zero_grad`, GradScaler, clipping and users' own code fi
 """
 
 import collections
-import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -20,114 +19,26 @@ from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient, concatenate
 from dualadam.torch._private import dispatch, internals, memory, unsafe
 from dualadam.torch._private.call_site import blame
+from dualadam.torch.gradients.contents import (
+    Contents,
+    Owner,
+    OwnerReference,
+    check_same_side,
+    locks_of,
+    no_rows,
+)
+from dualadam.torch.gradients.handlers import answer
 from dualadam.torch.gradients.penalty import Penalty
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
 _ALIAS = aten.alias.default
-_LOCK_OF_UNTRACKED = locks.new_lock()
-Handler = TypeVar("Handler", bound=Callable[..., Any])
-_HANDLERS: dict[Any, list[Any]] = collections.defaultdict(list)
-
-
-def implements(*operators: Any) -> Callable[[Handler], Handler]:
-    """Register `handler(func, *args, **kwargs)` for these operators, or for all with these tags.
-
-    It returns NotImplemented for a case that it cannot do at the batch's cost.
-    """
-
-    def register(handler: Handler) -> Handler:
-        for operator in operators:
-            _HANDLERS[operator].append(handler)
-        return handler
-
-    return register
-
-
-def answer(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    """The result of the first handler that takes the call, or else NotImplemented."""
-    if "out" in kwargs:
-        return NotImplemented
-    for key in (func.overloadpacket, *func.tags):
-        for handler in _HANDLERS.get(key, ()):
-            result = handler(func, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-    return NotImplemented
-
-
-class Recorder(Protocol):
-    """See `core.shared`."""
-
-    def operate(
-        self, func: dispatch.Operator, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object: ...
-
-    def note_call(self, values: Iterable[object]) -> None: ...
-
-
-class Owner(Protocol):
-    """The table that a row gradient belongs to."""
-
-    @property
-    def recorder(self) -> Recorder | None: ...
-
-    def flush(self, operation: object) -> None: ...
-
-    @property
-    def lock(self) -> locks.Lock: ...
-
-    def note_dense_gradient(self, cause: str) -> None: ...
-
-    def book_fill(self, has_penalty: bool) -> None: ...
-
-
-OwnerReference = Callable[[], Owner | None]  # a weak one, since a parameter holds its gradient
-
-
-@dataclasses.dataclass(slots=True)
-class Contents:
-    """What a row gradient shares with its aliases."""
-
-    parts: list[Gradient]  # it is their sum. Their memory is never written, unless `owned`
-    penalty: Penalty | None = None  # it adds to the parts, until the gradient is filled in
-    # One row that stands for all the others, where an operation such as `isfinite` has made them
-    # other than zero. Such a tensor is no gradient, and its part is `owned`.
-    fill: Tensor | None = None
-    owned: bool = False  # whether there is one part, summed, in memory that nothing else uses
-    settled: int = 0  # how many of the parts `settle` has seen
-    limit: int = 0  # the number of entries at which accumulation sums them
-    dense: Tensor | None = None  # once filled in
-    cause: str | None = None  # of that
-    owner: OwnerReference | None = None  # its table, which is told that cause too
-    form: object = None  # the short path notes here which `Form` it has checked the parts against
-    backward_pass: int | None = None  # the latest one to `append` a part
-    # Whether a CUDA graph makes the parts, and so rewrites their memory at each replay.
-    captured: bool = dataclasses.field(default_factory=lambda: cuda.is_capturing())
-
-    @property
-    def lock(self) -> locks.Lock:
-        """Even a read may sum the parts or fill them in, and another thread may be the reader."""
-        owner = self.owner() if self.owner else None
-        return owner.lock if owner else _LOCK_OF_UNTRACKED
-
-    @property
-    def table(self) -> Owner | None:
-        return self.owner() if self.owner else None
-
-    def hold_sums(self, summed: Gradient) -> None:
-        self.parts = [summed]
-        self.owned = True
-        self.settled = 1
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 def locked(values: Iterable[object]) -> locks.Lock:
     """For a `with` statement that needs each row gradient among an operator's arguments."""
-    return _locks_of(_owners_among(values))
-
-
-def _locks_of(owners: list[Owner | None]) -> locks.Lock:
-    return locks.all_of([owner.lock if owner else _LOCK_OF_UNTRACKED for owner in owners])
+    return locks_of(_owners_among(values))
 
 
 def _owners_among(values: Iterable[object]) -> list[Owner | None]:
@@ -141,13 +52,13 @@ def _owners_among(values: Iterable[object]) -> list[Owner | None]:
     return found
 
 
-def _under_its_lock(method: Handler) -> Handler:
+def _under_its_lock(method: Method) -> Method:
     @functools.wraps(method)
-    def wrapper(self: "RowGradient", *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: "RowGradient", *args: object, **kwargs: object) -> object:
         with self.contents.lock:
             return method(self, *args, **kwargs)
 
-    return cast(Handler, wrapper)
+    return cast(Method, wrapper)
 
 
 def _on_dense_memory(method: str) -> Any:
@@ -282,7 +193,7 @@ class RowGradient(Tensor):
             contents.limit = 2 * (len(self.sums().vectors) if shrinks else entries)
 
     @_under_its_lock
-    def to_dense(self, *args: Any, **kwargs: Any) -> Tensor:
+    def to_dense(self, *args: object, **kwargs: object) -> Tensor:
         """An ordinary tensor with the same values."""
         dense = self._current_dense("to_dense")
         if dense is None:
@@ -348,14 +259,18 @@ class RowGradient(Tensor):
     @classmethod
     @internals.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        cls,
+        func: dispatch.Operator,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is _DETACH or func is _ALIAS:  # autograd detaches in every backward pass
             return wrap(args[0], args[0].contents)
         kwargs = kwargs or {}
         owners = _owners_among(args)
         recorder = next((x.recorder for x in owners if x and x.recorder), None)
-        with _locks_of(owners):
+        with locks_of(owners):
             if not recorder:
                 return cls._operate(func, args, kwargs)
             result = recorder.operate(func, args, kwargs)
@@ -365,7 +280,7 @@ class RowGradient(Tensor):
             return result
 
     @staticmethod
-    def _operate(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    def _operate(func: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = answer(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -399,13 +314,13 @@ class RowGradient(Tensor):
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.to_dense().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return f"RowGradient({self.to_dense()!r})"
 
 
@@ -443,16 +358,6 @@ def sum_together(gradients: Iterable[Tensor]) -> None:
             contents.hold_sums(summed)
 
 
-def check_same_side(captured: bool) -> None:
-    """Before a gradient's entries move to new memory, where a CUDA graph would not find them."""
-    if captured != cuda.is_capturing():
-        raise RuntimeError(
-            "This row gradient cannot be changed on one side of a CUDA graph if it was made on the "
-            "other: replays would train on old values. Clip or scale it within the graph that runs "
-            "the backward pass, and call `zero_grad()` just before capturing."
-        )
-
-
 def wrap(like: Tensor, contents: Contents) -> RowGradient:
     result: RowGradient = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
     if type(like) is RowGradient:
@@ -466,7 +371,7 @@ def is_rows(value: object) -> bool:
     return isinstance(value, RowGradient) and value.contents.dense is value.contents.fill is None
 
 
-def is_compact(value: Any) -> bool:
+def is_compact(value: object) -> bool:
     """Whether `distinct` and `other_row` describe all of `value`, and may be called."""
     if type(value) is not RowGradient or not value.numel():
         return False
@@ -476,11 +381,11 @@ def is_compact(value: Any) -> bool:
     )
 
 
-def _densely(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+def _densely(func: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run `func` on dense tensors."""
     wrappers = {}
 
-    def unwrap(value: Any) -> Any:
+    def unwrap(value: object) -> object:
         if not isinstance(value, RowGradient):
             return value
         dense = value.filled_in(func.overloadpacket)
@@ -513,8 +418,3 @@ def parts_of(value: Any) -> list[Gradient] | None:
 def _is_replayed(gradient: RowGradient) -> bool:
     """Whether the next replay of a CUDA graph will overwrite its entries."""
     return gradient.contents.captured and is_rows(gradient) and not cuda.is_capturing()
-
-
-def no_rows(like: Tensor) -> list[Gradient]:
-    ids = torch.empty(0, dtype=torch.int64, device=like.device)
-    return [Gradient(ids, ids.new_empty((0, *like.shape[1:]), dtype=like.dtype))]

@@ -14,16 +14,9 @@ from torch import Tensor
 
 from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
-from dualadam.torch.gradients.row_gradient import (
-    Contents,
-    RowGradient,
-    answer,
-    implements,
-    is_compact,
-    is_rows,
-    locked,
-    wrap,
-)
+from dualadam.torch.gradients.contents import Contents
+from dualadam.torch.gradients.handlers import answer, implements
+from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, is_rows, locked, wrap
 
 if TYPE_CHECKING:
     from dualadam.torch._private.types import OpOverload

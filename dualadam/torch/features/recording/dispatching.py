@@ -17,7 +17,8 @@ from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.core.tensor import tensors_among
 from dualadam.torch.features.recording import fused
 from dualadam.torch.features.recording.calls import Args, Kind, Kwargs, kind_of
-from dualadam.torch.gradients.row_gradient import RowGradient, answer
+from dualadam.torch.gradients.handlers import answer
+from dualadam.torch.gradients.row_gradient import RowGradient
 
 aten = torch.ops.aten
 
