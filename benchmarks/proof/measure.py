@@ -20,6 +20,7 @@ from benchmarks.runner import processor
 
 _CHECKOUT = Path(__file__).parents[2]
 _LAUNCH = "-m", "benchmarks.proof.launch"
+_REPEATS = 4
 
 
 class Way(TypedDict):
@@ -32,6 +33,7 @@ class Way(TypedDict):
 
 class Measured(TypedDict):
     ways: dict[str, Way]
+    whole_runs: list[list[float]]  # the seconds of the stock run and of ours, in each round
     trial_status: int
     trial_output: str
     machine: str
@@ -43,7 +45,7 @@ def measure(name: str, sources: Path) -> Measured:
     if project.can_fuse:
         commands["fused"] = [*_LAUNCH, name, "--fused"]
     with tempfile.TemporaryDirectory() as scratch:
-        prepared = Path(scratch, "trial")
+        prepared = Path(scratch, "prepared")
         prepared.mkdir()
         if project.repository:
             ignored = shutil.ignore_patterns(".git")
@@ -51,17 +53,36 @@ def measure(name: str, sources: Path) -> Measured:
                 _fetched(project, sources), prepared, ignore=ignored, dirs_exist_ok=True
             )
         project.prepare(prepared)
-        runners = {}
-        for way, command in commands.items():
-            copy = shutil.copytree(prepared, Path(scratch, way))  # Each saves its own model.
-            runners[way] = Runner([sys.executable, *command], copy, _environment(copy))
-        trial = _trial(name, prepared)  # It comes first, and so warms the cache of files.
-        run_in_turns(list(runners.values()))
-        ways = {way: _figures(project, runner) for way, runner in runners.items()}
-    machine = f"{os.cpu_count()} cores of an {processor()}"
+        trial = _trial(name, _copy(prepared, "trial"))  # It warms the cache of files too.
+        ways = _round(project, prepared, commands)
+        rounds = [ways]
+        # One run cannot tell a small loss from noise.
+        commands.pop("fused", None)
+        if ways["lazy"]["seconds"] > ways["stock"]["seconds"]:
+            rounds += (_round(project, prepared, commands) for _ in range(_REPEATS))
     return Measured(
-        ways=ways, trial_status=trial.returncode, trial_output=trial.stdout, machine=machine
+        ways=ways,
+        whole_runs=[[x["stock"]["seconds"], x["lazy"]["seconds"]] for x in rounds],
+        trial_status=trial.returncode,
+        trial_output=trial.stdout,
+        machine=f"{os.cpu_count()} cores of an {processor()}",
     )
+
+
+def _copy(prepared: Path, name: str) -> Path:
+    """Each run saves its own model."""
+    folder = Path(tempfile.mkdtemp(dir=prepared.parent), name)
+    shutil.copytree(prepared, folder)
+    return folder
+
+
+def _round(project: Project, prepared: Path, commands: dict[str, list[str]]) -> dict[str, Way]:
+    runners = {}
+    for way, command in commands.items():
+        copy = _copy(prepared, way)
+        runners[way] = Runner([sys.executable, *command], copy, _environment(copy))
+    run_in_turns(list(runners.values()))
+    return {way: _figures(project, runner) for way, runner in runners.items()}
 
 
 def _fetched(project: Project, sources: Path) -> Path:

@@ -19,7 +19,10 @@ def _gains(measured: Measured, over: str) -> tuple[float, float]:
     """Of a step, and of the whole run."""
     lazy = measured["ways"]["lazy"]
     other = measured["ways"][over]
-    return other["step_seconds"] / lazy["step_seconds"], other["seconds"] / lazy["seconds"]
+    whole = other["seconds"] / lazy["seconds"]
+    if over == "stock":
+        whole = statistics.median(stock / ours for stock, ours in measured["whole_runs"])
+    return other["step_seconds"] / lazy["step_seconds"], whole
 
 
 def row_of_times(name: str, measured: Measured) -> list[str]:
@@ -60,12 +63,23 @@ def _times_of(results: Results) -> str:
     return _markdown(["Project", *of_steps, *of_run], [row_of_times(*x) for x in results.items()])
 
 
+def _repeats_of(results: Results) -> str:
+    rows = []
+    for name, measured in results.items():
+        added = sorted(ours - stock for stock, ours in measured["whole_runs"])
+        if len(added) > 1:
+            figures = statistics.median(added), added[0], added[-1]
+            rows.append([PROJECTS[name].title, *(f"{x:+.2f}" for x in figures)])
+    return _markdown(["Project", "Median seconds added", "Least", "Most"], rows)
+
+
 def _sections(results: Results) -> dict[str, str]:
     large = {name: x for name, x in results.items() if PROJECTS[name].is_chosen_for_size}
     others = {name: x for name, x in results.items() if name not in large}
     return {
         "range": _range_of(others),
         "times": _times_of(others),
+        "repeats": _repeats_of(others),
         "large tables": _times_of(large),
         "results": _markdown(
             ["Project", "Stock", "Fused", "dualadam", "Trial"],

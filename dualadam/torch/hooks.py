@@ -62,12 +62,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     engine = getattr(optimizer, ENGINE, None)
-    if not engine:
-        return
-    if engine.awaits_after_step:
+    if engine and engine.awaits_after_step:
         internals.call_uncompiled(engine.after_step)
-    elif engine.stopwatch.is_running and not is_dynamo_compiling() and engine.idling:
-        engine.idling.end_timed_step()
+    elif engine and not is_dynamo_compiling() and engine.idling:
+        engine.stopwatch.stop()
 
 
 def _before_saving(optimizer: Optimizer) -> None:

@@ -19,16 +19,13 @@ class Stopwatch:
 
     seconds: float = 0
     started: float = 0
-    is_running: bool = False
     counts_closure: bool = False  # An unknown step may call its closure at any point.
 
     def start(self) -> None:
-        self.is_running = True
         self.started = time.perf_counter()
 
     def stop(self) -> None:
         self.seconds += time.perf_counter() - self.started
-        self.is_running = False
 
 
 @dataclasses.dataclass(slots=True)

@@ -11,10 +11,6 @@ from dualadam.torch.core.groups import Group
 from dualadam.torch.core.report import STOCK_KERNEL, Stopwatch
 from dualadam.torch.core.table import Table
 
-# Reading the clock would show in a step this short, so the next few are booked at the same time.
-_SHORT_STEP = 2e-4  # seconds
-_UNTIMED_STEPS = 31
-
 
 class Idling:
     """It holds until the engine hears of anything new."""
@@ -23,7 +19,7 @@ class Idling:
         self,
         param_groups: list[Group],
         tables: Iterable[Table],
-        steps_left: int,
+        steps_left: float,
         refusing_sparse: set[int],
         stopwatch: Stopwatch,
     ) -> None:
@@ -34,11 +30,9 @@ class Idling:
         lists = [group["params"] for group in param_groups]
         self._lists = [(number, params, len(params)) for number, params in enumerate(lists)]
         self._places = [(params, *each) for params in lists for each in enumerate(params)]
-        self._group_count = len(lists)
         self._tallies = [(table.whole, table.tally) for table in tables]
         self._refusing_sparse = [x for x, _ in self._tallies if id(x) in refusing_sparse]
         self._stopwatch = stopwatch
-        self._booked = 0  # the last step whose time the stopwatch has been given in advance
 
     def take_step(
         self, param_groups: list[Group], args: Sequence[object], kwargs: Mapping[str, object]
@@ -46,7 +40,7 @@ class Idling:
         """Count the stock step that is about to begin. False if the engine must see to it."""
         if (args[1] if len(args) > 1 else kwargs.get("closure")) is not None:
             return False  # The gradients are yet to come.
-        if self.steps >= self._steps_left or len(param_groups) != self._group_count:
+        if self.steps >= self._steps_left or len(param_groups) != len(self._lists):
             return False
         for number, params, length in self._lists:
             if param_groups[number]["params"] is not params or len(params) != length:
@@ -54,25 +48,14 @@ class Idling:
         for params, place, param in self._places:
             if params[place] is not param:
                 return False
-        if self._refusing_sparse:  # An empty loop would still make its iterator.
-            for param in self._refusing_sparse:
-                grad = param.grad
-                if grad is not None and grad.is_sparse:
-                    return False
+        for param in self._refusing_sparse:
+            grad = param.grad
+            if grad is not None and grad.is_sparse:
+                return False
         for param, tally in self._tallies:
             if param.grad is not None:  # This is `count_stock_step`, without the call.
                 tally.stock_steps += 1
                 tally.kernel = STOCK_KERNEL
         self.steps += 1
-        if self.steps > self._booked:
-            self._stopwatch.is_running = True
-            self._stopwatch.started = perf_counter()
+        self._stopwatch.started = perf_counter()
         return True
-
-    def end_timed_step(self) -> None:
-        stopwatch = self._stopwatch
-        seconds = perf_counter() - stopwatch.started
-        untimed = _UNTIMED_STEPS if seconds < _SHORT_STEP else 0
-        self._booked = min(self.steps + untimed, self._steps_left)
-        stopwatch.seconds += seconds * (1 + self._booked - self.steps)
-        stopwatch.is_running = False
