@@ -28,8 +28,9 @@ _MAX_NORM = 0.01  # low enough to clip nearly every step
 
 
 class Job(NamedTuple):
-    """An *eventful* job clips, accumulates two gradients a step, and loads a checkpoint halfway.
+    """The sizes of a training run, and whether it is *eventful*.
 
+    An eventful run clips, accumulates two gradients a step, and loads a checkpoint halfway.
     In a process group, the ranks of DDP share each of its batches.
     """
 
@@ -55,6 +56,7 @@ class Habit(NamedTuple):
 
     follow: Callable[[], object]
     average: _Saved | None = None
+    tensors: Callable[[], Iterable[Tensor]] = tuple  # those of the average
 
 
 AfterStep = Callable[[], None]
@@ -112,10 +114,7 @@ class _Trainer:
 
     def trained_tensors(self) -> list[Tensor]:
         self.switch_to("eval")
-        average = self.habit.average
-        if isinstance(average, nn.Module):
-            return [*self.model.parameters(), *average.parameters()]
-        return [*self.model.parameters(), *getattr(average, "shadow_params", ())]
+        return [*self.model.parameters(), *self.habit.tensors()]
 
 
 def _loop(make: Make, habit_of: HabitOf, job: Job, after_step: AfterStep) -> list[Tensor]:
@@ -136,14 +135,14 @@ def _no_habit(model: nn.Module) -> Habit:
 
 def _averaged_model(model: nn.Module) -> Habit:
     average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99))
-    return Habit(functools.partial(average.update_parameters, model), average)
+    return Habit(functools.partial(average.update_parameters, model), average, average.parameters)
 
 
 def _torch_ema(model: nn.Module) -> Habit:
     from torch_ema import ExponentialMovingAverage
 
     average = ExponentialMovingAverage(model.parameters(), decay=0.99)
-    return Habit(average.update, average)
+    return Habit(average.update, average, lambda: average.shadow_params)
 
 
 def _average_by_hand(model: nn.Module) -> Habit:
@@ -153,7 +152,7 @@ def _average_by_hand(model: nn.Module) -> Habit:
         for old, new in zip(average.parameters(), model.parameters(), strict=True):
             old.data.mul_(0.99).add_(new.data, alpha=0.01)
 
-    return Habit(update, average)
+    return Habit(update, average, average.parameters)
 
 
 def _clamp(model: nn.Module) -> Habit:
@@ -229,14 +228,14 @@ def _fastai(job: Job, after_step: AfterStep) -> list[Tensor]:
 
 
 def _pykeen(name: str, job: Job, after_step: AfterStep) -> list[Tensor]:
-    """PyKEEN's own loop has no DDP, so each rank trains alone."""
     from pykeen import models
     from pykeen.training import SLCWATrainingLoop, TrainingCallback
     from pykeen.triples import CoreTriplesFactory
 
     class AtEachStep(TrainingCallback):
         def post_batch(self, epoch: int, batch: object, **_: object) -> None:
-            if job.is_eventful:  # The step is still to come, and PyKEEN's own clipping raises.
+            # The step is still to come. PyKEEN 1.11's option for clipping raises in any program.
+            if job.is_eventful:
                 nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_NORM)
             after_step()
 
@@ -290,6 +289,11 @@ PROGRAMS: dict[str, Program] = {
     "PyKEEN's TransE": functools.partial(_pykeen, "TransE"),
     "PyKEEN's DistMult": functools.partial(_pykeen, "DistMult"),
 }
+
+
+def has_ddp(name: str) -> bool:
+    """PyKEEN's own training loop has none."""
+    return not name.startswith("PyKEEN")
 
 
 def chosen_programs() -> list[str]:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import dualadam
 from benchmarks.harness import M_MMAP_MAX, Record, keep_freed_memory
-from benchmarks.recorded_programs import PROGRAMS, Job, chosen_programs
+from benchmarks.recorded_programs import PROGRAMS, Job, chosen_programs, has_ddp
 from dualadam import summary
 
 _SPAWN = multiprocessing.get_context("spawn")
@@ -83,11 +83,11 @@ def recorded_accuracy() -> Iterator[Record]:
     for name in chosen_programs():
         stock = alone(name, job, is_lazy=False)
         ours = alone(name, job, is_lazy=True)
-        ranks = on_two_ranks(name, job)
+        ranks = on_two_ranks(name, job) if has_ddp(name) else None
         yield {
             "program": name,
             "difference": difference(stock, [ours]),
             "share of lazy steps": lazy_share(ours, job),
-            "difference on two ranks": difference(stock, ranks),
-            "share there": lazy_share(ranks[0], job),
+            "difference on two ranks": ranks and difference(stock, ranks),
+            "share of lazy steps on two ranks": ranks and lazy_share(ranks[0], job),
         }

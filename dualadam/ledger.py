@@ -128,7 +128,7 @@ class Ledger:
         """Returns whether the calls since the last step have cost as much as a *rest* would.
 
         In a rest the table is plain until training goes on, as suits a long evaluation. That costs
-        one full step, and a flush if the table is still behind.
+        one full step, the resumption, and a flush if the table is still behind.
         """
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
@@ -139,8 +139,8 @@ class Ledger:
             return False
         spent = (counts.calls - self._first_call.calls) * prices.call
         saved = max(0, counts.lookups - self._first_call.lookups) * prices.gradient
-        rest = is_behind * prices.flush + prices.of_full_step(self.batch) + prices.resumption
-        return spent - saved > rest
+        flush = prices.flush if is_behind else 0
+        return spent - saved > flush + prices.of_full_step(self.batch) + prices.resumption
 
     def excuse_first_rest(self) -> None:
         """Many programs evaluate once before lazy steps have had the time to pay for that."""

@@ -18,7 +18,8 @@ from dualadam.patches import for_torch
 
 _modules: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 _hooks: list[RemovableHandle] = []
-at_new_embedding: set[Callable[[], None]] = set()  # Each is called as such a layer is noted.
+# Each is called when there may be a table that no optimizer holds.
+listeners: set[Callable[[], None]] = set()
 
 
 def note(module: nn.Module, *_: Any) -> None:
@@ -26,8 +27,13 @@ def note(module: nn.Module, *_: Any) -> None:
         return
     _modules[id(module)] = module
     if is_embedding(module):
-        for listener in at_new_embedding:
-            listener()
+        announce_free_table()
+
+
+def announce_free_table() -> None:
+    """An embedding layer has a new weight, or an optimizer has let go of one."""
+    for listener in list(listeners):
+        listener()
 
 
 def is_embedding(module: nn.Module) -> TypeGuard[nn.Embedding | nn.EmbeddingBag]:
@@ -103,6 +109,6 @@ def start() -> None:
 
 
 def _stop() -> None:
-    at_new_embedding.clear()
+    listeners.clear()
     while _hooks:
         _hooks.pop().remove()

@@ -24,7 +24,7 @@ OPTIMIZER_METHODS = Addition(
 BACKWARD = Replacement(
     "torch.autograd:_engine_run_backward",
     "A table that gets gradients, but belongs to no optimizer of `torch.optim`, is found there. "
-    "This is undone while no such table could turn up.",
+    "This is undone while each large embedding layer has a gradient and such an optimizer.",
 )
 
 # Applied by `install()` too, or else with the first optimizer.

@@ -5,7 +5,7 @@ is that an embedding layer gets gradients. Each such layer is given an engine th
 steps, and for which a backward pass counts as the end of a step.
 
 Hearing of each backward pass shows in a tiny model's step. So the search ends once no layer is left
-that it could find, and starts again when a layer is made or an optimizer is dropped.
+that it could find, and starts again when a layer is made or an optimizer lets go of one.
 """
 
 import functools
@@ -33,7 +33,6 @@ _PASSES_PER_SEARCH = 17
 _IN_SUMMARY = "the script's own optimizer"
 _ALL_SMALL = "nothing was lazy, since the embedding tables are too small to gain."
 _COUNTED_VERSION = "_dualadam_counted"  # an attribute of a gradient
-_known_holders: "weakref.WeakSet[object]" = weakref.WeakSet()  # engines whose end renews the search
 
 
 class _Loop:
@@ -90,9 +89,7 @@ class _Search:
         if not for_torch.BACKWARD.is_applied:
             return  # The program has kept our wrapper, or has wrapped it in turn.
         try:
-            self._count_steps(is_due)
-            if is_due and passes >= _FIRST_PASSES and not self._loops:
-                self._end_if_done()
+            self._count_steps(is_due, may_end=passes >= _FIRST_PASSES)
         except Warning:
             raise  # The program has turned warnings into errors.
         except Exception as error:
@@ -100,7 +97,7 @@ class _Search:
             self._loops.clear()
             notices.report_failure(error)
 
-    def _count_steps(self, is_due: bool) -> None:
+    def _count_steps(self, is_due: bool, may_end: bool) -> None:
         from dualadam.torch._private import internals, names
 
         names.check()
@@ -112,6 +109,8 @@ class _Search:
                 del self._loops[layer]
         if is_due:
             self._find_tables()
+            if may_end and not self._loops and all(map(_is_ruled_out, self._weights().values())):
+                for_torch.BACKWARD.withdraw()
         for loop in list(self._loops.values()):
             loop.count_step()
 
@@ -128,26 +127,21 @@ class _Search:
             if _is_small(weight):
                 self._small.add(layer)
                 summary.of_this_process().explain(_ALL_SMALL)
-            elif not _holder_of(weight):
+            elif not _is_held(weight):
                 self._loops[layer] = _Loop(weight)
 
-    def _end_if_done(self) -> None:
-        large = list(itertools.filterfalse(_is_small, self._weights().values()))
-        if any(weight.grad is None for weight in large):
-            return  # Someone may yet start to train it.
-        holders = set(map(_holder_of, large))
-        if None in holders:
-            return
-        for engine in holders.difference(_known_holders):
-            _known_holders.add(engine)
-            weakref.finalize(engine, _watch_again).atexit = False
-        for_torch.BACKWARD.withdraw()
+
+def _is_ruled_out(weight: Tensor) -> bool:
+    """One with no shape or no gradient yet may still turn out to be a table for us."""
+    if torch.nn.parameter.is_lazy(weight):
+        return False
+    return _is_small(weight) or (weight.grad is not None and _is_held(weight))
 
 
-def _holder_of(weight: Tensor) -> object:
-    from dualadam.torch.engine.engine import holder_of
+def _is_held(weight: Tensor) -> bool:
+    from dualadam.torch.engine.engine import is_held
 
-    return holder_of(weight)
+    return is_held(weight)
 
 
 def _is_small(weight: Tensor) -> bool:
@@ -159,16 +153,12 @@ def _is_small(weight: Tensor) -> bool:
         return prices.are_small([weight], [prices.RECORDED_EFFORT], switch.is_always())[0]
 
 
-def _watch_again() -> None:
-    if _watch_again in torch_layers.at_new_embedding:  # which `uninstall()` empties
-        for_torch.BACKWARD.apply(_counting_passes)
-
-
 def watch() -> None:
     try:
         for_torch.BACKWARD.apply(_counting_passes)
-        torch_layers.at_new_embedding.add(_watch_again)
+        torch_layers.listeners.add(watch)
     except patching.MismatchError as error:
+        torch_layers.listeners.discard(watch)
         notices.report_failure(error, fallback="finds only the tables of `torch.optim`")
 
 

@@ -42,7 +42,7 @@ def test_unedited_programs_are_lazy_and_end_on_the_stock_weights(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fastai's collab_learner", "Adam and torch_ema"])
-def test_so_they_do_on_two_ranks_that_clip_accumulate_and_load_a_checkpoint(name, monkeypatch):
+def test_two_ranks_that_clip_accumulate_and_reload_end_on_the_stock_weights(name, monkeypatch):
     monkeypatch.setenv("DUALADAM", "always")
     job = Job(2000, 8, 64, 40, is_eventful=True)
     ranks = torch_accuracy.on_two_ranks(name, job)

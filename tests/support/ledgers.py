@@ -15,10 +15,6 @@ def is_plain(table):
     return type(table) is nn.Parameter and not vars(table)
 
 
-def cause(run):
-    return run.optimizer.report().splitlines()[1]
-
-
 def constrained(run):
     """Take a step, and apply a constraint that cannot be recorded."""
     run.train(1)

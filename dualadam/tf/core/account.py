@@ -48,7 +48,7 @@ class Account:
             self._next_review = self._calls
 
     def book_lookup(self) -> bool:
-        """For one outside a step. Returns whether those since the last step are worth a flush."""
+        """For one outside a step. Returns whether those since the last step are worth a rest."""
         return self.ledger.book_calls(1, is_behind=True)
 
     def before_step(self) -> None:

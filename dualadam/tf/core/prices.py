@@ -94,5 +94,5 @@ def prices_of(variable: Variable, rule: spec.Rule, stock: StockCost, share: floa
         flush=flush,
         decision=0,
         comeback=flush,
-        resumption=flush,
+        resumption=flush,  # A table comes back from a rest as it does from being away.
     )

@@ -142,8 +142,10 @@ def _step_while_away(table: Table, has_other_ranks: bool) -> Dense | Stock:
     prices = table.ledger.prices
     batch = table.ledger.batch
     assert prices
-    # The calls on a recorded table are mostly those of its step, and no reads.
-    is_read_often = prices.gain(batch) > 0 and not table.recorder
+    # Each operator of a recorded step is a call too, though it is no read between steps.
+    recorded = table.recorder.effort.stock if table.recorder else None
+    own_calls = recorded.operators * prices.call if recorded else 0
+    is_read_often = prices.gain(batch) > own_calls
     reason = table.setback or (READ_OFTEN if is_read_often else NO_GAIN)
     needs_stock = isinstance(reason, Stock) or (has_other_ranks and table.shared.is_stock)
     return as_stock(reason) if needs_stock or prices.favours_stock(batch) else reason

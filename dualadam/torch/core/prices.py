@@ -39,17 +39,21 @@ class Effort(NamedTuple):
     saved_arrays: int = 0
 
 
+_ARRAYS_PER_NEW_TENSOR = 3  # what one costs besides those that its operator reads and writes
+
+
 def arrays_of_fused_step(slots: int) -> int:
     """It reads the gradient, and reads and writes the weight and each slot."""
     return 1 + 2 * (1 + slots)
 
 
-def arrays_saved_in_place(in_place: int, new: int) -> int:
-    """For a stock step with so many operators of each kind, against the usual mix of the two.
+def arrays_saved_in_place(in_place: int, others: int) -> int:
+    """What to take off the arrays of a stock step, for so many operators in place and others.
 
-    Writing to memory that has just been read costs half, and making a tensor costs far more.
+    The rates are those of Adam's mix of the two, and overprice a step that makes no new tensor.
+    Writing to memory that has just been read costs only half an array.
     """
-    return max(in_place // 2 - 3 * new, 0)
+    return max(in_place // 2 - others * _ARRAYS_PER_NEW_TENSOR, 0)
 
 
 def effort_of(settings: Settings, stock: StockEffort | None) -> Effort:

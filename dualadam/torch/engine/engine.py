@@ -39,8 +39,8 @@ _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 _makeshifts: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
-def holder_of(param: Tensor) -> "Engine | None":
-    return next((engine for engine in list(_engines) if id(param) in engine.tables), None)
+def is_held(param: Tensor) -> bool:
+    return any(id(param) in engine.tables for engine in list(_engines))
 
 
 def make_way_for_optimizers(engine: "Engine") -> None:
@@ -260,6 +260,8 @@ class Engine:
         table = self.tables.pop(key)
         table.release()
         self.on_departure(table.tally)
+        if table.place.in_embedding_layer:
+            torch_layers.announce_free_table()
 
     def detach(self) -> None:
         """Release the parameters, and give each an ordinary gradient."""

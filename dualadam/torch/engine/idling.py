@@ -19,7 +19,7 @@ class Idling:
         self,
         param_groups: list[Group],
         tables: Iterable[Table],
-        steps_left: float,
+        steps_left: int,
         refusing_sparse: set[int],
         stopwatch: Stopwatch,
     ) -> None:
@@ -30,6 +30,7 @@ class Idling:
         lists = [group["params"] for group in param_groups]
         self._lists = [(number, params, len(params)) for number, params in enumerate(lists)]
         self._places = [(params, *each) for params in lists for each in enumerate(params)]
+        self._group_count = len(lists)
         self._tallies = [(table.whole, table.tally) for table in tables]
         self._refusing_sparse = [x for x, _ in self._tallies if id(x) in refusing_sparse]
         self._stopwatch = stopwatch
@@ -40,7 +41,7 @@ class Idling:
         """Count the stock step that is about to begin. False if the engine must see to it."""
         if (args[1] if len(args) > 1 else kwargs.get("closure")) is not None:
             return False  # The gradients are yet to come.
-        if self.steps >= self._steps_left or len(param_groups) != len(self._lists):
+        if self.steps >= self._steps_left or len(param_groups) != self._group_count:
             return False
         for number, params, length in self._lists:
             if param_groups[number]["params"] is not params or len(params) != length:
@@ -48,10 +49,11 @@ class Idling:
         for params, place, param in self._places:
             if params[place] is not param:
                 return False
-        for param in self._refusing_sparse:
-            grad = param.grad
-            if grad is not None and grad.is_sparse:
-                return False
+        if self._refusing_sparse:  # An empty loop would still make its iterator.
+            for param in self._refusing_sparse:
+                grad = param.grad
+                if grad is not None and grad.is_sparse:
+                    return False
         for param, tally in self._tallies:
             if param.grad is not None:  # This is `count_stock_step`, without the call.
                 tally.stock_steps += 1

@@ -16,8 +16,8 @@ from dualadam.torch.gradients.penalty import Penalty
 _LOCK_OF_UNTRACKED = locks.new_lock()
 
 
-class Recorder(Protocol):
-    """See `core.shared`."""
+class OperatorRecorder(Protocol):
+    """The part of a table's recorder that is offered each operator on its gradient."""
 
     def operate(
         self, func: dispatch.Operator, args: Sequence[object], kwargs: Mapping[str, object]
@@ -30,7 +30,7 @@ class Owner(Protocol):
     """The table that a row gradient belongs to."""
 
     @property
-    def recorder(self) -> Recorder | None: ...
+    def recorder(self) -> OperatorRecorder | None: ...
 
     def flush(self, operation: object) -> None: ...
 
@@ -68,7 +68,7 @@ class Contents:
     @property
     def lock(self) -> locks.Lock:
         """Even a read may sum the parts or fill them in, and another thread may be the reader."""
-        owner = self.owner() if self.owner else None
+        owner = self.table
         return owner.lock if owner else _LOCK_OF_UNTRACKED
 
     @property

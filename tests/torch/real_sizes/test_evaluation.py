@@ -8,7 +8,8 @@ import torch
 
 from dualadam.torch import LazyAdamW
 from tests.support.harness import Run, both_ways
-from tests.support.ledgers import FUSED, MIDDLING, cause, evaluate, is_plain
+from tests.support.ledgers import FUSED, MIDDLING, evaluate, is_plain
+from tests.support.recorded import cause
 from tests.support.setups import LARGE
 from tests.support.tensors import assert_same
 

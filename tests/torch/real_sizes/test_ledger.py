@@ -11,7 +11,8 @@ from torch import nn, optim
 
 from dualadam.torch import LazyAdamW, lazify
 from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
-from tests.support.ledgers import FUSED, MIDDLING, cause, constrained, is_plain
+from tests.support.ledgers import FUSED, MIDDLING, constrained, is_plain
+from tests.support.recorded import cause
 from tests.support.setups import LARGE, LARGE_WEIGHTS, layer_of, random_ids, recurring
 from tests.support.tensors import all_counts, assert_same, largest_allocation
 

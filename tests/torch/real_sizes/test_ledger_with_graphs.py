@@ -8,7 +8,8 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.harness import AtLeast, both_ways
-from tests.support.ledgers import FUSED, MIDDLING, cause, constrained, evaluate, is_plain
+from tests.support.ledgers import FUSED, MIDDLING, constrained, evaluate, is_plain
+from tests.support.recorded import cause
 from tests.support.setups import LARGE, recurring
 from tests.support.tensors import all_counts
 

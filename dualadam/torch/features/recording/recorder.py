@@ -47,7 +47,7 @@ class Recorder:
         for_torch.OPTIMIZER_FOREACH_TYPES.apply(partial(dispatch.register_classes, classes))
         self.effort = RECORDED_EFFORT
         self._stock = stock
-        self._saved_arrays = 0
+        self._saved_by_fusing = 0
         self._table = table
         self._companions = Companions(table)
         self._ender = Ender(table)
@@ -164,7 +164,8 @@ class Recorder:
             return
         stock = StockEffort(record.arrays, len(record.calls), sparse_operators=None)
         in_place = sum(call.result is None for call in record.calls)
-        saved = self._saved_arrays or arrays_saved_in_place(in_place, stock.operators - in_place)
+        saved_in_place = arrays_saved_in_place(in_place, stock.operators - in_place)
+        saved = max(self._saved_by_fusing, saved_in_place)
         self.effort = RECORDED_EFFORT._replace(
             stock=stock, replays=table.last_step is not None, saved_arrays=saved
         )
@@ -183,7 +184,7 @@ class Recorder:
         table = self._table
         uses = table.uses
         if self._stock and self._builder:  # A fused step is recorded as its many operators.
-            self._saved_arrays = max(self._builder.record.arrays - self._stock.arrays, 0)
+            self._saved_by_fusing = max(self._builder.record.arrays - self._stock.arrays, 0)
         has_stepped = self._has_stepped
         self._has_stepped = False
         if has_stepped or internals.get_grad(table.param) is None:

@@ -155,7 +155,7 @@ def test_backward_is_torchs_own_while_no_such_table_could_turn_up():
 
         small = torch.nn.Embedding(10, 4)
         held = torch.nn.Embedding(400_000, 16)
-        optimizer = torch.optim.Adam(held.parameters())
+        optimizer = torch.optim.Adam([{"params": x.parameters()} for x in (small, held)])
 
         def is_stock_after_training():
             for ids in torch.arange(40).split(1):
@@ -168,6 +168,11 @@ def test_backward_is_torchs_own_while_no_such_table_could_turn_up():
         assert is_found_when_stepped_by_hand(torch.nn.Embedding(400_000, 16))
         gc.collect()
         assert is_stock_after_training()
+        group = optimizer.param_groups.pop()
+        optimizer.step()
+        assert is_found_when_stepped_by_hand(held)
+        optimizer.add_param_group(group)
+        assert is_stock_after_training()
         del optimizer
         gc.collect()
         assert is_found_when_stepped_by_hand(held)
@@ -175,4 +180,23 @@ def test_backward_is_torchs_own_while_no_such_table_could_turn_up():
         dualadam.uninstall()
         torch.nn.Embedding(400_000, 16)
         assert torch.autograd._engine_run_backward is stock
+    """)
+
+
+def test_a_layer_that_has_no_shape_yet_is_found_once_it_has():
+    run_python("""
+        import warnings, torch, dualadam
+        warnings.filterwarnings("error", "dualadam")
+        dualadam.install()
+        layer = torch.nn.Embedding(1, 16)
+        layer.weight = torch.nn.UninitializedParameter()
+        for _ in range(20):
+            torch.ones(1, requires_grad=True).sum().backward()
+        layer.weight.materialize((400_000, 16))
+        torch.nn.init.ones_(layer.weight)
+        for ids in torch.arange(40).split(2):
+            layer.zero_grad()
+            layer(ids).sum().backward()
+            layer.weight.data.mul_(0.99).sub_(layer.weight.grad)
+        assert type(layer.weight) is not torch.nn.Parameter
     """)
