@@ -56,7 +56,7 @@ class Recorder(Protocol):
         """Record a call on this one table, and return its result. None if that cannot be done."""
 
     def meet(self, tensors: Sequence[Tensor]) -> None:
-        """These have been in a call together with this one table."""
+        """These have been in a call together with this one table, or are its slots."""
 
     def operate(
         self, func: Operator, args: Sequence[object], kwargs: Mapping[str, object]

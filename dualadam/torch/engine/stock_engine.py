@@ -7,16 +7,20 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
+from torch import Tensor
+
 from dualadam import notices
 from dualadam.decisions import NOT_LOOKED_UP
 from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch
 from dualadam.torch.core import decide, groups, leaving
+from dualadam.torch.core.aliases import State
 from dualadam.torch.core.cohort import NewCount
 from dualadam.torch.core.complaints import BadIdError
 from dualadam.torch.core.groups import Group
 from dualadam.torch.core.report import Stopwatch
 from dualadam.torch.core.table import Table
+from dualadam.torch.core.tensor import tensors_among
 from dualadam.torch.core.update import let_gradient_shrink
 from dualadam.torch.distributed import stock_ddp
 from dualadam.torch.engine.engine import Engine
@@ -154,8 +158,16 @@ class StockEngine(Engine):
                 recorder.after_step()
                 if recorder.failure:
                     raise recorder.failure
+                if table.state is not State.BEHIND:
+                    recorder.meet(self._slots_of(table))
                 table.track()  # It may have rested, or another optimizer may have had it.
                 let_gradient_shrink(table)
+
+    def _slots_of(self, table: Table) -> list[Tensor]:
+        """A loaded slot may never be in one call with its table, as Adadelta's `acc_delta`."""
+        states = getattr(self._optimizer(), "state", None)
+        state = states.get(table.whole) if isinstance(states, dict) else None
+        return tensors_among(state.values()) if isinstance(state, dict) else []
 
     def _review_if_due(self) -> None:
         if self.count_step():

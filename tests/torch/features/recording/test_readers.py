@@ -69,6 +69,15 @@ def test_a_checkpoint_is_the_users_own():
     both_ways(RADAM, program, counts=(AtLeast(20),))
 
 
+def test_a_loaded_slot_that_never_meets_the_table_or_its_gradient_is_recorded_too():
+    def program(run):
+        torch.save(run.train().optimizer.state_dict(), file := io.BytesIO())
+        run.optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        run.train()
+
+    both_ways(RADAM.but(optimizer=optim.Adadelta), program, counts=(AtLeast(18),))
+
+
 @pytest.mark.parametrize("failing_call", [1, 2, 9, 14])
 def test_a_step_that_runs_out_of_memory_is_finished_later(failing_call, monkeypatch):
     run_calls = record.Record._run
