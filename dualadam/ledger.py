@@ -19,6 +19,10 @@ _MOST_CREDIT = 16
 # In torch, a penalty and its gradient move about ten table-sized tensors. Our pass moves seven.
 _GRADIENTS_PER_PENALTY = 3
 _WAIT_PER_LOSS = 100  # A table stays away for at least so many times as long as its trial has lost.
+# Evaluations recur, so a table that has rested starts its next rest at this share of the price.
+# A resting table cannot tell how long the reads go on, so now and then it waits for the full price.
+_SHARE_AFTER_A_REST = 1 / 8
+_RESTS_PER_FULL_WAIT = 8
 
 
 class Batch(NamedTuple):
@@ -121,11 +125,13 @@ class Ledger:
         self.returns_at = math.inf  # while the table is away, the step after which it is tried
         self._balance: float | None = None  # None until it is first settled
         self._wait = 0  # the length of its last absence, in steps
-        self._has_rested = False
+        self._rests = 0
+        self._cost_of_calls = 0.0  # since the last step
+        self._dearest_calls = 0.0  # the most that those have cost without leading to a rest
         self._first_call: Counts | None = None  # the counts before the first call since a step
 
     def book_calls(self, number: int, is_behind: bool) -> bool:
-        """Returns whether the calls since the last step have cost as much as a *rest* would.
+        """Returns whether the calls since the last step have cost enough for a *rest*.
 
         In a rest the table is plain until training goes on, as suits a long evaluation. That costs
         one full step, the resumption, and a flush if the table is still behind.
@@ -133,20 +139,27 @@ class Ledger:
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:
             self._first_call = dataclasses.replace(counts)
+            self._dearest_calls = max(self._dearest_calls, self._cost_of_calls)
         counts.calls += number
         prices = self.prices
         if not prices:
             return False
         spent = (counts.calls - self._first_call.calls) * prices.call
         saved = max(0, counts.lookups - self._first_call.lookups) * prices.gradient
+        self._cost_of_calls = spent - saved
         flush = prices.flush if is_behind else 0
-        return spent - saved > flush + prices.of_full_step(self.batch) + prices.resumption
+        limit = flush + prices.of_full_step(self.batch) + prices.resumption
+        if self._rests % _RESTS_PER_FULL_WAIT:
+            early = max(_SHARE_AFTER_A_REST * limit, 2 * self._dearest_calls)
+            limit = min(limit, early)
+        return self._cost_of_calls > limit
 
-    def excuse_first_rest(self) -> None:
-        """Many programs evaluate once before lazy steps have had the time to pay for that."""
-        if not self._has_rested:
+    def book_rest(self) -> None:
+        """The first is free: many programs evaluate before lazy steps could have paid for that."""
+        if not self._rests:
             self.counts.calls = self.counts.passes = 0
-        self._has_rested = True
+        self._rests += 1
+        self._cost_of_calls = 0
 
     def settle(self, has_other_ranks: bool) -> bool:
         """Book the counts. Returns whether the table has lost enough to leave."""

@@ -56,7 +56,7 @@ def book_calls(table: Table, operation: object, number: int = 1) -> None:
         cause = f"{blame(operation)} read it so often that it was plain until the next step"
         table.step_aside(operation)
         table.note(left_to_torch_by=cause, flushed_by=cause)
-        table.ledger.excuse_first_rest()
+        table.ledger.book_rest()
         _once_absent.add(table)
 
 

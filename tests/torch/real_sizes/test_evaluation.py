@@ -96,15 +96,31 @@ def test_one_of_our_classes_never_needs_a_dense_gradient_after_an_evaluation():
     assert run.train().counts[:2] == (12, 0)
 
 
-def test_a_table_rests_sooner_once_its_flush_is_paid_for():
-    def reads_until_plain(is_flushed):
-        run = Run(LARGE, "lazify").train()
-        if is_flushed:
-            run.optimizer.flush()
-        reads = 0
-        while not is_plain(run.table):
-            evaluate(run, users=1)
-            reads += 1
-        return reads
+def reads_until_plain(run):
+    reads = 0
+    while not is_plain(run.table):
+        evaluate(run, users=1)
+        reads += 1
+    return reads
 
-    assert reads_until_plain(is_flushed=True) < 0.8 * reads_until_plain(is_flushed=False)
+
+def test_a_table_rests_sooner_once_its_flush_is_paid_for():
+    flushed = Run(LARGE, "lazify").train()
+    flushed.optimizer.flush()
+    assert reads_until_plain(flushed) < 0.8 * reads_until_plain(Run(LARGE, "lazify").train())
+
+
+def test_a_table_rests_sooner_in_its_second_evaluation():
+    run = Run(LARGE, "lazify")
+    first = reads_until_plain(run.train(20))
+    assert reads_until_plain(run.train(20)) < first / 4
+
+
+def test_short_runs_of_reads_that_begin_after_an_evaluation_soon_cost_no_more_rests():
+    run = Run(LARGE, "lazify")
+    short = reads_until_plain(run.train(20)) // 3
+    rests = []
+    for _ in range(16):
+        evaluate(run.train(20), users=short)
+        rests.append(is_plain(run.table))
+    assert rests == [True] * 7 + [False] * 9
