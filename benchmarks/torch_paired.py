@@ -73,9 +73,10 @@ def _of_fresh_pairs(case: Case, seconds: float) -> tuple[list[np.ndarray], Progr
 def compare(case: Case, seconds: float = 4) -> Record:
     turns, program = _of_fresh_pairs(case, seconds)
     stock, ours = np.concatenate(turns).mean(2).T
-    for _ in range(_MORE_ROUNDS if np.median(ours / stock) > _DOUBTFUL else 0):
-        turns += _of_fresh_pairs(case, seconds)[0]
-    stock, ours = np.concatenate(turns).mean(2).T
+    if np.median(ours / stock) > _DOUBTFUL:
+        for _ in range(_MORE_ROUNDS):
+            turns += _of_fresh_pairs(case, seconds)[0]
+        stock, ours = np.concatenate(turns).mean(2).T
     return {
         **case.describe(),
         "steps": _kinds_of_step(program),

@@ -6,6 +6,8 @@ never from a clock, so a run takes the same steps each time.
 A table that has lost more than it would cost to come back *leaves*: it becomes an ordinary tensor,
 which costs nothing. It is tried again after a wait that doubles each time. This is the rule for
 renting or buying, so a wrong price or a change in the program costs a bounded amount.
+
+During a long evaluation a table only *rests*: it is an ordinary tensor until training goes on.
 """
 
 import dataclasses
@@ -131,10 +133,9 @@ class Ledger:
         self._first_call: Counts | None = None  # the counts before the first call since a step
 
     def book_calls(self, number: int, is_behind: bool) -> bool:
-        """Returns whether the calls since the last step have cost enough for a *rest*.
+        """Returns whether the calls since the last step have cost enough for a rest.
 
-        In a rest the table is plain until training goes on, as suits a long evaluation. That costs
-        one full step, the resumption, and a flush if the table is still behind.
+        That costs one full step, the resumption, and a flush if the table is still behind.
         """
         counts = self.counts
         if self._first_call is None or self._first_call.lazy_steps != counts.lazy_steps:

@@ -57,9 +57,9 @@ def measure(name: str, sources: Path) -> Measured:
         ways = _round(project, prepared, commands)
         rounds = [ways]
         # One run cannot tell a small loss from noise.
-        commands.pop("fused", None)
         if ways["lazy"]["seconds"] > ways["stock"]["seconds"]:
-            rounds += (_round(project, prepared, commands) for _ in range(_REPEATS))
+            pair = {way: commands[way] for way in ("stock", "lazy")}
+            rounds += (_round(project, prepared, pair) for _ in range(_REPEATS))
     return Measured(
         ways=ways,
         whole_runs=[[x["stock"]["seconds"], x["lazy"]["seconds"]] for x in rounds],

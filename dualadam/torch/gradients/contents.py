@@ -1,4 +1,7 @@
-"""What a row gradient holds, and what it knows of the table that it belongs to."""
+"""What a row gradient holds, and what it knows of the table that it belongs to.
+
+A *part* is the ids and the vectors of one lookup, or the sum of several such.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
