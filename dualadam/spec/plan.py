@@ -52,6 +52,7 @@ class Plan:
     coefficient_count: int  # the length of `Coefficients.update`
     penalized: bool = False  # whether the last two coefficients are those of `stages.penalty`
     sums_rows: bool = False  # whether `update` calls `xp.row_total`
+    is_short: bool = False  # whether `update` is known to be only a few quick operations
 
     @functools.cached_property
     def with_penalty(self) -> "Plan":

@@ -26,6 +26,7 @@ from dualadam.kernels.cpu.scalars import (
     Int,
     Record,
     Scalar,
+    ceil_div,
     greatest,
     least,
     on_the_stack,
@@ -35,12 +36,13 @@ from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.replay import Replay, motion
 
 _SIDE_BY_SIDE = 1024  # elements of each buffer
+_IN_REGISTERS = 8 * LANES  # the same, for a short formula
 _FLUSH_TO_ZERO = 0x8000  # in x86's control register
 
 
 def scratch_bytes(plan: spec.Plan, width: int) -> int:
-    """For one thread. Each buffer has room for whole SIMD vectors."""
-    elements = max(width, _SIDE_BY_SIDE) // LANES * LANES + 3 * LANES
+    """For one thread. Each buffer has room for the whole vectors that cover its rows."""
+    elements = max(width, _SIDE_BY_SIDE) // LANES * LANES + LANES + _IN_REGISTERS
     return len(plan.buffers) * elements * ITEM_SIZE[plan.compute_dtype]
 
 
@@ -101,20 +103,64 @@ def replay_rows(task: Task, variant: Variant, kind: Replay) -> None:
         for base in range(0, count, room):
             end = least(base + room, count)
             held = 0
-            for age in range(ages[order[base]], 0, -1):
+            age = ages[order[base]]
+            while age > 0:
                 while base + held < least(ends[age], end):
                     _copy(TableRow(rows, owned[order[base + held]]), TableRow(scratch, held))
                     held += 1
-                step = _step_of_age(table, age, kind)
-                if variant.plan.elementwise:
-                    # Past the last row, a whole vector holds leftovers, which do no harm.
-                    TableRow(scratch, 0, (held * rows.width + LANES - 1) & -LANES).step(None, step)
-                else:
-                    for slot in range(held):
-                        TableRow(scratch, slot).step(None, step)
+                next_age = 0
+                if base + held < end:
+                    next_age = ages[order[base + held]]
+                _take_steps(table, scratch, held, age, next_age, kind)
+                age = next_age
             for slot in range(held):
                 _copy(TableRow(scratch, slot), TableRow(rows, owned[order[base + slot]]), noise_key)
     restore_denormals()
+
+
+@translated
+def _take_steps(
+    table: Record, scratch: Rows, held: Int, age: Int, next_age: Int, kind: Replay
+) -> None:
+    """Bring the first `held` rows of the scratch memory from one age to a younger one."""
+    if scratch.plan.elementwise and scratch.plan.is_short:
+        _take_steps_in_registers(table, scratch, held, age, next_age, kind)
+    else:
+        for each in range(age, next_age, -1):
+            step = _step_of_age(table, each, kind)
+            if scratch.plan.elementwise:
+                # Past the last row, a whole vector holds leftovers, which do no harm.
+                TableRow(scratch, 0, (held * scratch.width + LANES - 1) & -LANES).step(None, step)
+            else:
+                for slot in range(held):
+                    TableRow(scratch, slot).step(None, step)
+
+
+@translated
+def _take_steps_in_registers(
+    table: Record, scratch: Rows, held: Int, age: Int, next_age: Int, kind: Replay
+) -> None:
+    """A short formula would spend most of its time on storing each step's result.
+
+    So a few vectors at a time take all these steps, in a variable that LLVM keeps in registers.
+    """
+    registers = _registers(scratch.plan)
+    pieces = registers._replace(addresses=scratch.addresses)
+    for number in range(ceil_div(held * scratch.width, _IN_REGISTERS)):
+        _copy(_as_one_vector(pieces, number), _as_one_vector(registers, 0))
+        for each in range(age, next_age, -1):
+            _as_one_vector(registers, 0).step(None, _step_of_age(table, each, kind))
+        _copy(_as_one_vector(registers, 0), _as_one_vector(pieces, number))
+
+
+def _registers(plan: spec.Plan) -> Rows:
+    size = _IN_REGISTERS * ITEM_SIZE[plan.compute_dtype]
+    addresses = [on_the_stack(size) for _ in plan.buffers]
+    return Rows(plan, addresses, [_IN_REGISTERS, 1] * len(addresses), _IN_REGISTERS)
+
+
+def _as_one_vector(rows: Rows, number: Int) -> TableRow:
+    return TableRow(rows, number, lanes=_IN_REGISTERS)
 
 
 @translated

@@ -14,6 +14,7 @@ from dualadam.spec import program
 
 _ROW_TOTAL = "xp.row_total"
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_MOST_SHORT_LINES = 4
 _NOWHERE = program.Place("", 0)
 _serials = itertools.count()
 
@@ -126,6 +127,11 @@ class Formula(NamedTuple):
     @property
     def sums_rows(self) -> bool:
         return any(name == _ROW_TOTAL for _, name, _ in self.lines)
+
+    @property
+    def is_short(self) -> bool:
+        are_quick = all(name in ("+", "-", "*") for _, name, _ in self.lines)
+        return are_quick and len(self.lines) <= _MOST_SHORT_LINES
 
     @property
     def compares(self) -> bool:

@@ -96,6 +96,7 @@ def _compile(key: KernelKey) -> Kernel:
         moments,
         count,
         sums_rows=formula.sums_rows,
+        is_short=formula.is_short,
     )
     strides = tuple((x, 1) for x in key.widths)
     layout = Layout(key.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
