@@ -22,10 +22,12 @@ if os.environ.get("DUALADAM_RUN") == sys.prefix:
     _spec.loader.exec_module(_package)
     if "DUALADAM_TRIAL" in os.environ:
         importlib.import_module("dualadam.trial.start").start()
-    if not _package.switch.is_off():
-        _package.run.install_in_child()
+    from dualadam import installation, switch
+
+    if not switch.is_off():
+        installation.install_in_child()
         if _is_first:
-            _package.install()
+            installation.install()
 
 # This file has taken the place of any other of its name, which gets its turn now.
 _own = sys.modules.pop(__name__)

@@ -119,7 +119,7 @@ def main(names):
     sys.modules["dualadam"].uninstall()
     torch.compiler.reset()
     sys.modules["dualadam.torch.features.lookup_operator"]._library._destroy()
-    kept = ("dualadam.kernels", "dualadam.spec", "dualadam.patching", "dualadam.run")
+    kept = ("dualadam.kernels", "dualadam.spec", "dualadam.patching", "dualadam.installation")
     for module in [x for x in sys.modules if x.startswith("dualadam.") and not x.startswith(kept)]:
         if module.startswith(("dualadam.torch", "dualadam.patches")):
             del sys.modules[module]
