@@ -5,7 +5,7 @@ import functools
 import pathlib
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -57,6 +57,17 @@ for batch in torch.randint(400_000, (4, 256)):
     model.weight.data.mul_(0.99).sub_(model.weight.grad)
 print(time.perf_counter() - start)
 """
+# torch imports `torch.distributed.tensor` at this call, as it does for the first recorded operator.
+SUBCLASS = """
+import time, torch
+class Heard(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        return torch.ones(1)
+start = time.perf_counter()
+torch.ones(1).as_subclass({kind}).neg()
+print(time.perf_counter() - start)
+"""
 SCRIPTS = {
     "a lazy table": functools.partial(
         FIRST_STEPS.format,
@@ -72,22 +83,27 @@ SCRIPTS = {
 
 def startup() -> Iterator[Record]:
     """What `install()` adds to a new process, through its first steps. With a lazy table, that is
-    mostly importing LLVM and compiling the kernels."""
+    mostly importing LLVM and compiling the kernels. The command adds a second start of Python."""
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent, quiet=1)  # as pip does
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent / "kernels", quiet=1)
     for name, script in SCRIPTS.items():
-        runs = {}
-        for install in ("", "import dualadam; dualadam.install()"):
-            code = script(install=install)
-            runs[install] = functools.partial(_seconds_of, code)
-        (stock,), (ours,) = alternate(runs, least=5).values()
-        yield {
-            "script": name,
-            "stock ms": stock,
-            "ms": ours,
-            "added ms": ours.median - stock.median,
-        }
+        codes = script(install=""), script(install="import dualadam; dualadam.install()")
+        yield _added(name, _seconds_of, *codes)
+    codes = SUBCLASS.format(kind="torch.Tensor"), SUBCLASS.format(kind="Heard")
+    yield _added("any class with __torch_dispatch__, without dualadam", _seconds_of, *codes)
+    yield _added("the command, on an empty script", _whole_seconds, "", "-m dualadam run")
+
+
+def _added(name: str, seconds_of: Callable[[str], float], without: str, with_it: str) -> Record:
+    runs = {each: functools.partial(seconds_of, each) for each in (without, with_it)}
+    (stock,), (ours,) = alternate(runs, least=5).values()
+    return {"script": name, "stock ms": stock, "ms": ours, "added ms": ours.median - stock.median}
 
 
 def _seconds_of(code: str) -> float:
     return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+
+
+def _whole_seconds(arguments: str) -> float:
+    command = [sys.executable, *arguments.split(), "-c", "pass"]
+    return timed(functools.partial(subprocess.run, command, check=True, capture_output=True))

@@ -1,5 +1,6 @@
 """Measuring one project: a trial, and then its whole run in each way."""
 
+import itertools
 import json
 import math
 import os
@@ -20,7 +21,6 @@ from benchmarks.runner import processor
 
 _CHECKOUT = Path(__file__).parents[2]
 _LAUNCH = "-m", "benchmarks.proof.launch"
-_REPEATS = 4
 
 
 class Way(TypedDict):
@@ -33,7 +33,7 @@ class Way(TypedDict):
 
 class Measured(TypedDict):
     ways: dict[str, Way]
-    whole_runs: list[list[float]]  # the seconds of the stock run and of ours, in each round
+    repeats: list[dict[str, float]]  # for each further round, the seconds of each way
     trial_status: int
     trial_output: str
     machine: str
@@ -55,18 +55,28 @@ def measure(name: str, sources: Path) -> Measured:
         project.prepare(prepared)
         trial = _trial(name, _copy(prepared, "trial"))  # It warms the cache of files too.
         ways = _round(project, prepared, commands)
-        rounds = [ways]
         # One run cannot tell a small loss from noise.
-        if ways["lazy"]["seconds"] > ways["stock"]["seconds"]:
-            pair = {way: commands[way] for way in ("stock", "lazy")}
-            rounds += (_round(project, prepared, pair) for _ in range(_REPEATS))
+        has_lost = ways["lazy"]["seconds"] > ways["stock"]["seconds"]
+        repeats = _repeats(project, prepared, commands) if has_lost else []
     return Measured(
         ways=ways,
-        whole_runs=[[x["stock"]["seconds"], x["lazy"]["seconds"]] for x in rounds],
+        repeats=repeats,
         trial_status=trial.returncode,
         trial_output=trial.stdout,
         machine=f"{os.cpu_count()} cores of an {processor()}",
     )
+
+
+def _repeats(
+    project: Project, prepared: Path, commands: dict[str, list[str]]
+) -> list[dict[str, float]]:
+    """A second stock run, the control, shows the noise. Each round has another order of turns."""
+    compared = {"stock": commands["stock"], "lazy": commands["lazy"], "control": commands["stock"]}
+    repeats = []
+    for order in itertools.permutations(compared):
+        ways = _round(project, prepared, {way: compared[way] for way in order})
+        repeats.append({way: figures["seconds"] for way, figures in ways.items()})
+    return repeats
 
 
 def _copy(prepared: Path, name: str) -> Path:

@@ -20,8 +20,8 @@ def _gains(measured: Measured, over: str) -> tuple[float, float]:
     lazy = measured["ways"]["lazy"]
     other = measured["ways"][over]
     whole = other["seconds"] / lazy["seconds"]
-    if over == "stock":
-        whole = statistics.median(stock / ours for stock, ours in measured["whole_runs"])
+    if over == "stock" and measured["repeats"]:  # The first run was picked for having lost.
+        whole = statistics.median(x["stock"] / x["lazy"] for x in measured["repeats"])
     return other["step_seconds"] / lazy["step_seconds"], whole
 
 
@@ -63,14 +63,18 @@ def _times_of(results: Results) -> str:
     return _markdown(["Project", *of_steps, *of_run], [row_of_times(*x) for x in results.items()])
 
 
+def _added_by(way: str, measured: Measured) -> str:
+    added = sorted(x[way] - x["stock"] for x in measured["repeats"])
+    return f"{statistics.median(added):+.2f} ({added[0]:+.2f} to {added[-1]:+.2f})"
+
+
 def _repeats_of(results: Results) -> str:
-    rows = []
-    for name, measured in results.items():
-        added = sorted(ours - stock for stock, ours in measured["whole_runs"])
-        if len(added) > 1:
-            figures = statistics.median(added), added[0], added[-1]
-            rows.append([PROJECTS[name].title, *(f"{x:+.2f}" for x in figures)])
-    return _markdown(["Project", "Median seconds added", "Least", "Most"], rows)
+    rows = [
+        [PROJECTS[name].title, _added_by("lazy", measured), _added_by("control", measured)]
+        for name, measured in results.items()
+        if measured["repeats"]
+    ]
+    return _markdown(["Project", "dualadam", "The second stock run"], rows)
 
 
 def _sections(results: Results) -> dict[str, str]:

@@ -108,8 +108,9 @@ class _Search:
             if not loop.engine.tables or torch_layers.weight_of(layer) is not loop.weight:
                 del self._loops[layer]
         if is_due:
-            self._find_tables()
-            if may_end and not self._loops and all(map(_is_ruled_out, self._weights().values())):
+            weights = self._weights()
+            self._find_tables(weights)
+            if may_end and not self._loops and all(map(_is_ruled_out, weights.values())):
                 for_torch.BACKWARD.withdraw()
         for loop in list(self._loops.values()):
             loop.count_step()
@@ -120,8 +121,8 @@ class _Search:
         weights = ((layer, torch_layers.weight_of(layer)) for layer in layers)
         return {layer: x for layer, x in weights if x is not None and x.is_leaf}
 
-    def _find_tables(self) -> None:
-        for layer, weight in self._weights().items():
+    def _find_tables(self, weights: dict[torch.nn.Module, Tensor]) -> None:
+        for layer, weight in weights.items():
             if weight.grad is None:
                 continue
             if _is_small(weight):

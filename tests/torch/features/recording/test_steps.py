@@ -54,6 +54,14 @@ def test_each_operator(number, width):
     both_ways(setup, counts=(AtLeast(4),))
 
 
+@pytest.mark.parametrize("width", [1, 37, 128, 1030])
+def test_a_short_formula_on_rows_of_any_width(width):
+    """The CPU replays it in pieces of a fixed size, which need not end where a row does."""
+    weights = torch.linspace(-1, 1, 60 * width, dtype=LARGE_WEIGHTS.dtype).view(60, width)
+    setup = under(momentum, model=layer_of(weights), table=lambda x: x.weight)
+    both_ways(setup, lambda run: run.train().state, counts=MOSTLY_LAZY)
+
+
 def test_state_with_one_number_for_each_row():
     def update(param, state):
         if param.dim() == 2:
