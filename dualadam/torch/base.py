@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from dualadam import spec
 from dualadam.kernels.contract import cuda
 from dualadam.signatures import list_options, shared_options
-from dualadam.torch import migrations
+from dualadam.torch import old_state_dicts
 from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.core import groups
 from dualadam.torch.core.binding import ParamState
@@ -232,7 +232,8 @@ class LazyOptimizer(torch.optim.Optimizer, LazyMethods):
             if "eps_mode" in merged and "eps_mode" not in theirs:
                 # Among torch's optimizers, only SparseAdam has no decay, and TensorFlow's epsilon.
                 merged["eps_mode"] = "torch" if "weight_decay" in theirs else "tensorflow"
-            checked = merged | dict.fromkeys(migrations.users_own_keys(self.rule_type, theirs))
+            users_own = old_state_dicts.users_own_keys(self.rule_type, theirs)
+            checked = merged | dict.fromkeys(users_own)
             settings = stock.check_group(self.rule_type, checked, type(self).__name__, _OTHER_RULE)
             folder = files.folder_at(settings.state_dir)
             pairs = zip(theirs["params"], labels(self.param_groups, only=number), strict=True)

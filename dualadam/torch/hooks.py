@@ -6,6 +6,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from dualadam import switch
+from dualadam.torch import old_state_dicts
 from dualadam.torch._private import dtensors, internals, names
 from dualadam.torch.engine import self_test, stock_code
 from dualadam.torch.engine.methods import ENGINE
@@ -76,11 +77,8 @@ def _before_saving(optimizer: Optimizer) -> None:
 def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
     engine = vars(optimizer).get(ENGINE)
     if isinstance(engine, Takeover):
-        # This imports much that a program needs only if it loads a state, so it has waited.
-        from dualadam.torch import migrations
-
         for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):
             dtensors.check_is_own(part)
         engine.forget_state()
-        return migrations.to_stock(saved, optimizer.param_groups, engine)
+        return old_state_dicts.to_stock(saved, optimizer.param_groups, engine)
     return None
