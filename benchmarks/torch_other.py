@@ -57,7 +57,7 @@ for batch in torch.randint(400_000, (4, 256)):
     model.weight.data.mul_(0.99).sub_(model.weight.grad)
 print(time.perf_counter() - start)
 """
-# torch imports `torch.distributed.tensor` at this call, as it does for the first recorded operator.
+# torch imports `torch.distributed.tensor` at the first operator on such a class, as on a table.
 SUBCLASS = """
 import time, torch
 class Heard(torch.Tensor):
@@ -83,27 +83,37 @@ SCRIPTS = {
 
 def startup() -> Iterator[Record]:
     """What `install()` adds to a new process, through its first steps. With a lazy table, that is
-    mostly importing LLVM and compiling the kernels. The command adds a second start of Python."""
+    mostly importing LLVM and compiling the kernels. The last rows show torch's own part of a
+    recorded table's start-up, and the second start of Python that the command adds."""
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent, quiet=1)  # as pip does
     compileall.compile_dir(pathlib.Path(dualadam.__file__).parent / "kernels", quiet=1)
     for name, script in SCRIPTS.items():
-        codes = script(install=""), script(install="import dualadam; dualadam.install()")
-        yield _added(name, _seconds_of, *codes)
-    codes = SUBCLASS.format(kind="torch.Tensor"), SUBCLASS.format(kind="Heard")
-    yield _added("any class with __torch_dispatch__, without dualadam", _seconds_of, *codes)
-    yield _added("the command, on an empty script", _whole_seconds, "", "-m dualadam run")
+        installing = script(install="import dualadam; dualadam.install()")
+        yield _added(name, _timing_itself(script(install="")), _timing_itself(installing))
+    yield _added(
+        "any class with __torch_dispatch__, without dualadam",
+        _timing_itself(SUBCLASS.format(kind="torch.Tensor")),
+        _timing_itself(SUBCLASS.format(kind="Heard")),
+    )
+    yield _added(
+        "the command, on an empty script",
+        _whole_process("-c", "pass"),
+        _whole_process("-m", "dualadam", "run", "-c", "pass"),
+    )
 
 
-def _added(name: str, seconds_of: Callable[[str], float], without: str, with_it: str) -> Record:
-    runs = {each: functools.partial(seconds_of, each) for each in (without, with_it)}
-    (stock,), (ours,) = alternate(runs, least=5).values()
+def _added(name: str, before: Callable[[], float], after: Callable[[], float]) -> Record:
+    (stock,), (ours,) = alternate({"stock": before, "ours": after}, least=5).values()
     return {"script": name, "stock ms": stock, "ms": ours, "added ms": ours.median - stock.median}
 
 
-def _seconds_of(code: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
+def _python(*arguments: str) -> bytes:
+    return subprocess.check_output([sys.executable, *arguments], stderr=subprocess.DEVNULL)
 
 
-def _whole_seconds(arguments: str) -> float:
-    command = [sys.executable, *arguments.split(), "-c", "pass"]
-    return timed(functools.partial(subprocess.run, command, check=True, capture_output=True))
+def _timing_itself(code: str) -> Callable[[], float]:
+    return lambda: float(_python("-c", code))
+
+
+def _whole_process(*arguments: str) -> Callable[[], float]:
+    return lambda: timed(_python, *arguments)

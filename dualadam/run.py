@@ -1,6 +1,6 @@
 """`python -m dualadam run`, which starts a script in a Python that has called `install()`.
 
-This process is replaced at once, so each import here only adds to the start-up.
+The command only starts another Python, so each import here adds to the start-up.
 """
 
 import os

@@ -20,7 +20,8 @@ def _gains(measured: Measured, over: str) -> tuple[float, float]:
     lazy = measured["ways"]["lazy"]
     other = measured["ways"][over]
     whole = other["seconds"] / lazy["seconds"]
-    if over == "stock" and measured["repeats"]:  # The first run was picked for having lost.
+    if over == "stock" and measured["repeats"]:
+        # The first round is left out, since a project is repeated only if it lost that one.
         whole = statistics.median(x["stock"] / x["lazy"] for x in measured["repeats"])
     return other["step_seconds"] / lazy["step_seconds"], whole
 
@@ -74,7 +75,7 @@ def _repeats_of(results: Results) -> str:
         for name, measured in results.items()
         if measured["repeats"]
     ]
-    return _markdown(["Project", "dualadam", "The second stock run"], rows)
+    return _markdown(["Project", "Seconds added by dualadam", "By a second stock run"], rows)
 
 
 def _sections(results: Results) -> dict[str, str]:

@@ -15,8 +15,6 @@ class _Part:
         summary.of_this_process().add(self._lines)
 
     def _lines(self) -> list[str]:
-        if not notices.is_installed:
-            return []
         lines = []
         has_stepped = False
         for kind, tallies in self.tallies.items():

@@ -79,6 +79,9 @@ class _Search:
         self._small: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._has_failed = False
 
+    def start_over(self) -> None:
+        self._passes = itertools.count()
+
     def after_backward(self) -> None:
         if threading.current_thread().name == SELF_TEST_THREAD:
             return  # A step that holds its tables' lock is waiting for this thread.
@@ -132,6 +135,9 @@ class _Search:
                 self._loops[layer] = _Loop(weight)
 
 
+_searches: weakref.WeakSet[_Search] = weakref.WeakSet()
+
+
 def _is_ruled_out(weight: Tensor) -> bool:
     """One with no shape or no gradient yet may still turn out to be a table for us."""
     if torch.nn.parameter.is_lazy(weight):
@@ -155,6 +161,9 @@ def _is_small(weight: Tensor) -> bool:
 
 
 def watch() -> None:
+    """Called at the start, and whenever there may be a new table."""
+    for search in list(_searches):
+        search.start_over()
     try:
         for_torch.BACKWARD.apply(_counting_passes)
         torch_layers.listeners.add(watch)
@@ -168,6 +177,7 @@ def _counting_passes(stock: Callable[..., Result]) -> Callable[..., Result]:
     from dualadam.torch._private import internals
 
     search = _Search()
+    _searches.add(search)
 
     @functools.wraps(stock)
     @internals.never_compiled

@@ -36,12 +36,12 @@ from dualadam.kernels.cpu.translation import translated
 from dualadam.spec.replay import Replay, motion
 
 _SIDE_BY_SIDE = 1024  # elements of each buffer
-_IN_REGISTERS = 8 * LANES  # the same, for a short formula
+_IN_REGISTERS = 8 * LANES  # elements of each buffer, which a short formula takes on at once
 _FLUSH_TO_ZERO = 0x8000  # in x86's control register
 
 
 def scratch_bytes(plan: spec.Plan, width: int) -> int:
-    """For one thread. Each buffer has room for the whole vectors that cover its rows."""
+    """For one thread. The last vector or piece of each buffer may reach past its rows."""
     elements = max(width, _SIDE_BY_SIDE) // LANES * LANES + LANES + _IN_REGISTERS
     return len(plan.buffers) * elements * ITEM_SIZE[plan.compute_dtype]
 
@@ -145,6 +145,7 @@ def _take_steps_in_registers(
     So a few vectors at a time take all these steps, in a variable that LLVM keeps in registers.
     """
     registers = _registers(scratch.plan)
+    # The rows are cut into pieces of that length, whatever the table's width.
     pieces = registers._replace(addresses=scratch.addresses)
     for number in range(ceil_div(held * scratch.width, _IN_REGISTERS)):
         _copy(_as_one_vector(pieces, number), _as_one_vector(registers, 0))

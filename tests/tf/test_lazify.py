@@ -331,6 +331,8 @@ assert type(model.optimizer) is keras.optimizers.Adam
 ids, initial = np.random.default_rng(0).zipf(1.2, 400) % 40_000, model.get_weights()[0]
 model.fit(ids, ids % 2.0, verbose=0, shuffle=False)
 np.save(sys.argv[1], model.get_weights()[0] - initial)
+if "dualadam" in sys.modules:
+    sys.modules["dualadam"].uninstall()  # The summary must still appear.
 """
 
 

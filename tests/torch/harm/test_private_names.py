@@ -119,8 +119,7 @@ def main(names):
     sys.modules["dualadam"].uninstall()
     torch.compiler.reset()
     sys.modules["dualadam.torch.features.lookup_operator"]._library._destroy()
-    kept = ("dualadam.kernels", "dualadam.spec", "dualadam.patching", "dualadam.installation")
-    for module in [x for x in sys.modules if x.startswith("dualadam.") and not x.startswith(kept)]:
+    for module in list(sys.modules):
         if module.startswith(("dualadam.torch", "dualadam.patches")):
             del sys.modules[module]
             vars(sys.modules["dualadam"]).pop(module.split(".")[1], None)

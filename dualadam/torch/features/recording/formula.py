@@ -130,6 +130,8 @@ class Formula(NamedTuple):
 
     @property
     def is_short(self) -> bool:
+        """Whether the CPU replays it in registers. A longer chain of operations would wait for its
+        own results there, since few rows fit side by side."""
         are_quick = all(name in ("+", "-", "*") for _, name, _ in self.lines)
         return are_quick and len(self.lines) <= _MOST_SHORT_LINES
 

@@ -55,21 +55,24 @@ def test_tables_without_an_optimizer_are_found_among_several_passes_and_leave_if
 
 
 @pytest.mark.slow
-def test_the_passes_of_a_later_model_are_not_steps_of_an_earlier_one():
+def test_each_model_counts_its_own_passes_from_the_first():
     result = run_python("""
         import torch, dualadam
         dualadam.install()
-        layer = torch.nn.Embedding(600_000, 16)
-        for ids in torch.randint(1000, (40, 8)):
-            layer.zero_grad()
-            layer(ids).sum().backward()
-            layer.weight.data.sub_(layer.weight.grad, alpha=0.1)
+        layers = []
+        for rows in (600_000, 600_001):
+            layer = torch.nn.Embedding(rows, 16)
+            layers.append(layer)
+            for ids in torch.randint(1000, (40, 8)):
+                layer.zero_grad()
+                layer(ids).sum().backward()
+                layer.weight.data.sub_(layer.weight.grad, alpha=0.1)
         other = torch.ones(1, requires_grad=True)
         for _ in range(300):
             other.sum().backward()
     """)
-    steps = re.search(r"16\)\) +(\d+) +(\d+) +(\d+)", result.stderr).groups()
-    assert sum(map(int, steps)) == 40
+    counts = re.findall(r"16\)\) +(\d+) +(\d+) +(\d+)", result.stderr)
+    assert [sum(map(int, steps)) for steps in counts] == [40, 40]
     assert "nothing steps it" not in result.stderr
 
 
