@@ -331,8 +331,6 @@ assert type(model.optimizer) is keras.optimizers.Adam
 ids, initial = np.random.default_rng(0).zipf(1.2, 400) % 40_000, model.get_weights()[0]
 model.fit(ids, ids % 2.0, verbose=0, shuffle=False)
 np.save(sys.argv[1], model.get_weights()[0] - initial)
-if "dualadam" in sys.modules:
-    sys.modules["dualadam"].uninstall()  # The summary must still appear.
 """
 
 
@@ -341,6 +339,8 @@ if "dualadam" in sys.modules:
 def test_run(module, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT.format(keras=module))
     run_python(script, tmp_path / "stock.npy")
+    # The summary must appear even so.
+    script.write_text(f"{script.read_text()}import dualadam; dualadam.uninstall()")
     printed = run_python("-m", "dualadam", "run", script, tmp_path / "ours.npy").stderr
     assert "1 of 1 tables of Adam were lazy" in printed
     ours, stock = (np.load(tmp_path / f"{name}.npy") for name in ("ours", "stock"))
