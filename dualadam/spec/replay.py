@@ -44,13 +44,18 @@ def record(scalars: "Array", age: "Array", step: "Array") -> "Array":
     return multiply(scalars, step[len(scalars) :])
 
 
-def motion(weight: "Array", moments: "Array", watched: "Array") -> "Array":
-    """The sum of each row's magnitudes, in the buffers whose flag in `watched` is set."""
+def motion(weight: "Array", moments: "Array", watched: "Array", twins: "Array") -> "Array":
+    """The sum of each row's magnitudes, in the buffers whose flag in `watched` is set.
+
+    If `twins` has the numbers of two buffers, the magnitudes of their difference count too.
+    """
     buffers = (weight,) + moments
     total = weight - weight
     for i in xp.static_range(len(buffers)):
         if watched[i]:
             total = total + xp.abs(buffers[i])
+    if twins is not None:
+        total = total + xp.abs(buffers[twins[0]] - buffers[twins[1]])
     return xp.row_sum(total)
 
 
@@ -93,6 +98,7 @@ class Replay(IdleSteps):
     coefficient_count: int
     watched: tuple[bool, ...]  # the buffers that are negligible in a settled row, if any
     exact: bool  # whether only zero is negligible
+    twins: tuple[int, int] | None = None  # two buffers that are finite and equal in a settled row
 
     def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         """The factor on each moment of a settled row, in a step with these coefficients."""

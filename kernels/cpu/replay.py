@@ -215,7 +215,7 @@ def _unchanged(
 def _has_settled(row: TableRow, kind: Replay) -> Int:
     weight, *moments = row.load()
     builder = BUILDER.get()
-    size = spec.bind(motion, Namespace)(weight, (*moments,), kind.watched)
+    size = spec.bind(motion, Namespace)(weight, (*moments,), kind.watched, kind.twins)
     limit = F64(kind.negligible(row.plan.compute_dtype))
     is_small = builder.fcmp_ordered("<=", builder.fpext(size.first(), F64), limit)
     return Scalar(builder.zext(is_small, I64))

@@ -136,7 +136,7 @@ class EagerExecutor(Executor):
         moments = tuple(rest)
         zero = torch.zeros_like(weight)
         if kind.watched:
-            motion = spec.bind(replay.motion, Namespace)(weight, moments, kind.watched)
+            motion = spec.bind(replay.motion, Namespace)(weight, moments, kind.watched, kind.twins)
             left = ages.masked_fill(motion.view(-1).cpu() <= kind.negligible(dtype), 0)
         step = replay.step_formula(self.plan, Namespace)
         due = left[:, None].to(weight.device)

@@ -74,6 +74,7 @@ def _replay(
     SCALARS: tl.constexpr,
     STEP: tl.constexpr,
     WATCHED: tl.constexpr,
+    TWINS: tl.constexpr,
     NEGLIGIBLE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> "tl.tuple":
@@ -81,7 +82,7 @@ def _replay(
     left = age
     if NEGLIGIBLE is not None:
         negligible = tl.full((), NEGLIGIBLE, TILE.compute)
-        left = tl.where(_motion(weight, moments, WATCHED) <= negligible, 0, age)
+        left = tl.where(_motion(weight, moments, WATCHED, TWINS) <= negligible, 0, age)
     step = tl.max(left)
     zero = tl.zeros_like(weight)
     while step > 0:
@@ -99,6 +100,7 @@ def catch_up_rows(
     SCALARS: tl.constexpr,
     STEP: tl.constexpr,  # `replay.step_if_due`, or None for a closed form
     WATCHED: tl.constexpr,
+    TWINS: tl.constexpr,
     NEGLIGIBLE: tl.constexpr,  # None if rows cannot settle
     TILE: tl.constexpr,
 ) -> None:
@@ -121,7 +123,7 @@ def catch_up_rows(
             left = age
             if STEP is not None:
                 weight, moments, left = _replay(
-                    record, weight, moments, age, SCALARS, STEP, WATCHED, NEGLIGIBLE, TILE
+                    record, weight, moments, age, SCALARS, STEP, WATCHED, TWINS, NEGLIGIBLE, TILE
                 )
             weight, moments = CATCH_UP(weight, moments, _scalars(record, left, SCALARS, TILE))
             values = (weight,) + moments

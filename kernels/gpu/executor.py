@@ -64,13 +64,13 @@ def executor_for(device: torch.device) -> type[Executor]:
 
 @functools.cache
 def _catch_up_constants(plan: Plan, idle_steps: IdleSteps) -> tuple[object, ...]:
-    """`CATCH_UP`, `SCALARS`, `STEP`, `WATCHED` and `NEGLIGIBLE` for `catch_up_rows`."""
+    """`CATCH_UP`, `SCALARS`, `STEP`, `WATCHED`, `TWINS` and `NEGLIGIBLE` for `catch_up_rows`."""
     closed_form = bind(type(idle_steps).formula, namespace, jit), idle_steps.scalar_count
     if not isinstance(idle_steps, replay.Replay):
-        return *closed_form, None, None, None
+        return *closed_form, None, None, None, None
     negligible = idle_steps.negligible(plan.compute_dtype) if idle_steps.watched else None
     step = replay.step_formula(plan, namespace, jit)
-    return *closed_form, step, idle_steps.watched or None, negligible
+    return *closed_form, step, idle_steps.watched or None, idle_steps.twins, negligible
 
 
 @functools.cache

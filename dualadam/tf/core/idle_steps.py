@@ -57,7 +57,8 @@ def _replay(
     matrices = [tf.reshape(x, [-1, 1 if buffer.per_row else width]) for x, buffer in pairs]
     left = tf.reshape(ages, [-1, 1])
     if kind.watched:
-        motion = spec.bind(replay.motion, Namespace)(matrices[0], tuple(matrices[1:]), kind.watched)
+        measure = spec.bind(replay.motion, Namespace)
+        motion = measure(matrices[0], tuple(matrices[1:]), kind.watched, kind.twins)
         left = Namespace.where(motion <= kind.negligible(plan.dtype), 0, left)
     take_steps = functools.partial(_take_steps, plan, width, tf.cast(history, plan.dtype))
     if in_xla():  # which needs fixed shapes, so it masks the other rows

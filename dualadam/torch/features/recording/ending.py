@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dualadam.decisions import Dense
+from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch.core.aliases import plain
 from dualadam.torch.core.table import Table
-from dualadam.torch.features.recording import formula, replay
+from dualadam.torch.features.recording import formula, replay, resting
 from dualadam.torch.features.recording.outcome import Homes, Outcome, outcome_of
 from dualadam.torch.features.recording.record import Buffer, Record
 
@@ -51,7 +52,7 @@ class Ender:
         table = self._table
         spare = table.last_step.tensors if table.last_step else ()
         outcome = outcome_of(record, table, spare, self._homes)
-        way = _way_for(outcome.buffers, table.param)
+        way = _way_for(outcome.buffers, table.param, self._last_key)
         if not self._goes_on(way, outcome.buffers):
             way = self._change_course(way, record, outcome.buffers, is_flush)
         self._homes = outcome.homes
@@ -121,7 +122,9 @@ class Ender:
         return way
 
 
-def _way_for(buffers: Sequence[Buffer], param: Tensor) -> _LazyWay | Dense:
+def _way_for(
+    buffers: Sequence[Buffer], param: Tensor, last_key: replay.KernelKey | None
+) -> _LazyWay | Dense:
     if not buffers or buffers[0].memory.numel() != param.numel():
         return _ONLY_PER_ROW
     if any(buffer.memory.dtype is not param.dtype for buffer in buffers):
@@ -129,7 +132,16 @@ def _way_for(buffers: Sequence[Buffer], param: Tensor) -> _LazyWay | Dense:
     before = [buffer.before for buffer in buffers]
     found, coefficients = formula.formula_of(before, list(map(_value_after, buffers)))
     widths = tuple(buffer.target.width for buffer in buffers)
-    key = replay.KernelKey(found, widths, param.dtype, param.device)
+    dtype = dtype_name(param.dtype)
+    if last_key and (found, widths) == (last_key.formula, last_key.widths):
+        # A change costs a flush, so once the numbers of a step have disturbed resting rows, later
+        # steps of this formula do not look for any.
+        rest = last_key.rest
+        if rest and not resting.holds(rest, found, coefficients, dtype):
+            rest = None
+    else:
+        rest = resting.find(found, coefficients, widths, dtype)
+    key = replay.KernelKey(found, widths, param.dtype, param.device, rest)
     return Dense(key.obstacle) if key.obstacle else _LazyWay(key, coefficients)
 
 

@@ -122,7 +122,7 @@ class Formula(NamedTuple):
 
     @property
     def changes_nothing(self) -> bool:
-        return self.results == _input_names(len(self.results))
+        return self.results == input_names(len(self.results))
 
     @property
     def sums_rows(self) -> bool:
@@ -146,7 +146,7 @@ class Formula(NamedTuple):
 
 
 @functools.cache
-def _input_names(buffers: int) -> tuple[str, ...]:
+def input_names(buffers: int) -> tuple[str, ...]:
     return "weight", *map(program.moment_name, range(buffers - 1))
 
 
@@ -154,7 +154,7 @@ def formula_of(
     before: Sequence[Value], after: Sequence[Value]
 ) -> tuple[Formula, tuple[float, ...]]:
     """The formula that takes some buffers from these values to those, and its coefficients."""
-    names = dict(zip(before, _input_names(len(before)), strict=True))
+    names = dict(zip(before, input_names(len(before)), strict=True))
     names[ZERO] = ZERO.name
     coefficients: list[float] = []
 

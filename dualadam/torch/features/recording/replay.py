@@ -19,6 +19,7 @@ from dualadam.torch.core.comparing import require_close
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.features.recording.formula import Formula
 from dualadam.torch.features.recording.record import Buffer, Record
+from dualadam.torch.features.recording.resting import Rest
 
 _MOST_LINES = 160  # The CPU's compiler goes one level deeper into Python's stack for each.
 _TESTED_ROWS = 8
@@ -32,6 +33,7 @@ class KernelKey(NamedTuple):
     widths: tuple[int, ...]  # of the buffers. The first is the widest
     dtype: torch.dtype
     device: torch.device
+    rest: Rest | None  # the rows that the step leaves as they are, if any
 
     @property
     def obstacle(self) -> str | None:
@@ -42,6 +44,16 @@ class KernelKey(NamedTuple):
         if len(self.formula.lines) > _MOST_LINES:
             return f"its step has over {_MOST_LINES} operations, more than a kernel has"
         return None
+
+
+class _RecordedReplay(Replay):
+    """The only rows that have settled are those that rest, and no step scales them."""
+
+    def fading(self, update: tuple[float, ...]) -> Sequence[float]:
+        return (1.0,) * (self.buffer_count - 1)
+
+    def negligible(self, dtype: str) -> float:
+        return 0.0
 
 
 class Kernel(NamedTuple):
@@ -100,9 +112,16 @@ def _compile(key: KernelKey) -> Kernel:
     )
     strides = tuple((x, 1) for x in key.widths)
     layout = Layout(key.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
-    # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
-    buffers = len(key.widths)
-    replay = Replay(stages.no_decay, buffers, count + len(_NO_DECAY), (), exact=formula.compares)
+    rest = key.rest
+    replay = _RecordedReplay(
+        stages.no_decay,
+        buffer_count=len(key.widths),
+        coefficient_count=count + len(_NO_DECAY),
+        watched=tuple(i not in rest for i in range(len(key.widths))) if rest else (),
+        # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
+        exact=formula.compares,
+        twins=rest,
+    )
     return Kernel(choice.choose("auto", plan, layout), replay)
 
 
