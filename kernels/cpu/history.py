@@ -7,12 +7,14 @@ from llvmlite import ir
 from dualadam.kernels.cpu.compiler import compile_function
 from dualadam.kernels.cpu.elements import Namespace
 from dualadam.kernels.cpu.lanes import Lanes
-from dualadam.kernels.cpu.memory import Mask, for_each_vector
-from dualadam.kernels.cpu.rows import vector_at
-from dualadam.kernels.cpu.scalars import BUILDER, F64, I32, Array, Int, raw
+from dualadam.kernels.cpu.memory import Row
+from dualadam.kernels.cpu.scalars import BUILDER, F64, I32, Array, Int, counting, raw
 from dualadam.kernels.cpu.translation import translated
 from dualadam.spec import bind
 from dualadam.spec.namespace import Formula
+
+# The usual wide vectors, with a masked last one, would take longer to compile than any other kernel.
+_LANES = 4
 
 
 @translated
@@ -38,23 +40,28 @@ def _age_some(
     scalar_count: int,
     step_scalars: list[ir.Value],
 ) -> None:
-    """Take `count` ages on, a SIMD vector at a time."""
+    """Take `count` ages on: a short vector at a time, and then the rest one by one."""
     builder = BUILDER.get()
-    sources, targets = (
-        [vector_at(first + 8 * i * ages, "float64") for i in range(scalar_count)]
-        for first in (source, target)
-    )
-    step = tuple(Lanes.splat(builder, x) for x in step_scalars)
-
-    def body(first: ir.Value, mask: Mask | None) -> None:
-        scalars = bind(ageing, Namespace)(tuple(x.load(first, mask, F64) for x in sources), step)
-        if adding:
-            age = Lanes.splat(builder, builder.trunc(first, I32)) + Lanes.indices(builder, I32)
-            scalars = bind(adding, Namespace)(scalars, age.convert("sitofp", F64), step)
-        for row, lanes in zip(targets, scalars, strict=True):
-            row.store(first, mask, lanes)
-
-    for_each_vector(builder, raw(count), body)
+    whole = count & -_LANES
+    for start, stop, lanes in ((0, whole, _LANES), (whole, count, 1)):
+        sources, targets = (
+            [
+                Row(builder, raw(x + 8 * i * ages), "float64", lanes=lanes)
+                for i in range(scalar_count)
+            ]
+            for x in (source, target)
+        )
+        step = tuple(Lanes.splat(builder, x, lanes) for x in step_scalars)
+        with counting(raw(start), raw(stop), lanes) as first:
+            scalars = bind(ageing, Namespace)(
+                tuple(x.load(first, None, F64) for x in sources), step
+            )
+            if adding:
+                age = Lanes.splat(builder, builder.trunc(first, I32), lanes)
+                age += Lanes.indices(builder, I32, lanes)
+                scalars = bind(adding, Namespace)(scalars, age.convert("sitofp", F64), step)
+            for row, values in zip(targets, scalars, strict=True):
+                row.store(first, None, values)
 
 
 ageing_worker = functools.cache(functools.partial(compile_function, _age))
