@@ -13,7 +13,7 @@ from dualadam.kernels.cpu.translation import translated
 from dualadam.spec import bind
 from dualadam.spec.namespace import Formula
 
-# The usual wide vectors, with a masked last one, would take longer to compile than any other kernel.
+# With the usual wide vectors and a masked last one, this would be the slowest kernel to compile.
 _LANES = 4
 
 

@@ -142,6 +142,19 @@ def on_the_stack(size: int) -> Int:
     return Scalar(BUILDER.get().ptrtoint(memory, I64))
 
 
+def repeat_from(test: ir.Block) -> None:
+    """End a round of a loop, which LLVM may unroll only if its length is a constant.
+
+    Unrolling the others makes no kernel faster, and can take a third of the time of compiling.
+    """
+    builder = BUILDER.get()
+    module = builder.module
+    hint = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
+    loop = ir.MDValue(module, (), name=str(len(module.metadata)))
+    loop.operands = loop, hint  # LLVM wants the description of a loop to begin with itself
+    builder.branch(test).set_metadata("llvm.loop", loop)
+
+
 @contextlib.contextmanager
 def counting(start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
     """The code that is emitted within this runs for each index of that range."""
@@ -156,7 +169,7 @@ def counting(start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
     builder.position_at_end(body)
     yield index
     builder.store(builder.add(index, I64(step)), counter)
-    builder.branch(test)
+    repeat_from(test)
     builder.position_at_end(end)
 
 

@@ -27,6 +27,7 @@ from dualadam.kernels.cpu.scalars import (
     Scalar,
     is_true,
     raw,
+    repeat_from,
     variable,
     where,
 )
@@ -243,7 +244,7 @@ class _Translation:
         self._emit(body)
         self._depth -= 1
         self._loops.pop()
-        self._builder.branch(test)
+        repeat_from(test)
         self._builder.position_at_end(after)
         self._locals.assigned = loop.assigned_after
 
