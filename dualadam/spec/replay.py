@@ -6,7 +6,8 @@ of each step. That works for any rule, and costs the dense optimizer's arithmeti
 traffic to memory.
 
 A row has *settled* once its momentum is negligible, and under L2 decay its weight too. From then on
-each step only scales its weight and its state, so it needs no more steps.
+each step only scales its weight and its state, so it needs no more steps. Under a recorded step, a
+row has settled if that step provably leaves it as it is.
 """
 
 import dataclasses
@@ -47,7 +48,8 @@ def record(scalars: "Array", age: "Array", step: "Array") -> "Array":
 def motion(weight: "Array", moments: "Array", watched: "Array", twins: "Array") -> "Array":
     """The sum of each row's magnitudes, in the buffers whose flag in `watched` is set.
 
-    If `twins` has the numbers of two buffers, the magnitudes of their difference count too.
+    If `twins` has the indices of two buffers, the magnitudes of their difference count too. They
+    may be the same buffer: its difference from itself is zero only where it is finite.
     """
     buffers = (weight,) + moments
     total = weight - weight
@@ -97,7 +99,7 @@ class Replay(IdleSteps):
     buffer_count: int
     coefficient_count: int
     watched: tuple[bool, ...]  # the buffers that are negligible in a settled row, if any
-    exact: bool  # whether only zero is negligible
+    exact: bool  # whether a tiny number must never be taken for zero, even a denormal one
     twins: tuple[int, int] | None = None  # two buffers that are finite and equal in a settled row
 
     def fading(self, update: tuple[float, ...]) -> Sequence[float]:

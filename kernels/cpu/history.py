@@ -13,7 +13,7 @@ from dualadam.kernels.cpu.translation import translated
 from dualadam.spec import bind
 from dualadam.spec.namespace import Formula
 
-# With the usual wide vectors and a masked last one, this would be the slowest kernel to compile.
+# The vectors are short, and none is masked. Otherwise this would be the slowest kernel to compile.
 _LANES = 4
 
 

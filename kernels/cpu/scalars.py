@@ -143,7 +143,7 @@ def on_the_stack(size: int) -> Int:
 
 
 def repeat_from(test: ir.Block) -> None:
-    """End a round of a loop, which LLVM may unroll only if its length is a constant.
+    """Jump back to the test of a loop, and let LLVM unroll it only if its length is a constant.
 
     Unrolling the others makes no kernel faster, and can take a third of the time of compiling.
     """

@@ -224,7 +224,8 @@ def _prices(
     if not (stock and effort.is_recorded):
         return prices
     recording = rates.recorded_step + stock.operators * rates.recorded_operator
-    # Replay does the arithmetic of the stock step, and the batch's rows take that step itself.
+    # Replay does at most the arithmetic of the stock step, and the batch's rows take that step
+    # itself. Settled rows are priced too, since training may come to use all of them.
     length = stock.arrays / _ARRAYS_OF_ADAM
     return prices._replace(
         dense_step=math.inf,

@@ -9,7 +9,7 @@ from dualadam.decisions import Dense
 from dualadam.kernels.contract.layout import dtype_name
 from dualadam.torch.core.aliases import plain
 from dualadam.torch.core.table import Table
-from dualadam.torch.features.recording import formula, replay, resting
+from dualadam.torch.features.recording import formula, replay, settling
 from dualadam.torch.features.recording.outcome import Homes, Outcome, outcome_of
 from dualadam.torch.features.recording.record import Buffer, Record
 
@@ -134,14 +134,14 @@ def _way_for(
     widths = tuple(buffer.target.width for buffer in buffers)
     dtype = dtype_name(param.dtype)
     if last_key and (found, widths) == (last_key.formula, last_key.widths):
-        # A change costs a flush, so once the numbers of a step have disturbed resting rows, later
-        # steps of this formula do not look for any.
-        rest = last_key.rest
-        if rest and not resting.holds(rest, found, coefficients, dtype):
-            rest = None
+        # Another kernel costs a flush. So once the numbers of a step have moved the settled rows,
+        # this formula goes on without any.
+        settled = last_key.settled
+        if settled and not settling.holds(settled, found, coefficients, dtype):
+            settled = None
     else:
-        rest = resting.find(found, coefficients, widths, dtype)
-    key = replay.KernelKey(found, widths, param.dtype, param.device, rest)
+        settled = settling.find(found, coefficients, widths, dtype)
+    key = replay.KernelKey(found, widths, param.dtype, param.device, settled)
     return Dense(key.obstacle) if key.obstacle else _LazyWay(key, coefficients)
 
 

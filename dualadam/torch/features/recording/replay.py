@@ -19,7 +19,7 @@ from dualadam.torch.core.comparing import require_close
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.features.recording.formula import Formula
 from dualadam.torch.features.recording.record import Buffer, Record
-from dualadam.torch.features.recording.resting import Rest
+from dualadam.torch.features.recording.settling import Settled
 
 _MOST_LINES = 160  # The CPU's compiler goes one level deeper into Python's stack for each.
 _TESTED_ROWS = 8
@@ -33,7 +33,7 @@ class KernelKey(NamedTuple):
     widths: tuple[int, ...]  # of the buffers. The first is the widest
     dtype: torch.dtype
     device: torch.device
-    rest: Rest | None  # the rows that the step leaves as they are, if any
+    settled: Settled | None  # the rows that the step leaves as they are, if any
 
     @property
     def obstacle(self) -> str | None:
@@ -47,7 +47,7 @@ class KernelKey(NamedTuple):
 
 
 class _RecordedReplay(Replay):
-    """The only rows that have settled are those that rest, and no step scales them."""
+    """A row has settled only if the step leaves it exactly as it is, so nothing in it fades."""
 
     def fading(self, update: tuple[float, ...]) -> Sequence[float]:
         return (1.0,) * (self.buffer_count - 1)
@@ -112,15 +112,15 @@ def _compile(key: KernelKey) -> Kernel:
     )
     strides = tuple((x, 1) for x in key.widths)
     layout = Layout(key.device, width, strides, index_dims=1, flat=False, grad_dtype=dtype)
-    rest = key.rest
+    settled = key.settled
     replay = _RecordedReplay(
         stages.no_decay,
         buffer_count=len(key.widths),
         coefficient_count=count + len(_NO_DECAY),
-        watched=tuple(i not in rest for i in range(len(key.widths))) if rest else (),
+        watched=tuple(i not in settled for i in range(len(key.widths))) if settled else (),
         # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
         exact=formula.compares,
-        twins=rest,
+        twins=settled,
     )
     return Kernel(choice.choose("auto", plan, layout), replay)
 
@@ -128,9 +128,7 @@ def _compile(key: KernelKey) -> Kernel:
 def _test(
     kernel: Kernel, coefficients: tuple[float, ...], record: Record, buffers: Sequence[Buffer]
 ) -> None:
-    ids = record.batch(buffers[0].memory.device)[:_TESTED_ROWS]
-    ids = torch.cat([ids, ids.new_zeros(1)])  # With row 0, an empty batch tests a row too.
-    before = [x.memory[ids] if x.source else torch.zeros_like(x.memory[ids]) for x in buffers]
+    before = _rows_to_test(record, buffers)
     expected = record.without_gradient(buffers, before)
     actual = [x.clone() for x in before]
     sample = kernel.start(actual)
@@ -141,6 +139,19 @@ def _test(
     for tensors in zip(actual, expected, before, strict=True):
         ours, theirs, initial = (x.nan_to_num(0, 0, 0) for x in tensors)
         require_close("a recorded step", ours, theirs, initial, largest)
+
+
+def _rows_to_test(record: Record, buffers: Sequence[Buffer]) -> list[Tensor]:
+    """Copies of a few of the batch's rows in each buffer, from before this step and after it."""
+    batch = record.batch(buffers[0].memory.device)
+    # With row 0, an empty batch tests a row too.
+    ids = torch.cat([batch[:_TESTED_ROWS], batch.new_zeros(1)])
+    before = [x.memory[ids] if x.source else torch.zeros_like(x.memory[ids]) for x in buffers]
+    if not len(batch):
+        return before
+    # Before their first gradient they may all have settled, and the kernel would skip them.
+    after = record.on_batch(buffers, batch)
+    return [torch.cat([x, y[:_TESTED_ROWS]]) for x, y in zip(before, after, strict=True)]
 
 
 def step_batch(record: Record, buffers: Sequence[Buffer], ids: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import optim
 
 from dualadam.kernels.cpu import executor, replay
+from dualadam.torch.core.comparing import SelfTestError
 from tests.support.harness import AtLeast, Run, both_ways
 from tests.support.recorded import MOSTLY_LAZY, RADAM, momentum, under
 from tests.support.setups import LARGE_WEIGHTS, layer_of, random_ids
@@ -49,7 +50,7 @@ def with_a_number_for_each_row(param, state):
 
 @pytest.mark.parametrize("width", [5, 32])
 @pytest.mark.parametrize("update", [toward_a_copy, with_a_number_for_each_row])
-def test_rows_that_differ_from_a_resting_one_in_one_number(update, width):
+def test_rows_that_differ_from_a_settled_one_in_one_number(update, width):
     both_ways(on_a_layer(under(update), width), with_state, counts=MOSTLY_LAZY)
 
 
@@ -65,6 +66,8 @@ def test_on_a_gpu(gpu, update):
         lambda param, state, x: param.add_(x),
         lambda param, state, x: state["velocity"].add_(x),
         lambda param, state, x: param.add_((state["velocity"].abs() < x) * param, alpha=0.1),
+        # This tells the two zeros apart.
+        lambda param, state, x: param.add_((param * 0.0).reciprocal().clamp(-1, 0), alpha=x),
     ],
 )
 def test_a_number_that_disturbs_them_only_at_later_steps(disturb):
@@ -92,6 +95,23 @@ def test_without_an_epsilon_they_become_nan_as_in_torch(eps, dtype):
     assert ours.table.isnan().equal(stock.table.isnan())
 
 
+@pytest.fixture
+def fresh_kernels(monkeypatch):
+    """No kernel comes from another test, and none is kept for one."""
+    monkeypatch.setattr("dualadam.torch.features.recording.replay._kernels", {})
+    monkeypatch.setattr(executor, "worker", executor.worker.__wrapped__)
+
+
+@pytest.mark.usefixtures("fresh_kernels")
+def test_the_self_test_finds_a_wrong_kernel_though_each_row_of_the_batch_is_new(monkeypatch):
+    step_of_age = replay._step_of_age
+    monkeypatch.setattr(replay, "_step_of_age", lambda *args: step_of_age(*args)[::-1])
+    setup = on_a_layer(under(momentum)).but(batch=lambda number: torch.tensor([number + 1]))
+    with pytest.raises(SelfTestError, match="a recorded step is"):
+        Run(setup, "lazify").train()
+
+
+@pytest.mark.usefixtures("fresh_kernels")
 @pytest.mark.parametrize(
     "setup",
     [RADAM.but(optimizer=partial(optim.Adadelta, rho=0.8)), under(toward_a_copy)],
@@ -105,8 +125,6 @@ def test_they_take_no_step(setup, monkeypatch):
 
     monkeypatch.setattr(replay, "_step_of_age", poisoned)
     monkeypatch.setattr("dualadam.torch.features.recording.replay._test", lambda *args: None)
-    monkeypatch.setattr("dualadam.torch.features.recording.replay._kernels", {})
-    monkeypatch.setattr(executor, "worker", executor.worker.__wrapped__)  # which keeps no kernel
     run = Run(on_a_layer(setup), "lazify")
     before = run.table.detach().clone()
     after = run.train().table.detach()

@@ -1,8 +1,11 @@
 """Proving that a recorded step leaves alone the rows that have never had a gradient.
 
-Such a row *rests*: its state is zero, except perhaps for one copy of its weight, as under
-schedule-free. In a large table most rows do for a long time, and replay can skip them. The proof
-runs the formula on a weight of which nothing is known but that it is finite.
+The state of such a row is zero, except perhaps for one copy of its weight, as under schedule-free.
+In a large table most rows stay so for a long time. If the step does not change them, they count as
+settled, and replay skips them.
+
+The proof runs the formula on a weight of which nothing is known but that it is finite. Whatever
+it cannot work out is unknown, and an unknown result proves nothing.
 """
 
 import enum
@@ -16,8 +19,8 @@ from dualadam.spec import program
 from dualadam.torch.features.recording.formula import ZERO, Formula, input_names
 
 
-class Rest(NamedTuple):
-    """The numbers of the buffers that hold a resting row's weight. All others are zero."""
+class Settled(NamedTuple):
+    """The indices of the buffers that hold the weight in a settled row. All others are zero."""
 
     weight: int
     copy: int  # the same as `weight` if there is none
@@ -50,22 +53,25 @@ _ON_NUMBERS: dict[str, Callable[..., _Number]] = {
 
 def find(
     formula: Formula, coefficients: Sequence[float], widths: Sequence[int], dtype: str
-) -> Rest | None:
+) -> Settled | None:
     """A kind of row that this step leaves as it is, if there is one.
 
     A record does not say which of its buffers is the table, so this tries each of the widest.
     """
     widest = range(widths.count(widths[0]))
-    candidates = itertools.starmap(Rest, itertools.combinations_with_replacement(widest, 2))
-    return next((rest for rest in candidates if holds(rest, formula, coefficients, dtype)), None)
+    for weight, copy in itertools.combinations_with_replacement(widest, 2):
+        settled = Settled(weight, copy)
+        if holds(settled, formula, coefficients, dtype):
+            return settled
+    return None
 
 
-def holds(rest: Rest, formula: Formula, coefficients: Sequence[float], dtype: str) -> bool:
-    """Whether the step leaves such a row as it is. That depends on its numbers, as on epsilon."""
+def holds(settled: Settled, formula: Formula, coefficients: Sequence[float], dtype: str) -> bool:
+    """Whether the step leaves such a row as it is. That depends on numbers such as epsilon."""
     as_number = np.dtype(dtype).type
     zero = as_number(0)
     inputs = input_names(len(formula.results))
-    before = [_Symbol.WEIGHT if i in rest else zero for i in range(len(inputs))]
+    before = [_Symbol.WEIGHT if i in settled else zero for i in range(len(inputs))]
     known: dict[str, _Known] = dict(zip(inputs, before, strict=True))
     known[ZERO.name] = zero
     with np.errstate(all="ignore"):
@@ -91,6 +97,8 @@ def _result_of(operation: str, operands: Sequence[_Known], zero: _Number) -> _Kn
             return zero
         case "-", np.floating() as number:
             return -number
+        case "/", _, 0:  # The sign of a zero is not known, and only this result depends on it.
+            return _Symbol.UNKNOWN
     if operation in _ON_NUMBERS and all(isinstance(x, np.floating) for x in operands):
         return _ON_NUMBERS[operation](*operands)
     return _Symbol.UNKNOWN
