@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from dualadam.decisions import Dense
@@ -141,7 +142,10 @@ def _way_for(
             settled = None
     else:
         settled = settling.find(found, coefficients, widths, dtype)
-    key = replay.KernelKey(found, widths, param.dtype, param.device, settled)
+    # A comparison can tell a denormal number from zero, and so can a division by such an epsilon.
+    smallest_normal = torch.finfo(param.dtype).smallest_normal
+    keeps_denormals = found.compares or any(0 < abs(x) < smallest_normal for x in coefficients)
+    key = replay.KernelKey(found, widths, param.dtype, param.device, settled, keeps_denormals)
     return Dense(key.obstacle) if key.obstacle else _LazyWay(key, coefficients)
 
 

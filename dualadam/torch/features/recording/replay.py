@@ -34,6 +34,7 @@ class KernelKey(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     settled: Settled | None  # the rows that the step leaves as they are, if any
+    keeps_denormals: bool  # Otherwise replay takes them for zero, since they are slow.
 
     @property
     def obstacle(self) -> str | None:
@@ -118,8 +119,7 @@ def _compile(key: KernelKey) -> Kernel:
         buffer_count=len(key.widths),
         coefficient_count=count + len(_NO_DECAY),
         watched=tuple(i not in settled for i in range(len(key.widths))) if settled else (),
-        # Replay flushes denormal numbers to zero, unless a comparison could tell them from zero.
-        exact=formula.compares,
+        exact=key.keeps_denormals,
         twins=settled,
     )
     return Kernel(choice.choose("auto", plan, layout), replay)

@@ -149,6 +149,19 @@ def test_a_sign_sees_a_momentum_that_has_become_denormal():
     both_ways(first_only, counts=(AtLeast(247),))
 
 
+@pytest.mark.parametrize("first_step", [1, 7])
+def test_an_epsilon_that_is_denormal(first_step):
+    def update(param, state):
+        state["step"] = state.get("step", 0) + 1
+        eps = 1e-39 if state["step"] >= first_step else 1e-3
+        squares = state.setdefault("squares", torch.zeros_like(param))
+        squares.mul_(0.9).addcmul_(param.grad, param.grad)
+        param.mul_(0.99).addcdiv_(param.grad, squares.sqrt() + eps, value=-0.01)
+
+    setup = under(update, model=layer_of(torch.ones(60, 4)), table=lambda x: x.weight)
+    both_ways(setup.but(rtol=1e-5), counts=(AtLeast(8),))
+
+
 def test_a_step_that_raises_leaves_the_operators_so_far():
     def update(param, state):
         momentum(param, state)
