@@ -243,6 +243,20 @@ def test_clipping_and_unscaling_take_the_other_gradients_together():
     assert operations(40) == operations(1) > 0
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_clipping_by_a_norm_that_is_nan_reaches_every_row_as_in_torch(foreach):
+    tables = []
+    for way in ("stock", "lazify"):
+        run = Run(SETUP, way).train(3)
+        run.optimizer.zero_grad()
+        (run.loss(run.batch()) * torch.nan).backward()
+        nn.utils.clip_grad_norm_(run.model.parameters(), 1.0, foreach=foreach)
+        run.optimizer.step()
+        tables.append(run.table.detach())
+    assert run.counts[0] >= 2
+    assert [bool(x.isnan().all()) for x in tables] == [True, True]
+
+
 def test_the_report_has_the_models_own_names():
     made = nn.ModuleDict({"tower": nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 1, bias=False))})
     for model in (made, copy.deepcopy(made)):

@@ -1,11 +1,13 @@
 """What autograd, `zero_grad`, GradScaler and clipping do to a row gradient at every step."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch._private.dispatch import Operator
@@ -22,6 +24,7 @@ _CLAMPS = {
     **dict.fromkeys((aten.clamp_min_, internals.FOREACH_CLAMP_MIN), (-1,)),
     **dict.fromkeys((aten.clamp_max_, internals.FOREACH_CLAMP_MAX), (1,)),
 }
+_DIVISIONS = aten.div, aten.div_, internals.FOREACH_DIV
 dispatch.foreach_classes.append(RowGradient)
 
 
@@ -119,7 +122,7 @@ def _add(func: Operator, a: Any, b: Any, alpha: float = 1) -> object:
     if not _alike(a, b):
         return NotImplemented
     if alpha != 1:
-        if not (type(b) is RowGradient and is_rows(b)):
+        if not (type(b) is RowGradient and is_rows(b) and math.isfinite(alpha)):
             return NotImplemented
         b = _scaled(aten.mul.Tensor, b, alpha)
     in_place = func.overloadpacket is aten.add_
@@ -177,12 +180,29 @@ def _own_factors(value: Tensor) -> Tensor:
     return factors
 
 
+def _keeps_zeros(func: Operator, factor: object) -> bool:
+    """Whether the other rows stay zero under this product or quotient, as they do not with NaN.
+
+    A factor on a GPU is trusted, since reading it would wait for the device at every step.
+    """
+    if isinstance(factor, Tensor):
+        if cuda.is_gpu(factor.device):
+            return True
+        factor = factor.item()
+    if not isinstance(factor, int | float) or not math.isfinite(factor):
+        return False
+    return factor != 0 or func.overloadpacket not in _DIVISIONS
+
+
 @implements(aten.mul_, aten.div_, internals.FOREACH_MUL, internals.FOREACH_DIV)
 def _scale(
     func: Operator, target: Tensor | list[Tensor], factor: object, **options: object
 ) -> object:
-    tensors = list(filter(torch.is_tensor, internals.tree_leaves(factor)))
-    if options or any(x.numel() > 1 or x.dim() > 1 or is_rows(x) for x in tensors):
+    factors = internals.tree_leaves(factor)
+    tensors = list(filter(torch.is_tensor, factors))
+    if options or any(x.numel() != 1 or x.dim() > 1 or is_rows(x) for x in tensors):
+        return NotImplemented
+    if not all(_keeps_zeros(func, x) for x in factors):
         return NotImplemented
     if not isinstance(target, list):
         func(_vectors(target), factor)
@@ -200,6 +220,8 @@ def _scale(
 def _scaled(func: Operator, gradient: Any, factor: object, **options: object) -> object:
     # A factor that has dimensions could promote the dtype, or scale each row differently.
     if options or not is_rows(gradient) or getattr(factor, "shape", None):
+        return NotImplemented
+    if not _keeps_zeros(func, factor):
         return NotImplemented
     summed = gradient.sums()
     penalty = _penalty(gradient)

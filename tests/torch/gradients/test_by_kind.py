@@ -31,6 +31,9 @@ BY_FILLING_IN = """
     g[4:].add_(1); g[::2].mul_(2); g[3][1].add_(1); g[2:5].numpy().copy(); g[:, 1]; g.T[1].zero_()
     g[m[:, 0] > 0.1]; g.T @ w; g.T.sum(0); (g == 0).zero_(); g.exp().mul_(2); g.exp().norm()
     pickle.loads(pickle.dumps(g[3])); g.index_fill_(1, ids[:1] * 0, 1); (g + 1)[3]; g.frexp()
+    g.mul_(torch.nan); g * torch.inf; g / 0; g.div_(w[0, 0] - 1); g.mul_(w[0, :1] * torch.nan)
+    torch._foreach_mul_([g, h], w[0, 0] / 0); torch._foreach_div_([h, g], [2, 0])
+    g.add(h, alpha=torch.nan); w.add_(g, alpha=torch.inf)
 """
 
 
