@@ -74,7 +74,7 @@ class Rates(NamedTuple):
 
     # For each megabyte.
     cached: float  # moved, if the optimizer's parameters, gradients and slots fit the cache
-    uncached: float  # moved, if it does not
+    uncached: float  # moved, if they are far larger
     fresh: float  # allocated, if the allocator gets the pages from the system
     row: float  # of the weight and its slots, in the distinct rows of a lazy step
     entry: float  # of the vectors of a lazy step
@@ -123,7 +123,7 @@ CPU = Rates(
     decision=500,
     comeback=2000,
 )
-_CACHE = 16 * 2**20  # in bytes
+_CACHE = 32 * 2**20  # in bytes
 _FEWEST_FRESH = 32 * 2**20  # glibc gives each block of this many bytes back to the system
 _LEAST_SAVING = 25  # Fewer microseconds are within the error of the prices, and not worth a trial.
 _STEPS_TO_RESUME = 4  # before a recorded table has found all its tensors, and has a formula
@@ -171,10 +171,15 @@ def of_table(param: Tensor, effort: Effort, share: float, all_bytes: int) -> Pri
     """`share` is its part of the optimizer's fixed price. `all_bytes` counts all the parameters."""
     rates = _rates_of(param.device)
     row_bytes = math.prod(param.shape[1:]) * param.element_size()
-    fits_the_cache = all_bytes * (2 + effort.slots) <= _CACHE
     # Recording has a high fixed price, so it must win even where a larger cache holds the table.
-    is_cached = fits_the_cache or effort.is_recorded
-    return _prices(bytes_of(param), row_bytes, is_cached, rates, effort, share)
+    misses = 0 if effort.is_recorded else _share_of_misses(all_bytes * (2 + effort.slots))
+    return _prices(bytes_of(param), row_bytes, misses, rates, effort, share)
+
+
+def _share_of_misses(working_set: int) -> float:
+    """Tensors that just exceed the cache still mostly hit it. At twice its size, they all miss."""
+    excess = working_set / _CACHE - 1
+    return min(max(excess, 0), 1)
 
 
 def bytes_of(param: Tensor) -> int:
@@ -184,10 +189,10 @@ def bytes_of(param: Tensor) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _prices(
-    size: int, row_bytes: int, is_cached: bool, rates: Rates, effort: Effort, share: float
+    size: int, row_bytes: int, misses: float, rates: Rates, effort: Effort, share: float
 ) -> Prices:
     megabytes = size / 1e6
-    array = megabytes * (rates.cached if is_cached else rates.uncached)
+    array = megabytes * ((1 - misses) * rates.cached + misses * rates.uncached)
     fresh = megabytes * rates.fresh if size >= _FEWEST_FRESH else 0
     buffers = 1 + effort.slots
     fixed = share * rates.optimizer
