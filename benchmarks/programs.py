@@ -154,6 +154,8 @@ LISTED = [
     Case((100,), 16, 32, "SGD"),
     Case((2_000_000,), 32, 8192, pattern="zipf"),
     Case((16_200,) * 6, 16, 512, form="fused"),
+    Case((10_000,) * 14, 16, 64, form="fused"),  # These just exceed the cache.
+    Case((20_000,) * 8, 16, 64, "SGD"),
     Case((1000,) * 100, 16, 128),
     Case((20_000,) * 100, 8, 128, form="fused"),
     # Batches that cover the table.
@@ -168,6 +170,7 @@ LISTED = [
     Case((1_000_000,), 64, 8192, "SGD", sparse=True),
     Case((200_000,) * 8, 16, 128, "Adagrad", sparse=True),
     Case((1_000_000,), 16, 256, "Adagrad", sparse=True, habit="kept view"),
+    Case((100_000,), 16, 1800, "Adagrad", sparse=True, habit="kept view"),
     SPARSE_ADAM,
     Case((100,), 16, 32, "SparseAdam", sparse=True),
     # Habits.

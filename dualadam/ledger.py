@@ -20,6 +20,9 @@ _OPENING_CREDIT = 4
 _MOST_CREDIT = 16
 # In torch, a penalty and its gradient move about ten table-sized tensors. Our pass moves seven.
 _GRADIENTS_PER_PENALTY = 3
+# A dense step on a sparse gradient takes up to three times its price. That matters beside a stock
+# step that keeps to the batch, and so has none of the same costs.
+_MARGIN_OVER_SPARSE_STEP = 3
 _WAIT_PER_LOSS = 100  # A table stays away for at least so many times as long as its trial has lost.
 # Evaluations recur, so a table that has rested starts its next rest at this share of the price.
 # A resting table cannot tell how long the reads go on, so now and then it waits for the full price.
@@ -67,7 +70,10 @@ class Prices(NamedTuple):
         return self.sparse_step + batch.entries * self.sparse_entry
 
     def of_dense_step(self, batch: Batch) -> float:
-        return self.dense_step + (self.gradient if batch.is_sparse else 0)
+        if not batch.is_sparse:
+            return self.dense_step
+        margin = 1 if self.sparse_step == math.inf else _MARGIN_OVER_SPARSE_STEP
+        return margin * (self.dense_step + self.gradient)
 
     def of_full_step(self, batch: Batch) -> float:
         return min(self.of_stock_step(batch), self.of_dense_step(batch))

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdam
 from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
-from tests.support.setups import LARGE_WEIGHTS, layer_of, random_ids
+from tests.support.setups import LARGE_WEIGHTS, layer_of, random_ids, recurring
 from tests.support.tensors import assigned, largest_allocation
 
 INITIAL = LARGE_WEIGHTS.clone()
@@ -58,6 +58,11 @@ def penalised(penalty=L2, before_step=lambda run: None):
     )
 
 
+# So many reads of the whole table in so few steps would make the ledger send it away.
+read_whole = pytest.mark.usefixtures("any_size")
+
+
+@read_whole
 @pytest.mark.parametrize("penalty", SPELLINGS.values(), ids=SPELLINGS)
 def test_each_spelling_is_lazy_and_gives_the_stock_result(penalty):
     ours = both_ways(penalised(penalty), counts=(3,))
@@ -88,6 +93,7 @@ def rescale(run):
     run.table.grad = run.table.grad.clone() / 3
 
 
+@read_whole
 @pytest.mark.parametrize("before_step", [clip_norm, clip_value, accumulate, rescale])
 def test_what_loops_do_to_the_gradient_needs_no_table(before_step):
     ours = both_ways(penalised(BOTH, before_step), counts=(3,))
@@ -120,6 +126,7 @@ KINDS = {
 }
 
 
+@read_whole
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_the_gradient_can_still_be_read_after_the_step(kind):
     def train(run):
@@ -184,6 +191,7 @@ OTHER_USES = {
 }
 
 
+@recurring
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("name", OTHER_USES)
 def test_any_other_use_is_right(name):
@@ -215,6 +223,7 @@ def test_a_gradient_keeps_its_values_when_the_table_changes(change, always):
     both_ways(setup, counts=(AtLeast(2),))
 
 
+@read_whole
 def test_a_power_that_is_kept_has_the_values_of_its_time():
     def train(run):
         first = run.table.square()

@@ -40,6 +40,12 @@ def test_tables_of_middling_size_are_lazy_under_default_adam():
     both_ways(tables((14_682, 8714), 64, 256), counts=(40, 0, 0), lines=(0, 1))
 
 
+@pytest.mark.parametrize(("count", "rows"), [(6, 7000), (14, 5000)])
+def test_tables_that_fit_the_cache_or_just_exceed_it_keep_the_fused_step(count, rows):
+    ours = both_ways(tables((rows,) * count, 16, 64, FUSED).but(steps=3), counts=(0, 3, 0))
+    assert is_plain(ours.table)
+
+
 def test_repeats_of_one_id_do_not_make_a_batch_large():
     def batch(number):
         ids = random_ids(100_000, 90_000)(number)
@@ -82,10 +88,11 @@ def test_a_sparse_layer_under_sgd_is_left_alone(is_kept):
 
 
 @recurring
-def test_a_kept_view_does_not_make_a_sparse_stock_step_dense():
+@pytest.mark.parametrize(("rows", "ids"), [(100_000, 4000), (50_000, 2500)])
+def test_a_kept_view_does_not_make_a_sparse_stock_step_dense(rows, ids):
     setup = LARGE.but(
-        model=layer_of(LARGE_WEIGHTS, sparse=True),
-        batch=random_ids(100_000, 4000),
+        model=layer_of(LARGE_WEIGHTS[:rows], sparse=True),
+        batch=random_ids(rows, ids),
         optimizer=optim.Adagrad,
     )
     assert Run(setup, "lazify").train().counts == (6, 0, 0)
@@ -138,7 +145,7 @@ def test_the_waits_between_trials_double():
     run = Run(MIDDLING.but(optimizer=FUSED), "lazify")
     returns = []
     was_plain = False
-    while len(returns) < 2 and run.steps < 2000:
+    while len(returns) < 2 and run.steps < 4000:
         constrained(run)
         if was_plain and not is_plain(run.table):
             returns.append(run.steps)
