@@ -88,7 +88,7 @@ def test_a_sparse_layer_under_sgd_is_left_alone(is_kept):
 
 
 @recurring
-@pytest.mark.parametrize(("rows", "ids"), [(100_000, 4000), (50_000, 2500)])
+@pytest.mark.parametrize(("rows", "ids"), [(100_000, 4000), (40_000, 2000)])
 def test_a_kept_view_does_not_make_a_sparse_stock_step_dense(rows, ids):
     setup = LARGE.but(
         model=layer_of(LARGE_WEIGHTS[:rows], sparse=True),
