@@ -33,7 +33,8 @@ class CpuGather:
         self._row_shape = tuple(weight.shape[1:])
         self._width = operand.layout.width
         self._pitch = self._width * weight.itemsize
-        self._fewest_for_threads = fewest_for_threads(self._width)
+        # On threads, a lookup takes two calls and more Python, so it needs twice the usual work.
+        self._fewest_for_threads = 2 * fewest_for_threads(self._width)
         self._worker, _, self._ahead = bags.kernel_for(weight.dtype, self._width)
         self._bounds = array("q", (0, operand.rows))
         self._bounds_address = self._bounds.buffer_info()[0]
