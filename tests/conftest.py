@@ -13,7 +13,8 @@ from dualadam import switch
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin on other tests' cores
-# A shell starts a background job with SIGINT ignored, and some tests interrupt themselves.
+# A shell starts a background job with SIGINT ignored, and some tests interrupt themselves or a
+# child. A child inherits an ignored signal, but starts with the default for a handled one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 ROOT = pathlib.Path(__file__).parent.parent
 # Each of these changes Triton for a whole process, so their tests need one of their own.

@@ -26,8 +26,7 @@ ENDINGS = {
     "exit code": "sys.exit(7)",
     "traceback": "def fail():\n    raise KeyError('mine')\nfail()",
     "signal": "signal.raise_signal(signal.SIGTERM)",
-    # A shell starts its background jobs with this signal ignored.
-    "interrupt": "signal.signal(2, signal.default_int_handler)\nsignal.raise_signal(signal.SIGINT)",
+    "interrupt": "signal.raise_signal(signal.SIGINT)",
     "syntax error": "def",
 }
 
@@ -237,10 +236,9 @@ def test_on_windows_ctrl_c_leaves_the_script_time_to_save(script):
             print("saved")
     """)
     as_on_windows = f"""if True:
-        import os, signal, sys, types
+        import os, sys, types
         sys.path.insert(0, {str(ROOT)!r})
         import dualadam.run
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         dualadam.run.os = types.SimpleNamespace(**vars(os) | {{"name": "nt"}})
         dualadam.run.run(["train.py"])
     """
