@@ -7,7 +7,6 @@ They are the parameter, its slots, and their *aliases*, such as what `.data` and
 import collections
 import dataclasses
 import enum
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dualadam.torch._private import dispatch, memory, unsafe
+from dualadam.torch.core import other_threads
 from dualadam.torch.state import files
 
 LINK = "_dualadam"  # the attribute of a tracked tensor that holds its `Link`
@@ -61,7 +61,7 @@ class Aliases:
         self._class_for = class_for
         self._others: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.handles: dict[int, object] = {}  # by id, for the tensors that compiled code has met
-        self.handed_out_to: set[int] = set()  # the threads whose state dicts have plain aliases
+        self.are_handed_out = False  # whether some are plain, for a state dict
 
     def holds(self, tensor: Tensor) -> bool:
         link = link_of(tensor)
@@ -73,15 +73,22 @@ class Aliases:
 
     def adopt(self, tensor: Tensor, owner: Owner) -> None:
         """Track the parameter, one of its slots, or an alias of either."""
-        if not self.holds(tensor):
-            other = link_of(tensor)
-            if other:
-                other.owner.give_way()
-            kind = type(tensor)
-            vars(tensor)[LINK] = Link(owner, self, kind)
-            if kind is torch.nn.Parameter:
-                vars(tensor)["_is_param"] = True  # which `isinstance` goes by
-            tensor.__class__ = self._class_for(kind, State.CURRENT)
+        if self.holds(tensor):
+            self.remember(tensor)
+            return
+        other = link_of(tensor)
+        if other:
+            other.owner.give_way()
+        self.adopt_new(tensor, owner)
+        other_threads.note_calls()
+
+    def adopt_new(self, tensor: Tensor, owner: Owner) -> None:
+        """The same for an alias that has just been made, which no other thread can be using."""
+        kind = type(tensor)
+        vars(tensor)[LINK] = Link(owner, self, kind)
+        if kind is torch.nn.Parameter:
+            vars(tensor)["_is_param"] = True  # which `isinstance` goes by
+        tensor.__class__ = self._class_for(kind, State.CURRENT)
         self.remember(tensor)
 
     def new_behind(self, rows: Tensor, owner: Owner) -> Tensor:
@@ -116,7 +123,7 @@ class Aliases:
     def hand_out(self, tensor: Tensor) -> None:
         """Make a slot or an alias ordinary, for a state dict, until `take_back` is called."""
         if tensor is not self._param and self.holds(tensor):
-            self.handed_out_to.add(threading.get_ident())
+            self.are_handed_out = True
             make_plain(tensor)
 
     def remember(self, tensor: Tensor) -> None:
@@ -125,14 +132,14 @@ class Aliases:
             self._others[id(tensor)] = tensor
 
     def has_handed_out(self, tensor: Tensor) -> bool:
-        return bool(self.handed_out_to) and self.remembers(tensor)
+        return self.are_handed_out and self.remembers(tensor)
 
     def take_back(self, owner: Owner) -> None:
         """Track the slots and aliases that have been plain for a while, if they are still alive."""
         for tensor in list(self._others.values()):
             if not link_of(tensor):
                 self.adopt(tensor, owner)
-        self.handed_out_to.clear()
+        self.are_handed_out = False
 
     def forget_handle(self, tensor: Tensor) -> None:
         """It would keep an old slot alive. The parameter's may outlast a stock step."""

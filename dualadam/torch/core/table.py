@@ -12,7 +12,6 @@ It also holds two sets of counts, to which other code adds: its ledger's, and it
 import dataclasses
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Self
@@ -27,6 +26,7 @@ from dualadam.kernels.contract import records
 from dualadam.ledger import Prices
 from dualadam.torch._private import dispatch, dtensors, internals, memory
 from dualadam.torch._private.call_site import blame
+from dualadam.torch.core import other_threads
 from dualadam.torch.core.aliases import (
     LINK,
     State,
@@ -214,11 +214,11 @@ class Table(Tracking):
         """`trains` says that autograd records the lookup, so that a step is likely to follow.
 
         Another thread may be reading a state dict. Its tensors are tracked again this early so that
-        an operation that is under way on one of them has ended before the step takes its memory.
+        the step seldom has to wait for an operation that is under way on one of them.
         """
         if not self.uses.looked_up:
             self.note(looked_up=True)
-        if trains and self.aliases.handed_out_to:
+        if trains and self.aliases.are_handed_out:
             with self.lock:
                 self.aliases.take_back(self)
 
@@ -299,11 +299,9 @@ class Table(Tracking):
 
     def find_exposure(self, tensors: Sequence[Tensor]) -> str | None:
         """How the parameter and these slots could be read unseen, if they could."""
-        if self.aliases.handed_out_to:
-            other_threads = self.aliases.handed_out_to - {threading.get_ident()}
+        if self.aliases.are_handed_out:
             self.aliases.take_back(self)
-            if other_threads:
-                return "another thread has taken its state dict during this step"
+        other_threads.wait_for_calls()  # one of them may be making a view
         return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
 
     def after_step(self, decision: Lazy | Dense, binding: Binding) -> None:

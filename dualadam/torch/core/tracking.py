@@ -20,6 +20,7 @@ from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Executor, Gather, Operand
 from dualadam.ledger import Ledger
 from dualadam.torch._private import dispatch, internals
+from dualadam.torch.core import other_threads
 from dualadam.torch.core.aliases import (
     Aliases,
     State,
@@ -164,7 +165,7 @@ class Tracking:
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
         """Another tracked tensor on the same rows, so that keeping one costs nothing."""
         alias = detach(plain(tensor))
-        self._adopt(alias)
+        self.aliases.adopt_new(alias, self)
         if self.state is State.BEHIND:
             dispatch.unheard(*self.aliases.switching([alias], State.BEHIND))
         return alias
@@ -310,6 +311,7 @@ class Tracking:
         tensors = self.last_step.tensors if self.last_step else ()
         for tensor in tensors:
             self._adopt(tensor)
+        other_threads.wait_for_calls()
         self._switch(State.BEHIND, [x.detach() for x in tensors])
 
     def _give_memory_back(self) -> None:
@@ -336,7 +338,7 @@ class Tracking:
     def _end_tracking(self) -> None:
         self.before_write()
         self.last_step = self.for_graphs = self.stream = self.watcher = None
-        self.aliases.handed_out_to.clear()
+        self.aliases.are_handed_out = False
         self.state = State.PLAIN
         tracked.discard(self)
         if not self._is_paused:
