@@ -1,7 +1,6 @@
 """The spec run on NumPy: the plainest executor, and the parity kit's baseline."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,7 +20,7 @@ class Reference:
     [[0.0], [0.0], [-0.1]]
     """
 
-    def __init__(self, rule: spec.Rule, table: NDArray[Any]) -> None:
+    def __init__(self, rule: spec.Rule, table: NDArray[np.floating]) -> None:
         if rule.catch_up:
             raise ValueError("The reference has no catch_up. Give it dense gradients instead.")
         self.rule = rule

@@ -29,7 +29,7 @@ class Backend(NamedTuple):
     """A named way to start runs."""
 
     name: str
-    start: Callable[[NDArray[Any]], Run]
+    start: Callable[[NDArray[np.floating]], Run]
 
 
 def backend(
@@ -147,7 +147,7 @@ def start_run(backend: Backend, trace: Trace) -> Run:
     return backend.start(trace.table)
 
 
-def replay(trace: Trace, backend: Backend) -> NDArray[Any]:
+def replay(trace: Trace, backend: Backend) -> NDArray[np.floating]:
     """The table after every step of `trace`.
 
     >>> from dualadam import parity
@@ -165,7 +165,7 @@ def replay(trace: Trace, backend: Backend) -> NDArray[Any]:
     return run.table()
 
 
-def _start_reference(rule: spec.Rule, lr: float, table: NDArray[Any]) -> Run:
+def _start_reference(rule: spec.Rule, lr: float, table: NDArray[np.floating]) -> Run:
     """Catch-up stands for dense steps, so the reference takes those."""
     reference = Reference(dataclasses.replace(rule, catch_up=False), table)
 

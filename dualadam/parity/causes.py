@@ -131,7 +131,7 @@ def _agree(trace: Trace, first: Settings, second: Settings, tolerance: float) ->
 
 
 class _Simulation:
-    def __init__(self, settings: Settings, table: NDArray[Any]) -> None:
+    def __init__(self, settings: Settings, table: NDArray[np.floating]) -> None:
         kind = settings["rule"]
         if settings.get("velocity_holds_rate"):
             kind = KerasMomentum
@@ -143,7 +143,7 @@ class _Simulation:
         self.settings = settings
         self._reference = Reference(rule, table)
 
-    def step(self, step: Step, rate: float) -> NDArray[Any]:
+    def step(self, step: Step, rate: float) -> NDArray[np.floating]:
         settings = self.settings
         table = self._reference.table
         ids = np.arange(len(table)) if step.ids is None else step.ids
@@ -152,12 +152,12 @@ class _Simulation:
             rows = np.arange(len(table))
             places = ids
 
-        def summed(values: NDArray[Any]) -> NDArray[Any]:
+        def summed(values: NDArray[np.floating]) -> NDArray[np.floating]:
             total = np.zeros((len(rows), *table.shape[1:]))
             np.add.at(total, places, values)
             return total
 
-        values = step.values.astype(np.float64)
+        values: NDArray[np.floating] = step.values.astype(np.float64)
         if settings["sums_first"]:
             self._reference.step(rows, self._clipped(summed(values)), rate)
         else:
@@ -167,7 +167,7 @@ class _Simulation:
             self._reference.step(rows, summed(values), rate, squares)
         return table
 
-    def _clipped(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _clipped(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
         if limit := self.settings["clipvalue"]:
             values = values.clip(-limit, limit)
         if limit := self.settings["clipnorm"]:

@@ -1,7 +1,5 @@
 """The measure of how far two tables are apart."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,12 +7,12 @@ from numpy.typing import NDArray
 class Gauge:
     """The largest difference, over the largest distance that an expected weight has moved yet."""
 
-    def __init__(self, initial: NDArray[Any]) -> None:
+    def __init__(self, initial: NDArray[np.floating]) -> None:
         self._initial = initial.astype(np.float64)
         self._distance = 0.0
         self.gaps = np.zeros_like(self._initial)  # of each weight, as last measured
 
-    def error(self, expected: NDArray[Any], actual: NDArray[Any]) -> float:
+    def error(self, expected: NDArray[np.floating], actual: NDArray[np.floating]) -> float:
         want = expected.astype(np.float64)
         got = actual.astype(np.float64)
         finite = np.isfinite(want), np.isfinite(got)

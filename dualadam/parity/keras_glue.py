@@ -21,13 +21,15 @@ from dualadam.tf.core import arguments
 from dualadam.tf.core.variables import Variable, dtype_name
 
 
-def read_gradient(grad: tf.Tensor | tf.IndexedSlices) -> tuple[NDArray[Any] | None, NDArray[Any]]:
+def read_gradient(
+    grad: tf.Tensor | tf.IndexedSlices,
+) -> tuple[NDArray[np.int64] | None, NDArray[np.floating]]:
     if isinstance(grad, tf.IndexedSlices):
         return np.asarray(grad.indices), np.asarray(grad.values)
     return None, grad.numpy()
 
 
-def assign(variable: Variable, value: NDArray[Any]) -> None:
+def assign(variable: Variable, value: NDArray[np.number]) -> None:
     variable.assign(value.astype(numpy_dtype(dtype_name(variable))))
 
 
@@ -36,7 +38,9 @@ def make_optimizer(rule: spec.Rule, lr: float, legacy: bool) -> Optimizer:
     return class_for(rule, package)(lr, **arguments.to_options(rule))
 
 
-def start(factory: Callable[[], Optimizer], dense: bool, mode: str, table: NDArray[Any]) -> Run:
+def start(
+    factory: Callable[[], Optimizer], dense: bool, mode: str, table: NDArray[np.floating]
+) -> Run:
     variable = keras.Variable(table.copy(), dtype=table.dtype.name, name="table")
     optimizer = factory()
     scale = 1.0

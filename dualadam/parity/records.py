@@ -20,7 +20,7 @@ class Step(NamedTuple):
     """
 
     ids: NDArray[np.int64] | None
-    values: NDArray[Any]
+    values: NDArray[np.floating]
     lr_scale: float = 1.0
 
 
@@ -28,7 +28,7 @@ class Run(NamedTuple):
     """An optimizer at work on one table."""
 
     step: Callable[[Step], float]  # returns the learning rate that it used
-    table: Callable[[], NDArray[Any]]  # a copy of the current weights
+    table: Callable[[], NDArray[np.floating]]  # a copy of the current weights
     options: dict[str, Any]  # as the optimizer declares them, under the spec's names
 
 

@@ -32,14 +32,14 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.numpy()
 
 
-def from_numpy(array: NDArray[Any]) -> torch.Tensor:
+def from_numpy(array: NDArray[np.number]) -> torch.Tensor:
     """This may share memory with `array`."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def read_gradient(grad: torch.Tensor) -> tuple[NDArray[Any] | None, NDArray[Any]]:
+def read_gradient(grad: torch.Tensor) -> tuple[NDArray[np.int64] | None, NDArray[np.floating]]:
     if isinstance(grad, RowGradient):
         ids, sums, _, _ = grad.rows().touched().summed()
         assert ids is not None
@@ -53,7 +53,7 @@ def read_gradient(grad: torch.Tensor) -> tuple[NDArray[Any] | None, NDArray[Any]
     return to_numpy(internals.indices(grad)[0]), to_numpy(internals.values(grad))
 
 
-def assign(param: torch.Tensor, value: NDArray[Any]) -> None:
+def assign(param: torch.Tensor, value: NDArray[np.number]) -> None:
     with torch.no_grad():
         param.copy_(from_numpy(value))
 
@@ -91,7 +91,7 @@ def takes_sparse(factory: Factory, device: str) -> bool:
     return True
 
 
-def start(factory: Factory, dense: bool, device: str, table: NDArray[Any]) -> Run:
+def start(factory: Factory, dense: bool, device: str, table: NDArray[np.floating]) -> Run:
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError(
             "This backend needs a CUDA device, and torch finds none. To run the Triton kernel in "
@@ -119,7 +119,7 @@ def start(factory: Factory, dense: bool, device: str, table: NDArray[Any]) -> Ru
     options["rule_type"] = getattr(type(optimizer), "rule_type", None)
     options["catch_up"] = group.get("catch_up", ENGINE in vars(optimizer))
 
-    def weights() -> NDArray[Any]:
+    def weights() -> NDArray[np.floating]:
         """A lookup of every row, since reading it whole would count as a reason to warn."""
         with torch.no_grad():
             return to_numpy(param.index_select(0, torch.arange(len(param), device=device)))

@@ -23,7 +23,7 @@ def glue_for(thing: object, part: str = "glue") -> Any:
     return None
 
 
-def _read(tensor: object) -> tuple[NDArray[np.int64] | None, NDArray[Any]]:
+def _read(tensor: object) -> tuple[NDArray[np.int64] | None, NDArray[np.floating]]:
     glue = glue_for(tensor)
     return glue.read_gradient(tensor) if glue else (None, np.asarray(tensor))
 

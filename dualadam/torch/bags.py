@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -136,12 +136,17 @@ class EmbeddingBags(nn.Module):
         """
         layers = nn.ModuleList()
         frozen = not self.weight.requires_grad
-        options: Any = {"mode": self.mode, "include_last_offset": self.include_last_offset}
         for number, table in enumerate(self.weight.detach().split(list(self.num_embeddings))):
             if number in self._plain_tables:
                 layers.append(nn.Embedding.from_pretrained(table.clone(), frozen))
             else:
-                layers.append(nn.EmbeddingBag.from_pretrained(table.clone(), frozen, **options))
+                bag = nn.EmbeddingBag.from_pretrained(
+                    table.clone(),
+                    frozen,
+                    mode=self.mode,
+                    include_last_offset=self.include_last_offset,
+                )
+                layers.append(bag)
         return layers
 
     def forward(
@@ -249,7 +254,7 @@ def _integers(name: str, tensor: object, weight: Tensor) -> Tensor:
     return tensor.long().contiguous()
 
 
-def _check_layers(layers: list[Any]) -> None:
+def _check_layers(layers: Sequence[nn.Embedding | nn.EmbeddingBag]) -> None:
     if not layers:
         raise ValueError("from_layers needs at least one layer.")
     for number, layer in enumerate(layers):

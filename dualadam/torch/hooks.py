@@ -10,7 +10,7 @@ from dualadam.torch import old_state_dicts
 from dualadam.torch._private import dtensors, internals, names
 from dualadam.torch.engine import self_test, stock_code
 from dualadam.torch.engine.methods import ENGINE
-from dualadam.torch.engine.stock_engine import StockEngine
+from dualadam.torch.engine.stock_engine import Arguments, StockEngine
 from dualadam.torch.engine.takeover import Takeover
 
 
@@ -47,8 +47,10 @@ def _attach_engine(optimizer: Optimizer) -> None:
     engine.start()
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    engine = getattr(optimizer, ENGINE, None)
+def _before_step(
+    optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Arguments | None:
+    engine: StockEngine | None = getattr(optimizer, ENGINE, None)
     if not engine or engine.has_left:
         return None
     if is_dynamo_compiling():

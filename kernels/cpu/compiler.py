@@ -8,7 +8,6 @@ on disk. This takes a fraction of a second, and needs none.
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -28,7 +27,7 @@ except RuntimeError:  # LLVM cannot list them on every system
 _engines: list[llvm.ExecutionEngine] = []
 
 
-def compile_function(function: Callable[..., None], *constants: object) -> Any:
+def compile_function(function: Callable[..., None], *constants: object) -> Callable[[int], None]:
     """`function(address, *constants)`, which is `translated`, as a C function of the address."""
     module = ir.Module()
     module.triple = TRIPLE
@@ -56,6 +55,6 @@ def compile_function(function: Callable[..., None], *constants: object) -> Any:
     passes.getModulePassManager().run(code, passes)
     engine = llvm.create_mcjit_compiler(code, machine)
     engine.finalize_object()
-    result: Any = ctypes.CFUNCTYPE(None, ctypes.c_int64)(engine.get_function_address("kernel"))
+    result = ctypes.CFUNCTYPE(None, ctypes.c_int64)(engine.get_function_address("kernel"))
     _engines.append(engine)
     return result

@@ -93,5 +93,4 @@ def _work(address: Int, do_task: Callable[..., None], *constants: object) -> Non
 @functools.cache
 def worker(do_task: Callable[..., None], *constants: object) -> Worker:
     """The worker that runs `do_task(task, *constants)`."""
-    compiled: Worker = compile_function(_work, do_task, *constants)
-    return compiled
+    return compile_function(_work, do_task, *constants)

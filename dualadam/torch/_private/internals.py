@@ -18,6 +18,7 @@ from torch.utils import _python_dispatch, _pytree
 Function = TypeVar("Function", bound=Callable[..., object])
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+Context = TypeVar("Context")  # the node of an `autograd.Function`, with what that keeps on it
 
 # The entries of a sparse tensor as they are. The public methods need it coalesced, which is slow
 # and sums half precision in half precision.
@@ -176,15 +177,15 @@ def has_hooks_after(node: Node) -> bool:
 
 def shape_node(
     function: type[torch.autograd.Function],
-    backward: Callable[[Node, Tensor], object],
-    listener: Callable[[Node], None],
+    backward: Callable[[Context, Tensor], object],
+    listener: Callable[[Context], None],
 ) -> None:
     """Have the nodes of `function` call `backward` directly, and announce each graph walk.
 
     Each also gets `has_hook`, which says whether a hook expects the gradients that it returns.
     """
 
-    def next_functions(node: Node) -> object:
+    def next_functions(node: Context) -> object:
         listener(node)
         return _next_functions(node)
 
@@ -323,9 +324,9 @@ def call_plainly(function: Callable[[*Arguments], Result], *args: *Arguments) ->
         return function(*args)
 
 
-def plain_apply(function: Any) -> Callable[..., Tensor]:
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """`function.apply` of an `autograd.Function`, without its wrapper for functorch."""
-    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply
+    apply: Callable[..., Tensor] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

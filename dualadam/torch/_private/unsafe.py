@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dualadam.patching import MismatchError
-from dualadam.torch._private.dispatch import PYTHON_KEYS, assign_data, unheard
+from dualadam.torch._private.dispatch import PYTHON_KEYS, Subclass, assign_data, unheard
 
 _WORD = 8  # bytes
 _TENSOR_BYTES = 208  # how far into a TensorImpl its keys are looked for
@@ -122,7 +122,7 @@ def blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 def on_dispatcher_like(cls: type[Tensor], like: Tensor) -> Tensor:
     """An instance of the tensor subclass `cls`, with the metadata of `like` and no memory."""
-    tensor: Tensor = without_memory(cls, like.shape, like.stride(), like)
+    tensor = without_memory(cls, like.shape, like.stride(), like)
     # A profiler reads the address of a result that is used at once, before any hook of ours runs.
     return tensor if torch._C._autograd._profiler_enabled() else _unreadable(tensor)
 
@@ -134,9 +134,11 @@ def _unreadable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def without_memory(cls: type, shape: Any, strides: Any, like: Tensor) -> Any:
+def without_memory(
+    cls: type[Subclass], shape: Sequence[int], strides: Sequence[int], like: Tensor
+) -> Subclass:
     """An instance of the tensor subclass `cls`, with the dtype and device of `like`."""
-    result = _make_wrapper(cls, shape, strides, dtype=like.dtype, device=like.device)
+    result: Subclass = _make_wrapper(cls, shape, strides, dtype=like.dtype, device=like.device)
     # Reading its address stays allowed, since DDP compares that of a gradient with its bucket's.
     torch._C._set_throw_on_mutable_data_ptr(result)
     return result

@@ -6,7 +6,7 @@ and the like get a row gradient through autograd, as any gradient comes.
 """
 
 import weakref
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,18 @@ _MOST_BYTES_COPIED = 2**19
 Saved = tuple[Tensor, Entries | Tensor]  # the weight, and its entries or just their rows
 # A lookup's result, what it saves, and the table if the weight has one.
 Found = tuple[Tensor, Saved, "weakref.ref[Table] | None"]
+
+
+class _RowContext(Protocol):
+    """What the node of a lookup holds. autograd passes that node as `ctx`."""
+
+    saved: Saved | None  # None once a backward pass has freed it
+    table: "weakref.ref[Table] | None"
+    has_hook: bool
+    materialize_grads: bool
+    needs_input_grad: tuple[bool, ...]
+
+    def mark_dirty(self, *tensors: Tensor) -> None: ...
 
 
 def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
@@ -57,7 +69,7 @@ class _WithRowGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, found: Found, *differentiable: Tensor) -> Tensor:
+    def forward(ctx: _RowContext, weight: Tensor, found: Found, *differentiable: Tensor) -> Tensor:
         result, ctx.saved, ctx.table = found
         ctx.materialize_grads = False  # zeros in place of no gradient would make the table step
         if differentiable:
@@ -65,14 +77,16 @@ class _WithRowGradient(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _RowContext, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         """Only compiled autograd calls this, with a stand-in. A real node calls `_backward`."""
         return internals.call_uncompiled(_backward, ctx, grad, False)
 
 
 @internals.never_compiled
-def _backward(node: Any, grad: Tensor | None, is_real: bool = True) -> tuple[Tensor | None, ...]:
-    saved: Saved | None = node.saved
+def _backward(
+    node: _RowContext, grad: Tensor | None, is_real: bool = True
+) -> tuple[Tensor | None, ...]:
+    saved = node.saved
     if saved is None:
         raise RuntimeError(
             "Trying to backward through the graph a second time, after its lookups have freed "
@@ -92,7 +106,7 @@ def _backward(node: Any, grad: Tensor | None, is_real: bool = True) -> tuple[Ten
         if is_unhooked and table and table.is_unobserved and _leave_with(table, entries, grad):
             return None, None, of_result
         entries = entries if isinstance(entries, Entries) else Entries(entries)
-        rows = _for_autograd(node if is_real else None, weight, entries, table, grad)
+        rows = _for_autograd(cast(Node, node) if is_real else None, weight, entries, table, grad)
     return (rows, None) if of_result is None else (rows, None, of_result)
 
 
@@ -126,7 +140,7 @@ def _leave_with(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
             earlier.append(gradient)
             torch.autograd.graph.increment_version(earlier)  # as autograd's own sum would
             return True
-        rows: RowGradient = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
+        rows = unsafe.without_memory(RowGradient, shape, param.stride(), vectors)
         rows.contents = Contents(
             [gradient], settled=1, owner=table.reference, form=form, captured=False
         )
@@ -165,18 +179,28 @@ def _for_autograd(
     return RowGradient.of(shape, weight.stride(), entries.gradient(vectors), owner=owner)
 
 
-def _before_graph_walk(node: Any) -> None:
+def _before_graph_walk(node: _RowContext) -> None:
     """Whoever walks the graph reaches the table's own node, and may give that a hook."""
     table = node.table() if node.table else None
     if table:
         table.note_observers(True)
 
 
+class _SparseContext(Protocol):
+    options: tuple[int, int]  # the table's rows, and its padding row or -1
+    materialize_grads: bool
+    saved_tensors: tuple[Tensor]
+
+    def save_for_backward(self, ids: Tensor, /) -> None: ...
+
+
 class _WithSparseGradient(torch.autograd.Function):
     """The node of `functional.embedding` under `sparse=True`, for a result that is at hand."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, found: tuple[Tensor, int | None]) -> Tensor:
+    def forward(
+        ctx: _SparseContext, weight: Tensor, ids: Tensor, found: tuple[Tensor, int | None]
+    ) -> Tensor:
         result, padding = found
         ctx.options = len(weight), -1 if padding is None else padding
         ctx.materialize_grads = False
@@ -185,7 +209,7 @@ class _WithSparseGradient(torch.autograd.Function):
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: _SparseContext, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         if grad is None:
             return None, None, None
         (ids,) = ctx.saved_tensors

@@ -5,7 +5,7 @@ the layer's own lookup then runs, so that every option of the layer keeps its me
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -106,11 +106,17 @@ def _fetch(
     return route.from_owners(functional.embedding(wanted, own, None, max_norm, norm_type))
 
 
+class _FetchContext(Protocol):
+    ids: Tensor  # of the rows of the small table
+    shard: Shard
+    form: tuple[torch.Size, tuple[int, ...]]  # the sharded table's shape and strides
+
+
 class _Fetched(torch.autograd.Function):
     """Links the small table to the sharded one."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, rest: tuple[Tensor, Tensor, Shard]) -> Tensor:
+    def forward(ctx: _FetchContext, table: Tensor, rest: tuple[Tensor, Tensor, Shard]) -> Tensor:
         small, ids, shard = rest
         ctx.ids = ids
         ctx.shard = shard
@@ -118,7 +124,7 @@ class _Fetched(torch.autograd.Function):
         return small
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _FetchContext, grad: Tensor) -> tuple[Tensor, None]:
         if not isinstance(grad, RowGradient):
             raise RuntimeError("A sharded table cannot be differentiated twice. Drop create_graph.")
         shape, strides = ctx.form

@@ -128,7 +128,12 @@ class LazyMethods:
             engine.detach()
         return self
 
-    def resize(self, param: Any, keep: object = None, append: torch.Tensor | None = None) -> None:
+    def resize(
+        self,
+        param: torch.Tensor | torch.nn.Module,
+        keep: object = None,
+        append: torch.Tensor | None = None,
+    ) -> None:
         """Prune and grow a parameter in place, together with its state and its gradient.
 
         Embedding layers that hold it get their new `num_embeddings` and `padding_idx`. If the call
@@ -139,11 +144,12 @@ class LazyMethods:
             keep: The rows to keep: a mask, or ids in their new order. By default, all.
             append: The values of new rows, which come last and start with fresh state.
         """
+        weight: object = param
         if isinstance(param, torch.nn.Module):
             torch_layers.note(param)  # The layer may be older than the import of dualadam.
-            param = getattr(param, "weight", None)
+            weight = getattr(param, "weight", None)
         for optimizer, engine in _engines(self):
             for group in optimizer.param_groups:
-                if id(param) in map(id, group["params"]):
-                    return engine.resize(optimizer, group, param, keep, append)
+                if isinstance(weight, torch.Tensor) and id(weight) in map(id, group["params"]):
+                    return engine.resize(optimizer, group, weight, keep, append)
         raise ValueError("This is not one of the optimizer's parameters. Pass the tensor itself.")

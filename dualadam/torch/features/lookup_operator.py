@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Anchor:
     def __init__(self, table: Tensor) -> None:
         self.table = table
         self.number = next(_numbers)
-        self.waiting: dict[int, list[tuple[Gradient, bool]]] = {}  # by backward pass
+        self.waiting: dict[int | None, list[tuple[Gradient, bool]]] = {}  # by backward pass
         _anchors[self.number] = self
 
     def new_token(self) -> Tensor:
@@ -43,16 +43,20 @@ class Anchor:
         return token
 
 
+class _TokenContext(Protocol):
+    anchor: Anchor
+
+
 class _Token(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, anchor: Anchor) -> Tensor:
+    def forward(ctx: _TokenContext, table: Tensor, anchor: Anchor) -> Tensor:
         # A backward pass needs the anchor, even if the table has been given back since.
         ctx.anchor = anchor
         return torch.full((1,), anchor.number, dtype=torch.float64, device="cpu")
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, unused: Tensor) -> tuple[Tensor | None, None]:
+    def backward(ctx: _TokenContext, unused: Tensor) -> tuple[Tensor | None, None]:
         anchor = ctx.anchor
         waiting = anchor.waiting.pop(internals.backward_pass(), None)
         if not waiting:
@@ -154,12 +158,21 @@ def _leave_gradient(grad: Tensor, serial: int, *arguments: Any) -> Tensor:
     return call.token.new_zeros(1)
 
 
-def _save(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+class _LookupContext(Protocol):
+    """A `_Call` in two parts: its four tensors, and the rest."""
+
+    saved_tensors: tuple[Tensor | None, ...]
+    options: tuple[object, ...]
+
+    def save_for_backward(self, *tensors: object) -> None: ...
+
+
+def _save(ctx: _LookupContext, inputs: tuple[object, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.options = inputs[4:]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: _LookupContext, grad: Tensor) -> tuple[Tensor | None, ...]:
     leave: Callable[..., Tensor] = _lookup_backward
     if torch.is_grad_enabled():
         leave = _leave_gradient  # Under create_graph=True, autograd must see each operation.

@@ -8,7 +8,7 @@ pass that measures them. On any other use, a deferred tensor becomes an ordinary
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -143,9 +143,13 @@ def _uniform(grad: Tensor) -> Tensor | None:
     return None if varies else grad[(0,) * grad.dim()]
 
 
+class _SumContext(Protocol):
+    shape: torch.Size
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: _DeferredPower) -> Tensor:
+    def forward(ctx: _SumContext, source: _DeferredPower) -> Tensor:
         weights, order, factor = source.term
         ctx.shape = source.shape
         total = factor * math.prod([weights.norm(order)] * order)
@@ -154,27 +158,37 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: _SumContext, grad: Tensor) -> Tensor:
         return grad.expand(ctx.shape)
+
+
+class _ScaleContext(Protocol):
+    factor: float
 
 
 class _Scale(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: _DeferredPower, factor: float) -> Deferred:
+    def forward(ctx: _ScaleContext, source: _DeferredPower, factor: float) -> Deferred:
         ctx.factor = factor
         return _deferred(source.term._replace(factor=source.term.factor * factor), source)
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _ScaleContext, grad: Tensor) -> tuple[Tensor, None]:
         number = _uniform(grad)
         scaled = (grad if number is None else number) * ctx.factor
         return scaled.expand_as(grad), None
 
 
+class _PowerContext(Protocol):
+    saved: tuple[
+        Tensor, int, int, str
+    ]  # the table, its version, the order, and the cause to report
+
+
 class _Power(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, table: Tensor, term: _Term, use: str) -> Deferred:
+    def forward(ctx: _PowerContext, table: Tensor, term: _Term, use: str) -> Deferred:
         # Saving the table in the usual way would flush it. No snapshot is held either, since a
         # graph outlives its step whenever the loss does.
         ctx.saved = table, term.weights.version, term.order, use
@@ -182,7 +196,7 @@ class _Power(torch.autograd.Function):
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _PowerContext, grad: Tensor) -> tuple[Tensor, None, None]:
         param, version, order, use = ctx.saved
         with dispatch.no_torch_function():
             if internals.version(param) != version:

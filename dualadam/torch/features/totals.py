@@ -5,15 +5,16 @@ rows. The one difference from torch is in a run that has diverged, where zero ti
 would be NaN.
 """
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.call_site import blame
-from dualadam.torch.core.table import table_of
+from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.features.deferred import PRODUCTS, SUMS, Deferred, constant
 from dualadam.torch.features.penalties import deferring
 from dualadam.torch.features.snapshot import Snapshot, snapshot_of
@@ -50,16 +51,29 @@ class _DeferredTotal(Deferred):
         return _Added.apply(self, other) if func in SUMS and is_alike else None
 
 
+class _TotalContext(Protocol):
+    param: Tensor
+    table: "weakref.ref[Table]"
+    use: str  # the cause to report, if its gradient turns out to be dense
+    divisor: int
+
+
 class _OfTable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, param: Tensor, func: Callable[[Tensor], Tensor], weights: Snapshot, use: str
+        ctx: _TotalContext,
+        param: Tensor,
+        func: Callable[[Tensor], Tensor],
+        weights: Snapshot,
+        use: str,
     ) -> Deferred:
         table = table_of(param)
         assert table
         reference = table.reference
-        divisor = param.numel() if func in _MEANS else 1
-        ctx.saved = param, reference, use, divisor
+        ctx.param = param
+        ctx.table = reference
+        ctx.use = use
+        ctx.divisor = param.numel() if func in _MEANS else 1
 
         def compute() -> Tensor:
             table = reference()
@@ -71,20 +85,24 @@ class _OfTable(torch.autograd.Function):
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        param, reference, use, divisor = ctx.saved
+    def backward(ctx: _TotalContext, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        param = ctx.param
         with dispatch.no_torch_function():
             if dispatch.is_plain(grad) and not (torch.is_grad_enabled() or grad.any()):
-                return wrap(param, Contents(no_rows(param), owner=reference)), None, None, None
-            table = reference()
+                return wrap(param, Contents(no_rows(param), owner=ctx.table)), None, None, None
+            table = ctx.table()
             if table:
-                table.note_whole_use(use)
-            return (grad / divisor).expand(param.shape), None, None, None
+                table.note_whole_use(ctx.use)
+            return (grad / ctx.divisor).expand(param.shape), None, None, None
+
+
+class _AddedContext(Protocol):
+    needs_input_grad: tuple[bool, bool]
 
 
 class _Added(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, total: Deferred, other: Tensor | float) -> Deferred:
+    def forward(ctx: _AddedContext, total: Deferred, other: Tensor | float) -> Deferred:
         terms: list[Callable[[], Tensor | float]] = list(getattr(total, "terms", [total.compute]))
         if isinstance(other, Deferred):
             terms += getattr(other, "terms", [other.compute])
@@ -92,23 +110,23 @@ class _Added(torch.autograd.Function):
             value = other.clone() if torch.is_tensor(other) else other
             terms.append(lambda: value)
 
-        def compute() -> Any:
-            return sum(term() for term in terms)
+        def compute() -> Tensor:
+            return cast(Tensor, sum(term() for term in terms))  # The first term is a tensor.
 
         return _DeferredTotal.of(compute, total, terms=terms)
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: _AddedContext, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         return grad, grad if ctx.needs_input_grad[1] else None
 
 
 class _TimesZero(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, total: Deferred) -> Tensor:
+    def forward(ctx: object, total: Deferred) -> Tensor:
         return torch.zeros((), dtype=total.dtype, device=total.device)
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: object, grad: Tensor) -> Tensor:
         return grad * 0

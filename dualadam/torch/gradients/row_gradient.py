@@ -86,7 +86,7 @@ class RowGradient(Tensor):
         """
         dispatch.prepare_for_subclasses()
         like = gradient.vectors if like is None else like
-        result: RowGradient = unsafe.without_memory(RowGradient, shape, strides, like)
+        result = unsafe.without_memory(RowGradient, shape, strides, like)
         result.contents = Contents([gradient], owned=summed, settled=int(summed), owner=owner)
         return result
 
@@ -359,7 +359,7 @@ def sum_together(gradients: Iterable[Tensor]) -> None:
 
 
 def wrap(like: Tensor, contents: Contents) -> RowGradient:
-    result: RowGradient = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
+    result = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
     if type(like) is RowGradient:
         contents.owner = like.contents.owner
     result.contents = contents
@@ -403,9 +403,9 @@ def _densely(func: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any
     return internals.tree_map(lambda value: wrappers.get(id(value), value), result)
 
 
-def parts_of(value: Any) -> list[Gradient] | None:
+def parts_of(value: object) -> list[Gradient] | None:
     """The entries of a row gradient, in memory that nothing will write."""
-    if not is_rows(value):
+    if not (isinstance(value, RowGradient) and is_rows(value)):
         return None
     parts = value.contents.parts
     if _is_replayed(value):
