@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from dualadam.run import run
 
@@ -69,7 +68,7 @@ def _check(as_json: bool) -> int:
         say(f"{name:<13}{f'unavailable: {obstacle}' if obstacle else 'available'}")
 
     names = [name for name, obstacle in executors.items() if not obstacle]
-    results: list[dict[str, Any]] = []
+    results: list[dict[str, object]] = []
     if names:
         say("\nError against the reference, relative to the distance moved:")
         say(f"{'':<20}" + "".join(f"{name:>13}" for name in names))

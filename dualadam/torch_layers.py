@@ -22,7 +22,7 @@ _hooks: list[RemovableHandle] = []
 listeners: set[Callable[[], None]] = set()
 
 
-def note(module: nn.Module, *_: Any) -> None:
+def note(module: nn.Module, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
     _modules[id(module)] = module

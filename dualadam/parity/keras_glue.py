@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +74,7 @@ def start(
     return Run(step, variable.numpy, _declared(optimizer))
 
 
-def _declared(optimizer: Optimizer) -> dict[str, Any]:
+def _declared(optimizer: Optimizer) -> dict[str, object]:
     own = getattr(type(optimizer), "rule_type", None)
     kinds = [own] if own else spec.RULES.values()
     names = {x: name for kind in kinds for x, name in arguments.option_names(kind).items()}

@@ -76,7 +76,7 @@ class _Ours:
         kept = {name: getattr(own, name) for name in spec.STORAGE_OPTIONS if hasattr(own, name)}
         return state._replace(rule=dataclasses.replace(state.rule, **kept))
 
-    def options(self, rule: spec.Rule) -> dict[str, Any]:
+    def options(self, rule: spec.Rule) -> dict[str, object]:
         return arguments.to_options(rule)
 
     def can_change_to(self, rule: spec.Rule) -> bool:

@@ -20,7 +20,7 @@ _OPTIONAL: dict[type, dict[str, float]] = {
     spec.Momentum: {"dampening": 0.0},
     spec.Adagrad: {"lr_decay": 0.0},
 }
-Named = Mapping[str, Any] | Iterable[tuple[str, Any]]
+Named = Mapping[str, object] | Iterable[tuple[str, object]]
 Transpose = Collection[str] | Mapping[str, Rearrange | None]
 
 

@@ -5,7 +5,7 @@ many times, such as for a new dtype or after loading state, so all of them must 
 """
 
 import dataclasses
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 from dualadam.spec import tracing
 from dualadam.spec.namespace import Formula
@@ -15,7 +15,7 @@ from dualadam.spec.program import Program
 class Source(Protocol):
     """What this module needs of a `Rule`."""
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
     debias: ClassVar[Formula | None]
 
     def formula(self) -> Formula: ...

@@ -1,7 +1,7 @@
 """Validation of the arguments that every Keras 3 optimizer has."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -23,7 +23,7 @@ def check_learning_rate(value: LearningRate) -> LearningRate:
     return value if callable(value) else spec.check_learning_rate(value, "learning_rate")
 
 
-def check_keras_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def check_keras_options(options: Mapping[str, object]) -> dict[str, object]:
     """Validate the base class's keywords, some of which it would accept and then ignore."""
     options = dict(options)
     if "lr" in options:

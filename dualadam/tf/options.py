@@ -1,7 +1,7 @@
 """The keyword arguments that our optimizers share, in both versions of Keras."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypedDict
+from typing import ClassVar, TypedDict
 
 from dualadam.signatures import list_options, shared_options
 
@@ -74,7 +74,7 @@ class SharedOptions:
 
     def _split_options(
         self, kwargs: Mapping[str, object]
-    ) -> tuple[dict[str, object], dict[str, Any]]:
+    ) -> tuple[dict[str, object], dict[str, object]]:
         """Our options, each with its value or its default, and Keras's."""
         ours = {name: kwargs.get(name, x) for name, x in self._shared_defaults.items()}
         return ours, {name: x for name, x in kwargs.items() if name not in ours}

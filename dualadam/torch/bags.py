@@ -3,7 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -87,7 +87,7 @@ class EmbeddingBags(nn.Module):
         self.reset_parameters()
         self._prepare_compiler()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._prepare_compiler()
 

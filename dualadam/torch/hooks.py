@@ -1,7 +1,5 @@
 """The hooks through which a stock optimizer calls its engine."""
 
-from typing import Any
-
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
@@ -76,7 +74,7 @@ def _before_saving(optimizer: Optimizer) -> None:
         engine.hand_out(optimizer.state)
 
 
-def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+def _before_loading(optimizer: Optimizer, saved: dict[str, object]) -> dict[str, object] | None:
     engine = vars(optimizer).get(ENGINE)
     if isinstance(engine, Takeover):
         for part in filter(dtensors.is_dtensor, internals.tree_leaves(saved["state"])):

@@ -11,7 +11,7 @@ from dualadam.torch.engine import stock
 from dualadam.torch.engine.takeover import Takeover
 
 
-def users_own_keys(rule_type: type, saved_group: Mapping[str, Any]) -> set[str]:
+def users_own_keys(rule_type: type, saved_group: Mapping[str, object]) -> set[str]:
     """Releases up to 0.2 let users keep keys in a group that are now another rule's options."""
     own = set(groups.option_names(rule_type))
     foreign = set(stock.foreign_options(rule_type))
@@ -23,7 +23,7 @@ def users_own_keys(rule_type: type, saved_group: Mapping[str, Any]) -> set[str]:
 
 def to_stock(
     saved: dict[str, Any], param_groups: list[groups.Group], engine: Takeover
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """A state dict of one of our classes, which `lazify` of 0.2 returned, as the stock one."""
     pairs = list(zip(saved["param_groups"], param_groups, strict=False))
     if len(pairs) != len(saved["param_groups"]) or not all("kernel" in x for x, _ in pairs):

@@ -297,7 +297,7 @@ class LazySGD(LazyOptimizer):
         nesterov: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        own: dict[str, Any] = {"dampening": dampening, "nesterov": nesterov}
+        own: dict[str, object] = {"dampening": dampening, "nesterov": nesterov}
         if has_momentum := checks.has_momentum(momentum, **own):
             self.rule_type = spec.Momentum
         own = own | {"momentum": momentum} if has_momentum else {}

@@ -27,7 +27,7 @@ def option_names(rule_type: type[spec.Rule]) -> dict[str, str]:
     return {spelling.get(name, name): name for name in names if name not in lacking}
 
 
-def to_options(rule: spec.Rule) -> dict[str, Any]:
+def to_options(rule: spec.Rule) -> dict[str, object]:
     """`rule` in the words of Keras."""
     names = option_names(type(rule))
     for name in _ONLY_IN_TORCH:

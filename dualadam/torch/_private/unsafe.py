@@ -36,7 +36,7 @@ def _mismatch(field: str) -> MismatchError:
     return MismatchError(f"torch {torch.__version__} does not keep {field} where dualadam looks")
 
 
-def _trial(**options: Any) -> Tensor:
+def _trial(**options: object) -> Tensor:
     made: Tensor = unheard(partial(torch.ones, 1, **{"device": "cpu"} | options))
     return made
 
@@ -50,7 +50,7 @@ def _trial(**options: Any) -> Tensor:
 # this writes the two bits itself, as `TensorImpl::set_python_dispatch` does.
 
 
-def switching(tensor: Tensor, data: Tensor, kind: type[Tensor]) -> list[Callable[[], Any]]:
+def switching(tensor: Tensor, data: Tensor, kind: type[Tensor]) -> list[Callable[[], object]]:
     """The calls for `unheard` that give `tensor` this `.data` and this class.
 
     It is then on the dispatcher if the class has a `__torch_dispatch__` of its own.

@@ -43,7 +43,7 @@ def _has_betas(rule_type: RuleType) -> bool:
     return rule_type in spec.RULES.values() and hasattr(rule_type, "beta1")
 
 
-def to_options(rule: spec.Rule) -> dict[str, Any]:
+def to_options(rule: spec.Rule) -> dict[str, object]:
     """`rule` in the words of a group."""
     options = dataclasses.asdict(rule)
     if _has_betas(type(rule)):
@@ -105,7 +105,7 @@ def by_state(settings: Settings, tables: list[_T], states: States) -> dict[Setti
     return by_settings
 
 
-def read(rule_type: RuleType, group: Mapping[str, Any]) -> Settings:
+def read(rule_type: RuleType, group: Mapping[str, object]) -> Settings:
     """The group's options as they stand now. Schedulers and users may rewrite them at any time."""
     values = group.get("capturable", False), *_getter(rule_type)(group)
     try:
@@ -149,17 +149,17 @@ def cache_for(rule_type: RuleType) -> SettingsCache:
 
 
 @functools.cache
-def defaults(rule_type: RuleType) -> Mapping[str, Any]:
+def defaults(rule_type: RuleType) -> Mapping[str, object]:
     return to_options(rule_type()) | FRONT_END
 
 
 @functools.cache
-def _getter(rule_type: RuleType) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+def _getter(rule_type: RuleType) -> Callable[[Mapping[str, object]], tuple[object, ...]]:
     return itemgetter(*FRONT_END, *option_names(rule_type))
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _cached_settings(rule_type: RuleType, *values: Any) -> Settings:
+def _cached_settings(rule_type: RuleType, *values: object) -> Settings:
     parts = (part for x in values for part in (x if isinstance(x, tuple) else (x,)))
     if any(isinstance(part, torch.Tensor) for part in parts):
         raise TypeError("A tensor can change while its hash does not.")

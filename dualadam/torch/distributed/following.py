@@ -62,7 +62,7 @@ class Exchange:
         self._pass_reached_any = False  # whether this backward pass has added to those
         self._is_queued = False  # whether the end of this backward pass will call us
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A parameter's hooks are neither pickled nor copied, so a copy starts afresh."""
         return {"tables": self.tables, "sharded": self.sharded, "group": self.group}
 

@@ -5,7 +5,6 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,7 +80,7 @@ class Engine:
         if not is_finalizing():
             self.release()
 
-    def options(self, group: Group) -> Mapping[str, Any]:
+    def options(self, group: Group) -> Mapping[str, object]:
         """`group` in the words of our own optimizers."""
         return group
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -34,7 +33,7 @@ class Matcher:
         )
         self._parts_of_step: list[object] = []  # as they were when last found to be torch's
 
-    def options(self, group: Group) -> Mapping[str, Any]:
+    def options(self, group: Group) -> Mapping[str, object]:
         """`group` in the words of our own optimizers."""
         return stock.as_our_options(self.kind, self._defaults, group)
 
@@ -81,7 +80,7 @@ def _suits_sparse_adam(group: Group) -> bool:
     return all(x.grad is None or x.grad.is_sparse for x in group["params"])
 
 
-def _settings_for(kind: type, defaults: Mapping[str, Any], group: Group) -> Settings:
+def _settings_for(kind: type, defaults: Mapping[str, object], group: Group) -> Settings:
     options = stock.as_our_options(kind, defaults, group)
     for name in stock.option_names(kind):
         if name not in options and group.get(name):

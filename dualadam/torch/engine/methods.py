@@ -28,7 +28,7 @@ class _Engine(Protocol):
     def resize(
         self,
         optimizer: Optimizer,
-        group: dict[str, Any],
+        group: dict[str, object],
         param: torch.Tensor,
         keep: object,
         append: torch.Tensor | None,

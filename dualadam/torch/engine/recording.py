@@ -4,7 +4,6 @@ The optimizer's own code takes every step. This only chooses the tables, and kee
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch.core.groups import Group
@@ -28,7 +27,7 @@ class RecordingEngine(StockEngine):
         self._has_stepped = False
         self._is_a_wrapper = False
 
-    def options(self, group: Group) -> Mapping[str, Any]:
+    def options(self, group: Group) -> Mapping[str, object]:
         raise ValueError(
             f"dualadam does not know what the state of {self._name} means. Give the table to Adam, "
             "AdamW, Adamax, Adagrad, RMSprop, SGD or SparseAdam."

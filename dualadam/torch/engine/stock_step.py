@@ -57,7 +57,7 @@ def order_state(
                 _move_to_end(state.get(table, {}), order)
 
 
-def _move_to_end(entries: dict[Any, Any], keys: Iterable[object]) -> None:
+def _move_to_end(entries: dict[Any, object], keys: Iterable[object]) -> None:
     for key in keys:
         if key in entries:
             entries[key] = entries.pop(key)

@@ -9,7 +9,7 @@ gradient as usual. After any failure of ours, all are handed back for good.
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from itertools import filterfalse
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -78,7 +78,7 @@ class Takeover(StockEngine):
     def may_take_tables(self) -> bool:
         return any(not x.uses.given_up for tables in self._candidates for x in tables)
 
-    def options(self, group: Group) -> Mapping[str, Any]:
+    def options(self, group: Group) -> Mapping[str, object]:
         return self._matcher.options(group)
 
     def effort(self, group: Group) -> Effort | None:
@@ -144,7 +144,9 @@ class Takeover(StockEngine):
         return args[:1] + args[2:], kwargs | {"closure": ours}
 
     @internals.never_traced
-    def _closure_and_choice(self, optimizer: Optimizer, closure: Closure, is_compiled: bool) -> Any:
+    def _closure_and_choice(
+        self, optimizer: Optimizer, closure: Closure, is_compiled: bool
+    ) -> object:
         loss = None
         if closure is not None:
             loss = closure()

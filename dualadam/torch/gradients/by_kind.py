@@ -44,7 +44,7 @@ _known_extremes = WeakIdKeyDictionary()  # for each mask: its version, and its e
 
 
 @implements(torch.Tag.pointwise, *_UNTAGGED)
-def _elementwise(func: OpOverload, *args: Any, **kwargs: Any) -> object:
+def _elementwise(func: OpOverload, *args: Any, **kwargs: object) -> object:
     tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
     ours = [x for x in tensors if isinstance(x, RowGradient)]
     if not (ours and all(map(is_compact, ours)) and _suits(func, ours[0], args, kwargs)):

@@ -263,8 +263,8 @@ class RowGradient(Tensor):
         func: dispatch.Operator,
         types: object,
         args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is _DETACH or func is _ALIAS:  # autograd detaches in every backward pass
             return wrap(args[0], args[0].contents)
         kwargs = kwargs or {}
@@ -280,7 +280,9 @@ class RowGradient(Tensor):
             return result
 
     @staticmethod
-    def _operate(func: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _operate(
+        func: dispatch.Operator, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         result = answer(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -381,7 +383,7 @@ def is_compact(value: object) -> bool:
     )
 
 
-def _densely(func: dispatch.Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _densely(func: dispatch.Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Run `func` on dense tensors."""
     wrappers = {}
 

@@ -95,7 +95,7 @@ def _close(descriptor: int, owner: int) -> None:
 class _Inherited(Tensor):
     """What a slot in a file becomes in a forked child."""
 
-    def _refuse(*_: Any, **__: Any) -> NoReturn:
+    def _refuse(*_: Any, **__: object) -> NoReturn:
         raise RuntimeError(
             "A forked process cannot use optimizer state that is in a `state_dir`, since its "
             "parent goes on changing those files. Save and train in the parent. To read the "
