@@ -15,11 +15,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dualadam.torch._private import dispatch, memory, unsafe
-from dualadam.torch.core import other_threads
+from dualadam.torch._private import dispatch, memory, other_threads, unsafe
 from dualadam.torch.state import files
 
 LINK = "_dualadam"  # the attribute of a tracked tensor that holds its `Link`
+IN_AN_OPERATION = "another thread is in the middle of an operation on it"
 
 
 class State(enum.Enum):
@@ -62,6 +62,7 @@ class Aliases:
         self._others: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.handles: dict[int, object] = {}  # by id, for the tensors that compiled code has met
         self.are_handed_out = False  # whether some are plain, for a state dict
+        self._earlier_calls: set[other_threads.Call] = set()  # see `is_in_an_earlier_call`
 
     def holds(self, tensor: Tensor) -> bool:
         link = link_of(tensor)
@@ -79,11 +80,21 @@ class Aliases:
         other = link_of(tensor)
         if other:
             other.owner.give_way()
-        self.adopt_new(tensor, owner)
-        other_threads.note_calls()
+        self.link(tensor, owner)
+        self._earlier_calls |= other_threads.calls_on({id(tensor)})
 
-    def adopt_new(self, tensor: Tensor, owner: Owner) -> None:
-        """The same for an alias that has just been made, which no other thread can be using."""
+    def is_in_an_earlier_call(self) -> bool:
+        """Whether another thread is still in a call that it began on a tensor when that was plain.
+
+        Such a call has passed no hook and no lock of ours, and would fail if the tensor's memory
+        were set aside. Once its thread is at another instruction, it has ended.
+        """
+        if self._earlier_calls:
+            self._earlier_calls &= other_threads.calls_on(set(map(id, self.tracked())))
+        return bool(self._earlier_calls)
+
+    def link(self, tensor: Tensor, owner: Owner) -> None:
+        """Give a plain tensor our class. One that has just been made needs no more of `adopt`."""
         kind = type(tensor)
         vars(tensor)[LINK] = Link(owner, self, kind)
         if kind is torch.nn.Parameter:
@@ -175,6 +186,8 @@ class Aliases:
 
         `may_collect` allows a run of the garbage collector, which may free a reader.
         """
+        if self.is_in_an_earlier_call():  # This comes first, since that call may make a view.
+            return IN_AN_OPERATION
         for slot in (x for x in tensors if x is not self._param):
             if link_of(slot) and not self.holds(slot):
                 return "another optimizer shares its state, as after loading a state dict uncopied"

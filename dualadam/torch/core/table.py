@@ -26,7 +26,6 @@ from dualadam.kernels.contract import records
 from dualadam.ledger import Prices
 from dualadam.torch._private import dispatch, dtensors, internals, memory
 from dualadam.torch._private.call_site import blame
-from dualadam.torch.core import other_threads
 from dualadam.torch.core.aliases import (
     LINK,
     State,
@@ -214,7 +213,7 @@ class Table(Tracking):
         """`trains` says that autograd records the lookup, so that a step is likely to follow.
 
         Another thread may be reading a state dict. Its tensors are tracked again this early so that
-        the step seldom has to wait for an operation that is under way on one of them.
+        an operation that is under way on one of them seldom makes the step dense.
         """
         if not self.uses.looked_up:
             self.note(looked_up=True)
@@ -301,7 +300,6 @@ class Table(Tracking):
         """How the parameter and these slots could be read unseen, if they could."""
         if self.aliases.are_handed_out:
             self.aliases.take_back(self)
-        other_threads.wait_for_calls()  # one of them may be making a view
         return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
 
     def after_step(self, decision: Lazy | Dense, binding: Binding) -> None:

@@ -20,7 +20,6 @@ from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.executor import Executor, Gather, Operand
 from dualadam.ledger import Ledger
 from dualadam.torch._private import dispatch, internals
-from dualadam.torch.core import other_threads
 from dualadam.torch.core.aliases import (
     Aliases,
     State,
@@ -165,7 +164,7 @@ class Tracking:
     def alias(self, tensor: Tensor, detach: Callable[[Tensor], Tensor]) -> Tensor:
         """Another tracked tensor on the same rows, so that keeping one costs nothing."""
         alias = detach(plain(tensor))
-        self.aliases.adopt_new(alias, self)
+        self.aliases.link(alias, self)
         if self.state is State.BEHIND:
             dispatch.unheard(*self.aliases.switching([alias], State.BEHIND))
         return alias
@@ -206,6 +205,13 @@ class Tracking:
         self.history_of_reads = hash((self.history_of_reads, rows))
 
     # Falling behind, and coming up to date.
+
+    def track_with(self, buffers: Sequence[Tensor]) -> None:
+        """Track the parameter and its slots, and leave them their memory for now."""
+        if self.state is State.PLAIN:
+            self._move_to(State.CURRENT)
+        for tensor in buffers:
+            self._adopt(tensor)
 
     def fall_behind(self, operand: Operand, executor: Executor) -> None:
         """Set the memory aside, before a lazy step."""
@@ -311,7 +317,6 @@ class Tracking:
         tensors = self.last_step.tensors if self.last_step else ()
         for tensor in tensors:
             self._adopt(tensor)
-        other_threads.wait_for_calls()
         self._switch(State.BEHIND, [x.detach() for x in tensors])
 
     def _give_memory_back(self) -> None:

@@ -167,6 +167,10 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     operand = (
         table.last_step.operand if is_behind and table.last_step else binding.with_slots(state)
     )
+    if operand.lag and not is_behind:
+        table.track_with(operand.buffers)
+        if table.aliases.is_in_an_earlier_call():  # The decision knew nothing of the plain slots.
+            return anew(table, settings, state)
     if not penalty:  # a penalty's snapshot may be able to undo the step, and then needs no copy
         table.before_write()
     if operand.lag:

@@ -14,7 +14,7 @@ import torch
 
 from dualadam import locks
 from dualadam.patches import for_torch
-from dualadam.torch._private import dispatch, internals, memory, names, unsafe
+from dualadam.torch._private import dispatch, internals, memory, names, other_threads, unsafe
 from dualadam.torch.core.leaving import all_absent
 from dualadam.torch.core.table import all_tracked, make_current, table_of
 from dualadam.torch.features import compiler_watch
@@ -31,6 +31,7 @@ def guard_all() -> None:
     """Call this before a table is tracked. It raises if this release of torch does not fit."""
     names.check()
     unsafe.check()
+    other_threads.check()
     compiler_watch.start()
     for_torch.MODULE_STATE_DICT.apply(_with_ordinary_tensors)
     for_torch.SCRIPT_MODULE.apply(_with_plain_tables)

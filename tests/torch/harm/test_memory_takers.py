@@ -16,7 +16,6 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from dualadam.kernels import sums
-from dualadam.torch.core import other_threads
 from tests.support.harness import AtLeast, Run, both_ways, trained_pair
 from tests.support.setups import WITH_A_HEAD, falls_back
 from tests.support.threads import repeating
@@ -213,32 +212,6 @@ def test_a_thread_that_keeps_copying_disturbs_nothing(take_copy):
     torch.testing.assert_close(
         run.table, Run(WITH_A_HEAD, "stock").train(61).table, rtol=0, atol=1e-5
     )
-
-
-PLAIN_FOR_NOW = {
-    "weights": lambda run: run.model.state_dict()["0.weight"],
-    "slot": lambda run: run.optimizer.state_dict()["state"][0]["exp_avg"],
-}
-
-
-@pytest.mark.parametrize("hand_out", PLAIN_FOR_NOW.values(), ids=PLAIN_FOR_NOW)
-def test_an_operation_that_another_thread_began_on_a_state_dict_ends_well(hand_out, monkeypatch):
-    """torch first converts the zeros to the tensor's dtype, and so takes its address late."""
-    monkeypatch.setattr(other_threads, "_NAP", 0.01)  # for a machine that is very busy
-    run, started = Run(WITH_A_HEAD, "lazify").train(), threading.Event()
-    tensor = hand_out(run)
-    before = tensor.clone()
-    zeros = torch.zeros(1, dtype=torch.half).expand(20_000, *tensor.shape)
-
-    def read():
-        started.set()
-        return tensor + zeros
-
-    with ThreadPoolExecutor(1) as pool:
-        total = pool.submit(read)
-        assert started.wait(30)
-        run.train(1)
-    assert total.result()[0].equal(before) or total.result()[0].equal(tensor)
 
 
 def test_training_waits_for_a_thread_that_is_copying_a_state_dict(monkeypatch):

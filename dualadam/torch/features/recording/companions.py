@@ -16,7 +16,7 @@ from torch import Tensor
 from dualadam import torch_layers
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch, internals, memory
-from dualadam.torch.core.aliases import plain, why_exposed
+from dualadam.torch.core.aliases import IN_AN_OPERATION, plain, why_exposed
 from dualadam.torch.core.registry import Registry
 from dualadam.torch.core.table import Table
 from dualadam.torch.gradients.row_gradient import RowGradient
@@ -59,16 +59,19 @@ class Companions:
         `may_collect` allows a run of the garbage collector, which may free a reader.
         """
         table = self._table
+        if table.aliases.is_in_an_earlier_call():  # It may make a view once those are counted.
+            return IN_AN_OPERATION
         candidates = [*self._met.values(), *self._holders_in_modules()]
         self._met.clear()
         self._storages.clear()
         groups = grouped_by_storage([*table.aliases.tracked(), *self._fit_to_track(candidates)])
         own = groups.pop(memory.storage_id(table.param))
         exposure = _exposure_of(own, may_collect)
-        if not exposure:
-            unexposed = [x for group in groups.values() if not _exposure_of(group) for x in group]
-            table.keep_only([*own, *unexposed])
-        return exposure
+        if exposure:
+            return exposure
+        unexposed = [x for group in groups.values() if not _exposure_of(group) for x in group]
+        table.keep_only([*own, *unexposed])
+        return IN_AN_OPERATION if table.aliases.is_in_an_earlier_call() else None
 
     def let_go_of_unused(self, buffers: Sequence[Tensor], is_a_step: bool) -> None:
         """After a record with these buffers. A lookup may cut a step in two, so two count."""
