@@ -87,7 +87,10 @@ def test_a_folder_imports_only_from_those_before_it(folders):
 
 
 def test_no_result_can_depend_on_the_caller_or_the_heap():
-    """Two modules look at frames, and all that they give is a string for a message."""
+    """Three modules look at frames. All that two of them give is a string for a message.
+
+    `other_threads` leaves out the caller's own thread, and can only make a lazy step a dense one.
+    """
     modules = {"dis", "opcode", "traceback"}
     names = r"_getframe|currentframe|inspect\.stack|\bf_(back|code|lasti|locals)\b|\btb_frame"
     names += r"|\bgc\.(?!collect\()|from gc"
@@ -98,7 +101,11 @@ def test_no_result_can_depend_on_the_caller_or_the_heap():
     dynamo = "dualadam.torch._private.dynamo"
     sources[dynamo] = sources[dynamo].replace("root_tx.f_code", "", 1)
     looking = [name for name in ours if re.search(names, sources[name])]
-    assert sorted(looking) == ["dualadam.spec.tracing", "dualadam.torch._private.call_site"]
+    assert sorted(looking) == [
+        "dualadam.spec.tracing",
+        "dualadam.torch._private.call_site",
+        "dualadam.torch._private.other_threads",
+    ]
 
 
 def test_the_diagram_of_the_architecture_matches_the_code():

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import sys
 import tracemalloc
 
 import pytest
@@ -299,6 +300,7 @@ def test_swapping_a_parameter_at_each_step_keeps_no_memory(make):
             param.grad = torch.ones(2)
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 of the names that torch makes at each call.
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()
