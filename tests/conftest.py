@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 import signal
@@ -24,6 +25,12 @@ if EMULATING:
     from tests.support.ptx.gpu import install
 
     install()
+
+
+def pytest_collection_finish():
+    """The frameworks are imported by now, and each later collection would go through them again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
