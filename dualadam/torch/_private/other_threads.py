@@ -19,13 +19,11 @@ from collections.abc import Container
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from dualadam import locks
 from dualadam.patching import MismatchError
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _TAG_BITS = 0b11  # From Python 3.14 on, an address on the stack has flags in these.
 _Words = ctypes.POINTER(ctypes.c_size_t)
-_lock = locks.new_lock()
 
 
 class Call(NamedTuple):
@@ -62,14 +60,14 @@ def check() -> None:
 
 def _frames_of_others() -> dict[int, FrameType]:
     # In early releases of Python 3.11, a garbage collection within `_current_frames` can deadlock.
-    with _lock:
-        was_collecting = gc.isenabled()
+    if gc.isenabled():
         gc.disable()
         try:
             frames = sys._current_frames()
         finally:
-            if was_collecting:
-                gc.enable()
+            gc.enable()
+    else:
+        frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
 
