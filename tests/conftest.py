@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Otherwise Triton reports its frozen objects as leaks.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("interpreter") and not INTERPRETING:
         pytest.skip("needs TRITON_INTERPRET=1")
