@@ -22,7 +22,7 @@ from dualadam.tf.core.variables import Variable, dtype_name
 
 def read_gradient(
     grad: tf.Tensor | tf.IndexedSlices,
-) -> tuple[NDArray[np.int64] | None, NDArray[np.floating]]:
+) -> tuple[NDArray[np.integer] | None, NDArray[np.floating]]:
     if isinstance(grad, tf.IndexedSlices):
         return np.asarray(grad.indices), np.asarray(grad.values)
     return None, grad.numpy()

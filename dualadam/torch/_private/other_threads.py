@@ -7,6 +7,9 @@ are found by their values, and tried out before use.
 
 A stack may also have the address of an object that an earlier call left there. So a call may be
 found that does not use the object. That costs a table some dense steps, and never a result.
+
+Arguments that a native function takes as `f(*arguments)` are not found, since the stack has only
+their tuple.
 """
 
 import ctypes
@@ -88,7 +91,8 @@ def _layout() -> tuple[int, int]:
     """Where a frame points to its data, in bytes, and where that has the first variable, in words.
 
     The data is a header, the function's variables, and its stack. Once the function has returned,
-    the data lies within the frame object.
+    the data lies within the frame object. So the pointer is the word of such a frame that points
+    into the frame itself, and the first variable is the word that has a known object's address.
     """
 
     def own_frame(variable: object) -> FrameType:

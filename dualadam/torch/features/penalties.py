@@ -181,9 +181,10 @@ class _Scale(torch.autograd.Function):
 
 
 class _PowerContext(Protocol):
-    saved: tuple[
-        Tensor, int, int, str
-    ]  # the table, its version, the order, and the cause to report
+    param: Tensor
+    version: int  # of its values, when the penalty was computed
+    order: int
+    use: str  # the cause to report, if its gradient turns out to be dense
 
 
 class _Power(torch.autograd.Function):
@@ -191,15 +192,19 @@ class _Power(torch.autograd.Function):
     def forward(ctx: _PowerContext, table: Tensor, term: _Term, use: str) -> Deferred:
         # Saving the table in the usual way would flush it. No snapshot is held either, since a
         # graph outlives its step whenever the loss does.
-        ctx.saved = table, term.weights.version, term.order, use
+        ctx.param = table
+        ctx.version = term.weights.version
+        ctx.order = term.order
+        ctx.use = use
         return _deferred(term, table)
 
     @staticmethod
     @internals.never_compiled
     def backward(ctx: _PowerContext, grad: Tensor) -> tuple[Tensor, None, None]:
-        param, version, order, use = ctx.saved
+        param = ctx.param
+        order = ctx.order
         with dispatch.no_torch_function():
-            if internals.version(param) != version:
+            if internals.version(param) != ctx.version:
                 raise RuntimeError(
                     "One of the variables needed for gradient computation has been modified by an "
                     "inplace operation: a table, since its penalty was computed. Compute it again."
@@ -214,6 +219,6 @@ class _Power(torch.autograd.Function):
                     penalty = Penalty(weights, factors)
                     return RowGradient.of_penalty(param, penalty, table.reference), None, None
             if table:
-                table.note_whole_use(use)
+                table.note_whole_use(ctx.use)
             slope: Tensor = 2 * param if order == 2 else param.sgn()
             return grad * slope, None, None

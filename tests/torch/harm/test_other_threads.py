@@ -1,7 +1,6 @@
 """An operation that another thread began on a plain tensor keeps that tensor's memory."""
 
 import contextlib
-import dataclasses
 import functools
 import operator
 import queue
@@ -13,11 +12,11 @@ import torch
 
 import dualadam.torch
 from tests.support.harness import Run
+from tests.support.recorded import RADAM
 from tests.support.setups import WITH_A_HEAD, falls_back
 
 pytestmark = [pytest.mark.usefixtures("always"), falls_back]
-RECORDED = dataclasses.replace(WITH_A_HEAD, optimizer=functools.partial(torch.optim.RAdam, lr=0.05))
-each_setup = pytest.mark.parametrize("setup", [WITH_A_HEAD, RECORDED], ids=["Adam", "RAdam"])
+each_setup = pytest.mark.parametrize("setup", [WITH_A_HEAD, RADAM], ids=["Adam", "RAdam"])
 PLAIN_FOR_NOW = {
     "weights": lambda run: run.model.state_dict()["0.weight"],
     "slot": lambda run: run.optimizer.state_dict()["state"][0]["exp_avg"],
@@ -32,7 +31,8 @@ def held_in_a_native_call(argument):
 
     def call():
         steps = map(operator.call, [functools.partial(started.put, None), ends.get])
-        return next(filter(None, steps), argument)  # Both steps give None.
+        # Both steps give None, so `next` takes both, with `argument` as its default.
+        return next(filter(None, steps), argument)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(call)
