@@ -64,6 +64,8 @@ def catch_up_rows(task: Task, variant: Variant, formula: Formula, scalar_count: 
         for early in range(least(ahead, count)):
             rows.prefetch(owned[early])
         for i in range(count):
-            rows.prefetch(owned[least(i + ahead, count - 1)])
+            # The branch also keeps LLVM from moving the prefetches behind the divisions.
+            if i + ahead < count:
+                rows.prefetch(owned[i + ahead])
             scalars = scalars_of_age(history, length, ages[i], scalar_count)
             rows.catch_up(owned[i], formula, scalars, noise_key)

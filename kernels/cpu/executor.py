@@ -33,6 +33,8 @@ from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.replay import Replay
 
 _TYPICAL_REPLAY = 4  # steps that count for sharing out. More would give tasks too few rows to pack
+# A step of fewer elements stays on one thread. Its lookups have left the rows in that core's cache.
+_FEWEST_SHARED = 2**16
 _ELEMENTS_PER_SUM = 2**16  # a task has this many at any number of threads, so sums have one order
 
 
@@ -73,6 +75,9 @@ class CpuExecutor(Executor):
         if sizes != self._sizes:
             self._sizes = None
             self._team, self._task_size = assign(job, described)
+            if described.entries * job.width < _FEWEST_SHARED:
+                self._team = 1
+                self._task_size = max(described.entries, 1)
             if self._is_sparse:
                 self._sorter.expect(described, self._team)
             self._sizes = sizes

@@ -34,8 +34,8 @@ def fixed_width(width: int) -> int:
 
 
 def entries_ahead(row_bytes: int) -> int:
-    """How early to prefetch rows of this size, to keep memory busy."""
-    return min(max(8192 // max(row_bytes, 1), 4), 64)
+    """How early to prefetch rows of this size, to keep memory busy and still fit the L1 cache."""
+    return min(max(4096 // max(row_bytes, 1), 4), 64)
 
 
 class Variant(NamedTuple):
