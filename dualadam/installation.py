@@ -8,7 +8,7 @@ import importlib
 import sys
 from collections.abc import Callable
 
-from dualadam import importing, notices, patching, summary, switch
+from dualadam import collector, importing, notices, patching, summary, switch
 
 
 def install() -> None:
@@ -79,4 +79,6 @@ def _hook_keras(name: str, ours: str) -> None:
 
 
 def _hook_torch() -> None:
-    importlib.import_module("dualadam.torch.everywhere").adopt_all()
+    with collector.for_imports():
+        everywhere = importlib.import_module("dualadam.torch.everywhere")
+    everywhere.adopt_all()

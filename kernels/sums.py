@@ -17,6 +17,8 @@ from dualadam.kernels import choice
 from dualadam.kernels.contract import cuda
 from dualadam.kernels.contract.gradient import Gradient, Sums
 
+# For one gradient with fewer ids, torch's ops take about as long, and need no compiling.
+_FEWEST_FOR_CPU_KERNEL = 512
 _failed: set[torch.device] = set()
 
 
@@ -35,7 +37,10 @@ def all_summed(gradients: Sequence[Gradient], heights: Sequence[int]) -> list[Gr
     On the CPU, that is one job. Its results share their memory, but no element of it.
     """
     vectors = gradients[0].vectors
-    if _suits_cpu_kernel(vectors):
+    ids = gradients[0].ids
+    assert ids is not None
+    is_little_work = len(gradients) == 1 and ids.numel() < _FEWEST_FOR_CPU_KERNEL
+    if not is_little_work and _suits_cpu_kernel(vectors):
         with _or_torch_ops(gradients[0]):
             return _load("cpu").summed(gradients, heights)  # type: ignore[no-any-return]
     return [summed(*pair).gradient for pair in zip(gradients, heights, strict=True)]

@@ -100,6 +100,9 @@ def test_no_result_can_depend_on_the_caller_or_the_heap():
     # Dynamo's translator is no frame: this is the function that it has been asked to compile.
     dynamo = "dualadam.torch._private.dynamo"
     sources[dynamo] = sources[dynamo].replace("root_tx.f_code", "", 1)
+    # These say when garbage is collected, and show nothing of the heap.
+    timing = r"gc\.(isenabled|enable|disable|freeze|unfreeze|get_freeze_count)\("
+    sources["dualadam.collector"] = re.sub(timing, "", sources["dualadam.collector"])
     looking = [name for name in ours if re.search(names, sources[name])]
     assert sorted(looking) == [
         "dualadam.spec.tracing",

@@ -70,6 +70,36 @@ def test_it_trains_on_a_torch_without_distributed():
     """)
 
 
+@pytest.mark.slow
+def test_the_garbage_collector_stays_as_the_program_has_set_it():
+    run_python("""
+        import gc, weakref, torch, dualadam
+
+        def garbage():
+            cycle = torch.nn.Identity()
+            cycle.itself = [cycle]
+            return weakref.ref(cycle)
+
+        gc.collect()
+        frozen = gc.get_freeze_count()
+        recent = garbage()
+        dualadam.install()
+        gc.collect(1)
+        assert recent() is None and gc.isenabled() and gc.get_freeze_count() == frozen
+
+        dualadam.uninstall()
+        gc.disable()
+        dualadam.install()
+        assert not gc.isenabled()
+
+        dualadam.uninstall()
+        gc.enable()
+        gc.freeze()
+        dualadam.install()
+        assert gc.isenabled() and gc.get_freeze_count() > 10_000
+    """)
+
+
 def test_installing_leaves_triton_to_torch():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = project["dependencies"] + project["optional-dependencies"]["torch"]

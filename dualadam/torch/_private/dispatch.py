@@ -1,6 +1,7 @@
 """torch's dispatcher, as a tensor subclass needs it: passing it by, and reading its operators."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils._pytree import tree_leaves
 
+from dualadam import collector
 from dualadam.patches import for_torch
 from dualadam.patching import Undo
 
@@ -169,6 +171,19 @@ def register_classes(classes: Sequence[type], supported: list[type]) -> Undo:
         supported[:] = [kind for kind in supported if kind not in classes]
 
     return undo
+
+
+class _Trial(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+
+@functools.cache
+def make_first_call() -> None:
+    """Newer releases import DTensor at the first call of any `__torch_dispatch__`."""
+    with collector.for_imports():
+        subclass_of(_Trial, torch.empty(0, device="cpu"), requires_grad=False).neg()
 
 
 def prepare_for_subclasses() -> None:

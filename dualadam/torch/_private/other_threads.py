@@ -14,7 +14,6 @@ their tuple.
 
 import ctypes
 import functools
-import gc
 import operator
 import sys
 import threading
@@ -22,6 +21,7 @@ from collections.abc import Container
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from dualadam import collector
 from dualadam.patching import MismatchError
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
@@ -63,13 +63,7 @@ def check() -> None:
 
 def _frames_of_others() -> dict[int, FrameType]:
     # In early releases of Python 3.11, a garbage collection within `_current_frames` can deadlock.
-    if gc.isenabled():
-        gc.disable()
-        try:
-            frames = sys._current_frames()
-        finally:
-            gc.enable()
-    else:
+    with collector.paused():
         frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames

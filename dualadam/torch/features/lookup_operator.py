@@ -31,6 +31,7 @@ class Anchor:
     """Leads from a compiled graph to one table."""
 
     def __init__(self, table: Tensor) -> None:
+        _register_fakes()
         self.table = table
         self.number = next(_numbers)
         self.waiting: dict[int | None, list[tuple[Gradient, bool]]] = {}  # by backward pass
@@ -186,10 +187,17 @@ def _fake_look_up(*arguments: Any) -> Tensor:
     return call.ids.new_empty(call.shape, dtype=call.dtype)
 
 
+def _fake_leave_gradient(grad: Tensor, serial: int, token: Tensor, *rest: object) -> Tensor:
+    return token.clone()
+
+
+@functools.cache
+def _register_fakes() -> None:
+    """torch searches all modules for the caller's source, so this waits until it is needed."""
+    torch.library.register_fake(LOOKUP, _fake_look_up, lib=_library)
+    torch.library.register_fake(_lookup_backward, _fake_leave_gradient, lib=_library)
+
+
 _library.impl("lookup", _look_up, "CompositeExplicitAutograd")
 _library.impl("lookup_backward", _leave_gradient, "CompositeExplicitAutograd")
 torch.library.register_autograd(LOOKUP, _backward, setup_context=_save, lib=_library)
-torch.library.register_fake(LOOKUP, _fake_look_up, lib=_library)
-torch.library.register_fake(
-    _lookup_backward, lambda _, __, token, *rest: token.clone(), lib=_library
-)

@@ -1,0 +1,34 @@
+"""Keeping Python's garbage collector out of work that it would only harm."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """A program that has turned it off finds it still off afterwards."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextlib.contextmanager
+def for_imports() -> Iterator[None]:
+    """What is made within this goes straight to the oldest generation.
+
+    A large import makes no garbage, yet it sets off passes over all of torch's objects.
+    """
+    if gc.get_freeze_count() or not gc.isenabled():
+        yield  # The program manages the collector itself.
+        return
+    gc.collect(1)  # The program's own recent garbage must not become old.
+    with paused():
+        yield
+        gc.freeze()
+        gc.unfreeze()
