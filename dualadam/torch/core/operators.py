@@ -16,7 +16,8 @@ from dualadam.torch.core.aliases import plain
 from dualadam.torch.core.lookup import are_ids
 from dualadam.torch.core.table import table_of
 from dualadam.torch.gradients import row_index
-from dualadam.torch.gradients.row_gradient import is_compact, is_rows
+from dualadam.torch.gradients.compact import is_compact
+from dualadam.torch.gradients.row_gradient import is_rows
 
 aten = torch.ops.aten
 Args = Sequence[Any]

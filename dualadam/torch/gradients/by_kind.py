@@ -15,9 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
+from dualadam.torch.gradients.compact import is_compact, other_row_of, rows_at, store
 from dualadam.torch.gradients.contents import Contents
 from dualadam.torch.gradients.handlers import implements
-from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, is_rows
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows
 
 if TYPE_CHECKING:
     from dualadam.torch._private.types import OpOverload
@@ -31,7 +32,7 @@ def _derived(source: RowGradient, ids: Tensor, vectors: Tensor, other_row: Tenso
     strides = (source if shape == source.shape else torch.empty(shape, device="meta")).stride()
     result: RowGradient = unsafe.without_memory(RowGradient, shape, strides, vectors)
     result.contents = Contents([], owner=source.contents.owner)
-    return result.store(ids, vectors, other_row)
+    return store(result, ids, vectors, other_row)
 
 
 # Elementwise operations.
@@ -74,15 +75,15 @@ def _elementwise(func: OpOverload, *args: Any, **kwargs: object) -> object:
         return result
 
     count = 3 if masks else 1
-    other_rows = run(lambda x: torch.cat([x.other_row()] * count), _extremes)
+    other_rows = run(lambda x: torch.cat([other_row_of(x)] * count), _extremes)
     if masks and (other_rows.any() or not all(map(is_rows, ours))):
         return NotImplemented
     ids, *more = (x.distinct()[0] for x in ours)
     if any(x is not ids for x in more):
         ids = torch.cat([ids, *more]).unique()
-    vectors = run(lambda x: x.at(ids), lambda mask: mask[ids])
+    vectors = run(lambda x: rows_at(x, ids), lambda mask: mask[ids])
     if dispatch.is_in_place(func):
-        return args[0].store(ids, vectors, other_rows[:1])
+        return store(args[0], ids, vectors, other_rows[:1])
     return _derived(first, ids, vectors, other_rows[:1])
 
 
@@ -143,7 +144,7 @@ def _reduction(func: OpOverload, gradient: RowGradient, *args: object, **kwargs:
     if not is_compact(gradient) or dims == [] or gives_positions or "other" in named:
         return NotImplemented
     ids, vectors = gradient.distinct()
-    other_row = gradient.other_row()
+    other_row = other_row_of(gradient)
     absent = len(gradient) - len(ids)
 
     def reduce(rows: Tensor) -> Any:
@@ -208,15 +209,15 @@ def _some_rows(func: OpOverload, *args: Any, **kwargs: Any) -> object:
         if index.dtype is not torch.bool:
             mask = index.new_zeros(height, dtype=torch.bool)
             index = mask.index_fill_(0, index.long().flatten(), 1)
-        return gradient.store(own[~index[own]], vectors[~index[own]])
+        return store(gradient, own[~index[own]], vectors[~index[own]])
     ids = row_index.as_ids(index, height)
     if ids.numel() > height // 2:
         return NotImplemented
     rows = torch.cat([own, ids.flatten()]).unique()
-    small = gradient.at(rows)
+    small = rows_at(gradient, rows)
     places = torch.searchsorted(rows, ids.contiguous())
     result = func(small, *row_index.with_index(func, args, places), **kwargs)
-    return gradient.store(rows, small) if dispatch.is_in_place(func) else result
+    return store(gradient, rows, small) if dispatch.is_in_place(func) else result
 
 
 def _writes_zeros(func: OpOverload, *args: object, **kwargs: object) -> bool:

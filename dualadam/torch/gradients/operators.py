@@ -12,10 +12,11 @@ from dualadam.kernels.contract.gradient import Gradient
 from dualadam.torch._private import dispatch, internals, memory
 from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.gradients import sparse
+from dualadam.torch.gradients.compact import sum_together
 from dualadam.torch.gradients.contents import Contents, check_same_side, no_rows
 from dualadam.torch.gradients.handlers import implements
 from dualadam.torch.gradients.penalty import Penalty
-from dualadam.torch.gradients.row_gradient import RowGradient, is_rows, parts_of, sum_together, wrap
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows, parts_of, wrap
 
 aten = torch.ops.aten
 # For each bound of a clamp: -1 if it is a lower one, and 1 if it is an upper one.

@@ -5,7 +5,6 @@ It lives in `.grad`, so `zero_grad`, GradScaler, clipping and users' own code fi
 *fills it in*: from then on it wraps an ordinary dense tensor, which is right but table-sized.
 """
 
-import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex, TypeVar, cast
@@ -131,38 +130,6 @@ class RowGradient(Tensor):
             ids = ids[~is_padding]
             vectors = vectors[~is_padding]
         return ids, vectors.to(self.dtype)
-
-    def other_row(self) -> Tensor:
-        """What each row that it does not touch holds, with a first dimension of one."""
-        if self.contents.fill is not None:
-            return self.contents.fill
-        return torch.zeros((1, *self.shape[1:]), dtype=self.dtype, device=self.device)
-
-    def at(self, ids: Tensor) -> Tensor:
-        """A copy of these rows, whether it touches them or not."""
-        own, vectors = self.distinct()
-        if ids is own:
-            return vectors.clone()
-        places = torch.searchsorted(own, ids)
-        is_touched = torch.cat([own, own.new_full((1,), -1)])[places] == ids
-        return torch.cat([vectors, self.other_row()])[places.where(is_touched, len(own))]
-
-    def store(self, ids: Tensor, vectors: Tensor, other_row: Tensor | None = None) -> "RowGradient":
-        """From now on, hold these distinct rows, in order. It takes over their memory."""
-        if other_row is not None and self.is_floating_point() and not other_row.any():
-            other_row = None
-        if other_row is None:
-            # A plain lazy step leaves a row alone once the user has set its gradient to zero.
-            is_zero = vectors.reshape(len(ids), self.numel() // len(self)).eq(0).all(1)
-            if is_zero.any():
-                ids = ids[~is_zero]
-                vectors = vectors[~is_zero]
-        contents = self.contents
-        parts = [Gradient(ids, vectors.contiguous())]
-        Contents.__init__(
-            contents, parts, fill=other_row, owned=True, settled=1, owner=contents.owner
-        )
-        return self
 
     def append(self, part: Gradient) -> None:
         """Within a backward pass, and under its lock: add a part whose memory no one else has."""
@@ -335,31 +302,6 @@ def _before_data_assignment(target: Tensor, source: Tensor) -> None:
 dispatch.before_data_assignment.append(_before_data_assignment)
 
 
-def sum_together(gradients: Iterable[Tensor]) -> None:
-    """What `sums` does, for all row gradients among these at once, as clipping needs."""
-    alike: dict[object, dict[int, tuple[Contents, Gradient, int]]] = collections.defaultdict(dict)
-    for gradient in gradients:
-        if type(gradient) is not RowGradient:
-            continue
-        contents = gradient.contents
-        if contents.owned or contents.dense is not None:
-            continue
-        if contents.form and len(contents.parts) == 1:  # from the short path, and so on the CPU
-            entries = contents.parts[0]
-        else:
-            check_same_side(contents.captured)
-            entries = gradient.entries()
-        vectors = entries.vectors
-        form = vectors.device, vectors.dtype, vectors.shape[1:]
-        alike[form][id(contents)] = contents, entries, gradient.shape[0]
-    for found in alike.values():
-        all_contents, all_entries, heights = zip(*found.values(), strict=True)
-        for contents, summed in zip(
-            all_contents, sums.all_summed(all_entries, heights), strict=True
-        ):
-            contents.hold_sums(summed)
-
-
 def wrap(like: Tensor, contents: Contents) -> RowGradient:
     result = unsafe.without_memory(RowGradient, like.shape, like.stride(), like)
     if type(like) is RowGradient:
@@ -371,16 +313,6 @@ def wrap(like: Tensor, contents: Contents) -> RowGradient:
 def is_rows(value: object) -> bool:
     """Whether `value` is a row gradient that has not been filled in, and has no `fill`."""
     return isinstance(value, RowGradient) and value.contents.dense is value.contents.fill is None
-
-
-def is_compact(value: object) -> bool:
-    """Whether `distinct` and `other_row` describe all of `value`, and may be called."""
-    if type(value) is not RowGradient or not value.numel():
-        return False
-    contents = value.contents
-    return contents.dense is None and not (
-        contents.penalty or contents.captured or cuda.is_capturing()
-    )
 
 
 def _densely(func: dispatch.Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:

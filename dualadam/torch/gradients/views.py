@@ -14,9 +14,10 @@ from torch import Tensor
 
 from dualadam.torch._private import dispatch, internals, unsafe
 from dualadam.torch.gradients import row_index
+from dualadam.torch.gradients.compact import is_compact, rows_at, store
 from dualadam.torch.gradients.contents import Contents
 from dualadam.torch.gradients.handlers import answer, implements
-from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, is_rows, locked, wrap
+from dualadam.torch.gradients.row_gradient import RowGradient, is_rows, locked, wrap
 
 if TYPE_CHECKING:
     from dualadam.torch._private.types import OpOverload
@@ -131,10 +132,11 @@ class RowRange(View):
         base = self.base
         rows = self.rows
         if len(rows) <= _FEW_ROWS:
-            return base.at(torch.arange(rows.start, rows.stop, device=self.device)).view(self.shape)
+            ids = torch.arange(rows.start, rows.stop, device=self.device)
+            return rows_at(base, ids).view(self.shape)
         ids, vectors = base.distinct()
         inside = (ids >= rows.start) & (ids < rows.stop)
-        return wrap(self, Contents([])).store(ids[inside] - rows.start, vectors[inside])
+        return store(wrap(self, Contents([])), ids[inside] - rows.start, vectors[inside])
 
     def _put_back(self, copy: Tensor, func: OpOverload) -> None:
         base = self.base
@@ -150,7 +152,8 @@ class RowRange(View):
         ids, vectors = base.distinct()
         before = ids < rows.start
         after = ids >= rows.stop
-        base.store(
+        store(
+            base,
             torch.cat([ids[before], new_ids + rows.start, ids[after]]),
             torch.cat([vectors[before], new_vectors, vectors[after]]),
         )

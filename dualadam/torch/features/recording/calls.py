@@ -22,7 +22,8 @@ from dualadam.torch.features.recording.record import (
     Record,
     Rows,
 )
-from dualadam.torch.gradients.row_gradient import RowGradient, is_compact, sum_together
+from dualadam.torch.gradients.compact import is_compact, sum_together
+from dualadam.torch.gradients.row_gradient import RowGradient
 
 Args = Sequence[object]
 Kwargs = Mapping[str, object]
