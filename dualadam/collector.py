@@ -4,6 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+# Python 3.12 freezes a few hundred objects itself. A program's `gc.freeze()` takes far more.
+_MOST_FROZEN_BY_PYTHON = 1000
+
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
@@ -24,11 +27,11 @@ def for_imports() -> Iterator[None]:
 
     A large import makes no garbage, yet it sets off passes over all of torch's objects.
     """
-    if gc.get_freeze_count() or not gc.isenabled():
+    if gc.get_freeze_count() > _MOST_FROZEN_BY_PYTHON or not gc.isenabled():
         yield  # The program manages the collector itself.
         return
     gc.collect(1)  # The program's own recent garbage must not become old.
     with paused():
         yield
         gc.freeze()
-        gc.unfreeze()
+        gc.unfreeze()  # This puts every frozen object into the oldest generation.

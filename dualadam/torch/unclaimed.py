@@ -51,7 +51,7 @@ class _Loop:
         part_of_process(os.getpid()).follow(_IN_SUMMARY, self.engine, is_timed=False)
         self.engine.start()
         if any(table.recorder for table in self.engine.tables.values()):
-            dispatch.make_first_call()
+            dispatch.import_what_dispatch_needs()
 
     def _has_old_gradient(self) -> bool:
         """A model that has been trained may keep its last gradient while the next one trains."""

@@ -168,7 +168,8 @@ class Kernel(NamedTuple):
 @functools.cache
 def kernel_for(stored: torch.dtype, width: int) -> Kernel:
     dtype = dtype_name(stored)
-    ahead = rows.entries_ahead(width * stored.itemsize // 4)  # it reads no slots
+    # A lookup reads no slots, so the cache has room to prefetch about four times as far ahead.
+    ahead = rows.entries_ahead(width * stored.itemsize // 4)
     sum_dtype = getattr(torch, compute_dtype(dtype))
     return Kernel(_compiled(dtype, rows.fixed_width(width)), sum_dtype, ahead)
 

@@ -27,14 +27,15 @@ from dualadam.kernels.cpu.history import ageing_worker
 from dualadam.kernels.cpu.job import Job, assign, worker
 from dualadam.kernels.cpu.rows import Variant, fixed_width
 from dualadam.kernels.cpu.sorter import Sorter
-from dualadam.kernels.cpu.threads import Worker, on_threads
+from dualadam.kernels.cpu.threads import Worker, fewest_for_threads, on_threads
 from dualadam.spec import Plan
 from dualadam.spec.catch_up import IdleSteps
 from dualadam.spec.replay import Replay
 
 _TYPICAL_REPLAY = 4  # steps that count for sharing out. More would give tasks too few rows to pack
-# A step of fewer elements stays on one thread. Its lookups have left the rows in that core's cache.
-_FEWEST_SHARED = 2**16
+# A lazy step is short work on rows that are often still in one core's cache. So it takes threads
+# only for this many times the entries that other jobs need.
+_STEP_THRESHOLD = 4
 _ELEMENTS_PER_SUM = 2**16  # a task has this many at any number of threads, so sums have one order
 
 
@@ -75,10 +76,10 @@ class CpuExecutor(Executor):
         if sizes != self._sizes:
             self._sizes = None
             self._team, self._task_size = assign(job, described)
-            if described.entries * job.width < _FEWEST_SHARED:
-                self._team = 1
-                self._task_size = max(described.entries, 1)
             if self._is_sparse:
+                if described.entries < _STEP_THRESHOLD * fewest_for_threads(job.width):
+                    self._team = 1
+                    self._task_size = max(described.entries, 1)
                 self._sorter.expect(described, self._team)
             self._sizes = sizes
         job.records = described.memory.buffer_info()[0]

@@ -42,7 +42,7 @@ class CpuGather:
         self._job_address = ctypes.addressof(self._job)
 
         self._record = records.blank([operand])
-        self._catch_up_job = catch_up_job
+        self._catch_up_job = catch_up_job  # Native code has only its address.
         self._catch_up_job_address = ctypes.addressof(catch_up_job)
         catch_up_job.records = self._record.buffer_info()[0]
         catch_up_job.table_count = 1

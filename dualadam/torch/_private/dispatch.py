@@ -173,17 +173,20 @@ def register_classes(classes: Sequence[type], supported: list[type]) -> Undo:
     return undo
 
 
-class _Trial(Tensor):
+class _Probe(Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args: object, **kwargs: object) -> Tensor:
         return torch.empty(0, device="cpu")
 
 
 @functools.cache
-def make_first_call() -> None:
-    """Newer releases import DTensor at the first call of any `__torch_dispatch__`."""
+def import_what_dispatch_needs() -> None:
+    """Newer releases of torch import DTensor at the first call of any `__torch_dispatch__`.
+
+    Making that call here lets the import run with the garbage collector paused.
+    """
     with collector.for_imports():
-        subclass_of(_Trial, torch.empty(0, device="cpu"), requires_grad=False).neg()
+        subclass_of(_Probe, torch.empty(0, device="cpu"), requires_grad=False).neg()
 
 
 def prepare_for_subclasses() -> None:

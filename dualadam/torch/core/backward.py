@@ -50,7 +50,7 @@ def linked(result: Tensor, weight: Tensor, entries: Entries) -> Tensor:
     found = result, (weight, entries), table.reference if table else None
     # As an argument of its own, `result` would come back as a view that cannot change in place.
     differentiable = [result] if result.requires_grad else []  # Sample weights may make it so.
-    result = link(weight, found, *differentiable)
+    result = attach_row_gradient(weight, found, *differentiable)
     if table and internals.checkpoint_hooks():
         table.note_checkpoint(result.grad_fn)
     return result
@@ -100,17 +100,18 @@ def _backward(
     table = node.table() if node.table else None
     if table:
         table.ledger.counts.backwards += 1
-    of_result = grad if len(node.needs_input_grad) > 2 else None
+    # With sample weights that train, `linked` passes the result as a third input.
+    result_grad = grad if len(node.needs_input_grad) > 2 else None
     with dispatch.no_torch_function():
         is_unhooked = is_real and not node.has_hook
-        if is_unhooked and table and table.is_unobserved and _leave_with(table, entries, grad):
-            return None, None, of_result
+        if is_unhooked and table and table.is_unobserved and _add_to_grad(table, entries, grad):
+            return None, None, result_grad
         entries = entries if isinstance(entries, Entries) else Entries(entries)
         rows = _for_autograd(cast(Node, node) if is_real else None, weight, entries, table, grad)
-    return (rows, None) if of_result is None else (rows, None, of_result)
+    return (rows, None) if result_grad is None else (rows, None, result_grad)
 
 
-def _leave_with(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
+def _add_to_grad(table: Table, entries: Entries | Tensor, grad: Tensor) -> bool:
     """Add to `.grad` without autograd, if nobody could tell. Returns whether it did."""
     param = table.param
     binding = table.binding
@@ -217,6 +218,6 @@ class _WithSparseGradient(torch.autograd.Function):
 
 
 _embedding_backward = torch.ops.aten.embedding_backward.default
-link_sparsely = internals.plain_apply(_WithSparseGradient)
-link = internals.plain_apply(_WithRowGradient)
+attach_sparse_gradient = internals.plain_apply(_WithSparseGradient)
+attach_row_gradient = internals.plain_apply(_WithRowGradient)
 internals.shape_node(_WithRowGradient, _backward, _before_graph_walk)

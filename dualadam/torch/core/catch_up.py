@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dualadam.kernels.contract.executor import Executor, Lag, NativeCommit, Refresh
 from dualadam.kernels.contract.history import History
 from dualadam.spec.catch_up import IdleSteps, sweep
-from dualadam.torch.core.cohort import Clocks, Cohort, Writes
+from dualadam.torch.core.cohort import Clocks, Cohort, Sweeps, Writes
 from dualadam.torch.core.update import TableUpdate
 
 
@@ -47,7 +47,7 @@ def _lag(update: TableUpdate) -> Lag:
 
 
 def _idle_steps(cohort: Cohort) -> IdleSteps:
-    """The kind for the rows that this step leaves behind."""
+    """How the rows that this step leaves behind will be caught up."""
     first = cohort.updates[0]
     usual = cohort.settings.idle_steps
     is_penalized = first.operand.plan.penalized
@@ -72,18 +72,18 @@ def _history_that_goes_on(cohort: Cohort, idle_steps: IdleSteps) -> History | No
     return None
 
 
-def _list_rows(cohort: Cohort, kind: IdleSteps, clocks: Clocks, rows: list[Refresh]) -> None:
+def _list_rows(cohort: Cohort, idle_steps: IdleSteps, clocks: Clocks, rows: list[Refresh]) -> None:
     first = cohort.updates[0]
     if first.operand.clock:  # then it is the only table
         assert first.gradient.ids is not None
         rows.append((first.operand, first.gradient.ids))
-        rows.append((first.operand, clocks.swept_rows(first.operand, kind.period)))
+        rows.append((first.operand, clocks.swept_rows(first.operand, idle_steps.period)))
         return
-    period = first.binding.executor.period(kind)
-    if not cohort.sweeps or cohort.sweeps[0] != period:
-        cohort.sweeps = period, [_sweep_of(update, period) for update in cohort.updates]
+    period = first.binding.executor.period(idle_steps)
+    if not cohort.sweeps or cohort.sweeps.period != period:
+        cohort.sweeps = Sweeps(period, [_sweep_of(update, period) for update in cohort.updates])
     turn, _ = sweep(cohort.number, 1, period)
-    for update, (count, offset) in zip(cohort.updates, cohort.sweeps[1], strict=True):
+    for update, (count, offset) in zip(cohort.updates, cohort.sweeps.of_tables, strict=True):
         operand = update.operand
         ids = update.gradient.ids
         # The batch's rows are up to date only if they are those that this rank just looked up.
@@ -102,16 +102,18 @@ def _sweep_of(update: TableUpdate, period: int) -> tuple[int, int]:
     return sweep(0, len(update.table.whole), period)[1], update.table.first_row
 
 
-def _next_history(cohort: Cohort, kind: IdleSteps, advanced: dict[Hashable, History]) -> History:
+def _next_history(
+    cohort: Cohort, idle_steps: IdleSteps, advanced: dict[Hashable, History]
+) -> History:
     """`advanced` has those of the earlier cohorts, by what they came from."""
     first = cohort.updates[0]
     executor = first.binding.executor
     old = _lag(first).history
     device = executor.history_device
-    origin = old or (kind, device), first.coefficients
+    origin = old or (idle_steps, device), first.coefficients
     new = advanced.get(origin)
     if new is None:
-        new = executor.advance(old or executor.blank_history(kind), first.coefficients)
+        new = executor.advance(old or executor.blank_history(idle_steps), first.coefficients)
         advanced[origin] = new
         advanced.setdefault(((new.idle_steps, device), first.coefficients), new)
     return new

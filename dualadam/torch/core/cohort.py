@@ -5,7 +5,7 @@ They have one executor, one param group, one step count and, under catch-up, one
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -62,6 +62,13 @@ class Writes:
         self.changes += [change] * len(targets)
 
 
+class Sweeps(NamedTuple):
+    """How the sweep of `catch_up` passes over a cohort's tables."""
+
+    period: int
+    of_tables: list[tuple[int, int]]  # the rows in one turn, and the table's first row in the sweep
+
+
 def key_of(update: TableUpdate, state: ParamState, has_count: bool) -> tuple[int, bool, Hashable]:
     """The number of the table's step, whether it is the first, and all else that a cohort shares.
 
@@ -101,7 +108,7 @@ class Cohort:
         self.is_first = is_first
         self.updates: list[TableUpdate] = []
         self.states: list[ParamState] = []  # of each, while a step is under way
-        self.sweeps: tuple[int, list[tuple[int, int]]] | None = None  # see `catch_up`
+        self.sweeps: Sweeps | None = None
         self._new_count = new_count
         self._is_refilled = False
         self._type_of_count: type | None = None  # as the last step left it

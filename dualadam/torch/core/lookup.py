@@ -19,12 +19,12 @@ from dualadam.kernels.eager.gradients import Entries, entries_of_bags, flat_copy
 from dualadam.torch._private import dtensors, internals
 from dualadam.torch.core import leaving, request
 from dualadam.torch.core.aliases import LINK, plain
-from dualadam.torch.core.backward import link, link_sparsely, linked
+from dualadam.torch.core.backward import attach_row_gradient, attach_sparse_gradient, linked
 from dualadam.torch.core.request import EMBEDDING, INDEX, ROW_MODES, SELECT, Lookup
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import row_index
 
-# Beyond this many, torch's own node for a sparse gradient saves what the short path would.
+# With more ids, the short path gains little over torch's own lookup with a sparse gradient.
 _MOST_SPARSE_IDS = 2048
 
 # The short path.
@@ -37,10 +37,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
     """
     weight = lookup.weight
     ids = lookup.ids
-    tracked = getattr(weight, LINK, None)
-    if not tracked:
+    link = getattr(weight, LINK, None)
+    if not link:
         return None
-    table: Table = tracked.owner
+    table: Table = link.owner
     if weight is not table.param or table.trainer_id != threading.get_ident():
         return None
     if type(ids) is not Tensor or not ids.is_cpu or ids.is_nested or ids.is_sparse:
@@ -49,9 +49,10 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         return None
     # A layer with `sparse=True` keeps torch's sparse gradient, unless `auto_sparse` replaces that.
     stays_sparse = lookup.sparse and not table.replaces_sparse_gradients
-    if not (lookup.mode == EMBEDDING if stays_sparse else table.wants_row_gradients):
-        return None
-    if stays_sparse and ids.numel() > _MOST_SPARSE_IDS:
+    if stays_sparse:
+        if lookup.mode != EMBEDDING or ids.numel() > _MOST_SPARSE_IDS:
+            return None
+    elif not table.wants_row_gradients:
         return None
     if ids.dtype is torch.int32:
         ids = ids.long()
@@ -79,7 +80,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
 
     with table.lock:
         gather = table.gather
-        memory = weight if tracked.memory is None else tracked.memory
+        memory = weight if link.memory is None else link.memory
         gathered = gather(memory, ids.contiguous(), pooling) if gather else None
     if gathered is None:
         return None  # if an id is bad, torch will say so
@@ -91,7 +92,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         table.ledger.counts.lookups += 1
         if internals.checkpoint_hooks():
             table.note_checkpoint()
-        return link_sparsely(weight, lookup.ids, (result, padding))
+        return attach_sparse_gradient(weight, lookup.ids, (result, padding))
     entries: Entries | Tensor
     if pooling is None:
         entries = rows if padding is None else Entries(rows, padding)
@@ -99,7 +100,7 @@ def on_short_path(lookup: Lookup[Any]) -> Tensor | None:
         _, length, offsets, mean = pooling
         offsets = offsets.clone() if mean and offsets is not None else None
         entries = Entries(rows, None, source, mean, length, offsets)
-    result = link(weight, (result, (weight, entries), table.reference))
+    result = attach_row_gradient(weight, (result, (weight, entries), table.reference))
     if internals.checkpoint_hooks():
         table.note_checkpoint(result.grad_fn)
     counts = table.ledger.counts

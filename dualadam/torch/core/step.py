@@ -47,7 +47,8 @@ class Stepper:
             step = None
         if not (isinstance(step, Step) and step.refill(work, states)):
             step = Step(work, states, self._new_count)
-        writes = Writes([], [], [vars(self)], [{"steps": self.steps + 1}])
+        counting = {"steps": self.steps + 1}
+        writes = Writes(commits=[], counts=[], targets=[vars(self)], changes=[counting])
         step.prepare(states, self._clocks, writes)
         step.commit(writes)
         if step.finish():
@@ -82,7 +83,9 @@ class Step:
                 self._idle.append(table)
                 continue
             state = states.get(table.param) or {}
-            made = update.as_before(table, settings, state) or update.anew(table, settings, state)
+            made = update.reuse_decision(table, settings, state)
+            if made is None:
+                made = update.decide_anew(table, settings, state)
             key = key_of(made, state, has_count=new_count is not None)
             if key not in cohorts:
                 number, is_first, _ = key
@@ -156,6 +159,7 @@ class Step:
         commits = writes.commits
         if writes.counts:
             commits.append(NativeCommit(internals.adding_one(writes.counts)))
+        # A deque of length zero runs all these updates in C, where no signal handler can run.
         changing = map(dict.update, writes.targets, writes.changes)
         commits.append(NativeCommit(collections.deque, changing, 0))
         if all(map(isinstance, commits, itertools.repeat(NativeCommit))):

@@ -1,7 +1,8 @@
 """`Table`, which owns one parameter of an optimizer. No other code writes its attributes.
 
-Its base class, in `tracking`, keeps the tensors and their rows. This part has the options, what the
-program has done with the table, and the steps.
+Its base classes keep the tensors and their rows, in `tracking`, and what the program has done with
+them, in `hearing`. This part has what the optimizer tells it: its options, its steps, and when to
+let go.
 
 A table is *steady* from the end of an ordinary step until it hears of anything new. While it is,
 its decision holds, and its lookups, its gradient and its step take the *short path*.
@@ -13,19 +14,15 @@ import dataclasses
 import math
 import operator
 import weakref
-from collections.abc import Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from dualadam.decisions import Decision, Dense, Lazy, Stock
-from dualadam.kernels.contract import records
 from dualadam.ledger import Prices
 from dualadam.torch._private import dispatch, dtensors, internals, memory
-from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.aliases import (
     LINK,
     State,
@@ -35,18 +32,16 @@ from dualadam.torch.core.aliases import (
     plain,
 )
 from dualadam.torch.core.binding import Binding
-from dualadam.torch.core.decide import Uses, lasts
+from dualadam.torch.core.decide import lasts
 from dualadam.torch.core.groups import Settings
-from dualadam.torch.core.last_step import LastStep
+from dualadam.torch.core.hearing import Hearing
 from dualadam.torch.core.shared import Place, Recorder, Shared
-from dualadam.torch.core.tracking import Tracking, tracked
+from dualadam.torch.core.tracking import tracked
 from dualadam.torch.gradients import guard
 from dualadam.torch.gradients.row_gradient import RowGradient
 
-_PASSES_PER_PENALTY = 5  # Computing one for all rows takes as long as so many flushes.
 
-
-class Table(Tracking):
+class Table(Hearing):
     """One parameter of an optimizer.
 
     Callers hold `lock`, within `dispatch.no_torch_function`. They need not for the `note` methods,
@@ -61,21 +56,15 @@ class Table(Tracking):
         super().__init__(dtensors.local(whole), shared)
         self.reference = weakref.ref(self)  # for gradients and graphs, which may outlive it
         self.place = Place()
-        self.uses = Uses()
         self.decision: Lazy | Dense | None = None  # of the latest step
         self.is_capturable = False  # whether its options put its clocks on the device
 
         # What tracking it costs.
         self.most_vectors = math.inf  # a lookup of this many takes less room as a dense gradient
-        self._keeps_class = False
-        self.is_checkpointed = False
-        self.checkpointed_nodes: weakref.WeakSet[Node] = weakref.WeakSet()
         self.setback: Dense | Stock | None = None  # why its latest step gained nothing, if so
 
         self.realigned_at = -math.inf  # the latest step at which the ranks had read differently
-        self.flushing_operator: dispatch.Operator | None = None  # the latest one to flush it
         self._guard: RemovableHandle | None = None
-        self._call: object = None  # the function that the user is calling on it, for messages
 
     def _take(self, param: Tensor) -> None:
         super()._take(param)
@@ -198,109 +187,7 @@ class Table(Tracking):
         self.history_of_reads = 0
         self.realigned_at = self.shared.steps
 
-    # What it hears of the program.
-
-    def note(self, **changes: str | int | Dense | Stock | None) -> None:
-        """Change these fields of `uses`."""
-        with self.lock:
-            uses = self.uses._replace(**changes)  # type: ignore[arg-type]
-            if uses != self.uses:
-                self.uses = uses
-                self.tally.is_a_table |= bool(uses.looked_up)
-                self.unsettle()
-
-    def note_lookup(self, trains: bool) -> None:
-        """`trains` says that autograd records the lookup, so that a step is likely to follow.
-
-        Another thread may be reading a state dict. Its tensors are tracked again this early so that
-        an operation that is under way on one of them seldom makes the step dense.
-        """
-        if not self.uses.looked_up:
-            self.note(looked_up=True)
-        if trains and self.aliases.are_handed_out:
-            with self.lock:
-                self.aliases.take_back(self)
-
-    def note_dense_gradient(self, cause: str) -> None:
-        self.note(differentiated_by=self.uses.differentiated_by or cause)
-
-    def book_fill(self, has_penalty: bool) -> None:
-        """Its row gradient has been made dense, perhaps after the step that it served."""
-        self.ledger.counts.fills += 1
-        self.ledger.counts.passes += _PASSES_PER_PENALTY * has_penalty
-
-    def note_whole_use(self, cause: str) -> None:
-        self.note(differentiated_by=self.uses.differentiated_by or cause, is_used_whole=True)
-
-    def note_large_lookup(self, operation: object, vectors: int) -> None:
-        """It is left to torch, whose dense gradient is the smaller one."""
-        cause = f"{blame(operation)} looks up {vectors:,} ids in its {len(self.param):,} rows"
-        self.note(left_to_torch_by=cause)
-
-    def keep_class(self) -> None:
-        """If it changed now, torch.compile would compile again, which a program may forbid."""
-        self._keeps_class = True
-
-    def note_checkpoint(self, node: Node | None = None) -> None:
-        """It is being looked up within a checkpoint. `node` is that of a row gradient.
-
-        A checkpoint insists that the repetition of a lookup saves the same tensors. So the table
-        may leave only when no such node awaits its backward pass. And it never comes back, since
-        it hears of no lookup while it is plain.
-        """
-        self.is_checkpointed = True
-        if node:
-            self.checkpointed_nodes.add(node)
-            self.ledger.counts.repeats += internals.is_in_backward()
-
-    def note_call(self, function: object) -> None:
-        """The user is calling this on it, or None once that has ended."""
-        self._call = function
-
-    def judge(self, has_rows: bool) -> None:
-        """Tell from its gradient whether it is looked up, if that can be told yet.
-
-        A gradient that no use explains tells nothing: checkpoint tools step on zeros of their own.
-        """
-        if has_rows:
-            self.note(looked_up=True)
-        elif self.uses.looked_up is None and self.uses.differentiated_by:
-            self.note(looked_up=False, dense_for_good=self.uses.differentiated_by)
-            self.stop_tracking()
-
-    # Uses of all its rows.
-
-    def keep_handle(self, tensor: Tensor, handle: object) -> None:
-        """Keep alive what compiled code needs of one of its tensors."""
-        self.aliases.handles[id(tensor)] = handle
-        self._keeps_class = True
-
-    def hand_out(self, tensor: Tensor) -> None:
-        """For a state dict: flush, and make this slot or alias ordinary until training goes on."""
-        self.flush("state_dict")
-        self.unsettle()
-        self.aliases.hand_out(tensor)
-
-    def flush(self, operation: object, may_write: bool = True) -> None:
-        """Make every row current for `operation`, which `report()` names if training goes on."""
-        if self.state is State.BEHIND:
-            self.note(flushed_by=f"{blame(self._call or operation)} uses it whole")
-            self.flushing_operator = operation if isinstance(operation, dispatch.Operator) else None
-            if self.recorder:
-                self.recorder.close(is_flush=True)
-            if self._with_rows_behind():
-                self.tally.count_flush()
-            self.forget_last_step()
-        if may_write:
-            self.before_write()
-
     # Steps.
-
-    def find_exposure(self, tensors: Sequence[Tensor]) -> str | None:
-        """How the parameter and these slots could be read unseen, if they could."""
-        if self.aliases.are_handed_out:
-            self.aliases.take_back(self)
-        return self.aliases.find_exposure(tensors, may_collect=not self.uses.streak)
 
     def after_step(self, decision: Lazy | Dense, binding: Binding) -> None:
         """Book a step that was decided anew, and become steady if the next can be the same."""
@@ -316,7 +203,7 @@ class Table(Tracking):
         # Only the fused kernels go by an operand's record, and need none of its tensors.
         needs_no_slots = binding.executor.name != "eager" and self.param is self.whole
         if is_ordinary and needs_no_slots and lasts(decision, self.uses):
-            self.link = vars(self.param).get(LINK)
+            self.steady_link = vars(self.param).get(LINK)
             self.gather = None if self.is_replicated else binding.gather
             self.is_steady = True
 
@@ -338,30 +225,6 @@ class Table(Tracking):
             self.shared.ask_for_review()
         self.start_next_step(streak=self.uses.streak + 1 if visited_whole else 0)
 
-    def start_next_step(self, streak: int) -> None:
-        self.uses = self.uses.for_next_step(streak)
-
-    def resume_for_graph(self, last: LastStep) -> bool:
-        """Before a graph that may leave rows behind, as `last` did. False if none may be left."""
-        self.flush_if_viewed()
-        if not (self.last_step and self.last_step.operand.lag is last.lag):
-            self.forget_last_step()
-            if self.state is State.PLAIN or self.find_exposure(last.tensors):
-                return False
-            if records.pack_table(last.tensors, last.operand.rows) != last.operand.record:
-                return False  # one of them has other memory now
-            self.last_step = self.for_graphs = last
-            self._move_to(State.BEHIND)
-        last.follow_graph()
-        return True
-
-    def flush_after_replay(self, last: LastStep) -> None:
-        """After a graph that has left rows behind, although `resume_for_graph` said no."""
-        last.follow_graph()
-        last.catch_up_all()
-        self.tally.count_flush()
-        self.tally.explain("it could be read unseen between the replays of a CUDA graph")
-
     def book_recorded_step(self, decision: Decision, rows: int) -> None:
         """`rows` is the size of the batch of a lazy step."""
         counts = self.ledger.counts
@@ -375,12 +238,12 @@ class Table(Tracking):
         else:
             self._book_new_step(decision)
 
-    # Letting go. All of these flush, and they differ in what goes and for how long.
+    # Letting go. These flush any rows that are behind, and differ in what goes and for how long.
     #
     #   forget_last_step, forget_graphs, forget_state    stay tracked, and let go of the slots
     #   step_aside, give_way, stop_tracking              plain until the next step
-    #   pause                                            the same, with a dense gradient
     #   release, release_for_swap, make_ordinary         plain until the optimizer follows it again
+    #   pause                                            the same, and compiled code stays valid
     #   give_up                                          plain for good
 
     def forget_state(self) -> None:

@@ -1,11 +1,11 @@
-"""`Tracking`, the lower half of a `Table`: the state of its tensors, and the rows that are behind.
+"""`Tracking`, a base class of `Table`: the state of its tensors, and the rows that are behind.
 
 A lazy step updates the rows in the batch. Under catch-up it leaves the others *behind*. A lookup
 *catches up* its own rows, by applying the steps that they missed. Any other use *flushes* the
 table, which catches up all of them.
 
 Its `state` says what its tensors are: PLAIN, CURRENT or BEHIND. `aliases.State` explains these.
-It is a base class and no part of its own, so that the short path has one attribute less to follow.
+`Table` inherits this, since holding it would cost the short path one more attribute lookup.
 """
 
 import threading
@@ -22,6 +22,7 @@ from dualadam.ledger import Ledger
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch.core.aliases import (
     Aliases,
+    Link,
     State,
     link_of,
     make_plain,
@@ -37,7 +38,7 @@ _ALL_ROWS = -1  # stands for a flush in the hash of reads
 
 
 class Tracking:
-    """This knows nothing of why a table takes one step or another."""
+    """Keeps a table's tensors tracked and catches its rows up. It decides no step."""
 
     shared: Shared[Self]
 
@@ -53,7 +54,8 @@ class Tracking:
 
         # The short path.
         self.is_steady = False
-        self.link: object = None  # the parameter's `Link` then, which `swap_tensors` can replace
+        # The parameter's `Link` when the table became steady. `swap_tensors` replaces it unheard.
+        self.steady_link: Link | None = None
         self.gather: Gather | None = None
         self.is_unobserved = False  # whether no hook on its autograd node expects its gradient
         self.trainer_id: int | None = None  # of the thread of the latest forward pass
@@ -98,7 +100,8 @@ class Tracking:
             self.shared.drop_step()
         self.is_steady = False
         self.is_unobserved = False
-        self.gather = self.link = None
+        self.gather = None
+        self.steady_link = None
 
     def note_observers(self, has_any: bool) -> None:
         self.is_unobserved = not has_any
@@ -219,6 +222,12 @@ class Tracking:
             self.forget_last_step()
             self.last_step = LastStep(operand, executor, operand.buffers)
         self.for_graphs = self.last_step if operand.lag and operand.lag.on_device else None
+        self._move_to(State.BEHIND)
+
+    def fall_behind_as(self, last: LastStep) -> None:
+        """Set the memory aside for a CUDA graph that repeats this step."""
+        self.last_step = last
+        self.for_graphs = last
         self._move_to(State.BEHIND)
 
     def flush_if_viewed(self) -> None:

@@ -75,7 +75,7 @@ class TableUpdate(Update):
             if worth.why_too_dear(table, batch):
                 return False
 
-        if param.__dict__.get(LINK) is not table.link:
+        if param.__dict__.get(LINK) is not table.steady_link:
             return False
         last = table.last_step
         if last:  # it is behind, so any change within a tensor would have flushed it
@@ -120,11 +120,12 @@ def _if_of_form(grad: Tensor | None, form: Form, is_on_stream: bool) -> Gradient
         gradient = Gradient(None, grad)
     else:
         return None
+    # These are the fields of a `Form`, which takes longer to make. The last is `is_penalized`.
     found = index_dims, gradient.vectors.dtype, grad.shape, grad.device, False
     return gradient if found == form else None
 
 
-def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdate | None:
+def reuse_decision(table: Table, settings: Settings, state: ParamState) -> TableUpdate | None:
     """The table's update, if it is steady and its last decision still holds."""
     if table.stream is not None:
         table.take_turn()
@@ -134,21 +135,27 @@ def as_before(table: Table, settings: Settings, state: ParamState) -> TableUpdat
     if cuda.is_capturing() or ("step" not in state and settings.rule.needs_step_count):
         return None
     operand = table.last_step.operand if table.last_step else binding.operand
-    most_entries = _most_entries(table)
     update = TableUpdate(
-        operand, NO_GRADIENT, _NO_COEFFICIENTS, 0, table, table.decision, binding, most_entries
+        operand,
+        NO_GRADIENT,
+        _NO_COEFFICIENTS,
+        noise_key=0,
+        table=table,
+        decision=table.decision,
+        binding=binding,
+        most_entries=_most_entries(table),
     )
     return update if update.refill(state) else None
 
 
-def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
+def decide_anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     """Decide the table's step, and get it ready for that. No value or state changes."""
     table.unsettle()
     catch_up = settings.rule.catch_up
     penalty = _penalty_of(table, catch_up)
     gradient, index_dims = _read(table, penalty)
     if catch_up or settings.auto_sparse or is_tracked(table.param):
-        _bring_up_to_date(table, settings, state, has_rows=index_dims is not None)
+        _notice_unheard_changes(table, settings, state, has_rows=index_dims is not None)
     batch = worth.note_batch(table, table.gradient)
     decision = decide(facts_of(table, settings, state, batch))
     assert not isinstance(decision, Stock)
@@ -170,25 +177,24 @@ def anew(table: Table, settings: Settings, state: ParamState) -> TableUpdate:
     if operand.lag and not is_behind:
         table.track_with(operand.buffers)
         if table.aliases.is_in_an_earlier_call():  # The decision knew nothing of the plain slots.
-            return anew(table, settings, state)
+            return decide_anew(table, settings, state)
     if not penalty:  # a penalty's snapshot may be able to undo the step, and then needs no copy
         table.before_write()
     if operand.lag:
         table.fall_behind(operand, binding.executor)
-    update = TableUpdate(
+    return TableUpdate(
         operand,
         gradient,
         _NO_COEFFICIENTS,
-        0,
-        table,
-        decision,
-        binding,
-        _most_entries(table),
-        penalty,
+        noise_key=0,
+        table=table,
+        decision=decision,
+        binding=binding,
+        most_entries=_most_entries(table),
+        penalty=penalty,
+        entries=int(batch.entries),
+        rows=int(batch.rows),
     )
-    update.entries = int(batch.entries)
-    update.rows = int(batch.rows)
-    return update
 
 
 # The facts.
@@ -282,7 +288,9 @@ def _read(table: Table, penalty: Penalty | None) -> tuple[Gradient, int | None]:
     return Gradient(None, grad.made_real("step") if isinstance(grad, View) else grad), None
 
 
-def _bring_up_to_date(table: Table, settings: Settings, state: ParamState, has_rows: bool) -> None:
+def _notice_unheard_changes(
+    table: Table, settings: Settings, state: ParamState, has_rows: bool
+) -> None:
     """Let the table act on all that it could not hear of."""
     catch_up = settings.rule.catch_up
     if table_of(table.param) is not table:
@@ -316,7 +324,7 @@ def _binding(table: Table, settings: Settings, state: ParamState, form: Form) ->
             binding = binding.with_settings(settings, subject)
         if binding:
             return binding
-    guard.has(table.param)  # which reattaches the hook if `swap_tensors` has cut it off
+    guard.reattach(table.param)
     table.forget_last_step()
     for tensor in filter(torch.is_tensor, state.values()):
         if table_of(tensor) is not table:

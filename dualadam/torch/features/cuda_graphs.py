@@ -12,8 +12,10 @@ import weakref
 from collections.abc import Callable
 
 from dualadam import patching
+from dualadam.kernels.contract import records
 from dualadam.patches import for_torch
 from dualadam.torch._private import dispatch
+from dualadam.torch.core.aliases import State
 from dualadam.torch.core.last_step import LastStep
 from dualadam.torch.core.table import Table
 
@@ -55,7 +57,7 @@ def _announcing_capture(begin: Callable[..., None]) -> Callable[..., None]:
     def capture_begin(graph: object, *args: object, **kwargs: object) -> None:
         for table in list(_tables):
             with table.lock, dispatch.no_torch_function():
-                if not (table.for_graphs and table.resume_for_graph(table.for_graphs)):
+                if not (table.for_graphs and _resume_as(table, table.for_graphs)):
                     table.forget_graphs()
                 if table.stream is not None:
                     table.stream.synchronize()  # a capture cannot wait for another stream
@@ -83,7 +85,7 @@ def _announcing_replay(stock_replay: Callable[..., None]) -> Callable[..., None]
             exposed = [use for use in _uses.get(graph, {}).items() if not _resume(*use)]
         stock_replay(graph)
         for table, last in exposed:
-            table.flush_after_replay(last)
+            _flush_after_replay(table, last)
 
     return replay
 
@@ -99,4 +101,26 @@ def _refuse_to_leave_graphs() -> None:
 def _resume(table: Table, last: LastStep) -> bool:
     with table.lock:
         table.take_turn()
-        return table.resume_for_graph(last)
+        return _resume_as(table, last)
+
+
+def _resume_as(table: Table, last: LastStep) -> bool:
+    """Before a graph that may leave rows behind, as `last` did. False if none may be left."""
+    table.flush_if_viewed()
+    if not (table.last_step and table.last_step.operand.lag is last.lag):
+        table.forget_last_step()
+        if table.state is State.PLAIN or table.find_exposure(last.tensors):
+            return False
+        if records.pack_table(last.tensors, last.operand.rows) != last.operand.record:
+            return False  # One of them has other memory now.
+        table.fall_behind_as(last)
+    last.follow_graph()
+    return True
+
+
+def _flush_after_replay(table: Table, last: LastStep) -> None:
+    """After a graph that has left rows behind, although `_resume` said no."""
+    last.follow_graph()
+    last.catch_up_all()
+    table.tally.count_flush()
+    table.tally.explain("it could be read unseen between the replays of a CUDA graph")

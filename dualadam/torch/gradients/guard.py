@@ -49,14 +49,17 @@ def add(param: Tensor) -> RemovableHandle | None:
 
 def has(param: Tensor) -> bool:
     """Whether it has the hook. If `torch.utils.swap_tensors` had cut that off, it works again."""
+    reattach(param)
+    return _Hook in map(type, internals.accumulation_hooks(param))
+
+
+def reattach(param: Tensor) -> None:
+    """Make the hook work again if `torch.utils.swap_tensors` has cut it off."""
+    identity = internals.identity(param)
     for hook in internals.accumulation_hooks(param):
-        if type(hook) is _Hook:
-            identity = internals.identity(param)
-            if hook.attached_to != identity:
-                internals.reattach_accumulation_hooks(param)
-                hook.attached_to = identity
-            return True
-    return False
+        if type(hook) is _Hook and hook.attached_to != identity:
+            internals.reattach_accumulation_hooks(param)
+            hook.attached_to = identity
 
 
 def check_newcomers(params: Collection[Tensor]) -> None:

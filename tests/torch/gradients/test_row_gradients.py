@@ -186,6 +186,23 @@ def test_operations_on_the_gradient(name):
     assert ("test_row_gradients.py" in optimizer.report()) == (name in TABLE_SIZED)
 
 
+@pytest.mark.parametrize("ids", [IDS, IDS.repeat(50, 1)], ids=["few ids", "many ids"])
+@pytest.mark.parametrize("form", ["rows", "padded", "mean bags", "sample weights"])
+def test_clipping_one_table_sums_a_batch_of_any_size(form, ids):
+    weights = torch.linspace(-1, 2, ids.numel(), dtype=torch.float64).view_as(ids)
+    forms = {
+        "rows": rows(ids),
+        "padded": rows(ids, padding_idx=4),
+        "mean bags": bag(ids, mode="mean"),
+        "sample weights": bag(ids, mode="sum", per_sample_weights=weights),
+    }
+    ours, _optimizer, plain = pair()
+    backward(forms[form], ours, plain)
+    norms = [clip_grad_norm_(x, 0.1, foreach=True) for x in (ours, plain)]
+    torch.testing.assert_close(*norms)
+    torch.testing.assert_close(ours.grad.to_dense(), plain.grad)
+
+
 def test_a_gradients_data_can_be_given_to_another_tensor():
     (ours, _optimizer, plain), other = pair(), torch.zeros(30, 5, dtype=torch.float64)
     backward(rows(), ours, plain)
