@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 
 # Python 3.12 freezes a few hundred objects itself. A program's `gc.freeze()` takes far more.
@@ -27,8 +28,10 @@ def for_imports() -> Iterator[None]:
 
     A large import makes no garbage, yet it sets off passes over all of torch's objects.
     """
-    if gc.get_freeze_count() > _MOST_FROZEN_BY_PYTHON or not gc.isenabled():
-        yield  # The program manages the collector itself.
+    is_managed = gc.get_freeze_count() > _MOST_FROZEN_BY_PYTHON or not gc.isenabled()
+    # During the pause, another thread could fork, or change the collector's settings.
+    if is_managed or threading.active_count() > 1:
+        yield
         return
     gc.collect(1)  # The program's own recent garbage must not become old.
     with paused():

@@ -21,7 +21,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     Python itself then runs the script, so `__main__`, tracebacks and signals are all as usual.
     """
     try:
-        environment = dict(os.environ) if switch.is_off() else installing_environment()
+        environment = dict(os.environ) if switch.is_off() else installing_environment(arguments)
     except ValueError as error:
         sys.exit(str(error))
     command = python_command(arguments)
@@ -35,15 +35,32 @@ def python_command(arguments: Sequence[str]) -> list[str]:
     return [sys.executable, *_interpreter_options(), *arguments]
 
 
-def installing_environment() -> dict[str, str]:
-    """The variables with which Python calls `install()` as it starts."""
-    if sys.flags.ignore_environment or sys.flags.no_site:
+def installing_environment(arguments: Sequence[str]) -> dict[str, str]:
+    """The variables with which `python *arguments` calls `install()` as it starts."""
+    if sys.flags.ignore_environment or sys.flags.no_site or _letters_in(arguments) & set("EIS"):
         raise ValueError(
             "dualadam cannot reach a script under Python's -E, -I or -S. Drop that option, or call "
             "`dualadam.install()` at the top of the script."
         )
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path, "DUALADAM_RUN": sys.prefix, "DUALADAM_FIRST": "1"}
+
+
+def _letters_in(arguments: Sequence[str]) -> set[str]:
+    """Those of Python's own options, which stand before the script."""
+    letters: set[str] = set()
+    remaining = iter(arguments)
+    for argument in remaining:
+        option = re.fullmatch("-(?=[a-zA-Z])([^cmWX]*)([cmWX]?)(.*)", argument, re.DOTALL)
+        if not option:
+            break
+        flags, with_value, value = option.groups()
+        letters.update(flags)
+        if with_value in ("c", "m"):
+            break
+        if with_value and not value:
+            next(remaining, None)
+    return letters
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:

@@ -72,10 +72,18 @@ def test_another_sitecustomize_still_runs(script, tmp_path):
     assert printed[-2:] == ["theirs", f"{tmp_path / 'sitecustomize.py'} True"]
 
 
-def test_an_isolated_python_is_refused():
-    command = [sys.executable, "-E", *RUN, "train.py"]
+@pytest.mark.parametrize(
+    "arguments", [["-E", *RUN], [*RUN, "-I"], [*RUN, "-W", "ignore", "-uS"]], ids=" ".join
+)
+def test_an_isolated_python_is_refused(arguments):
+    command = [sys.executable, *arguments, "train.py"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, "-E, -I or -S" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("before", [["-WI"], ["-X", "I"]], ids=" ".join)
+def test_other_options_are_not_taken_for_those(before):
+    assert run_python(*RUN, *before, "-c", "print(1)", "-E").stdout == "1\n"
 
 
 TRAINING = """

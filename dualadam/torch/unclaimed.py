@@ -40,7 +40,6 @@ class _Loop:
 
     def __init__(self, weight: Tensor) -> None:
         # The backend takes a while to import, and a script without a table never needs it.
-        from dualadam.torch._private import dispatch
         from dualadam.torch.engine.engine import make_way_for_optimizers
         from dualadam.torch.engine.recording import RecordingEngine
 
@@ -50,8 +49,6 @@ class _Loop:
         make_way_for_optimizers(self.engine)
         part_of_process(os.getpid()).follow(_IN_SUMMARY, self.engine, is_timed=False)
         self.engine.start()
-        if any(table.recorder for table in self.engine.tables.values()):
-            dispatch.import_what_dispatch_needs()
 
     def _has_old_gradient(self) -> bool:
         """A model that has been trained may keep its last gradient while the next one trains."""

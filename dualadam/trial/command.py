@@ -60,7 +60,7 @@ class _Trial:
 def trial(arguments: Sequence[str], steps: int) -> int:
     """`arguments` are those of Python. Returns the exit status."""
     try:
-        _check_environment()
+        _check_environment(arguments)
         with (
             on_signals_to_stop(signal.default_int_handler),
             tempfile.TemporaryDirectory(prefix="dualadam-trial-") as folder,
@@ -78,9 +78,9 @@ def trial(arguments: Sequence[str], steps: int) -> int:
         return NO_VERDICT
 
 
-def _check_environment() -> None:
+def _check_environment(arguments: Sequence[str]) -> None:
     try:
-        installing_environment()
+        installing_environment(arguments)
         is_off = switch.is_off()
     except ValueError as error:
         raise _TrialError(str(error)) from None

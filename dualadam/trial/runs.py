@@ -32,7 +32,7 @@ class Run(NamedTuple):
 def run_script(arguments: Sequence[str], request: Request, is_lazy: bool, title: str) -> Run:
     """`arguments` are those of Python. The script's own output is kept out of sight."""
     os.mkdir(request.folder)
-    environment = run.installing_environment() | {findings.VARIABLE: request.as_text()}
+    environment = run.installing_environment(arguments) | {findings.VARIABLE: request.as_text()}
     environment.setdefault("PYTHONHASHSEED", "0")  # Many scripts number their words from a set.
     if not is_lazy:
         environment["DUALADAM"] = "off"

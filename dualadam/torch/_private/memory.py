@@ -19,6 +19,14 @@ def holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
+def has_other_users(tensor: Tensor, known_holders: int = 1) -> bool:
+    """Whether more tensors than those use its memory, or another library may.
+
+    torch cannot resize memory that it has from NumPy or DLPack, or has lent to NumPy.
+    """
+    return holders(tensor) > known_holders or not tensor.untyped_storage().resizable()
+
+
 def is_alias(value: object, param: Tensor) -> TypeGuard[Tensor]:
     """Whether `value` is an ordinary tensor on the very elements of `param`."""
     if type(value) is not Tensor or not torch._C._has_storage(value) or value.is_nested:

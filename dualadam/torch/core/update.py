@@ -363,6 +363,8 @@ def let_gradient_shrink(table: Table) -> None:
     """Under `zero_grad(set_to_none=False)`, a plain gradient would stay dense for good."""
     grad = table.param.grad
     is_lazy = table.may_fall_behind and table.wants_row_gradients
-    if is_lazy and grad is not None and dispatch.is_plain(grad) and memory.holders(grad) == 1:
+    if not is_lazy or grad is None or not dispatch.is_plain(grad):
+        return
+    if not memory.has_other_users(grad):
         contents = Contents([], dense=grad.detach(), cause=UNSEEN, owner=table.reference)
         table.param.grad = wrap(grad, contents)

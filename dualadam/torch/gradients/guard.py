@@ -78,7 +78,7 @@ def check_newcomers(params: Collection[Tensor]) -> None:
 
 def unshare(grad: Tensor) -> None:
     """Before stock clipping scales a gradient that the hook has missed: give it its own values."""
-    if _is_unguarded(grad) and _holders(grad) > 1:
+    if _is_unguarded(grad) and memory.has_other_users(internals.values(grad)):
         grad.copy_(grad.clone())
 
 
@@ -115,7 +115,8 @@ def _settle(param: Tensor) -> None:
         return
     limit = getattr(grad, _LIMIT, None)
     if limit is None:
-        _take_over(param, grad, _holders(grad) > _holders_when_unshared())
+        is_shared = memory.has_other_users(internals.values(grad), _holders_when_unshared())
+        _take_over(param, grad, is_shared)
         return
     # The hook has seen this gradient before, and autograd has added to it since.
     entries = internals.entry_count(grad)

@@ -90,7 +90,7 @@ def _copy(func: Operator, target: Any, source: Tensor, *options: object) -> obje
 @implements(aten.zero_)
 def _zero(func: Operator, gradient: RowGradient) -> object:
     dense = gradient.contents.dense
-    if dense is not None and memory.holders(dense) > 1:
+    if dense is not None and memory.has_other_users(dense):
         return NotImplemented  # Its views must see the next backward pass too.
     if not gradient.is_floating_point():
         return NotImplemented

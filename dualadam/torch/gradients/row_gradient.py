@@ -150,7 +150,7 @@ class RowGradient(Tensor):
         contents = self.contents
         for number in range(contents.settled, len(contents.parts)):
             part = contents.parts[number]
-            if memory.holders(part.vectors) > 1:
+            if memory.has_other_users(part.vectors):
                 cuda.record_use(part)
                 contents.parts[number] = part._replace(vectors=part.vectors.clone())
         contents.settled = len(contents.parts)

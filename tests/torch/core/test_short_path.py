@@ -344,6 +344,30 @@ def test_clipping_takes_tables_of_several_widths_together(norm_type):
     both_ways(SMALL.but(model=model, loss=loss), program, counts=(6, 0, 0), lines=range(4))
 
 
+@pytest.mark.parametrize("way", ["lazify", "sparse"])
+@pytest.mark.parametrize("repeats", [1, 10_000], ids=["few ids", "many ids"])
+def test_a_backward_pass_may_reuse_a_numpy_buffer(repeats, way):
+    def program(run):
+        buffer = None
+
+        def through_the_buffer(grad):
+            nonlocal buffer
+            if buffer is None:
+                buffer = grad.numpy().copy()
+            buffer[:] = grad.numpy()
+            return torch.from_numpy(buffer)
+
+        for _ in range(6):
+            run.optimizer.zero_grad()
+            for _ in range(2):
+                vectors = run.model(run.batch().repeat(repeats))
+                vectors.register_hook(through_the_buffer)
+                (vectors - 1).square().mean().backward()
+            run.optimizer.step()
+
+    both_ways(SMALL, program, counts=(6, 0), way=way)
+
+
 def test_a_warning_that_is_an_error_leaves_no_step_half_taken():
     def program(run):
         view = run.table.detach()[:40]
