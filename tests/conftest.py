@@ -31,6 +31,7 @@ def pytest_collection_finish():
     """The frameworks are imported by now, and each later collection would go through them again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # Tracing a graph makes many objects, and few of them are garbage.
 
 
 def pytest_sessionfinish():

@@ -1,6 +1,7 @@
 """Who else can reach a tensor's memory, without any operation on that tensor."""
 
 import gc
+import operator
 import sys
 from typing import Any, TypeGuard
 
@@ -11,6 +12,10 @@ from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, unsafe
 
 _UNKEPT = torch.empty(1, device="cpu")  # nothing else refers to its storage
+with torch.inference_mode(False):
+    _VIEW_OF_UNKEPT = torch.empty(1, device="cpu")[:]  # nothing else refers to its base
+# What `sys.getrefcount` gives for an argument that only its native caller holds.
+_REFERENCES_TO_AN_ARGUMENT = operator.call(lambda x: sys.getrefcount(x), object())
 
 
 def holders(tensor: Tensor) -> int:
@@ -25,6 +30,19 @@ def has_other_users(tensor: Tensor, known_holders: int = 1) -> bool:
     torch cannot resize memory that it has from NumPy or DLPack, or has lent to NumPy.
     """
     return holders(tensor) > known_holders or not tensor.untyped_storage().resizable()
+
+
+def is_autograds_alone(grad: Tensor, references: int) -> bool:
+    """Whether nobody else can write to a gradient that autograd has passed to a Python function.
+
+    `references` is what `sys.getrefcount` gives for it in that function.
+    """
+    if references > _REFERENCES_TO_AN_ARGUMENT or not dispatch.is_plain(grad):
+        return False
+    if grad._base is None:
+        return not has_other_users(grad)
+    is_base_kept = sys.getrefcount(grad._base) > sys.getrefcount(_VIEW_OF_UNKEPT._base)
+    return not (is_base_kept or has_other_users(grad, known_holders=2))
 
 
 def is_alias(value: object, param: Tensor) -> TypeGuard[Tensor]:

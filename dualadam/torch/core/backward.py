@@ -5,6 +5,7 @@ autograd nothing. That holds only while nobody else expects the gradient. A hook
 and the like get a row gradient through autograd, as any gradient comes.
 """
 
+import sys
 import weakref
 from typing import Protocol, cast
 
@@ -15,7 +16,7 @@ from torch.autograd.graph import Node
 from dualadam.kernels.contract.gradient import Gradient
 from dualadam.kernels.eager import gradients
 from dualadam.kernels.eager.gradients import Entries
-from dualadam.torch._private import dispatch, internals, unsafe
+from dualadam.torch._private import dispatch, internals, memory, unsafe
 from dualadam.torch._private.call_site import blame
 from dualadam.torch.core.table import Table, table_of
 from dualadam.torch.gradients import guard
@@ -107,7 +108,10 @@ def _backward(
         if is_unhooked and table and table.is_unobserved and _add_to_grad(table, entries, grad):
             return None, None, result_grad
         entries = entries if isinstance(entries, Entries) else Entries(entries)
-        rows = _for_autograd(cast(Node, node) if is_real else None, weight, entries, table, grad)
+        references = sys.getrefcount(grad)
+        is_unshared = memory.is_autograds_alone(grad, references)
+        real_node = cast(Node, node) if is_real else None
+        rows = _for_autograd(real_node, weight, entries, table, grad, is_unshared)
     return (rows, None) if result_grad is None else (rows, None, result_grad)
 
 
@@ -158,6 +162,7 @@ def _for_autograd(
     entries: Entries,
     table: Table | None,
     grad: Tensor,
+    is_unshared: bool,
 ) -> Tensor:
     shape = weight.shape
     vectors = grad if grad.dim() == len(shape) else grad.reshape(-1, *shape[1:])
@@ -172,7 +177,8 @@ def _for_autograd(
     is_guarded = guard.has(weight) or hasattr(weight.grad_fn, "shard")
     is_private = is_guarded and not internals.has_gradient_hooks(weight)  # which come before it
     can_share = is_private and dispatch.has_plain_memory(vectors) and vectors.is_contiguous()
-    if can_share and node and internals.will_accumulate(node):
+    # It waits for all the table's lookups, though, and a hook may write to its buffer before then.
+    if can_share and is_unshared and node and internals.will_accumulate(node):
         vectors = vectors.data  # without `grad`, so that the guard can count its users
     else:
         vectors = vectors.clone(memory_format=torch.contiguous_format)

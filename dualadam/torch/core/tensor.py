@@ -337,8 +337,8 @@ def _call_whole(
         others = [x for x in types if x is not Tensor and not issubclass(x, TableTensor)]
         if others:
             return others[0].__torch_function__(func, tuple(others), args, kwargs)  # type: ignore[attr-defined]
-        if recorder and any(table.state is State.BEHIND for table in tables):
-            internals.call_plainly(dispatch.import_what_dispatch_needs)
+        if recorder and not is_lookup and internals.is_plain_call():
+            dispatch.import_what_dispatch_needs()
         result = func(*args, **kwargs)
     finally:
         for table in tables:
