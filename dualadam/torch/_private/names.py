@@ -32,6 +32,7 @@ _USED_LATER = {
     "torch:_C._dynamo.eval_frame": ("_debug_get_cache_entry_list",),
     "torch:Tensor": (
         "_backward_hooks",
+        "_base",
         "_cdata",
         "_is_zerotensor",
         "_make_subclass",
