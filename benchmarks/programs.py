@@ -1,9 +1,11 @@
 """Small training programs, each described by a `Case`, to compare `lazify` with stock torch."""
 
+import collections
 import dataclasses
 import functools
 import math
 import random
+import re
 import types
 from collections.abc import Callable, Iterator
 
@@ -29,6 +31,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], dict[str, obje
 }
 _WITHOUT_FUSED = "Adamax", "RMSprop", "RAdam"
 _STEPS_PER_EPOCH = 20
+_LAYERS = 40  # of a deep model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Case:
     pattern: str = "uniform"  # see `draw_ids`
     sparse: bool = False
     habit: str = ""  # what else the program does. `Program` has the code for each
+    device: str = "cpu"
 
     def describe(self) -> dict[str, str | int]:
         heights = [f"{height:,}" for height in self.heights]
@@ -58,7 +62,7 @@ class Case:
     def draw(self) -> list[Tensor]:
         """One batch, with ids for each table."""
         ids = (draw_ids(self.pattern, height, self.batch) for height in self.heights)
-        return list(map(torch.from_numpy, ids))
+        return [torch.from_numpy(x).to(self.device) for x in ids]
 
 
 def _copy_of(function: Callable[..., Tensor]) -> types.FunctionType:
@@ -72,9 +76,12 @@ class Program:
     def __init__(self, case: Case, convert: Callable[[torch.optim.Optimizer], object]) -> None:
         torch.manual_seed(0)
         self.case = case
-        self.tables = [nn.Embedding(x, case.width, sparse=case.sparse) for x in case.heights]
-        self.head = None if case.heights else nn.Linear(case.width, case.width)
-        self.params = list(nn.ModuleList([*self.tables, self.head]).parameters())
+        with torch.device(case.device):
+            self.tables = [nn.Embedding(x, case.width, sparse=case.sparse) for x in case.heights]
+            self.head = None if case.heights else nn.Linear(case.width, case.width)
+            layers = _LAYERS if case.habit == "deep model" else 0
+            self.tower = nn.Sequential(*(nn.Linear(case.width, case.width) for _ in range(layers)))
+        self.params = list(nn.ModuleList([*self.tables, self.head, self.tower]).parameters())
         kind, options = OPTIMIZERS[case.optimizer]
         if case.form != "default":
             options = options | {case.form: True}
@@ -93,10 +100,13 @@ class Program:
 
     def loss(self, batch: list[Tensor]) -> Tensor:
         if self.head:
-            return self.head(torch.ones(self.case.batch, self.case.width)).square().mean()
+            inputs = torch.ones(self.case.batch, self.case.width, device=self.case.device)
+            return self.head(inputs).square().mean()
         first, *others = (table(ids) for table, ids in zip(self.tables, batch, strict=True))
         if self.case.habit == "tied weights":
             return (first @ self.tables[0].weight.T).logsumexp(1).mean()
+        if self.case.habit == "deep model":
+            first = self.tower(first)
         loss = (first * sum(others, start=1)).sum(1).square().mean()
         if self.case.habit.startswith("L2 penalty"):
             return loss + 1e-6 * self.tables[0].weight.square().sum()
@@ -105,7 +115,8 @@ class Program:
     def step(self, batch: list[Tensor]) -> None:
         """A whole step, and whatever the program does after it."""
         self.optimizer.zero_grad()
-        self.forward(batch).backward()
+        loss = self.forward(batch)
+        loss.backward()
         with torch.no_grad():
             if self.case.habit == "clipping":
                 nn.utils.clip_grad_norm_(self.params, 1.0)
@@ -114,7 +125,17 @@ class Program:
                     param.grad.add_(param, alpha=1e-4)
             self.optimizer.step()
             self.steps += 1
+            if self.case.habit == "logged loss":
+                loss.item()
             self._after_step(batch)
+
+    def kinds_of_step(self) -> str:
+        """Those that the tables have mostly taken, under `lazify`."""
+        kinds: collections.Counter[str] = collections.Counter()
+        for line in self.optimizer.report().splitlines()[1 : 1 + len(self.tables)]:
+            counts = list(map(int, re.findall(r" (\d+)", line.partition("))")[2])[:3]))
+            kinds[("lazy", "dense", "stock")[counts.index(max(counts))]] += 1
+        return ", ".join(kinds)
 
     def _after_step(self, batch: list[Tensor]) -> None:
         habit = self.case.habit
@@ -131,7 +152,7 @@ class Program:
                 self.tables[0](one)
         elif habit == "evaluation" and not self.steps % _STEPS_PER_EPOCH:
             users, items = self.tables
-            for user in torch.arange(1000).split(1):
+            for user in torch.arange(1000, device=self.case.device).split(1):
                 (users(user) @ items.weight.T).topk(10)
 
 
@@ -198,8 +219,8 @@ LISTED = [
 ]
 
 
-def drawn(count: int, seed: int) -> Iterator[Case]:
-    """Random cases, so that the prices are not fitted to a list."""
+def drawn(count: int, seed: int, scale: int = 1) -> Iterator[Case]:
+    """Random cases, so that the prices are not fitted to a list. `scale` enlarges the tables."""
     choose = random.Random(seed)
 
     def between(low: int, high: int) -> int:
@@ -209,7 +230,7 @@ def drawn(count: int, seed: int) -> Iterator[Case]:
         optimizer = choose.choice([x for x in OPTIMIZERS if x not in ("SparseAdam", "RAdam")])
         forms = ["default", "foreach"] + ["fused"] * 2 * (optimizer not in _WITHOUT_FUSED)
         case = Case(
-            heights=(between(300, 300_000),) * between(1, 30),
+            heights=(scale * between(300, 300_000),) * between(1, 30),
             width=choose.choice((4, 16, 32, 64, 128)),
             batch=between(16, 16_000),
             optimizer=optimizer,
@@ -217,6 +238,6 @@ def drawn(count: int, seed: int) -> Iterator[Case]:
             pattern=choose.choice(("uniform", "zipf")),
             habit=choose.choice(("", "", "", "clipping")),
         )
-        if (np.sum(case.heights) + len(case.heights) * case.batch) * case.width <= 2e7:
+        if (np.sum(case.heights) + len(case.heights) * case.batch) * case.width <= scale * 2e7:
             count -= 1
             yield case

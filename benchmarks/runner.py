@@ -50,6 +50,7 @@ SUITES = {
     "gpu_host": "emulated",
     "gpu_programs": "emulated",
     **dict.fromkeys(("gpu", "gpu_anchor", "gpu_graph", "gpu_lazify"), "gpu"),
+    "gpu_paired": "gpu_paired",
 }
 
 
@@ -95,7 +96,8 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     machine = {"processor": processor(), "cores": os.cpu_count(), **versions()}
     print(", ".join(f"{name} {value}" for name, value in machine.items() if value))
-    for suite in arguments.suites or [name for name, file in SUITES.items() if file != "gpu"]:
+    without_a_gpu = [name for name, file in SUITES.items() if not file.startswith("gpu")]
+    for suite in arguments.suites or without_a_gpu:
         # A process each, so that no suite inherits another's threads or heap.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             records, table = pool.submit(run, suite).result()

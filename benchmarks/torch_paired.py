@@ -1,13 +1,11 @@
 """PyTorch on the CPU: the same programs with and without `lazify`, which must never be slower."""
 
-import collections
 import ctypes
 import functools
 import gc
 import multiprocessing
 import os
 import pathlib
-import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -47,15 +45,6 @@ def _in_turns(programs: list[Program], seconds: float, least: int) -> np.ndarray
     return np.stack(turns)
 
 
-def _kinds_of_step(program: Program) -> str:
-    """Those that the tables have mostly taken."""
-    kinds: collections.Counter[str] = collections.Counter()
-    for line in program.optimizer.report().splitlines()[1 : 1 + len(program.tables)]:
-        counts = list(map(int, re.findall(r" (\d+)", line.partition("))")[2])[:3]))
-        kinds[("lazy", "dense", "stock")[counts.index(max(counts))]] += 1
-    return ", ".join(kinds)
-
-
 def _of_fresh_pairs(case: Case, seconds: float) -> tuple[list[np.ndarray], Program]:
     """The turns of as many pairs of programs as fit the time, and our last program.
 
@@ -79,7 +68,7 @@ def compare(case: Case, seconds: float = 4) -> Record:
         stock, ours = np.concatenate(turns).mean(2).T
     return {
         **case.describe(),
-        "steps": _kinds_of_step(program),
+        "steps": program.kinds_of_step(),
         "stock ms": 1e3 * float(np.median(stock)),
         "ratio": float(np.median(ours / stock)),
         "of totals": float(ours.sum() / stock.sum()),

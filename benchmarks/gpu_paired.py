@@ -1,0 +1,106 @@
+"""PyTorch on a CUDA device: the same programs with and without `lazify`.
+
+The host queues a turn's steps without waiting, unless the program itself waits. So a step takes
+the longer of the host's time and the device's, as it does in training.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from unittest import mock
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Record
+from benchmarks.programs import GROCERY, Case, Program, drawn
+from dualadam.torch import lazify
+
+DEVICE = "cuda"
+STEPS = 20  # in one turn
+WARM_UP_TURNS = 2
+TURNS = 6
+CASES = [
+    # From tiny to huge, under the default Adam and the fused one.
+    GROCERY,
+    *(Case((rows,), 64, 4096) for rows in (250_000, 500_000, 1_000_000, 2_000_000, 8_000_000)),
+    *(Case((rows,), 64, 4096, form="fused") for rows in (500_000, 1_000_000, 2_000_000, 8_000_000)),
+    # Other optimizers.
+    Case((2_000_000,), 64, 4096, "SGD"),
+    Case((8_000_000,), 64, 4096, "SGD"),
+    Case((2_000_000,), 64, 4096, "Adagrad"),
+    Case((2_000_000,), 64, 4096, "Adam with L2"),
+    Case((4_000_000,), 64, 4096, "RAdam"),
+    # Many tables.
+    Case((100_000,) * 26, 32, 2048),
+    Case((1_000_000,) * 26, 32, 2048, pattern="zipf"),
+    Case((1_000_000,) * 26, 32, 2048, form="fused", pattern="zipf"),
+    # Large batches.
+    Case((2_000_000,), 64, 262_144),
+    Case((2_000_000,), 64, 1_000_000, form="fused"),
+    Case((2_000_000,), 64, 1_000_000, pattern="zipf"),
+    # Sparse layers.
+    Case((2_000_000,), 64, 256, "SparseAdam", sparse=True),
+    Case((2_000_000,), 64, 65_536, "SparseAdam", sparse=True),
+    Case((2_000_000,), 64, 8192, "SGD", sparse=True),
+    Case((2_000_000,), 64, 8192, "Adagrad", sparse=True),
+    # Habits.
+    *(Case((rows,), 64, 4096, habit="logged loss") for rows in (500_000, 2_000_000)),
+    *(Case((rows,), 64, 4096, habit="deep model") for rows in (1_000_000, 2_000_000)),
+    *(Case((rows,), 64, 4096, habit="clipping") for rows in (500_000, 2_000_000)),
+    Case((2_000_000,), 64, 4096, "AdamW (0.9, 0.95)", habit="OneCycleLR"),
+    Case((2_000_000,), 64, 4096, habit="constraint"),
+    Case((2_000_000,), 64, 4096, habit="L2 penalty"),
+    Case((250_000,), 768, 64, habit="tied weights"),
+]
+
+
+def _switched(way: str) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, {"DUALADAM": "always"} if way == "always" else {})
+
+
+def _turn(program: Program, batches: list[list[torch.Tensor]]) -> tuple[float, float]:
+    """The seconds for each step until the device is done, and until the host is."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for batch in batches:
+        program.step(batch)
+    queued = time.perf_counter()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / STEPS, (queued - start) / STEPS
+
+
+def compare(case: Case) -> Record:
+    programs = {"stock": Program(case, lambda _: None)}
+    for way in ("ours", "always"):
+        with _switched(way):
+            programs[way] = Program(case, lazify)
+    turns: dict[str, list[tuple[float, float]]] = {way: [] for way in programs}
+    for turn in range(WARM_UP_TURNS + TURNS):
+        batches = [case.draw() for _ in range(STEPS)]
+        for way in np.roll(list(programs), turn):
+            with _switched(way):
+                turns[way].append(_turn(programs[way], batches))
+    stock, ours, always = (np.array(times[WARM_UP_TURNS:]) for times in turns.values())
+    return {
+        **case.describe(),
+        "steps": programs["ours"].kinds_of_step(),
+        "stock ms": 1e3 * float(np.median(stock[:, 0])),
+        "ratio": float(np.median(ours[:, 0] / stock[:, 0])),
+        "if always lazy": float(np.median(always[:, 0] / stock[:, 0])),
+        "stock host ms": 1e3 * float(np.median(stock[:, 1])),
+        "lazy host ms": 1e3 * float(np.median(always[:, 1])),
+    }
+
+
+def gpu_paired() -> Iterator[Record]:
+    """Whole steps under `lazify`, over the stock optimizer's, in the median turn of twenty steps.
+    The second ratio is under DUALADAM=always. The variable SEED draws other random cases."""
+    warnings.filterwarnings("ignore", "dualadam|Sparse invariant")
+    for case in [*CASES, *drawn(8, seed=int(os.environ.get("SEED", 0)), scale=30)]:
+        yield compare(dataclasses.replace(case, device=DEVICE))
+        gc.collect()
