@@ -47,11 +47,12 @@ for batch in {batches}:
 print(time.perf_counter() - start)
 """
 BY_HAND = """
-import time, torch
+import threading, time, torch
+{before}
 start = time.perf_counter()
 {install}
 model = torch.nn.Embedding(400_000, 16)
-for batch in torch.randint(400_000, (4, 256)):
+for batch in torch.randint(400_000, (4, {ids})):
     model.zero_grad()
     model(batch).sum().backward()
     model.weight.data.mul_(0.99).sub_(model.weight.grad)
@@ -74,7 +75,13 @@ SCRIPTS = {
         model="torch.nn.Embedding(20_000, 64)",
         batches="torch.randint(20_000, (3, 256))",
     ),
-    "a lazy table, stepped by hand": BY_HAND.format,
+    "a lazy table, stepped by hand": functools.partial(BY_HAND.format, ids=256, before=""),
+    # A larger batch needs more kernels, and another thread keeps the garbage collector on.
+    "the same, with 4,096 ids and another thread": functools.partial(
+        BY_HAND.format,
+        ids=4096,
+        before="threading.Thread(target=time.sleep, args=[99], daemon=True).start()",
+    ),
     "no table": functools.partial(
         FIRST_STEPS.format, model="torch.nn.Linear(1024, 1024)", batches="torch.ones(3, 4, 1024)"
     ),

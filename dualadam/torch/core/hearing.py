@@ -13,9 +13,7 @@ from torch.autograd.graph import Node
 from dualadam.decisions import Dense, Stock
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.call_site import blame
-from dualadam.torch.core.aliases import (
-    State,
-)
+from dualadam.torch.core.aliases import State
 from dualadam.torch.core.decide import Uses
 from dualadam.torch.core.shared import Shared
 from dualadam.torch.core.tracking import Tracking

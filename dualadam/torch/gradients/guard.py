@@ -136,10 +136,6 @@ def _store(param: Tensor, grad: Tensor) -> None:
     param.grad = grad
 
 
-def _holders(grad: Tensor) -> int:
-    return memory.holders(internals.values(grad))
-
-
 @functools.cache
 def _holders_when_unshared() -> int:
     """Autograd's own references count too, and their number is torch's business, so measure it.
@@ -147,9 +143,14 @@ def _holders_when_unshared() -> int:
     This waits for the user's first backward pass, since after any, a forked child can run none.
     """
     counts = []
+
+    def count(param: Tensor) -> None:
+        assert param.grad is not None
+        counts.append(memory.holders(internals.values(param.grad)))
+
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         table = torch.zeros(2, 2, requires_grad=True)
-        table.register_post_accumulate_grad_hook(lambda param: counts.append(_holders(param.grad)))
+        table.register_post_accumulate_grad_hook(count)
         rows = torch.nn.functional.embedding(torch.arange(2), table, sparse=True)
         (rows * torch.ones(2, 2)).sum().backward()
     return counts[0]
