@@ -13,6 +13,7 @@ from dualadam.parity import self_tests
 from dualadam.torch import lazify
 from tests.conftest import run_python
 from tests.gpu.helpers import Model, batch, captured, setup_on, whole_error
+from tests.support import torchscript
 from tests.support.harness import Run
 
 pytestmark = pytest.mark.usefixtures("always")
@@ -80,8 +81,8 @@ def test_a_compiled_model(gpu):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_model_is_saved_with_its_tables(gpu):
     def through_a_file(model):
-        torch.jit.save(torch.jit.trace(model, batch(0, gpu)), file := io.BytesIO())
-        return torch.jit.load(io.BytesIO(file.getvalue()))
+        torchscript.save(torchscript.trace(model, batch(0, gpu)), file := io.BytesIO())
+        return torchscript.load(io.BytesIO(file.getvalue()))
 
     assert_ends_as_stock(gpu, finish=through_a_file)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from dualadam.kernels import choice
 from dualadam.torch import EmbeddingBags, LazyAdam, LazyMomentum, clip_grad_norm_, lazify
+from tests.support import torchscript
 from tests.support.tensors import assert_same, counts
 
 HEIGHTS = 40, 1, 7
@@ -245,7 +246,7 @@ def test_layers_come_back_as_they_went_in():
     assert not any(x.requires_grad for x in (bags.weight, *back.parameters()))
     bags.weight.zero_()
     assert_same(back.state_dict(), layers.state_dict())
-    torch.jit.script(back[1])
+    torchscript.script(back[1])
 
 
 def pickled(value):

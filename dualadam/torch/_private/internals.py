@@ -81,6 +81,11 @@ _next_functions = vars(torch._C._FunctionBase)["next_functions"].__get__
 # The hooks that take the tensors which autograd saves, as those of a checkpoint do, or None.
 checkpoint_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 _is_jit_tracing = torch._C._is_tracing
+# In torch 2.8, the public function says yes under `torch.compile` too. Until 2.16 a flag lies
+# behind it, which is also quicker to read.
+_is_exporting: Callable[[], bool] = torch.compiler.is_exporting
+if hasattr(torch.compiler, "_is_exporting_flag"):
+    _is_exporting = functools.partial(getattr, torch.compiler, "_is_exporting_flag")
 _add_to_each = torch._foreach_add_
 _dtype_and_device = operator.attrgetter("dtype", "is_cpu")
 with torch.inference_mode(False):
@@ -226,7 +231,7 @@ def is_tracing() -> bool:
 def is_plain_call() -> bool:
     """Whether no tracer, transform, dispatch mode or profiler is looking on."""
     return not (
-        torch.compiler._is_exporting_flag
+        _is_exporting()
         or _is_jit_tracing()
         or is_profiling()
         or torch._C._len_torch_dispatch_stack()
@@ -236,8 +241,7 @@ def is_plain_call() -> bool:
 
 
 def _is_making_a_program() -> bool:
-    # In torch 2.8, the public `is_exporting` says yes under `torch.compile` too.
-    return bool(_is_jit_tracing() or torch.compiler._is_exporting_flag)
+    return bool(_is_jit_tracing() or _is_exporting())
 
 
 # The modules whose dispatch modes are known to keep no operator's arguments: selective activation

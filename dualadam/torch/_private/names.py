@@ -42,7 +42,6 @@ _USED_LATER = {
     ),
     "torch:ops.aten.add.Tensor": ("_op_dk", "_schema"),
     "torch.autograd:Variable": ("_execution_engine",),
-    "torch.compiler": ("_is_exporting_flag",),
     "torch.library:Library": ("_destroy",),
     "torch.optim.optimizer": ("_get_scalar_dtype",),
     "torch.utils._python_dispatch": ("_disable_current_modes", "_get_current_dispatch_mode_stack"),

@@ -28,7 +28,7 @@ _make_wrapper = cast(Any, Tensor)._make_wrapper_subclass
 def check() -> None:
     """Raise `MismatchError` unless all that follows works on this release of torch."""
     _offset_of_keys()
-    _offset_of_read_guard()
+    _offsets_of_read_guard()
     _deleter_of_borrowed_memory()
 
 
@@ -130,7 +130,8 @@ def on_dispatcher_like(cls: type[Tensor], like: Tensor) -> Tensor:
 def _unreadable(tensor: Tensor) -> Tensor:
     # torch has a flag against writing and one against reading, and lets Python set the first.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
-    _flag_of(tensor, _offset_of_read_guard()).value = True
+    for flag in _flags_at(_storage_address(tensor), _offsets_of_read_guard()):
+        flag.value = True
     return tensor
 
 
@@ -151,7 +152,7 @@ def with_readable_addresses(blanks: Iterable[Tensor]) -> Iterator[None]:
     A profiler notes the address of each operator's inputs, and loses its records if that raises.
     """
     storages = [x.untyped_storage() for x in blanks]  # a flush may take them from their tensors
-    flags = [ctypes.c_bool.from_address(x._cdata + _offset_of_read_guard()) for x in storages]
+    flags = [flag for x in storages for flag in _flags_at(x._cdata, _offsets_of_read_guard())]
     before = [flag.value for flag in flags]
     try:
         for flag in flags:
@@ -162,46 +163,65 @@ def with_readable_addresses(blanks: Iterable[Tensor]) -> Iterator[None]:
             flag.value = value
 
 
-def _flag_of(tensor: Tensor, offset: int) -> ctypes.c_bool:
-    return ctypes.c_bool.from_address(_storage_address(tensor) + offset)
+def _flags_at(storage: int, offsets: Iterable[int]) -> list[ctypes.c_bool]:
+    return [ctypes.c_bool.from_address(storage + offset) for offset in offsets]
 
 
 @functools.cache
-def _offset_of_read_guard() -> int:
-    """Where a StorageImpl keeps the flag against reading. It follows the one against writing."""
-    trials = [_trial(dtype=dtype) for dtype in (torch.float32, torch.float64, torch.bfloat16)]
-    offsets = set(map(_offset_after_write_guard, trials))
-    if len(offsets) == 1:
-        offset = offsets.pop()
-        if all(_forbids_reading(trial, offset) for trial in trials):
-            return offset
+def _offsets_of_read_guard() -> tuple[int, ...]:
+    """Where a StorageImpl keeps the flags that must be on to forbid reading."""
+    dtypes = torch.float32, torch.float64, torch.bfloat16
+    found = set(map(_find_read_guard, dtypes))
+    if len(found) == 1:
+        offsets = found.pop()
+        if all(_forbids_reading(_trial(dtype=dtype), offsets) for dtype in dtypes):
+            return offsets
     raise _mismatch("the flags of a storage")
 
 
-def _offset_after_write_guard(trial: Tensor) -> int:
+def _find_read_guard(dtype: torch.dtype) -> tuple[int, ...]:
+    """The flag against reading follows the one against writing.
+
+    Since 2.16, it counts only together with another, which torch works out from it whenever it
+    changes any flag. So that other one shows when writing is forbidden after reading.
+    """
+    of_write_guard = _changed_by_write_guard(_trial(dtype=dtype))
+    offset = max(of_write_guard) + 1
+    trial = _trial(dtype=dtype)
+    (flag,) = _flags_at(_storage_address(trial), [offset])
+    if flag.value:
+        raise _mismatch("the flags of a storage")  # on a new storage, that flag must be off
+    flag.value = True
+    try:
+        derived = _changed_by_write_guard(trial) - of_write_guard
+    finally:
+        flag.value = False
+    return offset, *sorted(derived)
+
+
+def _changed_by_write_guard(trial: Tensor) -> set[int]:
     address = _storage_address(trial)
     before = ctypes.string_at(address, _STORAGE_BYTES)
     torch._C._set_throw_on_mutable_data_ptr(trial)
     after = ctypes.string_at(address, _STORAGE_BYTES)
-    changed = [offset for offset in range(_STORAGE_BYTES - 1) if before[offset] != after[offset]]
+    changed = {offset for offset in range(_STORAGE_BYTES - 1) if before[offset] != after[offset]}
     if not changed:
         raise _mismatch("the flags of a storage")
-    following = changed[-1] + 1
-    if after[following]:
-        raise _mismatch("the flags of a storage")  # on a new storage, that flag must be off
-    return following
+    return changed
 
 
-def _forbids_reading(trial: Tensor, offset: int) -> bool:
-    flag = _flag_of(trial, offset)
+def _forbids_reading(trial: Tensor, offsets: tuple[int, ...]) -> bool:
+    flags = _flags_at(_storage_address(trial), offsets)
     unheard(trial.clone)  # which only reads
-    flag.value = True
+    for flag in flags:
+        flag.value = True
     try:
         unheard(trial.clone)
     except RuntimeError:
         return True
     finally:
-        flag.value = False
+        for flag in flags:
+            flag.value = False
     return False
 
 

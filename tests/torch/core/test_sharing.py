@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from dualadam.torch import lazify
 from tests.conftest import run_python
+from tests.support import torchscript
 from tests.support.harness import AtLeast, Run, both_ways, squared_error, trained_pair
 from tests.support.setups import SMALL, SMALL_WEIGHTS, recurring
 from tests.support.tensors import assigned, error
@@ -99,7 +100,7 @@ def test_memory_from_a_file_or_once_shown_to_numpy_is_torchs_own(way, tmp_path):
 
 @recurring
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda x: torch.jit.trace(x, ALL)])
+@pytest.mark.parametrize("convert", [torchscript.script, lambda x: torchscript.trace(x, ALL)])
 def test_a_torchscript_module_sees_current_rows(convert, way):
     ours, dense = trained_pair(SMALL, way)
     scripted = convert(ours.model)

@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from dualadam.torch import LazyAdam
+from tests.support import torchscript
 from tests.support.harness import AtLeast, Run, Setup, both_ways, squared_error
 from tests.support.setups import LARGE_WEIGHTS, layer_of, random_ids, recurring
 from tests.support.tensors import assigned, largest_allocation
@@ -182,7 +183,7 @@ OTHER_USES = {
     "twice": lambda w: twice(w**2),
     "cube": lambda w: w.pow(3).mean(),
     "matrix norm": lambda w: torch.linalg.norm(w, 1),
-    "torchscript": lambda w: torch.jit.script(doubled)(w.square()).sum(),
+    "torchscript": lambda w: torchscript.script(doubled)(w.square()).sum(),
     "other.data": lambda w: assigned(w.square()).sum() + w.abs().mean(),
     "pickle": lambda w: pickle.loads(pickle.dumps(w.abs().detach())).sum() + L2(w),
     "tolist": lambda w: L2(w) * w.square()[3].tolist()[0],

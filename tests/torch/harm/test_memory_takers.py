@@ -16,6 +16,7 @@ from torch.utils.dlpack import to_dlpack
 from torch.utils.flop_counter import FlopCounterMode
 
 from dualadam.kernels import sums
+from tests.support import torchscript
 from tests.support.harness import AtLeast, Run, both_ways, trained_pair
 from tests.support.setups import WITH_A_HEAD, falls_back
 from tests.support.threads import repeating
@@ -39,16 +40,16 @@ class Unused(nn.Module):
 
 
 SCRIPTERS = {
-    "trace": lambda model: torch.jit.trace(model, ALL),
-    "script": torch.jit.script,
-    "trace that passes it by": lambda model: torch.jit.trace(Unused(model), ALL),
-    "trace_module": lambda model: torch.jit.trace_module(model, {"forward": ALL}),
+    "trace": lambda model: torchscript.trace(model, ALL),
+    "script": torchscript.script,
+    "trace that passes it by": lambda model: torchscript.trace(Unused(model), ALL),
+    "trace_module": lambda model: torchscript.trace_module(model, {"forward": ALL}),
 }
 
 
 def saved_and_loaded(module):
-    torch.jit.save(module, file := io.BytesIO())
-    return list(torch.jit.load(io.BytesIO(file.getvalue())).state_dict().values())
+    torchscript.save(module, file := io.BytesIO())
+    return list(torchscript.load(io.BytesIO(file.getvalue())).state_dict().values())
 
 
 @falls_back
@@ -65,7 +66,7 @@ def test_a_torchscript_file_holds_the_table_as_it_is_when_saved(script):
 
 def test_a_frozen_module_is_current_and_later_steps_are_dense():
     def program(run):
-        frozen = torch.jit.freeze(torch.jit.script(run.train().model.eval()))
+        frozen = torchscript.freeze(torchscript.script(run.train().model.eval()))
         result = frozen(ALL)
         del frozen
         return result, run.train(4).steps

@@ -61,6 +61,8 @@ def program(convert):
     import torch
     from torch import nn
 
+    from tests.support import torchscript
+
     torch.manual_seed(0)
     layers = nn.Embedding(50_000, 32), nn.Linear(32, 1)
     model = nn.Sequential(*layers).double()
@@ -75,8 +77,8 @@ def program(convert):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     is_lazy = type(layers[0].weight) is not nn.Parameter
-    torch.jit.save(torch.jit.trace(model, ids), file := io.BytesIO())
-    saved = torch.jit.load(io.BytesIO(file.getvalue())).state_dict()["0.weight"][:9]
+    torchscript.save(torchscript.trace(model, ids), file := io.BytesIO())
+    saved = torchscript.load(io.BytesIO(file.getvalue())).state_dict()["0.weight"][:9]
     return is_lazy, (saved, optimizer.state_dict()["state"][0]["exp_avg"][:9])
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from tests.support import torchscript
 from tests.support.harness import Run, squared_error, trained_pair
 from tests.support.setups import LARGE, LARGE_WEIGHTS
 from tests.support.tensors import assigned, error
@@ -26,7 +27,7 @@ READS = {
     "new_tensor": LARGE_WEIGHTS.new_tensor,
     "from_dlpack": lambda x: from_dlpack(x.detach()),
     "other.data": assigned,
-    "torchscript": lambda x: torch.jit.script(copy_of)(x),
+    "torchscript": lambda x: torchscript.script(copy_of)(x),
 }
 
 
