@@ -11,6 +11,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -22,7 +23,8 @@ from dualadam.torch import lazify
 
 DEVICE = "cuda"
 STEPS = 20  # in one turn
-WARM_UP_TURNS = 2
+# Under replay, rows stay behind for up to 256 steps, so earlier steps put work off.
+WARM_UP_STEPS = 260
 TURNS = 6
 CASES = [
     # From tiny to huge, under the default Adam and the fused one.
@@ -41,8 +43,8 @@ CASES = [
     Case((1_000_000,) * 26, 32, 2048, form="fused", pattern="zipf"),
     # Large batches.
     Case((2_000_000,), 64, 262_144),
-    Case((2_000_000,), 64, 1_000_000, form="fused"),
-    Case((2_000_000,), 64, 1_000_000, pattern="zipf"),
+    Case((1_000_000,), 64, 262_144, form="fused"),
+    Case((2_000_000,), 64, 131_072, pattern="zipf"),
     # Sparse layers.
     Case((2_000_000,), 64, 256, "SparseAdam", sparse=True),
     Case((2_000_000,), 64, 65_536, "SparseAdam", sparse=True),
@@ -59,47 +61,60 @@ CASES = [
 ]
 
 
+class _Turn(NamedTuple):
+    """The milliseconds for each step."""
+
+    total: float  # until the device is done
+    host: float  # until the host has queued its work
+
+
 def _switched(way: str) -> contextlib.AbstractContextManager[object]:
-    return mock.patch.dict(os.environ, {"DUALADAM": "always"} if way == "always" else {})
+    return mock.patch.dict(os.environ, DUALADAM="always" if way == "always" else "")
 
 
-def _turn(program: Program, batches: list[list[torch.Tensor]]) -> tuple[float, float]:
-    """The seconds for each step until the device is done, and until the host is."""
+def _turn(program: Program, batches: list[list[torch.Tensor]]) -> _Turn:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for batch in batches:
         program.step(batch)
     queued = time.perf_counter()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / STEPS, (queued - start) / STEPS
+    done = time.perf_counter()
+    return _Turn(1e3 * (done - start) / len(batches), 1e3 * (queued - start) / len(batches))
+
+
+def _warmed_up(case: Case, way: str, batches: list[list[torch.Tensor]]) -> Program:
+    with _switched(way):
+        program = Program(case, (lambda _: None) if way == "stock" else lazify)
+        _turn(program, batches[:STEPS] if way == "stock" else batches)
+    return program
 
 
 def compare(case: Case) -> Record:
-    programs = {"stock": Program(case, lambda _: None)}
-    for way in ("ours", "always"):
-        with _switched(way):
-            programs[way] = Program(case, lazify)
-    turns: dict[str, list[tuple[float, float]]] = {way: [] for way in programs}
-    for turn in range(WARM_UP_TURNS + TURNS):
+    batches = [case.draw() for _ in range(WARM_UP_STEPS)]
+    programs = {way: _warmed_up(case, way, batches) for way in ("stock", "ours", "always")}
+    turns: dict[str, list[_Turn]] = {way: [] for way in programs}
+    for turn in range(TURNS):
         batches = [case.draw() for _ in range(STEPS)]
         for way in np.roll(list(programs), turn):
             with _switched(way):
                 turns[way].append(_turn(programs[way], batches))
-    stock, ours, always = (np.array(times[WARM_UP_TURNS:]) for times in turns.values())
+    stock, ours, always = (np.array([x.total for x in turns[way]]) for way in programs)
     return {
         **case.describe(),
         "steps": programs["ours"].kinds_of_step(),
-        "stock ms": 1e3 * float(np.median(stock[:, 0])),
-        "ratio": float(np.median(ours[:, 0] / stock[:, 0])),
-        "if always lazy": float(np.median(always[:, 0] / stock[:, 0])),
-        "stock host ms": 1e3 * float(np.median(stock[:, 1])),
-        "lazy host ms": 1e3 * float(np.median(always[:, 1])),
+        "stock ms": float(np.median(stock)),
+        "ratio": float(np.median(ours / stock)),
+        "of totals": float(ours.sum() / stock.sum()),
+        "if always lazy": float(np.median(always / stock)),
+        "stock host ms": float(np.median([x.host for x in turns["stock"]])),
+        "lazy host ms": float(np.median([x.host for x in turns["always"]])),
     }
 
 
 def gpu_paired() -> Iterator[Record]:
     """Whole steps under `lazify`, over the stock optimizer's, in the median turn of twenty steps.
-    The second ratio is under DUALADAM=always. The variable SEED draws other random cases."""
+    The last ratio is under DUALADAM=always. The variable SEED draws other random cases."""
     warnings.filterwarnings("ignore", "dualadam|Sparse invariant")
     for case in [*CASES, *drawn(8, seed=int(os.environ.get("SEED", 0)), scale=30)]:
         yield compare(dataclasses.replace(case, device=DEVICE))

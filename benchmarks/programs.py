@@ -1,6 +1,5 @@
 """Small training programs, each described by a `Case`, to compare `lazify` with stock torch."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -29,7 +28,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], dict[str, obje
     "SparseAdam": (torch.optim.SparseAdam, {}),
     "RAdam": (torch.optim.RAdam, {}),
 }
-_WITHOUT_FUSED = "Adamax", "RMSprop", "RAdam"
+_WITHOUT_FUSED = "Adamax", "RMSprop"
 _STEPS_PER_EPOCH = 20
 _LAYERS = 40  # of a deep model
 
@@ -131,11 +130,11 @@ class Program:
 
     def kinds_of_step(self) -> str:
         """Those that the tables have mostly taken, under `lazify`."""
-        kinds: collections.Counter[str] = collections.Counter()
+        kinds = []
         for line in self.optimizer.report().splitlines()[1 : 1 + len(self.tables)]:
             counts = list(map(int, re.findall(r" (\d+)", line.partition("))")[2])[:3]))
-            kinds[("lazy", "dense", "stock")[counts.index(max(counts))]] += 1
-        return ", ".join(kinds)
+            kinds.append(("lazy", "dense", "stock")[counts.index(max(counts))])
+        return ", ".join(dict.fromkeys(kinds))
 
     def _after_step(self, batch: list[Tensor]) -> None:
         habit = self.case.habit

@@ -40,6 +40,19 @@ def test_the_gpu_benchmarks_run(suite, monkeypatch):
     assert all(x.median > 0 for x in times)
 
 
+@pytest.mark.ptx
+def test_the_paired_gpu_benchmark_runs(monkeypatch):
+    from benchmarks import gpu_paired
+    from benchmarks.programs import Case
+
+    for name in ("STEPS", "WARM_UP_STEPS", "TURNS"):
+        monkeypatch.setattr(gpu_paired, name, 2)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    record = gpu_paired.compare(Case((300,), 16, 9))
+    assert record["steps"] == "stock"
+    assert record["if always lazy"] > 0
+
+
 def test_a_failing_case_does_not_stop_the_others(capsys):
     from benchmarks.gpu import each_case
 

@@ -95,6 +95,7 @@ ON_THE_TABLE = [
     "w.data[1:3] *= 0.5",
     "w.index_fill_(0, torch.tensor([3, 500]), 0.25)",
     "w.data[torch.arange(ROWS) < 3] = 0.5",
+    "w.data.masked_fill_(torch.arange(ROWS)[:, None] < 3, 0.5)",
     "w[5].norm()",
     "run.model.to('cpu', torch.float64)",
 ]
@@ -106,6 +107,7 @@ ON_THE_GRADIENT = [
     "g[4:].mul_(0.5)",
     "g[torch.tensor([3, 4, -1])] = 0",
     "g[torch.tensor([3, 70])] += 1",
+    "g.index_fill_(0, torch.tensor([3, -1, -ROWS + 4]), 0.5)",
     "g[OLD_IDS] = 0",
     "g[IS_OLD] = 0",
     "g[g.isnan()] = 0",

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -13,7 +13,8 @@ _NOT_THE_USERS = (
     "<string>",  # generated code
 )
 # What torch wraps around a call, which says nothing of the operation.
-_WRAPPERS = {"forward", "decorate_context", "wrapper", "wrapped", "inner", "handle_torch_function"}
+_WRAPPERS = {"forward", "wrapper", "wrapped", "inner", "handle_torch_function"}
+_DECORATORS = os.path.join(_TORCH, "utils", "_contextlib.py")  # such as `@torch.no_grad()`
 
 
 def blame(operation: object) -> str:
@@ -33,9 +34,14 @@ def blame(operation: object) -> str:
         code = frame.f_code
         if not code.co_filename.startswith(_TORCH):
             called = name  # what we call ourselves does not count
-        elif code.co_name[0].isalpha() and code.co_name not in _WRAPPERS:
+        elif _names_an_operation(code):
             called = code.co_name
         frame = frame.f_back
     if frame is None:
         return f"`{called}`"
     return f"`{called}` at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _names_an_operation(code: CodeType) -> bool:
+    is_wrapper = code.co_name in _WRAPPERS or code.co_filename == _DECORATORS
+    return code.co_name[0].isalpha() and not is_wrapper

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualadam.kernels.contract import cuda
 from dualadam.torch._private import dispatch, internals
 from dualadam.torch._private.dispatch import Operator
 from dualadam.torch.core.aliases import plain
@@ -85,6 +86,22 @@ def _some_rows(func: Operator, tensor: Tensor, args: Args, kwargs: Kwargs) -> ob
     if index.dtype is torch.bool and len(ids) > len(tensor) // 2:
         return NotImplemented
     return _on_rows(func, tensor, ids, args, kwargs, writes=dispatch.is_in_place(func))
+
+
+@_implements(aten.masked_fill_.Scalar)
+def _fill_some_rows(func: Operator, tensor: Tensor, args: Args, kwargs: Kwargs) -> object:
+    """Since torch 2.16, this is what `weight.data[mask] = 0` calls."""
+    target, mask, value = args
+    of_whole_rows = *tensor.shape[:1], *[1] * (tensor.dim() - 1)
+    if target is not tensor or mask.dtype is not torch.bool or mask.shape != of_whole_rows:
+        return NotImplemented
+    if cuda.is_gpu(tensor.device) or mask.device != tensor.device:
+        return NotImplemented  # Listing the rows would wait for the device, and a flush does not.
+    ids = row_index.as_ids(mask.reshape(-1), len(tensor))
+    if len(ids) > len(tensor) // 2:
+        return NotImplemented
+    fill = aten.index_fill_.int_Scalar
+    return _on_rows(fill, tensor, ids, (tensor, 0, ids, value), {}, writes=True)
 
 
 @_implements(aten.select.int, aten.slice.Tensor)

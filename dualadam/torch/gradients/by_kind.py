@@ -155,6 +155,10 @@ def _reduction(func: OpOverload, gradient: RowGradient, *args: object, **kwargs:
     if dims and not {0, -gradient.dim()} & set(dims):  # each row by itself
         reduced = reduce(torch.cat([vectors, other_row]))
         return _derived(gradient, ids, reduced[:-1].clone(), reduced[-1:].clone())
+    owner = gradient.contents.table
+    if owner and owner.recorder and dims and len(dims) < gradient.dim():
+        # A step that goes by columns cannot be recorded, so it may as well add in torch's order.
+        return NotImplemented
     if kind in _PICKING or (kind is aten.linalg_vector_norm and is_rows(gradient)):
         return reduce(torch.cat([vectors, other_row]))
     if kind in _ADDING:
@@ -201,7 +205,7 @@ def _some_rows(func: OpOverload, *args: Any, **kwargs: Any) -> object:
         return NotImplemented
     own, vectors = gradient.distinct()
     height = len(gradient)
-    lowest = -height if func.overloadpacket in (aten.index, aten.index_put_) else 0
+    lowest = -height if func.overloadpacket in row_index.FROM_THE_END else 0
     if index.numel() and not lowest <= int(index.min()) <= int(index.max()) < max(height, 2):
         return NotImplemented  # torch will say what is wrong
     if _writes_zeros(func, *args, **kwargs) and index.numel() > len(own):

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _BY_LIST = aten.index, aten.index_put_  # these take a list with an index for each dimension
 INDEXING = *_BY_LIST, aten.index_select, aten.index_fill_, aten.index_copy_, aten.index_add_
+FROM_THE_END = *_BY_LIST, aten.index_fill_  # these take negative ids
 SLICING = aten.select, aten.slice
 
 
