@@ -4,8 +4,9 @@ Each table keeps an account in modelled microseconds. It is filled from counts a
 never from a clock, so a run takes the same steps each time.
 
 A table that has lost more than it would cost to come back *leaves*: it becomes an ordinary tensor,
-which costs nothing. It is tried again after a wait that doubles each time. This is the rule for
-renting or buying, so a wrong price or a change in the program costs a bounded amount.
+which costs nothing. It is tried again after a wait that grows with its loss, and that doubles until
+a trial succeeds. This is the rule for renting or buying, so a wrong price or a change in the
+program costs a bounded amount.
 
 During a long evaluation a table only *rests*: it is an ordinary tensor until training goes on.
 """
@@ -14,9 +15,9 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-# These two count in full steps. A new table may lose the first, as by a few odd steps at the
-# start. The second bounds what old savings can pay for, so that they hide no lasting loss.
+# A new table may lose the price of this many full steps, as by a few odd steps at the start.
 _OPENING_CREDIT = 4
+# A table keeps savings of up to this many full steps, so that old ones hide no lasting loss.
 _MOST_CREDIT = 16
 # In torch, a penalty and its gradient move about ten table-sized tensors. Our pass moves seven.
 _GRADIENTS_PER_PENALTY = 3
@@ -85,18 +86,28 @@ class Prices(NamedTuple):
     def of_lazy_step(self, batch: Batch) -> float:
         return self.lazy_step + batch.entries * self.entry + batch.rows * self.row
 
+    def of_dense_gradients(self, batch: Batch, lookups: float) -> float:
+        if batch.is_sparse:
+            return 0
+        return lookups * self.gradient + batch.entries * self.gradient_entry
+
     def gain(self, batch: Batch, lookups: float = 1) -> float:
         """What a lazy step saves over a full one, with the lookups that lead to it."""
-        gradients = lookups * self.gradient + batch.entries * self.gradient_entry
-        if batch.is_sparse:
-            gradients = 0
         spent = self.of_lazy_step(batch) + lookups * self.lookup
-        return self.of_full_step(batch) + gradients - spent
+        return self.of_full_step(batch) + self.of_dense_gradients(batch, lookups) - spent
 
     def gain_when_compiled(self, batch: Batch, lookups: int) -> float:
         """The compiler makes its own dense gradient, with less work for each entry than torch."""
         unsaved = 0 if batch.is_sparse else batch.entries * self.gradient_entry
         return self.gain(batch, lookups) - unsaved - lookups * self.compiled_lookup
+
+    def gain_beside_steps(self, counts: "Counts") -> float:
+        """From the counts that are each rank's own. It is mostly negative."""
+        saved = counts.penalties * _GRADIENTS_PER_PENALTY * self.gradient
+        gradients = counts.repeats + min(counts.fills, counts.lazy_steps)
+        spent = counts.decisions * self.decision + counts.calls * self.call
+        spent += counts.passes * self.flush + gradients * self.gradient
+        return saved - spent
 
     def most_entries(self, is_sparse: bool) -> float:
         """A batch with up to this many entries gains from a lazy step, even if none repeats."""
@@ -183,12 +194,7 @@ class Ledger:
             lookups = 1 if has_other_ranks else max(1, counts.lookups / steps)
             change += counts.lazy_steps * prices.gain(self.batch, lookups)
         if not has_other_ranks:
-            change += counts.penalties * _GRADIENTS_PER_PENALTY * prices.gradient
-            change -= counts.decisions * prices.decision
-            change -= counts.calls * prices.call
-            change -= counts.repeats * prices.gradient
-            change -= counts.passes * prices.flush
-            change -= min(counts.fills, counts.lazy_steps) * prices.gradient
+            change += prices.gain_beside_steps(counts)
 
         full_step = prices.of_full_step(self.batch)
         if self._balance is None:

@@ -16,7 +16,7 @@ from dualadam.torch._private import dispatch, dtensors, internals
 from dualadam.torch.core import groups
 from dualadam.torch.core.binding import ParamState
 from dualadam.torch.core.cohort import States
-from dualadam.torch.core.report import labels
+from dualadam.torch.core.labels import labels
 from dualadam.torch.engine import stock
 from dualadam.torch.engine.engine import Engine
 from dualadam.torch.engine.methods import LazyMethods

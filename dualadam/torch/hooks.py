@@ -54,7 +54,7 @@ def _before_step(
     if is_dynamo_compiling():
         if not (engine.may_take_tables or engine.awaits_after_step):
             return None  # a call of ours would break the graph
-    elif engine.idling and engine.idling.take_step(optimizer.param_groups, args, kwargs):
+    elif engine.idling and engine.idling.try_count_step(optimizer.param_groups, args, kwargs):
         return None
     is_compiled = internals.is_under_compiler()
     return internals.call_uncompiled(engine.before_step, args, kwargs, is_compiled)

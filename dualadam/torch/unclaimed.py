@@ -66,7 +66,7 @@ class _Loop:
         if self._has_old_gradient():
             return
         engine = self.engine
-        if not (engine.idling and engine.idling.take_step(self.param_groups, (), {})):
+        if not (engine.idling and engine.idling.try_count_step(self.param_groups, (), {})):
             engine.before_step((), {}, is_compiled=False)
             engine.after_step()
 

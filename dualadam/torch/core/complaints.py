@@ -22,7 +22,7 @@ def warn_if_it_recurs(table: Table, decision: Decision, uses: Uses) -> None:
 
 
 def warn_if_avoidable(table: Table, step: Dense | Stock) -> None:
-    if step.is_avoidable and table.tally.warn_once():
+    if step.is_avoidable and table.tally.claim_warning():
         notices.warn(
             f"dualadam visits all of the {table.label} at every step: {step.cause}. The result "
             "is right, but its cost follows the table, not the batch. See `optimizer.report()`."

@@ -1,7 +1,8 @@
-"""Which step a table takes. Only this module chooses, and it changes nothing.
+"""Which step a table takes, as a pure function of `Facts`.
 
 This is the choice for one step, to which `worth` adds what the prices say. Whether a table is worth
-tracking at all is a matter for `leaving`.
+tracking at all is a matter for `leaving`. A table whose self-test fails, or whose state does not
+fit, takes the stock step all the same.
 """
 
 from typing import NamedTuple

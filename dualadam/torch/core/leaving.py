@@ -27,11 +27,11 @@ SAMPLE_EVERY = 32  # lookups that autograd records
 
 
 class _Sample(NamedTuple):
-    """One of those lookups, and the counts at that time."""
+    """One of those lookups."""
 
     node: "weakref.ref[Node]"
-    counts: Counts
-    backwards: int
+    counts: Counts  # Settling the ledger replaces this object, which voids the sample.
+    backwards: int  # what it had counted when the sample was taken
 
 
 _once_absent: Registry[Table] = Registry()
@@ -63,8 +63,8 @@ def book_calls(table: Table, operation: object, number: int = 1) -> None:
 def _may_rest(table: Table) -> bool:
     """A replica may not, since it must take the same steps as the others to keep their bits."""
     is_busy = internals.is_in_backward() or cuda.is_capturing()
-    is_free = table.may_leave and not (table.is_checkpointed or is_busy)
-    return is_free and table.may_fall_behind and internals.is_alone()
+    may_be_plain = table.may_leave and not (table.is_checkpointed or is_busy)
+    return may_be_plain and table.may_fall_behind and internals.is_alone()
 
 
 def sample_lookup(table: Table, result: Tensor) -> None:
@@ -76,7 +76,10 @@ def sample_lookup(table: Table, result: Tensor) -> None:
     last = _samples.get(table)
     assert result.grad_fn
     _samples[table] = _Sample(weakref.ref(result.grad_fn), counts, counts.backwards)
-    if last and last.counts is counts and last.backwards == counts.backwards and not last.node():
+    if not last or last.counts is not counts:
+        return
+    is_graph_gone = last.node() is None
+    if is_graph_gone and last.backwards == counts.backwards:
         counts.lookups -= SAMPLE_EVERY
         book_calls(table, "embedding", SAMPLE_EVERY)
 

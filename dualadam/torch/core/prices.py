@@ -242,12 +242,11 @@ def _prices(
     )
 
 
-def are_small(params: Sequence[Tensor], efforts: Sequence[Effort], is_free: bool) -> list[bool]:
-    """Whether each parameter of an optimizer is better left alone, whatever its batch.
-
-    `is_free` says that costs are to count for nothing.
-    """
-    if is_free:
+def are_small(
+    params: Sequence[Tensor], efforts: Sequence[Effort], ignores_costs: bool
+) -> list[bool]:
+    """Whether each parameter of an optimizer is better left alone, whatever its batch."""
+    if ignores_costs:
         return [not param.numel() for param in params]
     all_bytes = sum(map(bytes_of, params))
     savings = [_best_saving(*pair, all_bytes) for pair in zip(params, efforts, strict=True)]

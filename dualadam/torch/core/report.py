@@ -1,21 +1,17 @@
-"""What to call each parameter in a message, and the table that `report()` gives."""
+"""The counts and times behind `report()` and the summary. No step depends on them."""
 
-import collections
 import dataclasses
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
-import torch
-
-from dualadam import text_table, torch_layers
+from dualadam import text_table
 
 STOCK_KERNEL = "torch"  # what `kernel_used` calls the stock step
 
 
 @dataclasses.dataclass(slots=True)
 class Stopwatch:
-    """The time that an optimizer's steps have taken. This too is output only."""
+    """The time that an optimizer's steps have taken."""
 
     seconds: float = 0
     started: float = 0
@@ -30,7 +26,7 @@ class Stopwatch:
 
 @dataclasses.dataclass(slots=True)
 class Tally:
-    """What has become of a parameter. This is output only: no step depends on it."""
+    """What has become of a parameter."""
 
     name: str = ""  # with its shape
     is_a_table: bool = False  # whether it is looked up, or is the weight of an embedding layer
@@ -57,39 +53,11 @@ class Tally:
     def explain(self, cause: str | None) -> None:
         self.cause = cause
 
-    def warn_once(self) -> bool:
-        """Whether the user has yet to hear of it."""
+    def claim_warning(self) -> bool:
+        """True only the first time, so that the user is warned once."""
         is_first = not self.has_warned
         self.has_warned = True
         return is_first
-
-
-def labels(
-    param_groups: Sequence[dict[str, Any]], only: int | None = None
-) -> list[tuple[torch.Tensor, str]]:
-    """Each parameter, with the name that the optimizer or its model has for it, and its shape.
-
-    `only` is the number of a group, if the others are not wanted.
-    """
-    groups = list(enumerate(param_groups)) if only is None else [(only, param_groups[only])]
-    found = torch_layers.names([x for _, group in groups for x in group["params"]])
-    uses = collections.Counter(found.values())
-    result = []
-    for number, group in groups:
-        given = group.get("param_names", ())
-        for index, param in enumerate(group["params"]):
-            place = f"{index} of group {number}"
-            name = found.get(id(param))
-            if len(given) == len(group["params"]):
-                label = repr(given[index])
-            elif name is None:
-                label = place
-            else:
-                label = f"{name!r}, {place}" if uses[name] > 1 else repr(name)
-            if not torch.nn.parameter.is_lazy(param):
-                label += f" (shape {tuple(param.shape)})"
-            result.append((param, label))
-    return result
 
 
 def report_of(tallies: Iterable[Tally]) -> str:

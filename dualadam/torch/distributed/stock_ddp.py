@@ -144,7 +144,7 @@ class _StockExchange(following.Exchange):
         served = served_devices(self.group)
         # Each rank may hold other optimizers, so this cannot go by theirs.
         efforts = [prices.USUAL_EFFORT] * len(params)
-        are_small = prices.are_small(params, efforts, is_free=switch.is_always())
+        are_small = prices.are_small(params, efforts, ignores_costs=switch.is_always())
         self.candidates: list[Tensor] = [
             param
             for param, is_small in zip(params, are_small, strict=True)

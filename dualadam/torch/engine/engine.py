@@ -17,8 +17,9 @@ from dualadam.torch.core import groups, leaving, prices
 from dualadam.torch.core.cohort import NewCount, States
 from dualadam.torch.core.complaints import warn_if_avoidable
 from dualadam.torch.core.groups import Group
+from dualadam.torch.core.labels import labels
 from dualadam.torch.core.prices import Effort
-from dualadam.torch.core.report import Tally, labels
+from dualadam.torch.core.report import Tally
 from dualadam.torch.core.shared import Place, Shared
 from dualadam.torch.core.step import Stepper, Work
 from dualadam.torch.core.table import Table, make_current

@@ -35,7 +35,7 @@ class Idling:
         self._refusing_sparse = [x for x, _ in self._tallies if id(x) in refusing_sparse]
         self._stopwatch = stopwatch
 
-    def take_step(
+    def try_count_step(
         self, param_groups: list[Group], args: Sequence[object], kwargs: Mapping[str, object]
     ) -> bool:
         """Count the stock step that is about to begin. False if the engine must see to it."""

@@ -11,7 +11,8 @@ import torch
 from torch.optim import Optimizer
 
 from dualadam import torch_layers
-from dualadam.torch.core.report import Tally, labels, report_of
+from dualadam.torch.core.labels import labels
+from dualadam.torch.core.report import Tally, report_of
 from dualadam.torch.engine import stock_code
 
 ENGINE = "_dualadam"  # the attribute of an optimizer that holds its engine

@@ -22,14 +22,16 @@ class Priced(NamedTuple):
     effort: Effort
 
 
-def small_tables(grouped: Grouped, effort_of: EffortOf, is_free: bool) -> set[Table]:
+def small_tables(grouped: Grouped, effort_of: EffortOf, ignores_costs: bool) -> set[Table]:
     efforts: dict[Table, Effort] = {}
     for group, tables in grouped:
         effort = effort_of(group)
         if effort:
             efforts.update(dict.fromkeys(tables, effort))
     params = [table.whole for table in efforts]
-    return set(itertools.compress(efforts, prices.are_small(params, [*efforts.values()], is_free)))
+    return set(
+        itertools.compress(efforts, prices.are_small(params, [*efforts.values()], ignores_costs))
+    )
 
 
 def with_a_ledger(grouped: Grouped, effort_of: EffortOf) -> list[Priced]:

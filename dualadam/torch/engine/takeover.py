@@ -132,7 +132,7 @@ class Takeover(StockEngine):
             self._replaced = []  # The program may have cleared those gradients since, unheard.
             self._finish_step(optimizer)
         self._begin_step()
-        # The closure looks at the groups too, so while a step is kept, once is enough.
+        # `_choose_tables` follows the groups too, which is enough while the last `Step` is kept.
         if not (self.shared.step and self._candidates):
             self.start()
         closure = cast(Closure, closure_of(args, kwargs))
@@ -150,7 +150,7 @@ class Takeover(StockEngine):
         loss = None
         if closure is not None:
             loss = closure()
-            self.stopwatch.start()
+            self.stopwatch.start()  # It starts again, since the closure's time is the program's.
         with self.lock, dispatch.no_torch_function():
             self._without_harm(self._choose_tables)
             taken = _tables_in(self._work)
@@ -192,16 +192,16 @@ class Takeover(StockEngine):
                 is_steady = table.is_steady and binding and binding.settings.kind == kind
                 grad = internals.get_grad(table.param)
                 is_as_before = is_steady and (type(grad) is RowGradient or _is_alike(table, grad))
-                if is_as_before or self._takes(optimizer, table, group, match):
+                if is_as_before or self._take_or_hand_back(optimizer, table, group, match):
                     tables.append(table)
             if tables and isinstance(match, Settings):
                 self._work.append((group, match, tables))
 
     @torch.no_grad()
-    def _takes(
+    def _take_or_hand_back(
         self, optimizer: Optimizer, table: Table, group: Group, match: Settings | str
     ) -> bool:
-        """Whether the table is to take our step. If it takes the stock one, it is handed back."""
+        """Returns whether the table is to take our step."""
         grad = table.whole.grad
         if grad is None:
             table.stop_tracking_if_frozen()
