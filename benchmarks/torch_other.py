@@ -69,6 +69,20 @@ start = time.perf_counter()
 torch.ones(1).as_subclass({kind}).neg()
 print(time.perf_counter() - start)
 """
+# The tables take the stock step, so nothing makes up for the cost of each new optimizer.
+NEW_OPTIMIZERS = """
+import time, torch
+{install}
+model = torch.nn.ModuleList(torch.nn.Embedding(20_000, 64, sparse=True) for _ in range(2))
+for number in range(110):
+    if number == 10:
+        start = time.perf_counter()
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.zero_grad()
+    sum(table(torch.arange(128)).sum() for table in model).backward()
+    optimizer.step()
+print((time.perf_counter() - start) / 100)
+"""
 SCRIPTS = {
     "a lazy table": functools.partial(
         FIRST_STEPS.format,
@@ -85,6 +99,7 @@ SCRIPTS = {
     "no table": functools.partial(
         FIRST_STEPS.format, model="torch.nn.Linear(1024, 1024)", batches="torch.ones(3, 4, 1024)"
     ),
+    "each further optimizer, with two tables": NEW_OPTIMIZERS.format,
 }
 
 

@@ -109,6 +109,12 @@ class Prices(NamedTuple):
         spent += counts.passes * self.flush + gradients * self.gradient
         return saved - spent
 
+    @property
+    def rules_out_sparse_gradients(self) -> bool:
+        """Whether the stock step on a sparse gradient is the cheaper one for any batch."""
+        gains_with_few = self.gain(Batch(0, 0, is_sparse=True)) > 0
+        return not gains_with_few and self.sparse_step < math.inf and self.sparse_entry < self.entry
+
     def most_entries(self, is_sparse: bool) -> float:
         """A batch with up to this many entries gains from a lazy step, even if none repeats."""
         at_none = self.gain(Batch(0, 0, is_sparse))

@@ -126,7 +126,8 @@ def test_every_process_is_lazy_and_says_so(script):
     lines = lines_of(ours.stderr)
     assert lines.count("dualadam: 1 of 2 tables of AdamW were lazy.") == 4
     for name, steps in {"fork": 3, "spawn": 3, "started": 3, "main": 5}.items():
-        assert any(x.startswith(f"'{name}.weight' (shape (100000, 16)) {steps} 0 0") for x in lines)
+        start = f"'{name}.weight' (shape (100000, 16)), in 2 optimizers {steps} 0 0"
+        assert any(x.startswith(start) for x in lines)
     assert lines.count("1 table is too small to gain, and took stock steps.") == 4
     assert "few" not in ours.stderr
     assert "head" not in ours.stderr
@@ -161,6 +162,25 @@ def test_install_after_torch_with_a_wrapper_and_an_unknown_optimizer():
     ]
     assert result.stderr.count("UserWarning: dualadam") == 1
     assert "at every step: `norm` uses it whole" in result.stderr
+
+
+def test_tables_of_one_name_share_a_line_only_if_they_fared_alike(script):
+    script("""
+        import torch
+        layers = [torch.nn.Embedding(30_000, 64) for _ in range(3)]
+        optimizers = [torch.optim.Adam(layer.parameters()) for layer in layers]
+        for layer, optimizer, ids in zip(layers, optimizers, (30_000, 4, 4)):
+            for _ in range(2):
+                optimizer.zero_grad()
+                layer(torch.arange(ids)).sum().backward()
+                optimizer.step()
+    """)
+    _, heading, _, dense, lazy, _ = lines_of(outcome(*RUN, "train.py")[2])
+    assert heading == "dualadam: 1 of 2 tables of Adam were lazy."
+    assert re.fullmatch(
+        r"'weight' \(shape \(30000, 64\)\) 0 2 0 0 .* looks up 30,000 ids .*", dense
+    )
+    assert lazy == "'weight' (shape (30000, 64)), in 2 optimizers 4 0 0 0"
 
 
 def test_a_table_is_found_where_there_is_no_optimizer(script):

@@ -158,6 +158,17 @@ def test_one_dense_gradient_does_not_stay_for_good():
     both_ways(setup.but(steps=6), counts=(4, 2, 0))
 
 
+@pytest.mark.filterwarnings("ignore:dualadam visits all")
+def test_a_dense_gradient_that_is_kept_stays_in_use_and_is_named():
+    def keep(run):
+        if run.steps == 1:
+            run.kept = run.table.grad = run.table.grad.to_dense()
+        run.kept.mul_(0.5)
+
+    ours = both_ways(with_habits(before_step=keep, set_to_none=False), counts=(0, 4))
+    assert "keeps its dense gradient" in ours.optimizer.report()
+
+
 def test_a_view_that_is_kept_follows_the_steps():
     def keep(run):
         if run.steps == 2:

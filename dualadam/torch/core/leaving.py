@@ -92,7 +92,8 @@ def review(table: Table) -> bool:
         is_due = table.shared.steps >= ledger.returns_at and not table.uses.kept_by_ddp
         return is_due and come_back(table)
     has_other_ranks = not internals.is_alone()
-    if not (ledger.settle(has_other_ranks) and table.may_leave):
+    has_lost = ledger.settle(has_other_ranks)
+    if not (table.may_leave and (has_lost or _cannot_gain(table, has_other_ranks))):
         return False
     if table.is_checkpointed and has_other_ranks:
         return False  # Only this rank knows which of its checkpoints have yet to be repeated.
@@ -101,6 +102,13 @@ def review(table: Table) -> bool:
     ledger.leave(table.shared.steps)
     _send_away(table, _step_while_away(table, has_other_ranks))
     return True
+
+
+def _cannot_gain(table: Table, has_other_ranks: bool) -> bool:
+    """For SGD on a sparse layer, one step tells. Other ranks may not have seen that gradient."""
+    prices = table.ledger.prices
+    is_sparse = table.ledger.batch.is_sparse and not has_other_ranks
+    return bool(is_sparse and prices and prices.rules_out_sparse_gradients)
 
 
 def leave_before_compiling(table: Table, lookups: Sequence[int], is_sparse: bool) -> bool:

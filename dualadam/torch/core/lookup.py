@@ -190,7 +190,7 @@ def look_up(lookup: Lookup[Tensor], trains: bool) -> Tensor:
     """
     if lookup.heights:
         return _look_up_merged(lookup, trains)
-    if lookup.columns:
+    if lookup.columns and lookup.weight.requires_grad and torch.is_grad_enabled():
         rows = look_up(dataclasses.replace(lookup, columns=()), trains)
         return _columns_of(rows, lookup)
     table = table_of(lookup.weight)
@@ -245,7 +245,7 @@ def on_torch(lookup: Lookup[Tensor]) -> Tensor:
     weight = lookup.weight
     ids = lookup.ids
     if lookup.mode == INDEX:
-        return weight[ids]
+        return weight[(ids, *lookup.columns)]
     if lookup.mode == SELECT:
         return weight.index_select(0, ids)
     norm = lookup.max_norm, lookup.norm_type

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import EllipsisType
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -133,10 +134,14 @@ def _getitem(weight: Value, index: Value) -> Lookup[Value] | None:
 
 
 def _is_basic(part: object) -> bool:
-    """A `bool` is no number here, since torch takes it for a mask."""
     if isinstance(part, slice):
-        return all(x is None or type(x) is int for x in (part.start, part.stop, part.step))
-    return part is None or part is ... or type(part) is int
+        return all(x is None or _is_number(x) for x in (part.start, part.stop, part.step))
+    return part is None or part is ... or _is_number(part)
+
+
+def _is_number(part: object) -> bool:
+    """A `bool` is none, since torch takes it for a mask."""
+    return type(part) is int or isinstance(part, np.integer)
 
 
 def _takes_all(part: object) -> bool:

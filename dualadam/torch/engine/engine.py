@@ -1,5 +1,6 @@
 """What stands behind an optimizer: a `Table` for each parameter, and the step that they take."""
 
+import collections
 import contextlib
 import itertools
 import sys
@@ -56,6 +57,11 @@ def _new_count(steps: int, group: Group, param: Tensor) -> int | Tensor:
     return step_tensor(steps) if group["auto_sparse"] else steps  # as docs/formats.md promises
 
 
+def _listed_twice(by_group: list[list[Table]]) -> set[Table]:
+    listings = collections.Counter(itertools.chain.from_iterable(by_group))
+    return {table for table, count in listings.items() if count > 1}
+
+
 class Engine:
     """Only its optimizer refers to it, so it leaves the model plain when that is dropped."""
 
@@ -71,7 +77,7 @@ class Engine:
         self.folders: set[files.Folder | None] = set()  # each `state_dir` is locked while held
         self._stepper = Stepper(self.shared, new_count, CLOCKS)
         self._settings: groups.SettingsCache | None = None
-        self._has_duplicates = False
+        self._listed_twice: set[Table] = set()
         self._sharded: set[Table] = set()
         # As of the last `update`: the ids of each group's parameters, and their `_sizes_now`.
         self._ids: list[list[int]] | None = None
@@ -200,7 +206,7 @@ class Engine:
     def regroup(self) -> None:
         """Work out what depends on the tables and their groups."""
         self._settings = None
-        self._has_duplicates = sum(map(len, self.by_group)) != len(self.tables)
+        self._listed_twice = _listed_twice(self.by_group)
         self._sharded = {x for x in self.tables.values() if x.param is not x.whole}
 
     def work_of(self, param_groups: list[Group], states: States) -> list[Work]:
@@ -220,7 +226,7 @@ class Engine:
         return work
 
     def step(self, work: list[Work], states: States) -> None:
-        if self._has_duplicates:
+        if self._listed_twice and not self.shared.is_stock:
             raise ValueError("A parameter is listed twice in the param groups. List it once.")
         with self.lock, dispatch.no_torch_function():
             if not self._sharded:
@@ -251,6 +257,7 @@ class Engine:
         self._ids = None
         self.by_group = []
         self._sharded = set()
+        self._listed_twice = set()
         self.shared.drop_step()
         for key in list(self.tables):
             self._drop(key)

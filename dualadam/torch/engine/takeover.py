@@ -37,6 +37,7 @@ from dualadam.torch.gradients.row_gradient import RowGradient
 from dualadam.torch.state.slots import UnfitStateError
 
 Closure = Callable[[], object] | None
+_LISTED_TWICE = "it is listed twice in the param groups, and so takes two steps at a time"
 
 
 class _HandedBack(NamedTuple):
@@ -89,6 +90,8 @@ class Takeover(StockEngine):
     def regroup(self) -> None:
         super().regroup()
         self._matcher.cache.forget()
+        for table in self._listed_twice:
+            table.unsettle()  # Its next step then gives it up.
         self._candidates = [list(filter(_is_candidate, tables)) for tables in self.by_group]
         if self.stopped or not any(self._candidates):
             self._candidates = []
@@ -188,9 +191,12 @@ class Takeover(StockEngine):
             kind = match.kind if isinstance(match, Settings) and not is_capturing else None
             tables = []
             for table in candidates:
+                grad = internals.get_grad(table.param)
+                if grad is None and table.whole.grad is None:
+                    table.stop_tracking_if_frozen()
+                    continue
                 binding = table.binding
                 is_steady = table.is_steady and binding and binding.settings.kind == kind
-                grad = internals.get_grad(table.param)
                 is_as_before = is_steady and (type(grad) is RowGradient or _is_alike(table, grad))
                 if is_as_before or self._take_or_hand_back(optimizer, table, group, match):
                     tables.append(table)
@@ -203,13 +209,13 @@ class Takeover(StockEngine):
     ) -> bool:
         """Returns whether the table is to take our step."""
         grad = table.whole.grad
-        if grad is None:
-            table.stop_tracking_if_frozen()
-            return False
+        assert grad is not None
         table.judge(has_rows=isinstance(grad, RowGradient) or grad.is_sparse)
         if cuda.is_capturing():
             table.take_turn()  # which gives the table up, unless it is capturable
         objection = objection_to(table, group) or (match if isinstance(match, str) else None)
+        if table in self._listed_twice:
+            table.give_up(_LISTED_TWICE)
         settings = match if isinstance(match, Settings) else None
         state = optimizer.state.get(table.whole) or {}
         batch = worth.note_batch(table, grad)

@@ -91,7 +91,9 @@ def _copy(func: Operator, target: Any, source: Tensor, *options: object) -> obje
 def _zero(func: Operator, gradient: RowGradient) -> object:
     dense = gradient.contents.dense
     if dense is not None and memory.has_other_users(dense):
-        return NotImplemented  # Its views must see the next backward pass too.
+        # Its views must see the next backward pass too.
+        gradient.contents.cause = "the program keeps its dense gradient, or a view of that"
+        return NotImplemented
     if not gradient.is_floating_point():
         return NotImplemented
     return _replace(gradient, no_rows(gradient))

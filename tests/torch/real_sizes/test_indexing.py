@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.harness import both_ways
+from tests.support.harness import Run, both_ways
 from tests.support.setups import LARGE, LARGE_WEIGHTS, layer_of
+from tests.support.tensors import largest_allocation
 
 
 def mask_of(ids):
@@ -18,6 +19,7 @@ LOOKUPS = {
     "NumPy mask": lambda w, ids: w[np.asarray(mask_of(ids))],
     "mask and columns": lambda w, ids: w[mask_of(ids), 2:5],
     "first columns": lambda w, ids: w[ids, :8],
+    "NumPy's numbers": lambda w, ids: w[ids, np.int64(1) : np.int32(8)] + w[ids, np.int8(0), None],
     "every other column": lambda w, ids: w[ids.view(2, 4), 1::2],
     "one column": lambda w, ids: w[-1 - ids, -1],
     "ellipsis": lambda w, ids: w[ids.tolist(), ..., 3],
@@ -36,6 +38,15 @@ def test_a_lookup_is_lazy_and_gives_torchs_tensor(read):
 
     setup = LARGE.but(loss=lambda model, ids: (read(model.weight, ids) - 1).square().sum())
     both_ways(setup.but(rtol=1e-6, atol=1e-6), program, counts=(6, 0, 0))
+
+
+def test_an_evaluation_reads_only_the_columns_that_it_asks_for():
+    run = Run(LARGE, "lazify").train()
+    ids = torch.arange(20_000)
+    with torch.no_grad():
+        largest = largest_allocation(lambda: run.table[ids, :2])
+    assert largest < LARGE_WEIGHTS[ids].nbytes / 4
+    assert run.counts == (6, 0, 0)
 
 
 @pytest.mark.parametrize(

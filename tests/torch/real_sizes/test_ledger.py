@@ -66,6 +66,11 @@ def test_a_batch_that_covers_the_table_makes_it_leave(optimizer, column, ids):
     assert ("looks up 15,000 ids" if ids > 10_000 else "at its size and batch") in cause(ours)
 
 
+def test_a_sparse_layer_under_sgd_leaves_after_one_step():
+    setup = LARGE.but(model=layer_of(LARGE_WEIGHTS, sparse=True), optimizer=optim.SGD, steps=1)
+    assert is_plain(both_ways(setup, counts=(0, 1)).table)
+
+
 def test_a_lookup_of_more_ids_than_rows_gets_torchs_own_gradient_and_names_its_line():
     run = Run(MIDDLING.but(batch=lambda _: torch.arange(10_000)), "lazify").backward()
     assert type(run.table.grad) is torch.Tensor

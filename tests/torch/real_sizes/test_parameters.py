@@ -71,3 +71,25 @@ def test_a_sparse_layer_keeps_its_sparse_gradient(layer, any_size):
         optimizer=optim.Adagrad,
     )
     both_ways(setup, program, counts=(3, 0))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains", "ignore:dualadam leaves.*listed twice")
+@pytest.mark.parametrize("steps_before", [0, 4])
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SparseAdam])
+def test_a_table_that_is_listed_twice_takes_two_stock_steps(kind, steps_before):
+    def program(run):
+        run.train(steps_before).optimizer.param_groups[0]["params"].append(run.table)
+        run.train(3)
+
+    model = layer_of(LARGE_WEIGHTS, sparse=kind is optim.SparseAdam)
+    ours = both_ways(LARGE.but(model=model, optimizer=kind), program, counts=(steps_before, 3))
+    assert "listed twice" in ours.optimizer.report()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains")
+def test_a_table_is_lazy_beside_a_parameter_that_is_listed_twice():
+    setup = LARGE.but(
+        model=lambda: nn.Sequential(layer_of(LARGE_WEIGHTS)(), nn.Linear(16, 1).double()),
+        params=lambda model: [*model.parameters(), model[1].bias],
+    )
+    both_ways(setup, counts=(6, 0, 0))
