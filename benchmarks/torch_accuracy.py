@@ -70,7 +70,7 @@ def difference(stock: Outcome, ours: list[Outcome]) -> float:
 def lazy_share(outcome: Outcome, job: Job) -> float:
     """Of the steps of the large table, to which fastai adds a row."""
     shape = rf"\(shape \((?:{job.rows}|{job.rows + 1}), {job.width}\)\)"
-    lines = re.findall(rf"{shape} +(\d+) +(\d+) +(\d+)", outcome.summary)
+    lines = re.findall(rf"{shape}(?:, in \d+ optimizers)? +(\d+) +(\d+) +(\d+)", outcome.summary)
     lazy, dense, stock = np.array(lines, dtype=int).sum(0)
     return float(lazy / (lazy + dense + stock))
 

@@ -35,7 +35,8 @@ def test_unedited_programs_are_lazy_and_end_on_the_stock_weights(tmp_path):
     ours = torch.load(tmp_path / "ours")
     assert list(ours) == list(PROGRAMS)
     torch.testing.assert_close(ours, torch.load(tmp_path / "stock"), rtol=1e-7, atol=1e-7)
-    tables = re.findall(r"\(shape \(200[01], 8\)\) +(\d+) +(\d+) +(\d+) +(\d+)", summary)
+    name = r"\(shape \(200[01], 8\)\)(?:, in \d+ optimizers)?"
+    tables = re.findall(rf"{name} +(\d+) +(\d+) +(\d+) +(\d+)", summary)
     assert len(tables) == 11, summary  # Those of one name and one optimizer class share a line.
     for lazy, *others in tables:
         assert int(lazy) > 5 * sum(map(int, others)), summary
