@@ -9,7 +9,8 @@ CORE := tests/torch/harm tests/torch/core tests/torch/features tests/torch/gradi
 ON_THE_GPU := -m ptx tests/gpu -k "not (planted or benchmarks)"
 
 .PHONY: demo test test-fast test-slow test-ptx test-triton test-other-triton test-stacks test-distributed
-.PHONY: test-oldest-torch test-newest-torch test-oldest-tf test-install format lint docs bench proof gpu-check
+.PHONY: test-oldest-torch test-oldest-torch-core test-newest-torch test-oldest-tf test-install
+.PHONY: format lint docs bench proof gpu-check
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -57,6 +58,9 @@ test-oldest-torch: .venv-oldest-torch/ready
 	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" tests/torch tests/kernels \
 		-k "not (sm_80 or spills)"
 	EMULATE_GPU=1 $(<D)/bin/python -m pytest -q -n 2 $(ON_THE_GPU)
+
+test-oldest-torch-core: .venv-oldest-torch/ready
+	$(<D)/bin/python -m pytest -q -n 2 -m "$(MAIN)" $(CORE)
 
 # The newest release of torch. PyPI's build is several gigabytes, so this is conda-forge's too.
 .venv-newest-torch/ready: requirements/newest-torch.txt
