@@ -161,3 +161,19 @@ def test_torchs_ops_keep_their_float64_history_on_the_host():
     executor = EagerExecutor(plan, describe(plan, [weight] * 3, 1, weight.dtype)[0])
     history = executor.blank_history(rule.idle_steps())
     assert executor.advance(history, rule.coefficients(plan, 0.1, 1)).scalars.is_cpu
+
+
+@pytest.mark.slow
+def test_the_first_lazy_table_keeps_no_variable_of_its_caller():
+    code = """
+        import gc, weakref, torch
+        from dualadam.torch import lazify
+        optimizer = torch.optim.Adam(torch.nn.Embedding(100_000, 32).parameters())
+        gc.disable()
+        def set_up():
+            pretrained = torch.ones(3)
+            lazify(optimizer)
+            return weakref.ref(pretrained)
+        print(set_up()() is None)
+    """
+    assert run_python(code).stdout == "True\n"

@@ -94,10 +94,13 @@ def _layout() -> tuple[int, int]:
 
     marker = object()
     frame = own_frame(marker)
+    address = id(frame)
     count = FrameType.__basicsize__ // _WORD + 1  # through the first variable
-    words = [word & ~_TAG_BITS for word in (ctypes.c_size_t * count).from_address(id(frame))]
+    words = [word & ~_TAG_BITS for word in (ctypes.c_size_t * count).from_address(address)]
+    # It refers to this call's frame, and that cycle would keep the variables of all callers alive.
+    del frame
     for number, word in enumerate(words):
-        data_start = (word - id(frame)) // _WORD
+        data_start = (word - address) // _WORD
         if number < data_start < count and id(marker) in words[data_start:]:
             return number * _WORD, words[data_start:].index(id(marker))
     raise _mismatch()
