@@ -67,11 +67,17 @@ def difference(stock: Outcome, ours: list[Outcome]) -> float:
     return float(np.max([np.abs(expected - found).max() for expected, found in pairs]))
 
 
-def lazy_share(outcome: Outcome, job: Job) -> float:
-    """Of the steps of the large table, to which fastai adds a row."""
+def counts_in(summary: str, job: Job) -> list[list[int]]:
+    """The lazy, dense and stock steps and the flushes, from each line about the large table."""
+    # fastai adds a row to it.
     shape = rf"\(shape \((?:{job.rows}|{job.rows + 1}), {job.width}\)\)"
-    lines = re.findall(rf"{shape}(?:, in \d+ optimizers)? +(\d+) +(\d+) +(\d+)", outcome.summary)
-    lazy, dense, stock = np.array(lines, dtype=int).sum(0)
+    lines = re.findall(rf"{shape}(?:, in \d+ optimizers)? +(\d+) +(\d+) +(\d+) +(\d+)", summary)
+    return [list(map(int, line)) for line in lines]
+
+
+def lazy_share(outcome: Outcome, job: Job) -> float:
+    """Of the steps of the large table."""
+    lazy, dense, stock, _ = np.sum(counts_in(outcome.summary, job), axis=0)
     return float(lazy / (lazy + dense + stock))
 
 

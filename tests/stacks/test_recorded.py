@@ -1,7 +1,6 @@
 """Other projects' optimizers, averages and constraints, whose steps are recorded."""
 
 import random
-import re
 
 import numpy as np
 import pytest
@@ -35,11 +34,10 @@ def test_unedited_programs_are_lazy_and_end_on_the_stock_weights(tmp_path):
     ours = torch.load(tmp_path / "ours")
     assert list(ours) == list(PROGRAMS)
     torch.testing.assert_close(ours, torch.load(tmp_path / "stock"), rtol=1e-7, atol=1e-7)
-    name = r"\(shape \(200[01], 8\)\)(?:, in \d+ optimizers)?"
-    tables = re.findall(rf"{name} +(\d+) +(\d+) +(\d+) +(\d+)", summary)
+    tables = torch_accuracy.counts_in(summary, Job(2000, 8, 64, 40))
     assert len(tables) == 11, summary  # Those of one name and one optimizer class share a line.
     for lazy, *others in tables:
-        assert int(lazy) > 5 * sum(map(int, others)), summary
+        assert lazy > 5 * sum(others), summary
 
 
 @pytest.mark.parametrize("name", ["fastai's collab_learner", "Adam and torch_ema"])
